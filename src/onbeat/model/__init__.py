@@ -1,0 +1,1 @@
+"""Records, states, errors and units of time. Nothing here does I/O."""

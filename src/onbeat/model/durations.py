@@ -1,0 +1,86 @@
+"""Durations as people write them, to and from whole milliseconds."""
+
+import math
+import re
+from datetime import timedelta
+from fractions import Fraction
+from typing import TypeAlias
+
+from onbeat.model.errors import ConfigError, shown
+
+Duration: TypeAlias = timedelta | float | str
+
+SECOND = 1000
+MINUTE = 60 * SECOND
+HOUR = 60 * MINUTE
+DAY = 24 * HOUR
+
+_LONGEST = 36_525 * DAY
+_LONGEST_TEXT = 100
+_UNITS = {
+    spelling: size
+    for size, spellings in {
+        1: "ms millisecond milliseconds",
+        SECOND: "s sec secs second seconds",
+        MINUTE: "m min mins minute minutes",
+        HOUR: "h hr hrs hour hours",
+        DAY: "d day days",
+        7 * DAY: "w week weeks",
+    }.items()
+    for spelling in spellings.split()
+}
+_NUMBER = r"([0-9]+(?:\.[0-9]+)?|\.[0-9]+)"
+_TERM = re.compile(rf"{_NUMBER}\s*([a-z]+)\s*")
+_TERMS = re.compile(rf"(?:{_TERM.pattern})+")
+_ISO_8601 = re.compile(
+    rf"p(?=.)(?:{_NUMBER}w)?(?:{_NUMBER}d)?(?:t(?=.)(?:{_NUMBER}h)?(?:{_NUMBER}m)?(?:{_NUMBER}s)?)?"
+)
+_EXAMPLES = 'write it like "500ms", "5m", "1h30m" or "PT15M", or give seconds or a timedelta'
+
+
+def to_millis(value: Duration, option: str, *, at_least: int = 0) -> int:
+    """Read a duration. `option` names the setting in errors; `at_least` is in milliseconds."""
+    exact = _exact_millis(value, option)
+    if exact < at_least:
+        raise ConfigError(
+            f"{option}={shown(value)} is too short; use {format_millis(at_least)} or longer"
+        )
+    if exact > _LONGEST:
+        raise ConfigError(f"{option}={shown(value)} is too long; use 100 years or less")
+    return round(exact)
+
+
+def format_millis(millis: int) -> str:
+    """The shortest text that `to_millis` reads back, such as `1h30m`."""
+    parts = []
+    for unit in ("d", "h", "m", "s", "ms"):
+        count, millis = divmod(millis, _UNITS[unit])
+        if count:
+            parts.append(f"{count}{unit}")
+    return "".join(parts) or "0s"
+
+
+def _exact_millis(value: object, option: str) -> Fraction:
+    if isinstance(value, timedelta):
+        return Fraction(value // timedelta(microseconds=1), 1000)
+    if isinstance(value, int) and not isinstance(value, bool):
+        return Fraction(value * SECOND)
+    if isinstance(value, float) and math.isfinite(value):
+        return Fraction(str(value)) * SECOND
+    if isinstance(value, str) and len(value) <= _LONGEST_TEXT:
+        text = value.strip().lower()
+        if re.fullmatch(_NUMBER, text):
+            raise ConfigError(
+                f'{option}={shown(value)} has no unit; write "{text}s" for seconds '
+                f'or "{text}ms" for milliseconds'
+            )
+        if terms := _terms(text):
+            return sum((Fraction(number) * _UNITS[unit] for number, unit in terms), Fraction())
+    raise ConfigError(f"{option}={shown(value)} is not a duration; {_EXAMPLES}")
+
+
+def _terms(text: str) -> list[tuple[str, str]]:
+    if iso := _ISO_8601.fullmatch(text):
+        return [term for term in zip(iso.groups(), "wdhms", strict=True) if term[0]]
+    terms = _TERM.findall(text) if _TERMS.fullmatch(text) else []
+    return terms if all(unit in _UNITS for _, unit in terms) else []

@@ -1,0 +1,40 @@
+"""The exceptions that onbeat raises."""
+
+import reprlib
+
+
+class OnbeatError(Exception):
+    """The base of every error that onbeat raises."""
+
+
+class ConfigError(OnbeatError, ValueError):
+    """A setting, schedule or definition is wrong. Trying again will not help."""
+
+
+class StoreError(OnbeatError):
+    """The store did not answer, or refused. The outcome of a write is unknown."""
+
+
+class FormatTooNew(StoreError):
+    """The store was migrated by a later release, in a way that this one cannot use."""
+
+
+class LockHeld(OnbeatError):
+    """The lock is held elsewhere."""
+
+
+class LeaseLost(OnbeatError):
+    """The lease ran out, and may have passed to another holder."""
+
+
+class Cancelled(BaseException):
+    """The run was told to stop. `except Exception` does not swallow it."""
+
+
+_brief = reprlib.Repr()
+_brief.maxstring = _brief.maxother = 80
+
+
+def shown(value: object) -> str:
+    """A user's value for an error message: quoted, escaped and cut to a readable length."""
+    return _brief.repr(value)
