@@ -1,0 +1,100 @@
+"""Finds the programs that the tests need. Run as a script, installs those that are missing."""
+
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Callable
+from pathlib import Path
+
+
+def _find_on_path(name: str) -> Path | None:
+    found = shutil.which(name)
+    return Path(found) if found else None
+
+
+def _find_postgres_folder() -> Path | None:
+    # Debian's folders come first, newest first: PATH may hold only clients, links or wrappers.
+    folders = sorted(
+        Path("/usr/lib/postgresql").glob("*/bin"),
+        key=lambda folder: [int(number) for number in re.findall(r"\d+", folder.parent.name)],
+        reverse=True,
+    )
+    if on_path := _find_on_path("postgres"):
+        folders.append(on_path.resolve().parent)
+    for folder in folders:
+        if all(os.access(folder / name, os.X_OK) for name in ("initdb", "postgres")):
+            return folder
+    return None
+
+
+def _find_libfaketime() -> Path | None:
+    # The MT build is the one that is safe in a process with threads.
+    for pattern in ("lib/*", "lib", "lib64", "local/lib"):
+        for library in Path("/usr").glob(f"{pattern}/faketime/libfaketimeMT.so.1"):
+            return library
+    return None
+
+
+FINDERS_BY_PACKAGE: dict[str, Callable[[], Path | None]] = {
+    "postgresql": _find_postgres_folder,
+    "redis-server": lambda: _find_on_path("redis-server"),
+    "libfaketime": _find_libfaketime,
+    "openssl": lambda: _find_on_path("openssl"),
+}
+
+
+def locate(package: str) -> Path:
+    """Return the program, library or folder of programs that a Debian package provides."""
+    found = FINDERS_BY_PACKAGE[package]()
+    if found is None:
+        raise FileNotFoundError(_how_to_install([package]))
+    return found
+
+
+def _missing_packages() -> list[str]:
+    return [package for package, find in FINDERS_BY_PACKAGE.items() if find() is None]
+
+
+def _apt_commands(packages: list[str]) -> list[list[str]]:
+    return [
+        ["apt-get", "update"],
+        ["apt-get", "install", "--yes", "--no-install-recommends", *packages],
+    ]
+
+
+def _how_to_install(packages: list[str]) -> str:
+    sudo = [] if os.geteuid() == 0 else ["sudo"]
+    command = " && ".join(shlex.join(sudo + command) for command in _apt_commands(packages))
+    return f"Not installed: {', '.join(packages)}. On Debian or Ubuntu, run:\n\n    {command}\n"
+
+
+def _has_passwordless_sudo() -> bool:
+    if shutil.which("sudo") is None:
+        return False
+    return subprocess.run(["sudo", "-n", "true"], capture_output=True).returncode == 0
+
+
+def _install(packages: list[str]) -> None:
+    prefix = [] if os.geteuid() == 0 else ["sudo", "-n"]
+    if shutil.which("apt-get") is None or (prefix and not _has_passwordless_sudo()):
+        return
+    print(f"Installing {', '.join(packages)}", flush=True)
+    for command in _apt_commands(packages):
+        # Unchecked, because one unrelated broken source fails the update but not the install.
+        subprocess.run(
+            [*prefix, "env", "DEBIAN_FRONTEND=noninteractive", *command], stdin=subprocess.DEVNULL
+        )
+
+
+def main() -> None:
+    if missing := _missing_packages():
+        _install(missing)
+    if still_missing := _missing_packages():
+        sys.exit(_how_to_install(still_missing))
+
+
+if __name__ == "__main__":
+    main()

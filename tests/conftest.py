@@ -1,0 +1,110 @@
+"""Fixtures that every test may use: servers, store URLs, and guards against leaks."""
+
+import os
+import secrets
+import threading
+import time
+from collections.abc import Iterator
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from tests.support.servers import PostgresServer, RedisServer, Server
+
+SERVER_FIXTURE_BY_STORE = {"postgresql": "postgres", "redis": "redis_server"}
+URL_FIXTURES = ("any_store_url", "store_url", "server_url")
+THREAD_EXIT_SECONDS = 5
+
+settings.register_profile(
+    "onbeat",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.load_profile("onbeat")
+
+
+@pytest.hookimpl(tryfirst=True)  # Before `-m` selects by marker.
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    for item in items:
+        if isinstance(item, pytest.Function) and _uses_server(item):
+            item.add_marker(pytest.mark.server)
+
+
+def _uses_server(test: pytest.Function) -> bool:
+    parameters = test.callspec.params if hasattr(test, "callspec") else {}
+    server_classes = Server.__subclasses__()
+    return (
+        any(fixture in test.fixturenames for fixture in SERVER_FIXTURE_BY_STORE.values())
+        or any(parameters.get(fixture) in SERVER_FIXTURE_BY_STORE for fixture in URL_FIXTURES)
+        or any(value is cls for value in parameters.values() for cls in server_classes)
+        or any(cls.__name__ in test.function.__code__.co_names for cls in server_classes)
+    )
+
+
+@pytest.fixture(scope="session")
+def postgres() -> Iterator[PostgresServer]:
+    """Shared between tests: a test that stops a server starts its own."""
+    with PostgresServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis_server() -> Iterator[RedisServer]:
+    """Shared between tests: a test that stops a server starts its own."""
+    with RedisServer() as server:
+        yield server
+
+
+@pytest.fixture
+def namespace() -> str:
+    """Keeps this test's data apart from the others' on a shared server."""
+    return f"test_{secrets.token_hex(6)}"
+
+
+@pytest.fixture(params=["memory", "sqlite", *SERVER_FIXTURE_BY_STORE])
+def any_store_url(request: pytest.FixtureRequest) -> str:
+    return _url_of_store(request)
+
+
+@pytest.fixture(params=["sqlite", *SERVER_FIXTURE_BY_STORE])
+def store_url(request: pytest.FixtureRequest) -> str:
+    """Each store that several processes can share."""
+    return _url_of_store(request)
+
+
+@pytest.fixture(params=list(SERVER_FIXTURE_BY_STORE))
+def server_url(request: pytest.FixtureRequest) -> str:
+    return _url_of_store(request)
+
+
+def _url_of_store(request: pytest.FixtureRequest) -> str:
+    if request.param == "memory":
+        return f"memory://{secrets.token_hex(6)}"
+    if request.param == "sqlite":
+        return f"sqlite:///{request.getfixturevalue('tmp_path') / 'onbeat.db'}"
+    return request.getfixturevalue(SERVER_FIXTURE_BY_STORE[request.param]).url
+
+
+@pytest.fixture(autouse=True)
+def _clear_onbeat_variables() -> Iterator[None]:
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("ONBEAT_")]:
+            patch.delenv(name)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fail_on_leaked_threads() -> Iterator[None]:
+    earlier = set(threading.enumerate())
+    yield
+    deadline = time.monotonic() + THREAD_EXIT_SECONDS
+    while leaked := [
+        thread.name
+        for thread in threading.enumerate()
+        if thread.name.startswith("onbeat") and thread not in earlier
+    ]:
+        if time.monotonic() >= deadline:
+            pytest.fail(f"The test left threads running: {', '.join(leaked)}", pytrace=False)
+        time.sleep(0.01)
