@@ -1,0 +1,95 @@
+"""The two faces of a timetable: `Trigger` for users, `Schedule` for the engine."""
+
+from abc import ABC, abstractmethod
+from datetime import UTC, datetime, timezone, tzinfo
+from typing import Any
+
+from onbeat.model.instants import from_epoch, to_epoch
+
+# A day inside datetime's range at each end, so that every firing can be shown in every zone.
+EARLIEST = to_epoch(datetime(1, 1, 2, tzinfo=UTC), "earliest")
+LATEST = to_epoch(datetime(9999, 12, 31, tzinfo=UTC), "latest") - 1
+
+
+class Schedule(ABC):
+    """A trigger with its time zone settled, working in epoch milliseconds.
+
+    Any integer is a valid argument. Firings lie between `EARLIEST` and `LATEST`.
+    """
+
+    @abstractmethod
+    def next_after(self, ms: int) -> int | None:
+        """The first firing later than `ms`."""
+
+    @abstractmethod
+    def last_until(self, ms: int) -> int | None:
+        """The latest firing at or before `ms`."""
+
+    @abstractmethod
+    def count(self, after: int, until: int) -> int:
+        """How many firings are later than `after` and no later than `until`."""
+
+    @property
+    @abstractmethod
+    def data(self) -> dict[str, Any]:
+        """The stored form, which `schedule_from_data` reads back."""
+
+    @property
+    @abstractmethod
+    def text(self) -> str:
+        """A short form for listings."""
+
+    @property
+    @abstractmethod
+    def zone(self) -> tzinfo:
+        """The zone in which the schedule is read."""
+
+    @property
+    def timezone(self) -> str:
+        """The IANA name of `zone`."""
+        return str(self.zone)
+
+
+class Trigger(ABC):
+    """When a job is due. Triggers are immutable, and equal when their settings are.
+
+    Results show the local time of the trigger's zone, or of UTC if it has none.
+    """
+
+    def next_after(self, instant: datetime) -> datetime | None:
+        """The first firing later than `instant`, or None if there is none."""
+        schedule = self._schedule("UTC")
+        return _local(schedule.next_after(to_epoch(instant, "instant")), schedule.zone)
+
+    def previous_before(self, instant: datetime) -> datetime | None:
+        """The last firing earlier than `instant`, or None if there is none."""
+        schedule = self._schedule("UTC")
+        ms = to_epoch(instant, "instant")
+        until = ms - 1 if _is_whole_millisecond(instant) else ms
+        return _local(schedule.last_until(until), schedule.zone)
+
+    def matches(self, instant: datetime) -> bool:
+        """Whether a firing falls exactly on `instant`."""
+        ms = to_epoch(instant, "instant")
+        return _is_whole_millisecond(instant) and self._schedule("UTC").count(ms - 1, ms) == 1
+
+    @abstractmethod
+    def _schedule(self, default_timezone: str) -> Schedule:
+        """This trigger's schedule, read in `default_timezone` unless it has a zone of its own."""
+
+
+def _is_whole_millisecond(instant: datetime) -> bool:
+    return instant.microsecond % 1000 == 0
+
+
+def _local(ms: int | None, zone: tzinfo) -> datetime | None:
+    if ms is None:
+        return None
+    local = from_epoch(ms, zone)
+    offset, abbreviation = local.utcoffset(), local.tzname()
+    if not offset and abbreviation == "UTC":
+        return local.replace(tzinfo=UTC)
+    assert offset is not None
+    # Python compares and subtracts datetimes of one ZoneInfo by wall clock, and one in a repeated
+    # hour equals nothing in another zone. With a fixed offset they behave as instants.
+    return local.replace(tzinfo=timezone(offset, abbreviation or ""), fold=0)

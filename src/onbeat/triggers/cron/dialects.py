@@ -1,0 +1,159 @@
+"""Whole cron expressions: macros, the fields of each dialect, and telling the dialects apart."""
+
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import get_args
+
+from onbeat.model.errors import ConfigError, shown
+from onbeat.triggers.cron.days import DayRule
+from onbeat.triggers.cron.fields import HOUR, MINUTE, MONTH, SECOND, YEAR, Dialect, FieldReader
+from onbeat.triggers.cron.pattern import Pattern, Times
+
+LONGEST_EXPRESSION = 1000
+
+_DIALECTS = get_args(Dialect)
+_MACROS = {
+    "@yearly": "0 0 1 1 *",
+    "@annually": "0 0 1 1 *",
+    "@monthly": "0 0 1 * *",
+    "@weekly": "0 0 * * 0",
+    "@daily": "0 0 * * *",
+    "@midnight": "0 0 * * *",
+    "@hourly": "0 * * * *",
+}
+_FIELD_COUNTS = {"unix": (5,), "spring": (6,), "quartz": (6, 7), None: (5, 6, 7)}
+_FIVE_FIELDS = "minute, hour, day of month, month, day of week"
+_LAYOUTS = {
+    "unix": f"Unix takes 5: {_FIVE_FIELDS}",
+    "spring": f"Spring takes 6: second, {_FIVE_FIELDS}",
+    "quartz": f"Quartz takes 6 or 7: second, {_FIVE_FIELDS} and an optional year",
+    None: f"give 5 ({_FIVE_FIELDS}), 6 (a second first), 7 (also a year last) "
+    "or a macro such as @daily",
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """An expression as one dialect understands it."""
+
+    expression: str
+    dialect: Dialect
+    pattern: Pattern
+    # Whether the dialect's own parser takes this spelling.
+    strict: bool
+
+
+def read_cron(expression: str, dialect: str | None) -> Reading:
+    """Read an expression, detecting its dialect if none is given."""
+    if not isinstance(expression, str):
+        raise ConfigError(f'cron expression {shown(expression)} is not text, such as "0 8 * * *"')
+    if len(expression) > LONGEST_EXPRESSION:
+        raise ConfigError(
+            f"cron expression {shown(expression)} has {len(expression):,} characters; "
+            f"shorten it to {LONGEST_EXPRESSION:,} with ranges and steps"
+        )
+    if dialect is not None and dialect not in _DIALECTS:
+        raise ConfigError(
+            f'dialect={shown(dialect)} is not a cron dialect; use "unix", "spring" or "quartz"'
+        )
+    try:
+        return _read(expression, dialect)
+    except ConfigError as error:
+        raise ConfigError(f"cron expression {shown(expression)}: {error}") from None
+
+
+@lru_cache(maxsize=4096)
+def _read(expression: str, dialect: Dialect | None) -> Reading:
+    fields = expression.split()
+    if fields and fields[0].startswith("@"):
+        macro = " ".join(fields)
+        reading = _read_as(_expand(macro), "unix")
+        return replace(reading, expression=macro, dialect=dialect or "unix")
+    if len(fields) not in _FIELD_COUNTS[dialect]:
+        found = "1 field" if len(fields) == 1 else f"{len(fields)} fields"
+        raise ConfigError(f"found {found}; {_LAYOUTS[dialect]}")
+    if dialect is None and len(fields) == 6:
+        return _spring_or_quartz(expression)
+    return _read_as(expression, dialect or ("unix" if len(fields) == 5 else "quartz"))
+
+
+def _expand(macro: str) -> str:
+    name = macro.lower()
+    if name in _MACROS:
+        return _MACROS[name]
+    if name == "@reboot":
+        raise ConfigError(
+            "@reboot names no time, and a cluster has no single start; "
+            "call the function when your application starts instead"
+        )
+    if name.startswith("@every"):
+        raise ConfigError(
+            '@every is not a cron macro; for an interval use Every, as in Every("5m")'
+        )
+    raise ConfigError(f"this is not a known macro; use one of {', '.join(_MACROS)}")
+
+
+def _spring_or_quartz(expression: str) -> Reading:
+    readings, errors = [], {}
+    candidates: tuple[Dialect, ...] = ("spring", "quartz")
+    for dialect in candidates:
+        try:
+            readings.append(_read_as(expression, dialect))
+        except ConfigError as error:
+            errors[dialect] = error
+    if not readings:
+        raise errors["quartz" if "?" in expression else "spring"]
+    first, *others = [reading for reading in readings if reading.strict] or readings
+    # The two dialects can differ only in how they number and step through weekdays.
+    if others and not first.pattern.days.selects_same_days(others[0].pattern.days):
+        raise ConfigError(
+            f"day of week {shown(expression.split()[5])} means {_weekdays(first)} in Spring "
+            f"but {_weekdays(others[0])} in Quartz; "
+            'set the dialect to "spring" or "quartz", or write the days by name'
+        )
+    return first
+
+
+def _weekdays(reading: Reading) -> str:
+    return ", ".join(map(str, sorted(reading.pattern.days.weekdays)))
+
+
+def _read_as(expression: str, dialect: Dialect) -> Reading:
+    reader = FieldReader(dialect)
+    fields = expression.split()
+    if len([part for part in expression.split(" ") if part.strip()]) != len(fields):
+        reader.lenient_in("spring")  # A tab alone does not separate its fields.
+    second, minute, hour, day, month, weekday, *year = ["0"] * (dialect == "unix") + fields
+    pattern = Pattern(
+        times=Times(
+            seconds=reader.numbers(SECOND, second),
+            minutes=reader.numbers(MINUTE, minute),
+            hours=reader.numbers(HOUR, hour),
+        ),
+        days=_day_rule(reader, day, weekday),
+        months=reader.numbers(MONTH, month),
+        years=None if year in ([], ["*"]) else reader.numbers(YEAR, year[0]),
+        fixed_time=not (_starts_with_star(minute) or _starts_with_star(hour)),
+    )
+    return Reading(" ".join(fields), dialect, pattern, reader.strict)
+
+
+def _day_rule(reader: FieldReader, day: str, weekday: str) -> DayRule:
+    month_days, weekdays = reader.month_days(day), reader.weekdays(weekday)
+    if reader.dialect == "quartz" and not {day, weekday} & {"*", "?"}:
+        raise ConfigError(
+            f"day of month {shown(day)} and day of week {shown(weekday)} cannot both be set "
+            'in Quartz; put ? in one, or use the "spring" dialect to require both'
+        )
+    question_marks = [day, weekday].count("?")
+    if question_marks != 1:
+        reader.lenient_in("quartz")
+    if question_marks:
+        reader.lenient_in("unix")
+    either = reader.dialect == "unix" and not (_starts_with_star(day) or _starts_with_star(weekday))
+    return DayRule(month_days, weekdays, either=either)
+
+
+def _starts_with_star(field: str) -> bool:
+    # ? stands for *, and Quartz's /5 for */5.
+    return field.startswith(("*", "?", "/"))

@@ -1,0 +1,198 @@
+"""The grammar of a single cron field."""
+
+import re
+from dataclasses import dataclass, replace
+from typing import Literal, TypeAlias
+
+from onbeat.model.errors import ConfigError, shown
+from onbeat.triggers.cron.days import WEEKDAY_NAMES, MonthDay, Weekday
+
+Dialect: TypeAlias = Literal["unix", "spring", "quartz"]
+
+
+@dataclass(frozen=True)
+class Field:
+    name: str
+    low: int
+    high: int
+    # How many values pass before the field repeats. Ranges wrap around only if it has one.
+    cycle: int | None
+    names: tuple[str, ...] = ()
+    hint: str = ""
+
+    @property
+    def remedy(self) -> str:
+        return f"use {self.low} to {self.high}{self.hint}"
+
+
+_MONTH_NAMES = (
+    *("January", "February", "March", "April", "May", "June"),
+    *("July", "August", "September", "October", "November", "December"),
+)
+
+SECOND = Field("second", 0, 59, 60)
+MINUTE = Field("minute", 0, 59, 60)
+HOUR = Field("hour", 0, 23, 24)
+MONTH = Field("month", 1, 12, 12, _MONTH_NAMES, " or JAN to DEC")
+YEAR = Field("year", 1970, 2199, None)
+_DAY_OF_MONTH = Field("day of month", 1, 31, 31, hint=", L, L-2, LW or 15W")
+_DAY_OF_WEEK = Field("day of week", 0, 7, 7, WEEKDAY_NAMES, " (both Sunday) or SUN to SAT")
+_QUARTZ_DAY_OF_WEEK = replace(_DAY_OF_WEEK, low=1, hint=" (in Quartz 1 is Sunday) or SUN to SAT")
+
+_RANGE = re.compile(r"(?:\*|(?P<start>\w+)(?:-(?P<end>\w+))?)(?:/(?P<step>.*))?", re.ASCII)
+_LAST_DAY = re.compile(r"L(?:-([0-9]+))?(W)?", re.ASCII | re.IGNORECASE)
+_NEAREST_WORKDAY = re.compile(r"([0-9]+)W", re.ASCII | re.IGNORECASE)
+_NTH_WEEKDAY = re.compile(r"(\w+)(?:L|#(.*))", re.ASCII | re.IGNORECASE)
+
+
+class FieldReader:
+    """Reads the fields of one expression in one dialect.
+
+    It takes every spelling that has one obvious meaning, and notes which of them the dialect's own
+    parser would refuse, since that is what tells Spring from Quartz.
+    """
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.dialect = dialect
+        self.strict = True
+
+    def lenient_in(self, *dialects: Dialect) -> None:
+        """Note a spelling that these dialects' own parsers refuse."""
+        if self.dialect in dialects:
+            self.strict = False
+
+    def numbers(self, field: Field, text: str) -> tuple[int, ...]:
+        items = _items(field, text)
+        return tuple(sorted({number for item in items for number in self._range(field, item)}))
+
+    def month_days(self, text: str) -> frozenset[MonthDay]:
+        items = _items(_DAY_OF_MONTH, "*" if text == "?" else text)
+        days: set[MonthDay] = set()
+        for item in items:
+            if special := self._special_month_day(item):
+                self._note_special(item.isupper(), in_list=len(items) > 1)
+                days.add(special)
+            else:
+                days.update(_PLAIN_DAYS[day] for day in self._range(_DAY_OF_MONTH, item))
+        return frozenset(days)
+
+    def weekdays(self, text: str) -> frozenset[Weekday]:
+        field = _QUARTZ_DAY_OF_WEEK if self.dialect == "quartz" else _DAY_OF_WEEK
+        items = _items(field, "*" if text == "?" else text)
+        if self.dialect == "quartz" and text.upper() == "L":
+            items = ["SAT"]
+        days: set[Weekday] = set()
+        for item in items:
+            if special := self._special_weekday(field, item):
+                self._note_special(not item.endswith("l"), in_list=len(items) > 1)
+                days.add(special)
+            else:
+                days.update(Weekday((day - field.low) % 7) for day in self._range(field, item))
+        return frozenset(days)
+
+    def _note_special(self, upper_case: bool, *, in_list: bool) -> None:
+        self.lenient_in("unix")
+        if not upper_case:
+            self.lenient_in("spring")
+        if in_list:
+            self.lenient_in("quartz")
+
+    def _special_month_day(self, item: str) -> MonthDay | None:
+        if nearest := _NEAREST_WORKDAY.fullmatch(item):
+            return MonthDay(self._value(_DAY_OF_MONTH, nearest[1], item), nearest_workday=True)
+        if last := _LAST_DAY.fullmatch(item):
+            days_before, workday = int(last[1] or 0), bool(last[2])
+            if days_before > 30:
+                raise _error(_DAY_OF_MONTH, item, "counts back too far; use L-1 to L-30")
+            if last[1] and (workday or not days_before):
+                self.lenient_in("spring")
+            return MonthDay(-1 - days_before, nearest_workday=workday)
+        return None
+
+    def _special_weekday(self, field: Field, item: str) -> Weekday | None:
+        if item.upper() == "L":
+            raise _error(field, item, "needs a weekday; write FRIL for the month's last Friday")
+        match = _NTH_WEEKDAY.fullmatch(item)
+        if not match:
+            return None
+        weekday = (self._value(field, match[1], item) - field.low) % 7
+        if match[2] is None:
+            return Weekday(weekday, nth=-1)
+        if not _is_number(match[2]) or not 1 <= int(match[2]) <= 5:
+            raise _error(field, item, "needs 1 to 5 after the #, as in FRI#2")
+        return Weekday(weekday, nth=int(match[2]))
+
+    def _range(self, field: Field, item: str) -> list[int]:
+        implied_star = self.dialect == "quartz" and item.startswith("/")
+        match = _RANGE.fullmatch(f"*{item}" if implied_star else item)
+        if not match:
+            if "?" in item:
+                raise _error(field, item, "is misplaced: ? stands alone in a day field; use *")
+            problem = f"is not a value, a range (a-b) or a step (*/n, a-b/n); {field.remedy}"
+            raise _error(field, item, problem)
+        spring_weekday = self.dialect == "spring" and field is _DAY_OF_WEEK
+        if match["start"] is None:
+            # Spring's week begins on Monday, which shows in steps such as */2.
+            start, end = 1 if spring_weekday else field.low, field.high
+        else:
+            start = end = self._value(field, match["start"], item)
+            if match["end"] is not None:
+                end = self._value(field, match["end"], item)
+            elif match["step"] is not None:
+                self.lenient_in("unix")
+                end = field.high
+        step = self._step(field, item, match["step"], open_ended=match["end"] is None)
+        if start <= end:
+            return list(range(start, end + 1, step))
+        if field.cycle is None:
+            raise _error(field, item, f"runs backwards; write {end}-{start}")
+        if not (spring_weekday and start == 7):
+            self.lenient_in("unix", "spring")
+        wrapped = range(start, end + field.cycle + 1, step)
+        return [(number - field.low) % field.cycle + field.low for number in wrapped]
+
+    def _step(self, field: Field, item: str, text: str | None, *, open_ended: bool) -> int:
+        if text is None:
+            return 1
+        if not _is_number(text) or int(text) == 0:
+            raise _error(field, item, "has a bad step; put a whole number from 1 up after the /")
+        step = int(text)
+        if self.dialect == "quartz" and open_ended and step > field.high:
+            # */60 minutes and */24 hours still do what they say; */90 would not.
+            if step != field.cycle:
+                problem = f"has a step above {field.high}; for a longer interval use Every"
+                raise _error(field, item, problem)
+            self.lenient_in("quartz")
+        return step
+
+    def _value(self, field: Field, text: str, item: str) -> int:
+        if _is_number(text):
+            if field.low <= int(text) <= field.high:
+                return int(text)
+            raise _error(field, item, f"is out of range; {field.remedy}")
+        for number, name in enumerate(field.names, field.low):
+            if len(text) >= 3 and name.upper().startswith(text.upper()):
+                if len(text) > 3:
+                    self.lenient_in("unix", "spring", "quartz")
+                spring_sunday = self.dialect == "spring" and name == "Sunday"
+                return 7 if spring_sunday else number
+        raise _error(field, item, f"is not understood; {field.remedy}")
+
+
+# Shared by all expressions, because most of them select every day.
+_PLAIN_DAYS = {day: MonthDay(day) for day in range(1, 32)}
+
+
+def _items(field: Field, text: str) -> list[str]:
+    items = text.split(",")
+    if "" in items:
+        raise _error(field, text, "has an empty item; remove the extra comma")
+    return items
+
+
+def _is_number(text: str) -> bool:
+    return text.isascii() and text.isdigit()
+
+
+def _error(field: Field, value: str, problem: str) -> ConfigError:
+    return ConfigError(f"{field.name} {shown(value)} {problem}")

@@ -1,0 +1,143 @@
+"""The wall times that an expression matches, as seconds from 1970-01-01 00:00 on that clock."""
+
+from bisect import bisect_left, bisect_right
+from calendar import isleap
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import MAXYEAR, MINYEAR, date
+
+from onbeat.triggers.cron.days import DayRule
+from onbeat.triggers.offsets import DAY
+
+_EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
+_MONTH_LENGTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
+# The rarest day, 29 February on a given weekday, comes round within 40 years. A pattern that has
+# no match in a longer stretch has none at all.
+_YEARS_TO_SEARCH = 41
+
+
+@dataclass(frozen=True, slots=True)
+class Times:
+    """The times of a matching day. They are numbered in order, not listed: there may be 86,400."""
+
+    hours: tuple[int, ...]
+    minutes: tuple[int, ...]
+    seconds: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.hours) * len(self.minutes) * len(self.seconds)
+
+    def at(self, index: int) -> int:
+        """The second of the day of the time with this number."""
+        index, second = divmod(index, len(self.seconds))
+        hour, minute = divmod(index, len(self.minutes))
+        return self.hours[hour] * 3600 + self.minutes[minute] * 60 + self.seconds[second]
+
+    def count_before(self, second_of_day: int) -> int:
+        hour, rest = divmod(second_of_day, 3600)
+        minute, second = divmod(rest, 60)
+        whole_minutes = bisect_left(self.hours, hour) * len(self.minutes)
+        seconds = 0
+        if hour in self.hours:
+            whole_minutes += bisect_left(self.minutes, minute)
+            if minute in self.minutes:
+                seconds = bisect_left(self.seconds, second)
+        return whole_minutes * len(self.seconds) + seconds
+
+
+@dataclass(frozen=True, slots=True)
+class Pattern:
+    times: Times
+    days: DayRule
+    months: tuple[int, ...]
+    years: tuple[int, ...] | None
+    # Fixed times fire once a day however the clocks change; the others follow elapsed time.
+    fixed_time: bool
+
+    def first_from(self, wall: int) -> int | None:
+        """The first match at or after `wall`."""
+        today, second = divmod(wall, DAY)
+        passed = self.times.count_before(second)
+        day = self._first_day_from(today if passed < len(self.times) else today + 1)
+        if day is None:
+            return None
+        return day * DAY + self.times.at(passed if day == today else 0)
+
+    def last_until(self, wall: int) -> int | None:
+        """The last match at or before `wall`."""
+        today, second = divmod(wall, DAY)
+        passed = self.times.count_before(second + 1)
+        day = self._last_day_until(today if passed else today - 1)
+        if day is None:
+            return None
+        return day * DAY + self.times.at((passed if day == today else len(self.times)) - 1)
+
+    def count(self, first: int, last: int) -> int:
+        """How many matches lie from `first` to `last`, both included."""
+        if first > last:
+            return 0
+        first_day, first_second = divmod(first, DAY)
+        last_day, last_second = divmod(last, DAY)
+        total = self._count_days(first_day, last_day) * len(self.times)
+        if self._count_days(first_day, first_day):
+            total -= self.times.count_before(first_second)
+        if self._count_days(last_day, last_day):
+            total -= len(self.times) - self.times.count_before(last_second + 1)
+        return total
+
+    def _first_day_from(self, day: int) -> int | None:
+        for eve, days in self._months_from(day):
+            index = bisect_left(days, day - eve)
+            if index < len(days):
+                return eve + days[index]
+        return None
+
+    def _last_day_until(self, day: int) -> int | None:
+        for eve, days in self._months_back_from(day):
+            if index := bisect_right(days, day - eve):
+                return eve + days[index - 1]
+        return None
+
+    def _count_days(self, first: int, last: int) -> int:
+        start, end = _date(first), _date(last)
+        total = 0
+        for year in self._years_between(start.year, end.year):
+            for month in self.months:
+                if (start.year, start.month) <= (year, month) <= (end.year, end.month):
+                    eve, days = self._month(year, month)
+                    total += bisect_right(days, last - eve) - bisect_left(days, first - eve)
+        return total
+
+    def _months_from(self, day: int) -> Iterator[tuple[int, tuple[int, ...]]]:
+        start = _date(day)
+        horizon = MAXYEAR if self.years else start.year + _YEARS_TO_SEARCH
+        for year in self._years_between(start.year, horizon):
+            skipped = bisect_left(self.months, start.month) if year == start.year else 0
+            for month in self.months[skipped:]:
+                yield self._month(year, month)
+
+    def _months_back_from(self, day: int) -> Iterator[tuple[int, tuple[int, ...]]]:
+        end = _date(day)
+        horizon = MINYEAR if self.years else end.year - _YEARS_TO_SEARCH
+        for year in reversed(self._years_between(horizon, end.year)):
+            kept = bisect_right(self.months, end.month) if year == end.year else None
+            for month in reversed(self.months[:kept]):
+                yield self._month(year, month)
+
+    def _years_between(self, first: int, last: int) -> Sequence[int]:
+        if self.years is None:
+            return range(max(first, MINYEAR), min(last, MAXYEAR) + 1)
+        return self.years[bisect_left(self.years, first) : bisect_right(self.years, last)]
+
+    def _month(self, year: int, month: int) -> tuple[int, tuple[int, ...]]:
+        """The number of the day before the month begins, and the month's matching days."""
+        ordinal = date(year, month, 1).toordinal()
+        length = 29 if month == 2 and isleap(year) else _MONTH_LENGTHS[month - 1]
+        return ordinal - _EPOCH_ORDINAL - 1, self.days.select(length, ordinal % 7)
+
+
+_LAST_ORDINAL = date.max.toordinal()
+
+
+def _date(day: int) -> date:
+    return date.fromordinal(min(max(day + _EPOCH_ORDINAL, 1), _LAST_ORDINAL))
