@@ -1,0 +1,51 @@
+PYTHON ?= python3
+WORKERS ?= 2
+
+BIN := .venv/bin
+BASE_INSTALLED := .venv/.base-installed
+DEV_INSTALLED := .venv/.dev-installed
+
+.DEFAULT_GOAL := help
+.PHONY: help demo test test-quick lint bench system-packages
+
+help: ## Show this list
+	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
+	@echo
+	@echo "PYTHON=$(PYTHON) creates .venv, and WORKERS=$(WORKERS) processes run the tests."
+
+demo: $(BASE_INSTALLED) ## Watch three nodes share a job and survive a crash
+	$(BIN)/onbeat demo
+
+test: $(DEV_INSTALLED) system-packages ## Run every test, installing the servers that are missing
+	$(BIN)/pytest -n $(WORKERS)
+
+test-quick: $(DEV_INSTALLED) ## Run the fast tests, which need no server
+	$(BIN)/pytest -n $(WORKERS) -m "not server and not slow"
+
+lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(DEV_INSTALLED) system-packages ## Measure recurring jobs on real servers
+	$(BIN)/python -m benchmarks.recurring
+
+system-packages: | $(BIN)/pip
+	@$(BIN)/python scripts/system_packages.py
+
+# pip is the last thing that venv installs, so a half-made environment is finished next time.
+$(BIN)/pip:
+	@command -v $(firstword $(PYTHON)) >/dev/null || { \
+		echo "$(PYTHON) was not found. Install Python 3.11 or newer, or name it: make PYTHON=..." >&2; \
+		exit 1; }
+	@$(PYTHON) scripts/check_python.py
+	$(PYTHON) -m venv .venv
+
+$(BASE_INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable .
+	@touch $@
+
+$(DEV_INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --editable ".[dev]"
+	@touch $@ $(BASE_INSTALLED)
