@@ -1,7 +1,8 @@
 """The two faces of a timetable: `Trigger` for users, `Schedule` for the engine."""
 
 from abc import ABC, abstractmethod
-from datetime import UTC, datetime, timezone, tzinfo
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from functools import cache
 from typing import Any
 
 from onbeat.model.instants import from_epoch, to_epoch
@@ -87,9 +88,12 @@ def _local(ms: int | None, zone: tzinfo) -> datetime | None:
         return None
     local = from_epoch(ms, zone)
     offset, abbreviation = local.utcoffset(), local.tzname()
-    if not offset and abbreviation == "UTC":
-        return local.replace(tzinfo=UTC)
     assert offset is not None
     # Python compares and subtracts datetimes of one ZoneInfo by wall clock, and one in a repeated
     # hour equals nothing in another zone. With a fixed offset they behave as instants.
-    return local.replace(tzinfo=timezone(offset, abbreviation or ""), fold=0)
+    return local.astimezone(_fixed_zone(offset, abbreviation or ""))
+
+
+@cache
+def _fixed_zone(offset: timedelta, abbreviation: str) -> timezone:
+    return UTC if abbreviation == "UTC" else timezone(offset, abbreviation)

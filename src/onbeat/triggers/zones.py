@@ -46,9 +46,9 @@ def _names() -> frozenset[str]:
 def _near_spelling(name: str) -> str | None:
     wanted = name[:_LONGEST_NAME].strip().lower().replace(" ", "_")
     # Offsets get no guess: "Etc/GMT+2" looks like "GMT+2" but is two hours behind UTC.
-    names = sorted(known for known in _names() if not any(map(str.isdigit, known)))
     if any(map(str.isdigit, wanted)):
         return None
+    names = sorted(known for known in _names() if not any(map(str.isdigit, known)))
     spellings = {known.rpartition("/")[2].lower(): known for known in names}
     spellings |= {known.lower(): known for known in names}
     # Abbreviations are all alike, so a short name must match but for its case.

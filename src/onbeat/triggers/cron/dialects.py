@@ -39,7 +39,7 @@ class Reading:
     expression: str
     dialect: Dialect
     pattern: Pattern
-    # Whether the dialect's own parser takes this spelling.
+    # Whether Spring's or Quartz's own parser takes this spelling; unused for Unix.
     strict: bool
 
 
@@ -145,11 +145,8 @@ def _day_rule(reader: FieldReader, day: str, weekday: str) -> DayRule:
             f"day of month {shown(day)} and day of week {shown(weekday)} cannot both be set "
             'in Quartz; put ? in one, or use the "spring" dialect to require both'
         )
-    question_marks = [day, weekday].count("?")
-    if question_marks != 1:
+    if [day, weekday].count("?") != 1:
         reader.lenient_in("quartz")
-    if question_marks:
-        reader.lenient_in("unix")
     either = reader.dialect == "unix" and not (_starts_with_star(day) or _starts_with_star(weekday))
     return DayRule(month_days, weekdays, either=either)
 

@@ -48,8 +48,8 @@ _NTH_WEEKDAY = re.compile(r"(\w+)(?:L|#(.*))", re.ASCII | re.IGNORECASE)
 class FieldReader:
     """Reads the fields of one expression in one dialect.
 
-    It takes every spelling that has one obvious meaning, and notes which of them the dialect's own
-    parser would refuse, since that is what tells Spring from Quartz.
+    It takes every spelling that has one obvious meaning. For Spring and Quartz it also notes
+    whether their own parser would refuse one, since that is what tells the two apart.
     """
 
     def __init__(self, dialect: Dialect) -> None:
@@ -70,7 +70,10 @@ class FieldReader:
         days: set[MonthDay] = set()
         for item in items:
             if special := self._special_month_day(item):
-                self._note_special(item.isupper(), in_list=len(items) > 1)
+                if not item.isupper():
+                    self.lenient_in("spring")
+                if len(items) > 1:
+                    self.lenient_in("quartz")
                 days.add(special)
             else:
                 days.update(_PLAIN_DAYS[day] for day in self._range(_DAY_OF_MONTH, item))
@@ -84,18 +87,12 @@ class FieldReader:
         days: set[Weekday] = set()
         for item in items:
             if special := self._special_weekday(field, item):
-                self._note_special(not item.endswith("l"), in_list=len(items) > 1)
+                if len(items) > 1:
+                    self.lenient_in("quartz")
                 days.add(special)
             else:
                 days.update(Weekday((day - field.low) % 7) for day in self._range(field, item))
         return frozenset(days)
-
-    def _note_special(self, upper_case: bool, *, in_list: bool) -> None:
-        self.lenient_in("unix")
-        if not upper_case:
-            self.lenient_in("spring")
-        if in_list:
-            self.lenient_in("quartz")
 
     def _special_month_day(self, item: str) -> MonthDay | None:
         if nearest := _NEAREST_WORKDAY.fullmatch(item):
@@ -139,7 +136,6 @@ class FieldReader:
             if match["end"] is not None:
                 end = self._value(field, match["end"], item)
             elif match["step"] is not None:
-                self.lenient_in("unix")
                 end = field.high
         step = self._step(field, item, match["step"], open_ended=match["end"] is None)
         if start <= end:
@@ -147,7 +143,7 @@ class FieldReader:
         if field.cycle is None:
             raise _error(field, item, f"runs backwards; write {end}-{start}")
         if not (spring_weekday and start == 7):
-            self.lenient_in("unix", "spring")
+            self.lenient_in("spring")
         wrapped = range(start, end + field.cycle + 1, step)
         return [(number - field.low) % field.cycle + field.low for number in wrapped]
 
@@ -173,7 +169,7 @@ class FieldReader:
         for number, name in enumerate(field.names, field.low):
             if len(text) >= 3 and name.upper().startswith(text.upper()):
                 if len(text) > 3:
-                    self.lenient_in("unix", "spring", "quartz")
+                    self.lenient_in("spring", "quartz")
                 spring_sunday = self.dialect == "spring" and name == "Sunday"
                 return 7 if spring_sunday else number
         raise _error(field, item, f"is not understood; {field.remedy}")

@@ -10,6 +10,7 @@ from onbeat.triggers.cron.days import DayRule
 from onbeat.triggers.offsets import DAY
 
 _EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
+_LAST_ORDINAL = date.max.toordinal()
 _MONTH_LENGTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 # The rarest day, 29 February on a given weekday, comes round within 40 years. A pattern that has
 # no match in a longer stretch has none at all.
@@ -79,13 +80,22 @@ class Pattern:
         first_day, first_second = divmod(first, DAY)
         last_day, last_second = divmod(last, DAY)
         total = self._count_days(first_day, last_day) * len(self.times)
-        if self._count_days(first_day, first_day):
+        if self._matches_day(first_day):
             total -= self.times.count_before(first_second)
-        if self._count_days(last_day, last_day):
+        if self._matches_day(last_day):
             total -= len(self.times) - self.times.count_before(last_second + 1)
         return total
 
+    def _matches_day(self, day: int) -> bool:
+        today = _date(day)
+        if today.month not in self.months or (self.years and today.year not in self.years):
+            return False
+        first_weekday = (day + _EPOCH_ORDINAL - today.day + 1) % 7
+        return today.day in self.days.select(_length(today.year, today.month), first_weekday)
+
     def _first_day_from(self, day: int) -> int | None:
+        if self._matches_day(day):  # The usual case, and quicker than a search.
+            return day
         for eve, days in self._months_from(day):
             index = bisect_left(days, day - eve)
             if index < len(days):
@@ -132,11 +142,11 @@ class Pattern:
     def _month(self, year: int, month: int) -> tuple[int, tuple[int, ...]]:
         """The number of the day before the month begins, and the month's matching days."""
         ordinal = date(year, month, 1).toordinal()
-        length = 29 if month == 2 and isleap(year) else _MONTH_LENGTHS[month - 1]
-        return ordinal - _EPOCH_ORDINAL - 1, self.days.select(length, ordinal % 7)
+        return ordinal - _EPOCH_ORDINAL - 1, self.days.select(_length(year, month), ordinal % 7)
 
 
-_LAST_ORDINAL = date.max.toordinal()
+def _length(year: int, month: int) -> int:
+    return 29 if month == 2 and isleap(year) else _MONTH_LENGTHS[month - 1]
 
 
 def _date(day: int) -> date:
