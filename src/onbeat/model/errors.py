@@ -37,4 +37,7 @@ _brief.maxstring = _brief.maxother = 80
 
 def shown(value: object) -> str:
     """A user's value for an error message: quoted, escaped and cut to a readable length."""
-    return _brief.repr(value)
+    try:
+        return _brief.repr(value)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "<a huge number>"

@@ -1,0 +1,62 @@
+"""A job's definition as data, and the plan that a store keeps around the one in force."""
+
+from collections.abc import Mapping
+from hashlib import sha256
+from typing import Any, Literal, TypeAlias, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from onbeat.model.errors import ConfigError
+
+Missed: TypeAlias = Literal["latest"]
+Overlap: TypeAlias = Literal["skip", "allow"]
+
+# Each job that a node declares, with its encoded definition.
+Manifest: TypeAlias = Mapping[str, str]
+
+T = TypeVar("T")
+
+
+class Definition(Struct, frozen=True, omit_defaults=True):
+    """Defaults are left out when encoded, so a release that adds an option changes no job."""
+
+    schedule: dict[str, Any]
+    failover: bool = False
+    missed: Missed = "latest"
+    overlap: Overlap = "skip"
+    group: str | None = None
+    description: str | None = None
+
+
+class Gap(Struct, frozen=True):
+    """The windows of `schedule` up to `until` are to be recorded as skipped, not run."""
+
+    schedule: dict[str, Any]
+    until: int
+    reason: str
+
+
+class Plan(Struct, frozen=True, omit_defaults=True):
+    # Stays encoded, so that an older release never drops the options that it does not know.
+    definition: str
+    # The fingerprints of this job's definitions, in the order that the store first saw them.
+    seen: tuple[str, ...]
+    gap: Gap | None = None
+    retired: bool = False
+
+
+def encode(document: object) -> str:
+    """JSON that is the same for equal documents."""
+    return msgspec.json.encode(document, order="deterministic").decode()
+
+
+def decode(text: str, kind: type[T]) -> T:
+    try:
+        return msgspec.json.decode(text, type=kind)
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"the stored {kind.__name__.lower()} is unreadable: {error}") from None
+
+
+def fingerprint(text: str) -> str:
+    return sha256(text.encode()).hexdigest()[:16]

@@ -1,0 +1,105 @@
+"""The arguments and answers of the store's operations. `now` is always the store's clock."""
+
+from typing import Literal, TypeAlias
+
+from msgspec import Struct
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.records import Job, Node, Run, RunState
+
+# What a wake-up is about: runs became pending, or the catalog changed.
+Topic: TypeAlias = Literal["runs", "jobs"]
+
+# Where a run stands in a listing: its `due` and its `id`.
+Position: TypeAlias = tuple[int, str]
+
+
+class Pulse(Struct, frozen=True):
+    now: int
+    # Whether the lease was granted.
+    alive: bool
+
+
+class Members(Struct, frozen=True):
+    now: int
+    nodes: list[Node]
+    manifests: list[str]
+
+
+class Catalog(Struct, frozen=True):
+    now: int
+    revision: int
+    manifests: dict[str, Manifest]
+
+
+class JobChange(Struct, frozen=True):
+    name: str
+    plan: str
+    wake_at: int | None
+    # Required for a new job. For an existing one, None leaves the cursor where it is.
+    cursor: int | None = None
+
+
+class Amendment(Struct, frozen=True):
+    """A change to the catalog as it was at `revision`."""
+
+    revision: int
+    jobs: list[JobChange] = []
+    add: dict[str, Manifest] = {}
+    drop: list[str] = []
+
+
+class Taken(Struct, frozen=True):
+    now: int
+    jobs: list[Job]
+    # The earliest `wake_at` among the node's jobs, as it was before this call.
+    earliest: int | None
+
+
+class Firing(Struct, frozen=True, gc=False):
+    """Move a job's cursor from `expected` to `cursor`, and create the runs of that span."""
+
+    job: str
+    version: int
+    expected: int
+    cursor: int
+    wake_at: int | None
+    # Pending runs join their lanes; final ones go straight to the history.
+    runs: list[Run]
+    # A pending run is blocked if its job and shard already had this many live runs.
+    most_live: int | None = None
+
+
+class Fired(Struct, frozen=True):
+    # The jobs whose cursors moved.
+    jobs: list[str]
+    # The ids of the runs that were blocked.
+    blocked: list[str]
+
+
+class Want(Struct, frozen=True):
+    """Up to `limit` runs in all, from these lanes in this order."""
+
+    lanes: list[str]
+    limit: int
+
+
+class Head(Struct, frozen=True):
+    """The front of a lane that has pending runs."""
+
+    lane: str
+    # The earliest `ready_at`, and the earliest that is still in the future.
+    first: int
+    upcoming: int | None
+
+
+class Claimed(Struct, frozen=True):
+    now: int
+    runs: list[Run]
+    # Every lane, asked for or not, as it was before this call.
+    heads: list[Head]
+
+
+class HistoryGroup(Struct, frozen=True):
+    job: str
+    state: RunState

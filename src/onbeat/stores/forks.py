@@ -1,0 +1,31 @@
+"""Lets objects drop, in a forked child, the threads and connections of the parent."""
+
+import os
+from typing import Protocol
+from weakref import WeakSet
+
+
+class ForkAware(Protocol):
+    def _after_fork(self) -> None: ...
+
+
+_watched: WeakSet[ForkAware] = WeakSet()
+_inherited: list[object] = []
+
+
+def reset_after_fork(target: ForkAware) -> None:
+    _watched.add(target)
+
+
+def abandon(resource: object) -> None:
+    """Keep it from being collected, which would close a connection that the parent still uses."""
+    _inherited.append(resource)
+
+
+def _reset_all() -> None:
+    for target in list(_watched):
+        target._after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_reset_all)

@@ -1,0 +1,10 @@
+"""`redis://`: each operation is one Lua script over a fixed set of keys."""
+
+from onbeat.stores.protocols import Store, StoreOptions
+from onbeat.stores.redis.server import Server
+from onbeat.stores.redis.store import RedisStore
+from onbeat.stores.urls import StoreUrl
+
+
+def open_store(url: StoreUrl, options: StoreOptions) -> Store:
+    return RedisStore(Server(url, options.deadline), options)

@@ -1,0 +1,7 @@
+local nodes = unpack(KEYS)
+
+local node, seen = live_node(nodes, request[1]), request[3]
+if not node or (seen and node.seen ~= seen) then return 0 end
+node.state = request[2]
+redis.call('HSET', nodes, node.id, cjson.encode(node))
+return 1

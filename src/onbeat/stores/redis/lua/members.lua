@@ -1,0 +1,3 @@
+local nodes, manifests = unpack(KEYS)
+
+return {now, redis.call('HVALS', nodes), redis.call('SMEMBERS', manifests)}

@@ -1,0 +1,32 @@
+local request = cmsgpack.unpack(ARGV[1])
+
+local now = tonumber(ARGV[2])
+if not now then
+  local time = redis.call('TIME')
+  now = time[1] * 1000 + math.floor(time[2] / 1000)
+end
+
+local function signal(topic)
+  -- Wake-ups are optional, so an account that may not publish still works.
+  redis.pcall('PUBLISH', ARGV[3], topic)
+end
+
+-- One command for a whole list, in pieces that fit Lua's stack. Pairs stay together.
+local function batch(command, key, items)
+  local count, replies = #items, {}
+  for first = 1, count, 4000 do
+    local reply = redis.call(command, key, unpack(items, first, math.min(first + 3999, count)))
+    if count <= 4000 then return reply end
+    if type(reply) == 'table' then
+      for offset = 1, #reply do replies[first + offset - 1] = reply[offset] end
+    end
+  end
+  return replies
+end
+
+local function live_node(nodes, id)
+  local record = redis.call('HGET', nodes, id)
+  local node = record and cjson.decode(record)
+  return node and node.state == 'alive' and node
+end
+

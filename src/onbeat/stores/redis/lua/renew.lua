@@ -1,0 +1,7 @@
+local nodes = unpack(KEYS)
+
+local node = live_node(nodes, request[1])
+if not node then return {now, 0} end
+node.seen, node.skew = now, request[2]
+redis.call('HSET', nodes, node.id, cjson.encode(node))
+return {now, 1}

@@ -1,0 +1,107 @@
+CREATE TABLE IF NOT EXISTS onbeat_namespaces (
+    name text COLLATE "C" NOT NULL PRIMARY KEY,
+    revision bigint NOT NULL
+);
+
+CREATE TABLE IF NOT EXISTS onbeat_nodes (
+    namespace text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    manifest text COLLATE "C" NOT NULL,
+    timeout bigint NOT NULL,
+    details text NOT NULL,
+    skew bigint NOT NULL,
+    state text COLLATE "C" NOT NULL,
+    started bigint NOT NULL,
+    seen bigint NOT NULL,
+    PRIMARY KEY (namespace, id)
+);
+
+CREATE TABLE IF NOT EXISTS onbeat_manifests (
+    namespace text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL,
+    PRIMARY KEY (namespace, id)
+);
+
+CREATE TABLE IF NOT EXISTS onbeat_declarations (
+    namespace text COLLATE "C" NOT NULL,
+    manifest text COLLATE "C" NOT NULL,
+    job text COLLATE "C" NOT NULL,
+    definition text NOT NULL,
+    PRIMARY KEY (namespace, manifest, job)
+);
+
+CREATE TABLE IF NOT EXISTS onbeat_jobs (
+    namespace text COLLATE "C" NOT NULL,
+    name text COLLATE "C" NOT NULL,
+    "plan" text NOT NULL,
+    version bigint NOT NULL,
+    "cursor" bigint NOT NULL,
+    wake_at bigint,
+    PRIMARY KEY (namespace, name)
+) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+
+CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, wake_at)
+    WHERE wake_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS onbeat_runs (
+    namespace text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL PRIMARY KEY,
+    job text COLLATE "C" NOT NULL,
+    due bigint NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    ready_at bigint NOT NULL,
+    state text COLLATE "C" NOT NULL,
+    shard integer NOT NULL,
+    shards integer NOT NULL,
+    "key" text COLLATE "C",
+    failover boolean NOT NULL,
+    attempt integer NOT NULL,
+    deaths integer NOT NULL,
+    token bigint NOT NULL,
+    node text COLLATE "C",
+    started bigint,
+    finished bigint,
+    reason text,
+    error text,
+    windows bigint NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_waiting ON onbeat_runs (namespace, lane, ready_at)
+    WHERE state = 'pending';
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_held ON onbeat_runs (namespace, node)
+    WHERE node IS NOT NULL;
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_by_job ON onbeat_runs (namespace, job, due, id);
+
+CREATE TABLE IF NOT EXISTS onbeat_history (
+    namespace text COLLATE "C" NOT NULL,
+    id text COLLATE "C" NOT NULL PRIMARY KEY,
+    job text COLLATE "C" NOT NULL,
+    due bigint NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    ready_at bigint NOT NULL,
+    state text COLLATE "C" NOT NULL,
+    shard integer NOT NULL,
+    shards integer NOT NULL,
+    "key" text COLLATE "C",
+    failover boolean NOT NULL,
+    attempt integer NOT NULL,
+    deaths integer NOT NULL,
+    token bigint NOT NULL,
+    node text COLLATE "C",
+    started bigint,
+    finished bigint,
+    reason text,
+    error text,
+    windows bigint NOT NULL
+);
+
+CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id);
+
+CREATE INDEX IF NOT EXISTS onbeat_history_by_state ON onbeat_history (namespace, state, due, id);
+
+CREATE INDEX IF NOT EXISTS onbeat_history_by_age ON onbeat_history (namespace, finished)
+    WHERE finished IS NOT NULL;
+
+CREATE SEQUENCE IF NOT EXISTS onbeat_tokens;

@@ -1,0 +1,112 @@
+CREATE TABLE IF NOT EXISTS onbeat_namespaces (
+    name text NOT NULL PRIMARY KEY,
+    revision integer NOT NULL
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS onbeat_nodes (
+    namespace text NOT NULL,
+    id text NOT NULL,
+    manifest text NOT NULL,
+    timeout integer NOT NULL,
+    details text NOT NULL,
+    skew integer NOT NULL,
+    state text NOT NULL,
+    started integer NOT NULL,
+    seen integer NOT NULL,
+    PRIMARY KEY (namespace, id)
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS onbeat_manifests (
+    namespace text NOT NULL,
+    id text NOT NULL,
+    PRIMARY KEY (namespace, id)
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS onbeat_declarations (
+    namespace text NOT NULL,
+    manifest text NOT NULL,
+    job text NOT NULL,
+    definition text NOT NULL,
+    PRIMARY KEY (namespace, manifest, job)
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS onbeat_jobs (
+    namespace text NOT NULL,
+    name text NOT NULL,
+    "plan" text NOT NULL,
+    version integer NOT NULL,
+    "cursor" integer NOT NULL,
+    wake_at integer,
+    PRIMARY KEY (namespace, name)
+);
+
+CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, wake_at)
+    WHERE wake_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS onbeat_runs (
+    namespace text NOT NULL,
+    id text NOT NULL PRIMARY KEY,
+    job text NOT NULL,
+    due integer NOT NULL,
+    lane text NOT NULL,
+    ready_at integer NOT NULL,
+    state text NOT NULL,
+    shard integer NOT NULL,
+    shards integer NOT NULL,
+    "key" text,
+    failover boolean NOT NULL,
+    attempt integer NOT NULL,
+    deaths integer NOT NULL,
+    token integer NOT NULL,
+    node text,
+    started integer,
+    finished integer,
+    reason text,
+    error text,
+    windows integer NOT NULL
+);
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_waiting ON onbeat_runs (namespace, lane, ready_at)
+    WHERE state = 'pending';
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_held ON onbeat_runs (namespace, node)
+    WHERE node IS NOT NULL;
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_by_job ON onbeat_runs (namespace, job, due, id);
+
+CREATE TABLE IF NOT EXISTS onbeat_history (
+    namespace text NOT NULL,
+    id text NOT NULL PRIMARY KEY,
+    job text NOT NULL,
+    due integer NOT NULL,
+    lane text NOT NULL,
+    ready_at integer NOT NULL,
+    state text NOT NULL,
+    shard integer NOT NULL,
+    shards integer NOT NULL,
+    "key" text,
+    failover boolean NOT NULL,
+    attempt integer NOT NULL,
+    deaths integer NOT NULL,
+    token integer NOT NULL,
+    node text,
+    started integer,
+    finished integer,
+    reason text,
+    error text,
+    windows integer NOT NULL
+);
+
+CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id);
+
+CREATE INDEX IF NOT EXISTS onbeat_history_by_state ON onbeat_history (namespace, state, due, id);
+
+CREATE INDEX IF NOT EXISTS onbeat_history_by_age ON onbeat_history (namespace, finished)
+    WHERE finished IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS onbeat_counters (
+    namespace text NOT NULL,
+    name text NOT NULL,
+    value integer NOT NULL,
+    PRIMARY KEY (namespace, name)
+) WITHOUT ROWID;

@@ -1,0 +1,251 @@
+"""The hot path as ordinary transactions, for databases that cannot do each in one statement."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import get_args
+
+from msgspec.structs import replace
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    bindparam,
+    exists,
+    func,
+    literal_column,
+    select,
+    text,
+)
+
+from onbeat.model.operations import Claimed, Fired, Firing, Head, HistoryGroup, Taken, Topic, Want
+from onbeat.model.records import Job, Node, Run
+from onbeat.stores.sql.store import SqlStore
+from onbeat.stores.sql.tables import counters, declarations, history, jobs, nodes, runs
+
+_COUNT_UP = text(
+    "INSERT INTO onbeat_counters (namespace, name, value) VALUES (:namespace, :name, 1) "
+    "ON CONFLICT (namespace, name) DO UPDATE SET value = value + 1 RETURNING value"
+)
+# A literal, because a partial index is used only when the statement repeats its condition.
+_PENDING = runs.c.state == literal_column("'pending'")
+_LISTENER_POLL = 0.05
+
+
+class PortableStore(SqlStore):
+    def take_due(self, node: Node, limit: int, hold: int) -> Taken:
+        waiting = (
+            self._records(jobs)
+            .where(jobs.c.wake_at.is_not(None), self._declares(node, jobs.c.name))
+            .order_by(jobs.c.wake_at)
+        )
+
+        def look(connection: Connection) -> Taken:
+            first = (
+                self._is_alive(connection, node) and connection.execute(waiting.limit(1)).first()
+            )
+            return Taken(self._now(connection), [], first.wake_at if first else None)
+
+        def take(connection: Connection) -> Taken:
+            now = self._now(connection)
+            due = waiting.where(jobs.c.wake_at <= now).limit(limit)
+            rows = connection.execute(due) if self._is_alive(connection, node) else ()
+            taken = [replace(Job(*row), wake_at=now + hold) for row in rows]
+            connection.execute(
+                jobs.update()
+                .where(jobs.c.namespace == self._namespace)
+                .where(jobs.c.name.in_([job.name for job in taken]))
+                .values(wake_at=now + hold)
+            )
+            return Taken(now, taken, before.earliest)
+
+        # An idle node looks without taking the write lock.
+        before = self._call(look)
+        if before.earliest is None or before.earliest > before.now:
+            return before
+        return self._call(take, atomic=True)
+
+    def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        def write(connection: Connection) -> Fired:
+            alive = self._is_alive(connection, node)
+            won = self._move_cursors(connection, firings) if alive else []
+            fired = Fired([firing.job for firing in won], [])
+            now, live = self._now(connection), self._live_counts(connection, fired.jobs)
+            created = []
+            for firing in won:
+                for run in firing.runs:
+                    most = firing.most_live
+                    if run.state == "pending" and most and live[run.job, run.shard] >= most:
+                        fired.blocked.append(run.id)
+                        run = replace(run, state="skipped", reason=blocked_reason, finished=now)
+                    created.append(run)
+            self._insert(connection, created)
+            return fired
+
+        return self._call(write, atomic=True)
+
+    def claim(self, node: Node, wants: Sequence[Want]) -> Claimed:
+        def look(connection: Connection) -> Claimed:
+            now = self._now(connection)
+            return Claimed(now, [], self._heads(connection, now))
+
+        def take(connection: Connection) -> Claimed:
+            now = self._now(connection)
+            alive = self._is_alive(connection, node)
+            found = [
+                run for want in wants if alive for run in self._ready(connection, node, want, now)
+            ]
+            if not found:
+                return Claimed(now, [], before.heads)
+            token = self._count_up(connection, "token")
+            stamp = {"state": "running", "node": node.id, "token": token, "started": now}
+            connection.execute(
+                runs.update()
+                .where(runs.c.id.in_([run.id for run in found]))
+                .values(attempt=runs.c.attempt + 1, **stamp)
+            )
+            claimed = [replace(run, attempt=run.attempt + 1, **stamp) for run in found]
+            return Claimed(now, claimed, before.heads)
+
+        before = self._call(look)
+        ready = {head.lane for head in before.heads if head.first <= before.now}
+        if not any(ready.intersection(want.lanes) for want in wants):
+            return before
+        return self._call(take, atomic=True)
+
+    def settle(self, settled: Sequence[Run], /) -> list[str]:
+        held = select(runs.c.id, runs.c.token).where(
+            runs.c.id.in_([run.id for run in settled]), runs.c.state == "running"
+        )
+
+        def write(connection: Connection) -> list[str]:
+            tokens = {run_id: token for run_id, token in connection.execute(held)}  # noqa: C416
+            accepted = [run for run in settled if tokens.get(run.id) == run.token]
+            connection.execute(runs.delete().where(runs.c.id.in_([run.id for run in accepted])))
+            self._insert(connection, accepted)
+            return [run.id for run in settled if tokens.get(run.id) != run.token]
+
+        return self._call(write, atomic=True)
+
+    def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
+        def write(connection: Connection) -> int:
+            excess: list[str] = []
+            for group in groups:
+                excess += connection.scalars(
+                    select(history.c.id)
+                    .where(history.c.namespace == self._namespace)
+                    .where(history.c.job == group.job, history.c.state == group.state)
+                    .order_by(history.c.due.desc(), history.c.id.desc())
+                    .offset(keep)
+                    .limit(limit - len(excess))
+                )
+            deletion = history.delete().where(history.c.id.in_(excess))
+            return connection.execute(deletion).rowcount if excess else 0
+
+        return self._call(write)
+
+    def compact(self) -> None:
+        pass
+
+    def listen(self) -> "_CounterListener":
+        signals = self._records(counters).where(counters.c.name.in_(get_args(Topic)))
+        return _CounterListener(
+            lambda: self._call(lambda connection: set(map(tuple, connection.execute(signals))))
+        )
+
+    def _signal(self, connection: Connection, topic: Topic) -> None:
+        self._count_up(connection, topic)
+
+    def _count_up(self, connection: Connection, name: str) -> int:
+        counter = {"namespace": self._namespace, "name": name}
+        return int(connection.execute(_COUNT_UP, counter).scalar_one())
+
+    def _is_alive(self, connection: Connection, node: Node) -> bool:
+        return bool(connection.scalar(select(nodes.c.id).where(*self._live_node(node.id))))
+
+    def _declares(self, node: Node, job: ColumnElement[str]) -> ColumnElement[bool]:
+        return exists().where(
+            declarations.c.namespace == self._namespace,
+            declarations.c.manifest == node.manifest,
+            declarations.c.job == job,
+        )
+
+    def _move_cursors(self, connection: Connection, firings: Sequence[Firing]) -> list[Firing]:
+        mine = jobs.c.namespace == self._namespace
+        rows = connection.execute(
+            select(jobs.c.name, jobs.c.version, jobs.c.cursor).where(
+                mine, jobs.c.name.in_([firing.job for firing in firings])
+            )
+        )
+        current = set(map(tuple, rows))
+        won = [each for each in firings if (each.job, each.version, each.expected) in current]
+        if won:
+            connection.execute(
+                jobs.update()
+                .where(mine, jobs.c.name == bindparam("job"))
+                .values(cursor=bindparam("moved"), wake_at=bindparam("wake")),
+                [{"job": each.job, "moved": each.cursor, "wake": each.wake_at} for each in won],
+            )
+        return won
+
+    def _live_counts(self, connection: Connection, names: list[str]) -> Counter[tuple[str, int]]:
+        rows = connection.execute(
+            select(runs.c.job, runs.c.shard, func.count())
+            .where(runs.c.namespace == self._namespace, runs.c.job.in_(names))
+            .group_by(runs.c.job, runs.c.shard)
+        )
+        return Counter({(job, shard): count for job, shard, count in rows})
+
+    def _insert(self, connection: Connection, records: list[Run]) -> None:
+        if pending := [self._row(run) for run in records if run.state == "pending"]:
+            connection.execute(runs.insert(), pending)
+            self._signal(connection, "runs")
+        if final := [self._row(run) for run in records if run.state != "pending"]:
+            connection.execute(history.insert(), final)
+
+    def _ready(self, connection: Connection, node: Node, want: Want, now: int) -> list[Run]:
+        found: list[Run] = []
+        for lane in want.lanes:
+            rows = connection.execute(
+                self._records(runs)
+                .where(_PENDING, runs.c.lane == lane, runs.c.ready_at <= now)
+                .where(self._declares(node, runs.c.job))
+                .order_by(runs.c.ready_at)
+                .limit(want.limit - len(found))
+            )
+            found += (Run(*row) for row in rows)
+        return found
+
+    def _heads(self, connection: Connection, now: int) -> list[Head]:
+        """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
+        front = (
+            select(runs.c.lane, runs.c.ready_at)
+            .where(runs.c.namespace == self._namespace, _PENDING)
+            .order_by(runs.c.lane, runs.c.ready_at)
+            .limit(1)
+        )
+        heads, lane = [], ""
+        while row := connection.execute(front.where(runs.c.lane > lane)).first():
+            lane, first = row
+            future = front.where(runs.c.lane == lane, runs.c.ready_at > now)
+            upcoming = row if first > now else connection.execute(future).first()
+            heads.append(Head(lane, first, upcoming.ready_at if upcoming else None))
+        return heads
+
+
+class _CounterListener:
+    """Watches the counters that signals raise."""
+
+    def __init__(self, read: Callable[[], set[tuple[Topic, int]]]) -> None:
+        self._read = read
+        self._heard = read()
+
+    def wait(self, seconds: float) -> set[Topic]:
+        end = time.monotonic() + seconds
+        while True:
+            time.sleep(min(seconds, _LISTENER_POLL))
+            before, self._heard = self._heard, self._read()
+            if self._heard != before or time.monotonic() >= end:
+                return {topic for topic, _ in self._heard - before}
+
+    def close(self) -> None:
+        pass

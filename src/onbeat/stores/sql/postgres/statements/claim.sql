@@ -1,0 +1,48 @@
+WITH RECURSIVE claimed AS (
+    UPDATE onbeat_runs SET
+        state = 'running', node = %(node)s, started = {now}, attempt = attempt + 1,
+        token = (SELECT nextval('onbeat_tokens'))
+    WHERE id = ANY (ARRAY(
+        SELECT picked.id
+        FROM json_to_recordset(%(wants)s::json) AS want (lanes json, "limit" integer),
+        LATERAL (
+            SELECT ready.id FROM json_array_elements_text(want.lanes) AS asked (lane),
+            LATERAL (
+                SELECT id FROM onbeat_runs r
+                WHERE namespace = %(namespace)s AND state = 'pending'
+                    AND lane = asked.lane AND ready_at <= {now}
+                    AND ({declaration} AND job = r.job)
+                    -- The lock makes a reaper wait for this claim, or this claim see the mark.
+                    AND EXISTS ({live_node} FOR SHARE)
+                ORDER BY ready_at LIMIT want."limit"
+                FOR UPDATE SKIP LOCKED
+            ) AS ready
+            LIMIT want."limit"
+        ) AS picked
+    ))
+    RETURNING {fields}
+), fronts AS (
+    -- Hops from lane to lane along the index, so the cost does not grow with the backlog.
+    (SELECT lane, ready_at FROM onbeat_runs
+     WHERE namespace = %(namespace)s AND state = 'pending'
+     ORDER BY lane, ready_at LIMIT 1)
+    UNION ALL
+    SELECT following.* FROM fronts, LATERAL (
+        SELECT lane, ready_at FROM onbeat_runs
+        WHERE namespace = %(namespace)s AND state = 'pending' AND lane > fronts.lane
+        ORDER BY lane, ready_at LIMIT 1
+    ) AS following
+), heads AS (
+    SELECT lane, ready_at AS first, (
+        SELECT ready_at FROM onbeat_runs
+        WHERE namespace = %(namespace)s AND state = 'pending'
+            AND lane = fronts.lane AND ready_at > {now}
+        ORDER BY ready_at LIMIT 1
+    ) AS upcoming
+    FROM fronts
+)
+SELECT json_build_object(
+    'now', {now},
+    'runs', coalesce((SELECT json_agg(claimed) FROM claimed), '[]'),
+    'heads', coalesce((SELECT json_agg(heads) FROM heads), '[]')
+)::text

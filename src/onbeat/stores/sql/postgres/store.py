@@ -1,0 +1,134 @@
+"""The hot path on PostgreSQL. The statements are in `statements/`.
+
+A batch travels as one JSON document each way. The statements look rows up by key and join nothing,
+which leaves the planner no way to be quadratic when its statistics are stale.
+"""
+
+from collections.abc import Sequence
+from functools import cache
+from importlib.resources import files
+from typing import TypeVar, cast, get_args
+
+import msgspec
+import psycopg
+from sqlalchemy import Connection, func, select
+
+from onbeat.model.definitions import fingerprint
+from onbeat.model.operations import Claimed, Fired, Firing, HistoryGroup, Taken, Topic, Want
+from onbeat.model.records import Node, Run
+from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.sql.postgres.database import Driver, PostgresDatabase
+from onbeat.stores.sql.store import SqlStore
+from onbeat.stores.urls import StoreUrl
+
+T = TypeVar("T")
+
+_NOW = f"coalesce(%(now)s::bigint, {PostgresDatabase.now})"
+_COLUMNS = ("namespace", *Run.__struct_fields__)
+_WHEN_BLOCKED = {"state": "'skipped'", "reason": "%(reason)s", "finished": _NOW}
+_FRAGMENTS = {
+    "now": _NOW,
+    "fields": ", ".join(Run.__struct_fields__),
+    "columns": ", ".join(_COLUMNS),
+    "blocked_columns": ", ".join(_WHEN_BLOCKED.get(name, name) for name in _COLUMNS),
+    "defaults": "(SELECT jsonb_populate_record(NULL::onbeat_runs, %(defaults)s::jsonb))",
+    "live_node": (
+        "SELECT FROM onbeat_nodes "
+        "WHERE namespace = %(namespace)s AND id = %(node)s AND state = 'alive'"
+    ),
+    "declaration": (
+        "SELECT true FROM onbeat_declarations "
+        "WHERE namespace = %(namespace)s AND manifest = %(manifest)s"
+    ),
+    "held": (
+        "id = ANY (ARRAY(SELECT jsonb_object_keys(%(runs)s::jsonb))) AND state = 'running' "
+        "AND token = (%(runs)s::jsonb -> id -> 'token')::bigint"
+    ),
+}
+# Autovacuum comes once a minute at best, and by then every claim wades through dead rows.
+_VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs"
+
+
+class PostgresStore(SqlStore):
+    def __init__(self, database: PostgresDatabase, options: StoreOptions) -> None:
+        super().__init__(database, options)
+        self._subscribe = database.subscribe
+        self._channel = f"onbeat_{fingerprint(options.namespace)}"
+        self._defaults = _json(self._row(Run("", "", 0, "", 0)))
+
+    def take_due(self, node: Node, limit: int, hold: int) -> Taken:
+        return self._execute(
+            "take_due", Taken, node=node.id, manifest=node.manifest, limit=limit, hold=hold
+        )
+
+    def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        by_job = _json({firing.job: firing for firing in firings})
+        return self._execute("fire", Fired, node=node.id, firings=by_job, reason=blocked_reason)
+
+    def claim(self, node: Node, wants: Sequence[Want]) -> Claimed:
+        return self._execute(
+            "claim", Claimed, node=node.id, manifest=node.manifest, wants=_json(wants)
+        )
+
+    def settle(self, runs: Sequence[Run], /) -> list[str]:
+        accepted: set[str] = set()
+        if final := {run.id: run for run in runs if run.state != "pending"}:
+            accepted.update(self._execute("finish", list[str], runs=_json(final)))
+        if pending := {run.id: run for run in runs if run.state == "pending"}:
+            accepted.update(self._execute("hand_back", list[str], runs=_json(pending)))
+        return [run.id for run in runs if run.id not in accepted]
+
+    def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
+        return self._execute("trim_history", int, groups=_json(groups), keep=keep, limit=limit)
+
+    def compact(self) -> None:
+        self._call(lambda connection: connection.exec_driver_sql(_VACUUM), bulk=True)
+
+    def listen(self) -> "_Listener | None":
+        connection = self._subscribe(self._channel)
+        return _Listener(connection, self._database.url) if connection else None
+
+    def _signal(self, connection: Connection, topic: Topic) -> None:
+        connection.execute(select(func.pg_notify(self._channel, topic)))
+
+    def _execute(self, statement: str, answer: type[T], **arguments: object) -> T:
+        arguments.update(
+            namespace=self._namespace,
+            channel=self._channel,
+            defaults=self._defaults,
+            now=self._clock() if self._clock else None,
+        )
+        sql = _statement(statement)
+        text = self._call(
+            lambda connection: connection.exec_driver_sql(sql, arguments).scalar_one()
+        )
+        return msgspec.json.decode(text, type=answer)
+
+
+class _Listener:
+    def __init__(self, connection: Driver, url: StoreUrl) -> None:
+        self._connection = connection
+        self._url = url
+
+    def wait(self, seconds: float) -> set[Topic]:
+        try:
+            heard = {
+                each.payload for each in self._connection.notifies(timeout=seconds, stop_after=1)
+            }
+        except psycopg.Error as error:
+            raise self._url.failure(error) from None
+        return cast(set[Topic], heard.intersection(get_args(Topic)))
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+@cache
+def _statement(name: str) -> str:
+    return (
+        (files(__package__) / "statements" / f"{name}.sql").read_text("utf-8").format(**_FRAGMENTS)
+    )
+
+
+def _json(document: object) -> str:
+    return msgspec.json.encode(document).decode()

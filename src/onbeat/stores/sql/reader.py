@@ -1,0 +1,126 @@
+"""The listings of the SQL store."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias, TypeVar
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Select,
+    TableClause,
+    literal,
+    literal_column,
+    select,
+    tuple_,
+)
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.operations import Catalog, Members, Position
+from onbeat.model.records import FINAL_STATES, Job, Node, Run, RunState
+from onbeat.stores.protocols import StoreOptions, highest
+from onbeat.stores.sql import schema
+from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.tables import declarations, history, jobs, manifests, namespaces, nodes, runs
+
+T = TypeVar("T")
+Query: TypeAlias = "Select[*tuple[Any, ...]]"
+
+
+class SqlReader:
+    def __init__(self, database: Database, options: StoreOptions) -> None:
+        self._database = database
+        self._namespace = options.namespace
+        self._clock = options.clock
+        self._migrated = False
+
+    def migrate(self) -> int:
+        version = schema.migrate(self._database)
+        self._migrated = True
+        return version
+
+    def migration_script(self) -> str:
+        return schema.script(self._database)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def members(self) -> Members:
+        def read(connection: Connection) -> Members:
+            # The clock is read first, so that no lease looks older than it is.
+            now = self._now(connection)
+            rows = connection.execute(self._records(nodes).order_by(nodes.c.id))
+            return Members(now, [Node(*row) for row in rows], self._manifest_ids(connection))
+
+        return self._call(read)
+
+    def catalog(self) -> Catalog:
+        def read(connection: Connection) -> Catalog:
+            revision = connection.scalar(
+                select(namespaces.c.revision).where(namespaces.c.name == self._namespace)
+            )
+            found: dict[str, dict[str, str]] = {key: {} for key in self._manifest_ids(connection)}
+            for manifest, job, definition in connection.execute(self._records(declarations)):
+                found.setdefault(manifest, {})[job] = definition
+            return Catalog(self._now(connection), revision or 0, dict[str, Manifest](found))
+
+        return self._call(read, bulk=True)
+
+    def jobs(self, after: str, limit: int) -> list[Job]:
+        page = self._records(jobs).where(jobs.c.name > after).order_by(jobs.c.name).limit(limit)
+        return self._call(lambda connection: [Job(*row) for row in connection.execute(page)])
+
+    def runs(
+        self, job: str | None, state: RunState | None, before: Position | None, limit: int
+    ) -> list[Run]:
+        def page(table: TableClause, *conditions: ColumnElement[bool]) -> Query:
+            query = self._records(table).where(*conditions)
+            if job is not None:
+                query = query.where(table.c.job == job)
+            if before is not None:
+                query = query.where(tuple_(table.c.due, table.c.id) < before)
+            return query.order_by(table.c.due.desc(), table.c.id.desc()).limit(limit)
+
+        # Live runs first, so that one which finishes meanwhile is not missed.
+        pages = []
+        if state is None:
+            pages.append(page(runs))
+        elif state == "running":
+            pages.append(page(runs, runs.c.node.is_not(None)))
+        elif state == "pending":
+            pages.append(page(runs, runs.c.node.is_(None)))
+        # One page for each state, because that is the order of the indexes.
+        pages += [
+            page(history, history.c.state == final)
+            for final in FINAL_STATES
+            if state in (None, final)
+        ]
+
+        def read(connection: Connection) -> list[Run]:
+            return [Run(*row) for query in pages for row in connection.execute(query)]
+
+        return highest(self._call(read), limit)
+
+    def running(self, node_ids: Sequence[str]) -> list[Run]:
+        held = self._records(runs).where(runs.c.node.in_(node_ids), runs.c.node.is_not(None))
+        return self._call(lambda connection: [Run(*row) for row in connection.execute(held)])
+
+    def _call(
+        self, work: Callable[[Connection], T], *, atomic: bool = False, bulk: bool = False
+    ) -> T:
+        if not self._migrated:
+            self.migrate()
+        return self._database.call(work, atomic=atomic, bulk=bulk)
+
+    def _clock_sql(self) -> ColumnElement[int]:
+        return literal(self._clock()) if self._clock else literal_column(self._database.now)
+
+    def _now(self, connection: Connection) -> int:
+        return int(connection.execute(select(self._clock_sql())).scalar_one())
+
+    def _records(self, table: TableClause) -> Query:
+        """This namespace's rows, with the columns in the order of their record's fields."""
+        namespace, *fields = table.c
+        return select(*fields).where(namespace == self._namespace)
+
+    def _manifest_ids(self, connection: Connection) -> list[str]:
+        return list(connection.scalars(self._records(manifests).order_by(manifests.c.id)))

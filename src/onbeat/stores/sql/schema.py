@@ -1,0 +1,72 @@
+"""Creating and upgrading the tables, by numbered steps."""
+
+from importlib.resources import files
+
+from sqlalchemy import Connection, inspect, select
+
+from onbeat.stores import formats
+from onbeat.stores.sql import tables
+from onbeat.stores.sql.database import Database
+
+_PREAMBLE = [
+    """CREATE TABLE IF NOT EXISTS onbeat_format (
+    id integer NOT NULL PRIMARY KEY,
+    version integer NOT NULL,
+    oldest_reader integer NOT NULL
+)""",
+    "INSERT INTO onbeat_format (id, version, oldest_reader) VALUES (1, 0, 0) "
+    "ON CONFLICT DO NOTHING",
+]
+_VERSIONS = select(tables.formats)
+_NO_RIGHTS = (
+    "if this account may not create tables, have one that may run `onbeat migrate`, "
+    "or the output of `onbeat migrate --sql`"
+)
+
+
+def migrate(database: Database) -> int:
+    """Bring the tables up to this release's format. An up-to-date store is only read."""
+    version, oldest_reader = database.call(_read_versions)
+    formats.refuse_if_too_new(database.url, version, oldest_reader)
+    if version >= formats.FORMAT:
+        return version
+
+    def upgrade(connection: Connection) -> int:
+        for statement in _PREAMBLE:
+            connection.exec_driver_sql(statement)
+        # Nodes that start together queue on this row, and all but the first find nothing to do.
+        current: int = connection.execute(_VERSIONS.with_for_update()).one().version
+        for statement in _steps(database.name, current):
+            connection.exec_driver_sql(statement)
+        return max(current, formats.FORMAT)
+
+    return database.call(upgrade, atomic=True, bulk=True, if_denied=_NO_RIGHTS)
+
+
+def script(database: Database) -> str:
+    statements = ["BEGIN", *_PREAMBLE, *_steps(database.name, 0), "COMMIT"]
+    return "\n".join(f"{statement};\n" for statement in statements)
+
+
+def _read_versions(connection: Connection) -> tuple[int, int]:
+    exists = inspect(connection).has_table(tables.formats.name)
+    row = connection.execute(_VERSIONS).first() if exists else None
+    return (row.version, row.oldest_reader) if row else (0, 0)
+
+
+def _steps(dialect: str, after: int) -> list[str]:
+    statements = [
+        statement.strip()
+        for number in range(after + 1, formats.FORMAT + 1)
+        for statement in _step_text(dialect, number).split(";")
+        if statement.strip()
+    ]
+    stamp = (
+        f"UPDATE onbeat_format SET version = {formats.FORMAT}, "
+        f"oldest_reader = {formats.OLDEST_READER} WHERE version < {formats.FORMAT}"
+    )
+    return [*statements, stamp]
+
+
+def _step_text(dialect: str, number: int) -> str:
+    return (files(__package__) / "migrations" / f"{dialect}-{number}.sql").read_text("utf-8")

@@ -1,0 +1,24 @@
+"""The tables, for building statements. The files in `migrations/` create them."""
+
+from sqlalchemy import Boolean, TableClause, column, table
+
+from onbeat.model.records import Job, Node, Run
+
+
+def _table(name: str, *columns: str) -> TableClause:
+    return table(
+        f"onbeat_{name}",
+        *(column(name, Boolean if name == "failover" else None) for name in columns),
+    )
+
+
+formats = _table("format", "version", "oldest_reader")
+namespaces = _table("namespaces", "name", "revision")
+nodes = _table("nodes", "namespace", *Node.__struct_fields__)
+manifests = _table("manifests", "namespace", "id")
+declarations = _table("declarations", "namespace", "manifest", "job", "definition")
+jobs = _table("jobs", "namespace", *Job.__struct_fields__)
+runs = _table("runs", "namespace", *Run.__struct_fields__)
+history = _table("history", "namespace", *Run.__struct_fields__)
+# For databases without sequences and notifications.
+counters = _table("counters", "namespace", "name", "value")

@@ -1,0 +1,82 @@
+"""Store URLs as people paste them, taken apart so that no password is ever shown."""
+
+import re
+from dataclasses import dataclass
+from urllib.parse import unquote
+
+from onbeat.model.errors import ConfigError, StoreError
+
+_SHAPE = re.compile(
+    r"(?:jdbc:)?(?P<scheme>[a-z][a-z0-9]*)(?:\+(?P<variant>[a-z0-9_]+))?://"
+    r"(?P<authority>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?",
+    re.IGNORECASE,
+)
+_ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]\s]*))(?::(?P<port>[0-9]{0,5}))?")
+_SECRET_OPTION = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
+_OPTION_NAME = re.compile(r"[\w.-]+")
+_EXAMPLES = "postgresql://user:password@host/database, redis://host:6379/0 or sqlite:///onbeat.db"
+_ENCODE = "in a user name, password or option, write / as %2F, ? as %3F, & as %26 and @ as %40"
+
+
+@dataclass(frozen=True, repr=False)
+class StoreUrl:
+    scheme: str
+    # What follows a plus sign in the scheme, such as the name of a driver.
+    variant: str | None
+    username: str | None
+    password: str | None
+    addresses: tuple[tuple[str, int | None], ...]
+    path: str
+    options: tuple[tuple[str, str], ...]
+
+    def __repr__(self) -> str:
+        """Enough to tell which store is meant: no user, password or option."""
+        hosts = ",".join(
+            (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
+            for host, port in self.addresses
+        )
+        return f"{self.scheme}://{hosts}{self.path}"
+
+    def scrub(self, text: str) -> str:
+        secrets = [value for name, value in self.options if _SECRET_OPTION.search(name)]
+        for secret in filter(None, [self.password, *secrets]):
+            text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
+        return text
+
+    def failure(self, cause: object, remedy: str = "") -> StoreError:
+        """A driver's complaint as one line. Raise it `from None`: the cause may hold a secret."""
+        detail = " ".join(self.scrub(str(cause)).split()) or type(cause).__name__
+        return StoreError(f"{self}: {detail}" + (f"; {remedy}" if remedy else ""))
+
+
+def parse_url(text: str) -> StoreUrl:
+    """No error here quotes the text: where it is malformed, any part may be the password."""
+    # Quotes survive in environment files that no shell has read.
+    parts = _SHAPE.fullmatch(text.strip().strip("\"'"))
+    if not parts:
+        raise ConfigError(f"the store is not a URL; write it like {_EXAMPLES}")
+    credentials, _, addresses = parts["authority"].rpartition("@")
+    username, _, password = credentials.partition(":")
+    options = [pair.partition("=")[::2] for pair in (parts["query"] or "").split("&") if pair]
+    password_was_cut = bool(parts["authority"]) and "@" in parts["path"]
+    if password_was_cut or not all(_OPTION_NAME.fullmatch(name) for name, _ in options):
+        raise ConfigError(f"the store's URL is ambiguous; {_ENCODE}")
+    return StoreUrl(
+        scheme=parts["scheme"].lower(),
+        variant=parts["variant"] and parts["variant"].lower(),
+        username=unquote(username) or None,
+        password=unquote(password) or None,
+        addresses=tuple(map(read_address, addresses.split(","))) if addresses else (),
+        path=unquote(parts["path"]),
+        options=tuple((name, unquote(value)) for name, value in options),
+    )
+
+
+def read_address(text: str) -> tuple[str, int | None]:
+    address = _ADDRESS.fullmatch(text)
+    if not address or int(address["port"] or 0) > 65535:
+        raise ConfigError(
+            f"the store's URL has a bad host or port; write host:port, with a port up to 65535; "
+            f"{_ENCODE}"
+        )
+    return address["ipv6"] or unquote(address["host"]), int(address["port"] or 0) or None
