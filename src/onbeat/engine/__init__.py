@@ -1,0 +1,1 @@
+"""One node: its services, and the pools that run handlers."""

@@ -1,0 +1,123 @@
+"""Joins the cluster, keeps the node's one lease, and leaves."""
+
+import math
+import os
+import socket
+from collections.abc import Callable
+from dataclasses import replace
+from threading import Event
+
+from msgspec import structs
+
+from onbeat.engine import catalog
+from onbeat.engine.presence import Lease, Presence
+from onbeat.engine.service import IDLE, Service, log
+from onbeat.engine.settings import Roster
+from onbeat.model.definitions import encode
+from onbeat.model.errors import FormatTooNew, StoreError
+from onbeat.model.names import new_node_id
+from onbeat.model.records import Node, NodeDetails
+from onbeat.model.words import counted
+
+_SKEW_WORTH_A_WARNING = 2000
+
+
+class Heartbeat(Service):
+    def __init__(
+        self, presence: Presence, roster: Callable[[], Roster], on_change: Callable[[], None]
+    ) -> None:
+        """`on_change` is called when the node gains, regains or loses its lease."""
+        super().__init__(presence.clock, presence.outages)
+        self._presence = presence
+        self._roster = roster
+        self._on_change = on_change
+        self._node = self._new_identity()
+        self._skewed = False
+        self.refusal: FormatTooNew | None = None
+        self.left = Event()
+
+    def step(self) -> float:
+        presence = self._presence
+        if presence.drained:
+            return self._leave()
+        began, roster, lease = self._clock.monotonic(), self._roster(), presence.lease
+        try:
+            alive = self._renew(roster) if lease and lease.roster is roster else self._join(roster)
+        except StoreError as error:
+            if presence.lease:
+                presence.lease = replace(presence.lease, steady_since=math.inf)
+            if isinstance(error, FormatTooNew):
+                self.refusal = error
+            raise
+        if not alive:
+            return self._start_over()
+        self._report_skew()
+        return max(began + presence.settings.beat - self._clock.monotonic(), 0)
+
+    def _join(self, roster: Roster) -> bool:
+        store, joining = self._presence.store, self._presence.lease is None
+        self._node = structs.replace(self._node, manifest=roster.id)
+        if not store.join(self._node).alive:
+            return False
+        catalog.declare(store, roster.id, roster.manifest)
+        # Declaring thousands of jobs takes a while, so the lease counts from after it.
+        alive = self._renew(roster)
+        if alive and joining:
+            log.info("node %s joined, with %s", self._node.id, counted(len(roster.manifest), "job"))
+        return alive
+
+    def _renew(self, roster: Roster) -> bool:
+        presence, settings = self._presence, self._presence.settings
+        asked_at = self._clock.monotonic()
+        pulse = presence.store.renew(structs.replace(self._node, skew=presence.time.skew()))
+        presence.time.observe(pulse.now, asked_at)
+        if not pulse.alive:
+            return False
+        old = presence.trusted_lease()
+        # Counted from before the request: the store cannot have started the lease any earlier.
+        trusted_until = asked_at + settings.node_timeout / 1000 - settings.beat
+        steady_since = min(old.steady_since if old else math.inf, self._clock.monotonic())
+        presence.lease = Lease(self._node, roster, trusted_until, steady_since)
+        if not old or old.roster is not roster or old.steady_since == math.inf:
+            self._on_change()
+        return True
+
+    def _start_over(self) -> float:
+        log.warning(
+            "node %s was taken for dead, or the store has lost its data; "
+            "its runs are told to stop, and it rejoins under a new id",
+            self._node.id,
+        )
+        self._presence.lease = None
+        self._node = self._new_identity()
+        self._on_change()
+        return 0
+
+    def _leave(self) -> float:
+        if not self.left.is_set():
+            try:
+                if self._presence.lease:
+                    self._presence.store.end_node(self._node.id, "left", None)
+                    log.info("node %s left", self._node.id)
+            finally:
+                # It holds nothing, so if the store is away the record may as well expire.
+                self.left.set()
+        return IDLE
+
+    def _new_identity(self) -> Node:
+        settings, host, pid = self._presence.settings, socket.gethostname(), os.getpid()
+        details = NodeDetails(
+            host, pid, settings.labels, settings.capacity, settings.workers, settings.async_workers
+        )
+        node_id = new_node_id(settings.node_name or f"{host}:{pid}", self._presence.random)
+        return Node(node_id, "", settings.node_timeout, encode(details))
+
+    def _report_skew(self) -> None:
+        skew = self._presence.time.skew()
+        was_skewed, self._skewed = self._skewed, abs(skew) > _SKEW_WORTH_A_WARNING
+        if self._skewed and not was_skewed and self._throttle.allows("skew"):
+            log.warning(
+                "this host's clock is %.1f s %s the store's; schedules follow the store's",
+                abs(skew) / 1000,
+                "ahead of" if skew > 0 else "behind",
+            )

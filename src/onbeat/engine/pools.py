@@ -1,0 +1,149 @@
+"""Where handlers run: on threads, or on an event loop."""
+
+import asyncio
+import inspect
+from collections.abc import Awaitable, Sequence
+from contextlib import suppress
+from contextvars import Context
+from queue import SimpleQueue
+from threading import Thread
+from typing import Any, Protocol
+
+from onbeat.context import RunContext, StopSignal, active_run
+from onbeat.handlers.function import Handler
+from onbeat.model.records import Run
+
+
+class Execution:
+    """One attempt of one run on this node."""
+
+    __slots__ = ("context", "handler", "run", "stop")
+
+    def __init__(self, run: Run, handler: Handler, stop: StopSignal, context: RunContext) -> None:
+        self.run = run
+        self.handler = handler
+        self.stop = stop
+        self.context = context
+
+
+class Supervisor(Protocol):
+    def admit(self, execution: Execution) -> bool:
+        """The last word before a handler is called. If it is no, the execution is over."""
+
+    def conclude(self, execution: Execution, error: BaseException | None) -> None: ...
+
+
+class Pool(Protocol):
+    def submit(self, executions: Sequence[Execution], busy: int) -> None:
+        """Start these at once. `busy` counts them and all others that the pool has in hand."""
+
+    def close(self) -> None: ...
+
+
+class ThreadPool:
+    def __init__(self, supervisor: Supervisor) -> None:
+        self._supervisor = supervisor
+        self._queue: SimpleQueue[Execution | None] = SimpleQueue()
+        self._threads = 0
+
+    def submit(self, executions: Sequence[Execution], busy: int) -> None:
+        for execution in executions:
+            self._queue.put(execution)
+        while self._threads < busy:
+            # Daemons, so that a handler which ignores the stop cannot keep the process alive.
+            Thread(target=self._work, name=f"onbeat-worker-{self._threads}", daemon=True).start()
+            self._threads += 1
+
+    def close(self) -> None:
+        for _ in range(self._threads):
+            self._queue.put(None)
+
+    def _work(self) -> None:
+        while execution := self._queue.get():
+            # A fresh context, so that nothing leaks from one run into the next.
+            Context().run(self._execute, execution)
+
+    def _execute(self, execution: Execution) -> None:
+        if not self._supervisor.admit(execution):
+            return
+        active_run.set(execution.context)
+        try:
+            result = execution.handler.call()
+            # A coroutine function behind a plain decorator.
+            if result is not None and inspect.isawaitable(result):
+                asyncio.run(_interruptibly(execution, result))
+        except BaseException as error:
+            self._supervisor.conclude(execution, error)
+        else:
+            self._supervisor.conclude(execution, None)
+
+
+class CoroutinePool:
+    """Uses the application's loop if it is given one, and else starts a private one."""
+
+    def __init__(self, supervisor: Supervisor, loop: asyncio.AbstractEventLoop | None) -> None:
+        self._supervisor = supervisor
+        self._loop = loop
+        self._private = loop is None
+        # The loop itself keeps only weak references.
+        self._tasks: dict[Execution, asyncio.Task[None]] = {}
+
+    def submit(self, executions: Sequence[Execution], busy: int) -> None:
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            Thread(target=self._serve, args=[self._loop], name="onbeat-loop", daemon=True).start()
+        try:
+            self._loop.call_soon_threadsafe(self._spawn, self._loop, executions)
+        except RuntimeError as closed:
+            for execution in executions:
+                self._supervisor.conclude(execution, closed)
+
+    def close(self) -> None:
+        if self._loop and self._private:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+
+    def _serve(self, loop: asyncio.AbstractEventLoop) -> None:
+        # Leaving the runner cancels what handlers have left behind, and closes the loop.
+        with asyncio.Runner(loop_factory=lambda: loop) as runner:
+            asyncio.set_event_loop(runner.get_loop())
+            while True:
+                # asyncio lets these two escape from any task, and they must not end the others.
+                with suppress(SystemExit, KeyboardInterrupt):
+                    return loop.run_forever()
+
+    def _spawn(self, loop: asyncio.AbstractEventLoop, executions: Sequence[Execution]) -> None:
+        for execution in executions:
+            self._tasks[execution] = loop.create_task(self._execute(execution))
+
+    async def _execute(self, execution: Execution) -> None:
+        try:
+            if self._supervisor.admit(execution):
+                active_run.set(execution.context)
+                await _interruptibly(execution, execution.handler.call())
+                self._supervisor.conclude(execution, None)
+        except BaseException as error:
+            self._supervisor.conclude(execution, error)
+        finally:
+            del self._tasks[execution]
+
+
+async def _interruptibly(execution: Execution, awaitable: Awaitable[Any]) -> None:
+    stop, loop, task = execution.stop, asyncio.get_running_loop(), asyncio.current_task()
+
+    def cancel() -> None:
+        if task and stop.interrupt:
+            stop.noticed = True
+            task.cancel()
+
+    def interrupt() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(cancel)
+
+    stop.interrupt = interrupt
+    # A stop that was sent just before the line above found nothing to call.
+    if stop.cause:
+        interrupt()
+    try:
+        await awaitable
+    finally:
+        stop.interrupt = None

@@ -1,0 +1,66 @@
+"""What a node's services share: its place in the cluster, and its way to the store."""
+
+import math
+from dataclasses import dataclass, field
+from random import Random
+
+from onbeat.engine.service import OutageLog
+from onbeat.engine.settings import Roster, Settings
+from onbeat.engine.storetime import StoreTime
+from onbeat.model.clock import Clock
+from onbeat.model.records import Node
+from onbeat.stores.protocols import Store
+
+
+@dataclass(frozen=True)
+class Lease:
+    """One identity's right to work. Times are monotonic."""
+
+    node: Node
+    roster: Roster
+    # Handlers are told to stop at this time, a beat before anyone may reap the node.
+    trusted_until: float
+    # Since when every renewal has succeeded; infinite after one that failed.
+    steady_since: float
+
+
+@dataclass
+class Presence:
+    store: Store
+    settings: Settings
+    clock: Clock
+    random: Random
+    time: StoreTime = field(init=False)
+    outages: OutageLog = field(init=False)
+    # Replaced whole, by the heartbeat alone, so that other threads need no lock.
+    lease: Lease | None = None
+    # When the grace of a shutdown ends, once one has begun.
+    grace_ends: float | None = None
+    # The node holds no run any more, and will claim none.
+    drained: bool = False
+    # Whether the store's wake-ups are reaching this node.
+    listening: bool = False
+
+    def __post_init__(self) -> None:
+        self.time = StoreTime(self.clock, tolerance=self.settings.beat)
+        self.outages = OutageLog(self.clock)
+
+    def trusted_lease(self) -> Lease | None:
+        lease = self.lease
+        return lease if lease and self.clock.monotonic() < lease.trusted_until else None
+
+    def working_lease(self) -> Lease | None:
+        """The lease, if the node may take on new work."""
+        return self.trusted_lease() if self.grace_ends is None else None
+
+    def may_judge_in(self) -> float:
+        """Seconds until this node may call others dead.
+
+        After an outage, a freeze or a jump of the store's clock, every lease looks expired until
+        its owner has had time to renew it.
+        """
+        lease = self.trusted_lease()
+        if not lease:
+            return math.inf
+        since = max(lease.steady_since, self.time.stepped_at)
+        return max(since + self.settings.node_timeout / 1000 - self.clock.monotonic(), 0)

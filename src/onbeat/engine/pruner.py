@@ -1,0 +1,68 @@
+"""Keeps the history within its age and its size, a small batch at a time."""
+
+import math
+from collections.abc import Iterable
+from itertools import islice
+from threading import Lock
+
+from onbeat.engine.presence import Presence
+from onbeat.model.operations import HistoryGroup
+from onbeat.model.records import Run
+from onbeat.policies import retention
+
+_BATCH = 1000
+_GROUPS = 100
+_RECORDS_BETWEEN_COMPACTIONS = 10_000
+_LONGEST_PAUSE = 30.0
+
+
+class Pruner:
+    def __init__(self, presence: Presence) -> None:
+        self._presence = presence
+        self._lock = Lock()
+        # A dict for its order.
+        self._to_trim: dict[HistoryGroup, None] = {}
+        self._written = 0
+        self._prune_at = -math.inf
+
+    def note(self, runs: Iterable[Run]) -> bool:
+        """Any thread may report runs that it has written. True if there is now work to do."""
+        chance, draw = retention.trim_chance(self._share()), self._presence.random.random
+        with self._lock:
+            for run in runs:
+                if run.state != "pending":
+                    self._written += 1
+                    if draw() < chance:
+                        self._to_trim[HistoryGroup(run.job, run.state)] = None
+            return len(self._to_trim) >= _GROUPS or self._written >= _RECORDS_BETWEEN_COMPACTIONS
+
+    def prune(self) -> float:
+        """Do a batch of each chore that is due, and return the seconds until more is."""
+        presence, history = self._presence, self._presence.settings.history
+        if self._written >= _RECORDS_BETWEEN_COMPACTIONS:
+            self._written = 0
+            presence.store.compact()
+        self._trim()
+        now = presence.clock.monotonic()
+        # A store clock that has jumped ahead would make the whole history look old.
+        if now >= self._prune_at and not presence.may_judge_in():
+            pruned = presence.store.prune_history(presence.time.now() - history, _BATCH)
+            if pruned == _BATCH:
+                return 0
+            self._prune_at = now + min(max(history / 2000, 1), _LONGEST_PAUSE)
+        if self._to_trim:
+            return 0
+        return max(self._prune_at - now, presence.may_judge_in())
+
+    def _trim(self) -> None:
+        with self._lock:
+            groups = list(islice(self._to_trim, _GROUPS))
+        if groups and self._presence.store.trim_history(groups, self._share(), _BATCH) < _BATCH:
+            with self._lock:
+                for group in groups:
+                    del self._to_trim[group]
+
+    def _share(self) -> int:
+        lease = self._presence.lease
+        jobs = len(lease.roster.manifest) if lease else 1
+        return retention.share(self._presence.settings.history_limit, jobs)

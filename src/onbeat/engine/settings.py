@@ -1,0 +1,46 @@
+"""A node's checked settings, and the jobs that it declares."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from onbeat.handlers.function import Handler
+from onbeat.model.definitions import Manifest, encode, fingerprint
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Durations are in milliseconds."""
+
+    workers: int
+    async_workers: int
+    node_timeout: int
+    shutdown_grace: int
+    retire_after: int
+    history: int
+    history_limit: int
+    capacity: float = 1
+    labels: dict[str, str] = field(default_factory=dict)
+    node_name: str | None = None
+
+    @property
+    def beat(self) -> float:
+        """Seconds between renewals. Three in a row can fail before handlers are told to stop."""
+        return self.node_timeout / 5000
+
+    @property
+    def deadline(self) -> float:
+        """Seconds that a store call may take, so that a silent one leaves time to try again."""
+        return min(max(self.node_timeout / 3000, 1), 10)
+
+
+@dataclass(frozen=True)
+class Roster:
+    """The jobs that a node declares, at one moment."""
+
+    manifest: Manifest
+    handlers: Mapping[str, Handler]
+
+    @cached_property
+    def id(self) -> str:
+        return fingerprint(encode(self.manifest))

@@ -1,0 +1,120 @@
+"""Drives a node in real time, with a thread for each service."""
+
+import atexit
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from queue import Empty, SimpleQueue
+from threading import Event, Thread
+
+from onbeat.engine.node import EngineNode
+from onbeat.engine.service import Service, log
+from onbeat.model.durations import format_millis
+from onbeat.model.words import counted
+
+# Seconds for handlers to unwind after the grace, and for the last writes after that.
+_UNWIND = 1.0
+_LAST_WRITES = 2.0
+_LONGEST_WAIT = 3600.0
+
+
+class NodeThreads:
+    def __init__(self, node: EngineNode) -> None:
+        self._node = node
+        self._pid = os.getpid()
+        self._tried_to_join = Event()
+        self._halted = Event()
+        self._threads = [
+            Thread(
+                target=self._drive,
+                args=[service],
+                name=f"onbeat-{type(service).__name__.lower()}",
+                daemon=True,
+            )
+            for service in node.services
+        ]
+
+    def start(self) -> None:
+        """Return after the first try at joining. If the store is away, the node keeps trying."""
+        for thread in self._threads:
+            thread.start()
+        atexit.register(self._at_exit)
+        self._tried_to_join.wait()
+
+    def serve(self, signals: SimpleQueue[int]) -> None:
+        """Return once a signal, or a `stop` in another thread, has stopped the node."""
+        while self._node.presence.grace_ends is None and signals.empty():
+            with suppress(Empty):
+                signals.put(signals.get(timeout=0.25))
+        self.stop(impatient=lambda: signals.qsize() > 1)
+
+    def stop(self, impatient: Callable[[], bool] = lambda: False) -> None:
+        """Wait for the node to leave, but not for long after the grace."""
+        node, grace = self._node, self._node.presence.settings.shutdown_grace
+        node.begin_stop(grace / 1000)
+        if running := len(node.executor.active()):
+            log.info(
+                "stopping: waiting up to %s for %s", format_millis(grace), counted(running, "run")
+            )
+        while not node.heartbeat.left.wait(0.05):
+            if impatient():
+                node.begin_stop(0)
+            if time.monotonic() > (node.presence.grace_ends or 0) + _UNWIND:
+                break
+        if stubborn := node.executor.active():
+            # Were the node to leave, these runs could start elsewhere while they still run here.
+            log.warning(
+                "%s did not stop in time; the node keeps its lease until that code ends "
+                "or the process exits",
+                ", ".join(sorted({execution.run.job for execution in stubborn})),
+            )
+        else:
+            self._wind_up()
+
+    def _wind_up(self) -> None:
+        if not self._node.heartbeat.left.wait(_LAST_WRITES) and self._node.outbox:
+            log.error(
+                "the store is away, so some outcomes were not written; their runs will "
+                "be treated as if this node had died"
+            )
+        self._halt()
+        end = time.monotonic() + _LAST_WRITES
+        for thread in self._threads:
+            thread.join(max(end - time.monotonic(), 0))
+        self._node.presence.store.close()
+
+    def _halt(self) -> None:
+        self._halted.set()
+        atexit.unregister(self._at_exit)
+        for service in self._node.services:
+            service.alarm.set()
+
+    def _at_exit(self) -> None:
+        # A forked child inherits this hook, but not the node.
+        if os.getpid() != self._pid:
+            return
+        if self._node.presence.grace_ends is None:
+            self.stop()
+        if not self._halted.is_set():
+            self._node.executor.abandon()
+            self._wind_up()
+
+    def _drive(self, service: Service) -> None:
+        node = self._node
+        while True:
+            delay = service.turn()
+            if service is node.heartbeat:
+                self._tried_to_join.set()
+                if node.heartbeat.left.is_set():
+                    self._halt()
+            # Checked on both sides of the wait, because a turn clears the alarm.
+            if not self._halted.is_set() and delay > 0:
+                service.alarm.wait(min(delay, _LONGEST_WAIT))
+            if self._halted.is_set():
+                break
+        # Each is closed by the only thread that uses it.
+        if service is node.wake_ups:
+            node.wake_ups.close()
+        elif service is node.dispatcher:
+            node.executor.close()

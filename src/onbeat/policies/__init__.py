@@ -1,0 +1,1 @@
+"""Decisions as pure functions: no clock, no store, no threads."""

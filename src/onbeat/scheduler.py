@@ -1,0 +1,179 @@
+"""The `Scheduler`: declare jobs on it, then start it in each process that should run them."""
+
+import asyncio
+import signal
+import threading
+from collections.abc import Callable, Mapping
+from queue import SimpleQueue
+from typing import Any, Self, TypeVar, Unpack
+from zoneinfo import ZoneInfo
+
+from onbeat.admin import Admin
+from onbeat.engine.node import EngineNode
+from onbeat.engine.settings import Settings
+from onbeat.engine.threads import NodeThreads
+from onbeat.jobs import JobOptions, Registry, definition_of
+from onbeat.model.durations import SECOND, Duration, to_millis
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.names import checked_name
+from onbeat.model.options import checked_count, checked_positive
+from onbeat.stores import StoreChoice, StoreTarget
+from onbeat.stores.forks import reset_after_fork
+from onbeat.triggers import Cron, Every, Trigger
+from onbeat.triggers.cron.fields import Dialect
+from onbeat.triggers.schedule import schedule_of
+from onbeat.triggers.zones import read_zone
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+class Scheduler:
+    """One application's jobs. Building it and declaring jobs open no socket and start no thread."""
+
+    def __init__(
+        self,
+        store: "StoreTarget | None" = None,
+        *,
+        namespace: str | None = None,
+        timezone: str | ZoneInfo = "UTC",
+        workers: int = 16,
+        async_workers: int = 256,
+        node_timeout: Duration = "10s",
+        node_name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        capacity: float = 1,
+        shutdown_grace: Duration = "25s",
+        retire_after: Duration = "2m",
+        history: Duration = "7d",
+        history_limit: int = 100_000,
+    ) -> None:
+        self._timezone = read_zone(timezone).key
+        self._settings = Settings(
+            workers=checked_count(workers, "workers", most=10_000),
+            async_workers=checked_count(async_workers, "async_workers", most=100_000),
+            node_timeout=to_millis(node_timeout, "node_timeout", at_least=SECOND),
+            shutdown_grace=to_millis(shutdown_grace, "shutdown_grace"),
+            retire_after=to_millis(retire_after, "retire_after"),
+            history=to_millis(history, "history"),
+            history_limit=checked_count(history_limit, "history_limit", most=10**9),
+            capacity=checked_positive(capacity, "capacity"),
+            labels=_checked_labels({} if labels is None else labels),
+            node_name=None if node_name is None else checked_name(node_name, "node_name"),
+        )
+        self._choice = StoreChoice(store, namespace, self._settings.deadline)
+        self._registry = Registry()
+        self._threads: NodeThreads | None = None
+        self._lifecycle = threading.Lock()
+        reset_after_fork(self)
+
+    def __repr__(self) -> str:
+        return f"<Scheduler on {self._choice.url}, namespace {self._choice.namespace!r}>"
+
+    @property
+    def admin(self) -> Admin:
+        """Reads and changes this application's cluster. It needs no started node."""
+        return Admin._on(self._choice)
+
+    def job(self, trigger: Trigger, **options: Unpack[JobOptions]) -> Callable[[F], F]:
+        """Declare the decorated function as a job. The function itself is returned unchanged."""
+        definition = definition_of(schedule_of(trigger, self._timezone), options)
+
+        def declare(function: F) -> F:
+            self._registry.add(function, options.get("name"), definition)
+            return function
+
+        return declare
+
+    def cron(
+        self,
+        expression: str,
+        *,
+        timezone: str | ZoneInfo | None = None,
+        dialect: Dialect | None = None,
+        **options: Unpack[JobOptions],
+    ) -> Callable[[F], F]:
+        """Declare a job that fires as a Unix, Spring or Quartz cron expression says."""
+        return self.job(Cron(expression, dialect=dialect, timezone=timezone), **options)
+
+    def every(self, interval: Duration, **options: Unpack[JobOptions]) -> Callable[[F], F]:
+        """Declare a job that fires at each multiple of `interval`."""
+        return self.job(Every(interval), **options)
+
+    def start(self) -> None:
+        """Start a node in the background. If the store is away, it joins when the store is back."""
+        self._start(None)
+
+    def stop(self) -> None:
+        """Take no more work, give running handlers `shutdown_grace` to end, and leave."""
+        with self._lifecycle:
+            threads, self._threads = self._threads, None
+        if threads:
+            threads.stop()
+
+    def run(self) -> None:
+        """Run a node until SIGINT, SIGTERM or `stop()`. A second signal ends the grace."""
+        if threading.current_thread() is not threading.main_thread():
+            raise ConfigError(
+                "run() waits for signals, so call it in the main thread, or use start()"
+            )
+        # A signal handler may interrupt any code, and this queue is safe to use from one.
+        signals: SimpleQueue[int] = SimpleQueue()
+        previous = {
+            number: signal.signal(number, lambda number, _: signals.put(number))
+            for number in _STOP_SIGNALS
+        }
+        try:
+            self._start(None).serve(signals)
+        finally:
+            self._threads = None
+            for number, handler in previous.items():
+                signal.signal(number, handler or signal.SIG_DFL)
+
+    def __enter__(self) -> Self:
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()
+
+    async def __aenter__(self) -> Self:
+        """Coroutine handlers run on the calling loop."""
+        await asyncio.to_thread(self._start, asyncio.get_running_loop())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.stop)
+
+    def _start(self, loop: asyncio.AbstractEventLoop | None) -> NodeThreads:
+        with self._lifecycle:
+            if self._threads:
+                raise ConfigError("this scheduler is already started; stop it first")
+            node = EngineNode(self._choice.use(), self._settings, self._registry.roster, loop=loop)
+            threads = self._threads = NodeThreads(node)
+            threads.start()
+        if node.heartbeat.refusal:
+            self.stop()
+            raise node.heartbeat.refusal
+        return threads
+
+    def _redirect(self, store: str | None, namespace: str | None) -> None:
+        """Let the command line's flags win over the code."""
+        choice = self._choice
+        if store is not None or namespace is not None:
+            self._choice = StoreChoice(
+                choice.given if store is None else store,
+                choice.namespace if namespace is None else namespace,
+                self._settings.deadline,
+            )
+
+    def _after_fork(self) -> None:
+        self._threads = None
+        self._lifecycle = threading.Lock()
+
+
+def _checked_labels(labels: object) -> dict[str, str]:
+    if not isinstance(labels, Mapping):
+        raise ConfigError(f'labels={shown(labels)} is not a mapping; write it like {{"zone": "a"}}')
+    return {checked_name(key, "label"): checked_name(value, key) for key, value in labels.items()}
