@@ -9,6 +9,7 @@ from typing import Any, Self, TypeVar, Unpack
 from zoneinfo import ZoneInfo
 
 from onbeat.admin import Admin
+from onbeat.context import active_run
 from onbeat.engine.node import EngineNode
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
@@ -110,7 +111,8 @@ class Scheduler:
         with self._lifecycle:
             threads, self._threads = self._threads, None
         if threads:
-            threads.stop()
+            # A handler cannot wait for its own end.
+            threads.stop(wait=active_run.get(None) is None)
 
     def run(self) -> None:
         """Run a node until SIGINT, SIGTERM or `stop()`. A second signal ends the grace."""

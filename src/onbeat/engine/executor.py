@@ -117,7 +117,7 @@ class Executor:
             self._outbox.put(outcome)
             self._active.remove(execution)
             self._busy[execution.handler.pool] -= 1
-        self._on_free()
+            self._on_free()
 
 
 def _label(run: Run) -> str:

@@ -67,7 +67,9 @@ class Janitor(Service):
         self._reported_step = time.stepped_at
         direction = "ahead" if time.stepped_by > 0 else "back"
         log.warning(
-            "the store's clock jumped %s %s", format_millis(abs(time.stepped_by)), direction
+            "the store's clock jumped %s %s",
+            format_millis(round(abs(time.stepped_by), -2)),
+            direction,
         )
         if stuck:
             log.error(

@@ -49,10 +49,12 @@ class NodeThreads:
                 signals.put(signals.get(timeout=0.25))
         self.stop(impatient=lambda: signals.qsize() > 1)
 
-    def stop(self, impatient: Callable[[], bool] = lambda: False) -> None:
+    def stop(self, *, wait: bool = True, impatient: Callable[[], bool] = lambda: False) -> None:
         """Wait for the node to leave, but not for long after the grace."""
         node, grace = self._node, self._node.presence.settings.shutdown_grace
         node.begin_stop(grace / 1000)
+        if not wait:
+            return
         if running := len(node.executor.active()):
             log.info(
                 "stopping: waiting up to %s for %s", format_millis(grace), counted(running, "run")

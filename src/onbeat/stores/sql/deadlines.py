@@ -13,7 +13,6 @@ from types import TracebackType
 from onbeat.stores.forks import reset_after_fork
 
 _TICK = 0.05
-_IDLE_TICKS = 20
 
 
 class Deadline:
@@ -45,7 +44,7 @@ class Deadline:
 
 
 class _Enforcer:
-    """One thread for the process, which ends when no call has been made for a while."""
+    """One thread for the process, which lives only while calls are being made."""
 
     def __init__(self) -> None:
         self._after_fork()
@@ -54,17 +53,17 @@ class _Enforcer:
     def _after_fork(self) -> None:
         self._lock = Lock()
         self._pending: set[Deadline] = set()
-        self._ticks_left = 0
+        self._running = False
 
     def add(self, deadline: Deadline) -> None:
         with self._lock:
-            if not self._ticks_left:
+            if not self._running:
                 try:
                     Thread(target=self._enforce, name="onbeat-deadlines", daemon=True).start()
                 except RuntimeError:
                     # An exiting interpreter starts no thread; its last calls must still be made.
                     return
-            self._ticks_left = _IDLE_TICKS
+            self._running = True
             self._pending.add(deadline)
 
     def remove(self, deadline: Deadline) -> None:
@@ -83,9 +82,8 @@ class _Enforcer:
                             with suppress(OSError):
                                 duplicate.shutdown(socket.SHUT_RDWR)
                 if not self._pending:
-                    self._ticks_left -= 1
-                    if not self._ticks_left:
-                        return
+                    self._running = False
+                    return
 
 
 _enforcer = _Enforcer()

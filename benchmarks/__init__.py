@@ -1,0 +1,1 @@
+"""Measurements on real servers. Run nothing else on the machine meanwhile."""

@@ -1,0 +1,1 @@
+"""For testing applications, and stores that are written outside onbeat."""

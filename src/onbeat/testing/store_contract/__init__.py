@@ -1,0 +1,19 @@
+"""What every store must do, as pytest tests.
+
+class TestMyStore(StoreContract):
+    @pytest.fixture
+    def url(self) -> str:
+        return "mystore://localhost"
+"""
+
+from onbeat.testing.store_contract.catalog import CatalogContract
+from onbeat.testing.store_contract.claims import ClaimsContract
+from onbeat.testing.store_contract.firing import FiringContract
+from onbeat.testing.store_contract.history import HistoryContract
+from onbeat.testing.store_contract.nodes import NodesContract
+
+
+class StoreContract(
+    NodesContract, CatalogContract, FiringContract, ClaimsContract, HistoryContract
+):
+    """Subclass it with a `url` fixture. Each test works in a namespace of its own."""

@@ -1,0 +1,154 @@
+"""Claims, tokens and outcomes."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from onbeat.model.operations import Head, Want
+from onbeat.model.records import Node, Run
+from onbeat.stores.protocols import Store
+from onbeat.testing.store_contract.rig import LANE, START, Rig, Rigged
+
+
+def _handed_back(run: Run, **changes: object) -> Run:
+    return replace(run, state="pending", node=None, started=None, **changes)
+
+
+class ClaimsContract(Rigged):
+    def test_a_claim_stamps_the_run(self, rig: Rig) -> None:
+        node, run = rig.node("job"), rig.run("job", key="k", failover=True, deaths=1, attempt=1)
+        rig.fire(node, run)
+        rig.now += 5
+        (claimed,) = rig.claim(node)
+        assert claimed.token > 0
+        assert claimed == replace(
+            run, state="running", node=node.id, started=rig.now, attempt=2, token=claimed.token
+        )
+        assert rig.store.running([node.id, "other"]) == rig.runs() == [claimed]
+        assert rig.store.running(["other"]) == rig.claim(node) == []
+
+    def test_runs_are_claimed_earliest_first_and_never_early(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, *(rig.run("job", ready_at=START + offset) for offset in (1, 0, -2, -1)))
+        assert [run.ready_at for run in rig.claim(node, 2)] == [START - 2, START - 1]
+        assert [run.ready_at for run in rig.claim(node, 2)] == [START]
+        rig.now += 1
+        assert [run.ready_at for run in rig.claim(node, 2)] == [START + 1]
+
+    def test_each_want_has_its_own_limit_and_order_of_lanes(self, rig: Rig) -> None:
+        node = rig.node("job")
+        lanes = ["a", "a", "a/1", "a/1", "b", "b", "unasked"]
+        rig.fire(node, *(rig.run("job", lane=lane) for lane in lanes))
+        claimed = rig.store.claim(node, [Want(["empty", "b", "a"], 3), Want(["a/1"], 1)])
+        assert sorted(run.lane for run in claimed.runs) == ["a", "a/1", "b", "b"]
+
+    def test_heads_show_every_lane_as_it_was_before_the_claim(self, rig: Rig) -> None:
+        node = rig.node("job")
+        waiting = [("a", -5), ("a", 0), ("a", 7), ("a", 9), ("a b", 3), ("b", 0)]
+        rig.fire(node, *(rig.run("job", START + at, lane=lane) for lane, at in waiting))
+        later = Head("a b", START + 3, START + 3)
+        heads = rig.store.claim(node, [Want(["a", "b"], 9)]).heads
+        assert heads == [Head("a", START - 5, START + 7), later, Head("b", START, None)]
+        assert rig.store.claim(node, []).heads == [Head("a", START + 7, START + 7), later]
+
+    def test_a_node_passes_over_jobs_that_it_does_not_declare(self, rig: Rig) -> None:
+        both, node = rig.node("mine", "foreign"), rig.node("mine")
+        rig.fire(both, *(rig.run("foreign", due) for due in range(450)), rig.run("mine"))
+        assert [run.job for run in rig.claim(node, 2)] == ["mine"]
+        assert len(rig.runs("foreign", "pending")) == 450
+
+    def test_racing_nodes_claim_each_run_once(self, rig: Rig) -> None:
+        nodes = [rig.node("job") for _ in range(4)]
+        runs = [rig.run("job") for _ in range(300)]
+        rig.fire(nodes[0], *runs)
+
+        def drain(node: Node, store: Store) -> list[str]:
+            ids: list[str] = []
+            while (claimed := store.claim(node, [Want([LANE], 7)])).heads:
+                assert store.settle([rig.finished(run) for run in claimed.runs]) == []
+                ids += (run.id for run in claimed.runs)
+            return ids
+
+        drained = rig.race([partial(drain, node) for node in nodes])
+        assert sorted(run_id for ids in drained for run_id in ids) == sorted(run.id for run in runs)
+
+    def test_an_ended_node_claims_nothing(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, rig.run("job"))
+        rig.store.end_node(node.id, "dead", None)
+        assert rig.claim(node) == []
+
+    def test_no_claim_commits_unseen_after_its_node_is_reaped(self, rig: Rig) -> None:
+        def claim(node: Node, store: Store) -> list[Run]:
+            return [run for _ in range(3) for run in store.claim(node, [Want([LANE], 30)]).runs]
+
+        def reap(node: Node, store: Store) -> list[Run]:
+            assert store.end_node(node.id, "dead", None)
+            return store.running([node.id])
+
+        for _ in range(6):
+            node = rig.node("job")
+            rig.fire(node, *(rig.run("job") for _ in range(90)))
+            claimed, seen_by_reaper = rig.race([partial(claim, node), partial(reap, node)])
+            assert {run.id for run in claimed} == {run.id for run in seen_by_reaper}
+
+    def test_an_outcome_moves_the_run_to_the_history(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, rig.run("job"))
+        (run,) = rig.claim(node)
+        outcome = replace(
+            rig.finished(run, "failed"), reason="'why'\t\"", error="é\n\\u0000 🕗" * 999
+        )
+        assert rig.store.settle([outcome]) == []
+        assert (rig.runs(), rig.store.running([node.id])) == ([outcome], [])
+
+    def test_a_repeated_outcome_changes_nothing(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, rig.run("job"))
+        (run,) = rig.claim(node)
+        rig.store.settle([rig.finished(run)])
+        assert rig.store.settle([rig.finished(run, "lost")]) == [run.id]
+        assert rig.store.settle([_handed_back(run)]) == [run.id]
+        assert rig.runs() == [rig.finished(run)]
+
+    def test_a_run_that_is_handed_back_waits_as_it_was_written(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, rig.run("job"))
+        (run,) = rig.claim(node)
+        returned = _handed_back(run, lane="other", ready_at=START + 9, deaths=1, attempt=0)
+        assert rig.store.settle([returned]) == []
+        assert (rig.runs(), rig.store.running([node.id])) == ([returned], [])
+        assert rig.store.claim(node, []).heads == [Head("other", START + 9, START + 9)]
+        assert rig.store.settle([rig.finished(run)]) == [run.id]
+        assert len(rig.fire(node, rig.run("job"), most_live=1).blocked) == 1
+
+    def test_a_stale_token_cannot_touch_its_successor(self, rig: Rig) -> None:
+        first, second = rig.node("job"), rig.node("job")
+        rig.fire(first, rig.run("job", 1), rig.run("job", 2))
+        stale, kept = rig.claim(first)
+        rig.store.settle([_handed_back(stale)])
+        (successor,) = rig.claim(second)
+        assert (successor.id, successor.attempt) == (stale.id, 2)
+        assert successor.token > max(stale.token, kept.token)
+        assert rig.store.settle([rig.finished(stale), rig.finished(kept)]) == [stale.id]
+        assert rig.store.settle([_handed_back(stale)]) == [stale.id]
+        assert rig.runs() == [rig.finished(kept), successor]
+
+    def test_one_of_many_settlers_wins(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, *(rig.run("job") for _ in range(20)))
+        runs = rig.claim(node)
+
+        def settle(outcomes: list[Run], store: Store) -> int:
+            return len(outcomes) - len(store.settle(outcomes))
+
+        ways = [[rig.finished(run) for run in runs], [_handed_back(run) for run in runs[::-1]]]
+        assert sum(rig.race([partial(settle, outcomes) for outcomes in ways * 2])) == 20
+        assert len(rig.runs()) == 20
+
+    def test_a_batch_may_have_thousands_of_runs(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, *(rig.run("job", shard=shard) for shard in range(4100)))
+        assert rig.store.settle([rig.finished(run) for run in rig.claim(node, 5000)]) == []
+        assert len(rig.runs(state="succeeded")) == 4100
+        assert rig.store.prune_history(START + 1, 5000) == 4100

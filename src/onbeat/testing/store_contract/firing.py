@@ -1,0 +1,130 @@
+"""Taking due jobs, and the cursor that makes each window fire once."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from onbeat.model.operations import Fired, Firing, JobChange, Taken
+from onbeat.stores.protocols import Store
+from onbeat.testing.store_contract.rig import AWKWARD_NAMES, BLOCKED, START, Rig, Rigged
+
+
+class FiringContract(Rigged):
+    def test_due_jobs_are_taken_earliest_first_and_never_early(self, rig: Rig) -> None:
+        node = rig.node("a", "b", "c", "never")
+        wakes = {"a": START, "b": START - 5, "c": START + 1, "never": None}
+        rig.amend(jobs=[JobChange(name, "plan", at) for name, at in wakes.items()])
+        assert rig.store.take_due(node, 1, 500) == Taken(START, [rig.job("b")], START - 5)
+        assert rig.store.take_due(node, 9, 500) == Taken(START, [rig.job("a")], START)
+        assert rig.store.take_due(node, 9, 500) == Taken(START, [], START + 1)
+
+    def test_a_taken_job_comes_back_after_the_hold(self, rig: Rig) -> None:
+        node = rig.node("a")
+        rig.store.take_due(node, 9, 500)
+        rig.now += 499
+        assert rig.store.take_due(node, 9, 500) == Taken(rig.now, [], START + 500)
+        rig.now += 1
+        assert [job.name for job in rig.store.take_due(node, 9, 500).jobs] == ["a"]
+
+    def test_a_node_takes_only_its_own_jobs(self, rig: Rig) -> None:
+        rig.node(*(f"foreign {number}" for number in range(30)))
+        rig.now += 1
+        node, idle = rig.node("mine"), rig.node()
+        assert rig.store.take_due(idle, 2, 500) == Taken(rig.now, [], None)
+        assert rig.store.take_due(node, 2, 500) == Taken(rig.now, [rig.job("mine")], rig.now)
+        assert rig.store.take_due(node, 2, 500) == Taken(rig.now, [], rig.now + 500)
+
+    def test_planners_share_due_jobs(self, rig: Rig) -> None:
+        names = [f"job {number:03}" for number in range(200)]
+        node = rig.node(*names)
+
+        def take_all(store: Store) -> list[str]:
+            taken: list[str] = []
+            while (batch := store.take_due(node, 7, 500)).earliest == START:
+                taken += (job.name for job in batch.jobs)
+            return taken
+
+        assert sorted(name for taken in rig.race([take_all] * 4) for name in taken) == names
+
+    def test_firing_moves_the_cursor_and_creates_the_runs(self, rig: Rig) -> None:
+        node = rig.node("job")
+        pending = rig.run("job", shard=2, shards=3, key="k", failover=True)
+        missed = rig.run("job", 5, state="skipped", finished=START, reason="why", windows=2**33)
+        firing = Firing("job", rig.job("job").version, 0, START, START + 1000, [pending, missed])
+        assert rig.store.fire(node, [firing], BLOCKED) == Fired(["job"], [])
+        assert (rig.job("job").cursor, rig.job("job").wake_at) == (START, START + 1000)
+        assert rig.runs() == [pending, missed]
+
+    def test_a_repeated_fire_changes_nothing_even_once_history_is_gone(self, rig: Rig) -> None:
+        node = rig.node("job")
+        firing = rig.firing("job", [rig.run("job")])
+        rig.store.fire(node, [firing], BLOCKED)
+        assert rig.store.fire(node, [firing], BLOCKED) == Fired([], [])
+        rig.store.settle([rig.finished(run) for run in rig.claim(node)])
+        assert rig.store.prune_history(START + 1, 9) == 1
+        assert rig.store.fire(node, [firing], BLOCKED) == Fired([], [])
+        assert rig.runs() == []
+
+    def test_a_firing_planned_before_the_job_changed_is_refused(self, rig: Rig) -> None:
+        node = rig.node("changed", "same")
+        firings = [rig.firing(job, [rig.run(job)]) for job in ("changed", "same")]
+        rig.amend(jobs=[JobChange("changed", "new plan", 7)])
+        firings.append(replace(firings[0], job="unknown"))
+        assert rig.store.fire(node, firings, BLOCKED) == Fired(["same"], [])
+        assert [run.job for run in rig.runs()] == ["same"]
+        assert (rig.job("changed").cursor, rig.job("changed").wake_at) == (0, 7)
+
+    def test_each_window_has_one_winner_whatever_the_order_of_the_batch(self, rig: Rig) -> None:
+        names = [f"job {number:02}" for number in range(20)]
+        node = rig.node(*names)
+
+        def fire(firings: list[Firing], store: Store) -> list[str]:
+            return store.fire(node, firings, BLOCKED).jobs
+
+        batches = [
+            [rig.firing(name, [rig.run(name)]) for name in names[::order]] for order in (1, -1) * 2
+        ]
+        results = rig.race([partial(fire, batch) for batch in batches])
+        assert sorted(name for won in results for name in won) == names
+        assert sorted(run.job for run in rig.runs()) == names
+
+    def test_an_ended_node_takes_and_fires_nothing(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.store.end_node(node.id, "dead", None)
+        assert rig.store.take_due(node, 9, 500) == Taken(START, [], None)
+        assert rig.fire(node, rig.run("job")) == Fired([], [])
+        assert (rig.runs(), rig.job("job").cursor) == ([], 0)
+
+    def test_a_live_run_blocks_the_next_of_its_shard_only(self, rig: Rig) -> None:
+        node = rig.node("job", "other")
+        rig.fire(node, rig.run("job"), most_live=1)
+        for _ in ("while it is pending", "while it is running"):
+            rig.now += 1
+            run = rig.run("job")
+            assert rig.fire(node, run, most_live=1) == Fired(["job"], [run.id])
+            assert rig.runs()[0] == replace(run, state="skipped", reason=BLOCKED, finished=rig.now)
+            held = rig.claim(node) or rig.store.running([node.id])
+        others = rig.run("job", shard=1), rig.run("other")
+        assert rig.fire(node, *others, most_live=1).blocked == []
+        rig.store.settle([rig.finished(held[0])])
+        assert rig.fire(node, rig.run("job"), most_live=1).blocked == []
+
+    def test_most_live_counts_the_runs_from_before_the_firing(self, rig: Rig) -> None:
+        node = rig.node("job")
+        assert rig.fire(node, rig.run("job"), rig.run("job"), most_live=1).blocked == []
+        assert rig.fire(node, rig.run("job"), most_live=3).blocked == []
+        assert len(rig.fire(node, rig.run("job"), most_live=3).blocked) == 1
+        assert rig.fire(node, rig.run("job"), most_live=None).blocked == []
+
+    def test_names_are_only_text(self, rig: Rig) -> None:
+        node = rig.node(*AWKWARD_NAMES)
+        assert len(rig.store.take_due(node, 99, 500).jobs) == len(AWKWARD_NAMES)
+        fired = rig.fire(node, *map(rig.run, AWKWARD_NAMES), most_live=1)
+        assert (sorted(fired.jobs), fired.blocked) == (sorted(AWKWARD_NAMES), [])
+        assert len(rig.fire(node, *map(rig.run, AWKWARD_NAMES), most_live=1).blocked) == 13
+        assert rig.store.settle([rig.finished(run) for run in rig.claim(node)]) == []
+        for name in AWKWARD_NAMES:
+            found = sorted((run.job, run.state) for run in rig.runs(name))
+            assert found == [(name, "skipped"), (name, "succeeded")]
+        assert rig.store.prune_history(START + 1, 99) == 2 * len(AWKWARD_NAMES)
+        assert rig.runs() == []

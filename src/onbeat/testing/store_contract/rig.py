@@ -1,0 +1,126 @@
+"""A store on a clock that the test sets, with short ways to fill it."""
+
+import secrets
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from random import Random
+from threading import Barrier
+from typing import Any, TypeVar
+
+import pytest
+from msgspec.structs import replace
+
+from onbeat.model.names import new_run_id
+from onbeat.model.operations import Amendment, Fired, Firing, JobChange, Want
+from onbeat.model.records import Job, Node, Run, RunState
+from onbeat.stores import open_store
+from onbeat.stores.protocols import Store, StoreOptions, all_jobs
+
+T = TypeVar("T")
+
+START = 1_800_000_000_000
+LANE = "lane"
+BLOCKED = "it was blocked"
+# Text that breaks stores which splice, fold case, trim or use patterns.
+AWKWARD_NAMES = [
+    "a",
+    "A",
+    "a ",
+    "a b",
+    "á",
+    "{a}",
+    "a%",
+    "a_",
+    "*",
+    "=a",
+    "'\"\\",
+    "%(x)s",
+    "报告🕗",
+]
+
+
+class Rig:
+    def __init__(self, url: str, namespace: str | None = None) -> None:
+        self.url = url
+        self.namespace = namespace or f"contract_{secrets.token_hex(6)}"
+        self.now = START
+        self._opened: list[Store] = []
+        self._random = Random()
+        self.store = self.open()
+
+    def open(self, namespace: str | None = None, *, real_clock: bool = False) -> Store:
+        """Another client of the same server."""
+        clock = None if real_clock else lambda: self.now
+        store = open_store(self.url, StoreOptions(namespace or self.namespace, 20, clock))
+        self._opened.append(store)
+        return store
+
+    def close(self) -> None:
+        for store in self._opened:
+            store.close()
+
+    def node(self, *jobs: str) -> Node:
+        """A live node that declares these jobs. New ones are due now, with their cursors at 0."""
+        node = Node(f"node {secrets.token_hex(4)}/1", secrets.token_hex(4), 10_000)
+        self.store.join(node)
+        known = {job.name for job in all_jobs(self.store)}
+        changes = [JobChange(name, "plan", self.now, 0) for name in jobs if name not in known]
+        assert self.amend(jobs=changes, add={node.manifest: dict.fromkeys(jobs, "definition")})
+        return node
+
+    def amend(self, **changes: Any) -> bool:
+        return self.store.amend(Amendment(self.store.catalog().revision, **changes))
+
+    def job(self, name: str) -> Job:
+        return next(job for job in all_jobs(self.store) if job.name == name)
+
+    def run(self, job: str, due: int | None = None, **fields: Any) -> Run:
+        due = self.now if due is None else due
+        return replace(Run(new_run_id(self.now, self._random), job, due, LANE, due), **fields)
+
+    def firing(self, job: str, runs: Sequence[Run], most_live: int | None = None) -> Firing:
+        stored = self.job(job)
+        return Firing(
+            job, stored.version, stored.cursor, stored.cursor + 1, None, list(runs), most_live
+        )
+
+    def fire(self, node: Node, *runs: Run, most_live: int | None = None) -> Fired:
+        firings = [
+            self.firing(job, [run for run in runs if run.job == job], most_live)
+            for job in dict.fromkeys(run.job for run in runs)
+        ]
+        return self.store.fire(node, firings, BLOCKED)
+
+    def claim(self, node: Node, limit: int = 100) -> list[Run]:
+        runs = self.store.claim(node, [Want([LANE], limit)]).runs
+        return sorted(runs, key=lambda run: (run.ready_at, run.id))
+
+    def finished(self, run: Run, state: RunState = "succeeded") -> Run:
+        return replace(run, state=state, finished=self.now)
+
+    def runs(self, job: str | None = None, state: RunState | None = None) -> list[Run]:
+        return self.store.runs(job, state, None, 10_000)
+
+    def race(self, contenders: Sequence[Callable[[Store], T]]) -> list[T]:
+        """Call each at the same moment, with a connected client of its own."""
+        barrier = Barrier(len(contenders), timeout=60)
+
+        def contend(contender: Callable[[Store], T]) -> T:
+            store = self.open()
+            try:
+                store.members()
+                barrier.wait()
+                return contender(store)
+            finally:
+                store.close()
+
+        with ThreadPoolExecutor(len(contenders)) as threads:
+            return list(threads.map(contend, contenders))
+
+
+class Rigged:
+    @pytest.fixture
+    def rig(self, url: str) -> Iterator[Rig]:
+        rig = Rig(url)
+        yield rig
+        rig.close()

@@ -1,0 +1,9 @@
+import pytest
+
+from onbeat.testing.store_contract import StoreContract
+
+
+class TestEveryStore(StoreContract):
+    @pytest.fixture
+    def url(self, any_store_url):
+        return any_store_url
