@@ -1,0 +1,27 @@
+"""Arguments and options that several commands share."""
+
+from typing import Annotated
+
+import typer
+
+Target = Annotated[
+    str,
+    typer.Argument(
+        metavar="TARGET",
+        help="app.py, app.py:name, pkg.module or pkg.module:name.",
+        show_default=False,
+    ),
+]
+
+# The library reads the variables. Were Typer to, they would pass for flags and win over the code.
+Store = Annotated[
+    str | None,
+    typer.Option("--store", metavar="URL", help="The store, in place of $ONBEAT_STORE."),
+]
+Namespace = Annotated[
+    str | None,
+    typer.Option(
+        "--namespace", metavar="NAME", help="The namespace, in place of $ONBEAT_NAMESPACE."
+    ),
+]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]

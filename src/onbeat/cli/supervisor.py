@@ -1,0 +1,97 @@
+"""Keeps a number of child processes running, until it is told to stop."""
+
+import signal
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from queue import Empty
+
+from onbeat.cli.children import Child, ending, queued_signals
+from onbeat.cli.errors import BAD_USAGE
+from onbeat.cli.logs import log
+from onbeat.model.errors import ConfigError, OnbeatError
+
+# All in seconds. A child that lived for _STEADY is restarted as promptly as a first time.
+_POLL = 0.1
+_FIRST_DELAY = 0.25
+_LONGEST_DELAY = 30.0
+_STEADY = 30.0
+
+# A child that is told to stop while it is still starting dies of the signal.
+_CLEAN_STOPS = (0, -signal.SIGINT, -signal.SIGTERM)
+
+
+@dataclass
+class _Slot:
+    child: Child | None = None
+    # When its child started, or when the next one will.
+    start: float = 0
+    delay: float = 0
+
+
+class Supervisor:
+    def __init__(self, start_child: Callable[[], Child], count: int) -> None:
+        self._start_child = start_child
+        self._slots = [_Slot() for _ in range(count)]
+        self._stopping = False
+        self._failure: OnbeatError | None = None
+
+    def run(self) -> None:
+        """Return once a signal has stopped every child. Raise if one of them cannot run."""
+        with queued_signals(signal.SIGINT, signal.SIGTERM) as signals:
+            while not self._stopping or any(slot.child for slot in self._slots):
+                for slot in self._slots:
+                    self._tend(slot)
+                try:
+                    number = signals.get(timeout=_POLL)
+                except Empty:
+                    continue
+                action = "ending the grace" if self._stopping else "stopping every process"
+                log.info("%s: %s", signal.Signals(number).name, action)
+                self._stop(number)
+        if self._failure:
+            raise self._failure
+
+    def _tend(self, slot: _Slot) -> None:
+        if child := slot.child:
+            if (status := child.status()) is not None:
+                slot.child = None
+                self._ended(slot, child, status)
+                child.release()
+        elif not self._stopping and time.monotonic() >= slot.start:
+            slot.start = time.monotonic()
+            try:
+                slot.child = self._start_child()
+            except OSError as error:
+                self._start_later(slot, f"a process could not be started ({error})")
+            else:
+                log.info("process %d started", slot.child.pid)
+
+    def _ended(self, slot: _Slot, child: Child, status: int) -> None:
+        reason, event = child.reason(), f"process {child.pid} {ending(status)}"
+        if status == BAD_USAGE:
+            self._fail(ConfigError(reason or f"{event}, which stands for a bad definition"))
+        elif reason:
+            self._fail(OnbeatError(reason))
+        elif not self._stopping:
+            self._start_later(slot, event)
+        elif status not in _CLEAN_STOPS:
+            self._fail(OnbeatError(f"{event} while it was stopping"))
+
+    def _start_later(self, slot: _Slot, event: str) -> None:
+        now = time.monotonic()
+        doubled = 0 if now - slot.start >= _STEADY else slot.delay * 2
+        slot.delay = min(max(doubled, _FIRST_DELAY), _LONGEST_DELAY)
+        slot.start = now + slot.delay
+        log.warning("%s; starting another in %g s", event, slot.delay)
+
+    def _fail(self, failure: OnbeatError) -> None:
+        self._failure = self._failure or failure
+        if not self._stopping:
+            self._stop(signal.SIGTERM)
+
+    def _stop(self, number: int) -> None:
+        self._stopping = True
+        for slot in self._slots:
+            if slot.child:
+                slot.child.forward(number)
