@@ -29,7 +29,10 @@ def report(error: Exception) -> int:
         command = error.ctx.command_path if error.ctx else "onbeat"
         tell(f"{error.format_message()} (see `{command} --help`)")
         return BAD_USAGE
-    tell(str(error) if isinstance(error, OnbeatError) else f"unexpected {described(error)}")
+    if isinstance(error, OnbeatError):
+        tell(str(error))
+    else:
+        tell(f"unexpected {described(error, in_application=False)}")
     return status_of(error)
 
 
@@ -42,7 +45,7 @@ def tell(message: str) -> None:
     print(f"onbeat: {inert(without_passwords(message))}", file=sys.stderr, flush=True)
 
 
-def described(error: BaseException) -> str:
+def described(error: BaseException, *, in_application: bool = True) -> str:
     """Its type, message, file and line: the parts of a traceback that lead to the mistake."""
     if isinstance(error, SyntaxError) and error.filename and not error.filename.startswith("<"):
         return f"{type(error).__name__}: {error.msg} ({error.filename}, line {error.lineno})"
@@ -51,7 +54,9 @@ def described(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     if not frames:
         return summary
-    frame = max(reversed(frames), key=lambda frame: _closeness_to_user(frame.filename))
+    frame = frames[-1]
+    if in_application:
+        frame = max(reversed(frames), key=lambda frame: _closeness_to_user(frame.filename))
     return f"{summary} ({frame.filename}, line {frame.lineno})"
 
 
