@@ -1,0 +1,64 @@
+import re
+import signal
+
+import pytest
+
+from onbeat.cli.demo.ledger import Entry, Tally, tally
+from tests.cli.processes import is_running
+from tests.support.waiting import wait_for
+
+
+def started(window, node, attempt=1):
+    return [Entry("started", window, attempt, node, 0)]
+
+
+def ran(window, node, attempt=1):
+    return [*started(window, node, attempt), Entry("finished", window, attempt, node, 0)]
+
+
+@pytest.mark.parametrize(
+    ("entries", "expected"),
+    [
+        ([], Tally(0, 0, 0, 0)),
+        (ran(1, "a") + ran(2, "b"), Tally(2, 0, 0, 0)),
+        (ran(1, "a") + ran(4, "b"), Tally(4, 0, 2, 0)),
+        (ran(1, "a") + ran(1, "b"), Tally(1, 1, 0, 0)),
+        (ran(1, "a") + ran(1, "a"), Tally(1, 1, 0, 0)),
+        (started(1, "killed") + ran(1, "b", 2), Tally(1, 0, 0, 1)),
+        (started(1, "killed") + ran(2, "b"), Tally(2, 0, 1, 0)),
+        (ran(1, "killed") + ran(1, "b", 2), Tally(1, 1, 0, 0)),
+        (started(1, "a") + ran(1, "b", 2), Tally(1, 1, 0, 0)),
+    ],
+)
+def test_the_tally_excuses_only_the_killed_start(entries, expected):
+    assert tally(entries, "killed") == expected
+
+
+def assert_nothing_is_left(output, folder):
+    pids = re.findall(r"is pid (\d+)", output)
+    assert len(pids) == 3
+    assert not any(map(is_running, pids))
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.slow
+def test_the_demo_survives_its_kill(spawn, folder):
+    result = spawn("demo", TMPDIR=str(folder), ONBEAT_STORE="not for the demo").result()
+    assert (result.status, result.err) == (0, "")
+    victim, window = re.search(r"(\S+) dies in the middle of window (\S+)\.", result.out).groups()
+    heir = re.search(rf"window {window}  run by (\S+) \(attempt 2\)", result.out)[1]
+    assert heir != victim
+    windows = result.out.count("run by")
+    assert result.out.splitlines()[-1] == f"{windows} windows, 0 duplicates, 0 gaps"
+    assert_nothing_is_left(result.out, folder)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("moment", ["is pid", "run by"])
+def test_ctrl_c_leaves_nothing(spawn, folder, moment):
+    process = spawn("demo", TMPDIR=str(folder))
+    wait_for(lambda: moment in process.out(), "the demo to get going")
+    process.press_ctrl_c()
+    result = process.result()
+    assert (result.status, result.err) == (128 + signal.SIGINT, "")
+    assert_nothing_is_left(result.out, folder)

@@ -1,0 +1,90 @@
+import pytest
+
+from onbeat import Scheduler
+from onbeat.admin import JobRecord, NodeRecord, RunRecord
+from onbeat.cli import tables
+from tests.support.waiting import wait_for
+
+AWKWARD_NAME = "[bold]sync[/nothing] :smile: " + "x" * 150
+
+
+@pytest.fixture
+def flags(store_url, namespace):
+    return "--store", store_url, "--namespace", namespace
+
+
+@pytest.fixture
+def app(store_url, namespace):
+    """A running node whose jobs have succeeded and failed."""
+    app = Scheduler(store_url, namespace=namespace, node_name="web-1", labels={"zone": "a"})
+    app.every("50ms", name=AWKWARD_NAME)(lambda: None)
+    app.cron("0 8 1 1 *", name="new_year", timezone="Asia/Tokyo")(lambda: None)
+
+    @app.every("50ms")
+    def charge():
+        raise ValueError("[red]card[/red] \x1b[2J\x9bdeclined")
+
+    with app.admin as admin, app:
+        wait_for(lambda: len(admin.runs(state="failed")) > 1, "failures")
+        wait_for(lambda: admin.runs(state="succeeded"), "a success")
+        yield app
+
+
+def test_jobs(onbeat, app, flags):
+    jobs = onbeat("jobs", "--json", *flags).json()
+    assert {job["name"] for job in jobs} == {AWKWARD_NAME, "charge", "new_year"}
+    assert tuple(jobs[0]) == JobRecord.__struct_fields__
+    app.stop()
+    table = onbeat("jobs", *flags).out
+    assert AWKWARD_NAME in table
+    assert "-01-01 08:00:00+09:00" in table
+    assert table.count("no live node declares it") == 3
+
+
+def test_runs(onbeat, app, flags):
+    (run,) = onbeat("runs", "--state", "failed", "--limit", "1", "--json", *flags).json()
+    assert tuple(run) == RunRecord.__struct_fields__
+    assert (run["job"], run["node"]) == ("charge", "web-1")
+    assert "\x1b[2J" in run["error"]
+    others = onbeat("runs", "--job", AWKWARD_NAME, "--json", *flags).json()
+    assert {run["job"] for run in others} == {AWKWARD_NAME}
+
+    table, detailed = onbeat("runs", *flags).out, onbeat("runs", "--tracebacks", *flags).out
+    assert r"ValueError: [red]card[/red] \x1b[2J\x9bdeclined" in table
+    assert "Traceback" not in table
+    assert ", in charge\n" in detailed
+    assert detailed.replace("\n", "").isprintable()
+
+    assert "did you mean 'charge'?" in onbeat("runs", "--job", "charg", *flags).err
+    assert "no lost runs of 'charge'" in onbeat("runs", "--job=charge", "--state=lost", *flags).err
+
+
+def test_nodes(onbeat, app, flags):
+    (node,) = onbeat("nodes", "--json", *flags).json()
+    assert tuple(node) == NodeRecord.__struct_fields__
+    assert "zone=a" in onbeat("nodes", *flags).out
+    app.stop()
+    assert "--all" in onbeat("nodes", *flags).err
+    assert "web-1  left" in onbeat("nodes", "--all", *flags).out
+
+
+@pytest.mark.parametrize("command", ["jobs", "runs", "nodes"])
+def test_an_empty_listing_says_where_it_looked(onbeat, command, store_url, namespace, monkeypatch):
+    monkeypatch.setenv("ONBEAT_STORE", store_url)
+    monkeypatch.setenv("ONBEAT_NAMESPACE", namespace)
+    result = onbeat(command, "--json")
+    assert result.json() == []
+    assert f"no {command} in namespace '{namespace}' of {store_url.split(':')[0]}" in result.err
+    assert "hunter2" not in result.err
+
+
+def test_a_listing_without_a_store_creates_none(onbeat, folder):
+    assert "--store or ONBEAT_STORE" in onbeat("jobs").refusal(status=0)
+    assert list(folder.iterdir()) == []
+
+
+def test_a_narrow_terminal_loses_spare_columns_but_no_text(capfd, monkeypatch):
+    monkeypatch.setattr(tables, "terminal_width", lambda: 20)
+    row = tables.Row({"JOB": "日報", "STATE": "lost", "ID": "0123456789"}, "its node died")
+    tables.write_table([row], remarks="REASON", spare=["ID", "STATE"])
+    assert capfd.readouterr().out.splitlines() == ["JOB   STATE", "日報  lost", "    its node died"]
