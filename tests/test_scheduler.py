@@ -3,7 +3,6 @@
 import asyncio
 import contextvars
 import functools
-import logging
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
@@ -59,7 +58,7 @@ def test_an_exception_is_recorded_and_the_schedule_goes_on(kind, error, caplog):
     assert any(record.exc_info and record.exc_info[1] is error for record in caplog.records)
 
 
-def test_any_error_text_can_be_stored_and_holds_no_password(any_store_url, namespace):
+def test_any_error_text_can_be_stored_and_holds_no_password(any_store_url, namespace, caplog):
     app = Scheduler(any_store_url, namespace=namespace)
     message = "\0 \ud800 postgresql://me:" + "s3cret@db/shop " + "x" * 1_000_000
 
@@ -67,14 +66,10 @@ def test_any_error_text_can_be_stored_and_holds_no_password(any_store_url, names
     def job():
         raise ValueError(message)
 
-    logging.disable()
-    try:
-        with app:
-            run = first_run(app, "failed")
-    finally:
-        logging.disable(logging.NOTSET)
+    with app:
+        run = first_run(app, "failed")
     assert run.reason.startswith(r"ValueError: \x00 \ud800 postgresql://me:***@db/shop")
-    assert "s3cret" not in run.error
+    assert "s3cret" not in run.error + caplog.text
     assert len(run.reason) == 300
     assert len(run.error) < 17_000
 

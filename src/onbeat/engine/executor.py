@@ -13,7 +13,7 @@ from onbeat.engine.outbox import Outbox
 from onbeat.engine.pools import CoroutinePool, Execution, Pool, ThreadPool
 from onbeat.engine.presence import Presence
 from onbeat.engine.settings import Roster
-from onbeat.handlers.failures import describe
+from onbeat.handlers.failures import HIDDEN, describe
 from onbeat.model.instants import from_epoch
 from onbeat.model.records import Run
 from onbeat.policies import outcomes
@@ -91,8 +91,13 @@ class Executor:
             self._release(execution, outcomes.interrupted(run, now, stop.cause))
             log.warning("%s was interrupted: %s", _label(run), stop.cause.value)
         elif error is not None:
-            self._release(execution, outcomes.failed(run, now, *describe(error)))
-            log.error("%s failed", _label(run), exc_info=error)
+            summary, traceback = describe(error)
+            self._release(execution, outcomes.failed(run, now, summary, traceback))
+            if HIDDEN in traceback:
+                # The exception itself would show the password that the text hides.
+                log.error("%s failed\n%s", _label(run), traceback)
+            else:
+                log.error("%s failed", _label(run), exc_info=error)
         else:
             self._release(execution, outcomes.succeeded(run, now))
             if log.isEnabledFor(logging.INFO):

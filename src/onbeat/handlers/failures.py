@@ -3,6 +3,7 @@
 import re
 import traceback
 
+HIDDEN = "***@"
 _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 16_000
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,1024}@")
@@ -27,5 +28,5 @@ def describe(error: BaseException) -> tuple[str, str]:
 
 def _storable(text: str) -> str:
     """PostgreSQL refuses NUL, and no store takes half a surrogate pair."""
-    text = _URL_PASSWORD.sub(r"\1***@", text)
+    text = _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")
