@@ -1,12 +1,14 @@
 """`sqlite:///path`: one file, shared by the processes of one host."""
 
+import os
 import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from threading import Lock
+from threading import Condition, Lock
+from weakref import WeakSet
 
 from sqlalchemy import Connection
 
@@ -17,6 +19,8 @@ from onbeat.stores.sql.portable import PortableStore
 from onbeat.stores.urls import StoreUrl
 
 _OLDEST_LIBRARY = (3, 35)
+# Seconds that a fork waits for the calls in progress.
+_LONGEST_FORK_DELAY = 15
 
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
@@ -33,6 +37,7 @@ class SqliteDatabase(Database):
         self._path = _path_of(url)
         super().__init__(replace(url, path=f"/{self._path}"), deadline)
         self._writer = Lock()
+        _fork_gate.watch(self)
 
     def connect(self) -> sqlite3.Connection:
         if not self._path.parent.is_dir():
@@ -56,7 +61,7 @@ class SqliteDatabase(Database):
         if atomic and not writer.acquire(timeout=seconds):
             raise sqlite3.OperationalError("database is locked")
         try:
-            with self.engine.connect() as connection:
+            with _fork_gate.call(), self.engine.connect() as connection:
                 yield connection
         finally:
             if atomic:
@@ -84,6 +89,60 @@ class SqliteDatabase(Database):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._writer = Lock()
+
+
+class _ForkGate:
+    """Holds calls back and closes every connection while the process forks.
+
+    SQLite keeps one record of a file's locks for the whole process, and a child inherits the record
+    without the locks. Even its new connections would then take none, so another process could
+    delete the write-ahead log under them, and their commits would be lost.
+    """
+
+    def __init__(self) -> None:
+        self._databases: WeakSet[SqliteDatabase] = WeakSet()
+        self._reset()
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(
+                before=self._shut, after_in_parent=self._reopen, after_in_child=self._reset
+            )
+
+    def _reset(self) -> None:
+        self._changed = Condition()
+        self._calls = 0
+        self._forks = 0
+
+    def watch(self, database: SqliteDatabase) -> None:
+        with self._changed:
+            self._databases.add(database)
+
+    @contextmanager
+    def call(self) -> Iterator[None]:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._forks)
+            self._calls += 1
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._calls -= 1
+                self._changed.notify_all()
+
+    def _shut(self) -> None:
+        with self._changed:
+            self._forks += 1
+            self._changed.wait_for(lambda: not self._calls, _LONGEST_FORK_DELAY)
+            for database in list(self._databases):
+                database.close()
+
+    def _reopen(self) -> None:
+        with self._changed:
+            # A fork that had begun before this module was imported never shut the gate.
+            self._forks = max(self._forks - 1, 0)
+            self._changed.notify_all()
+
+
+_fork_gate = _ForkGate()
 
 
 def _path_of(url: StoreUrl) -> Path:
