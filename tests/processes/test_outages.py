@@ -1,0 +1,91 @@
+"""The store is late, restarts, or loses its data."""
+
+import time
+
+import pytest
+
+from tests.processes.cluster import A_FEW_SECONDS, NODE_TIMEOUT
+from tests.support.servers import PostgresServer, RedisServer
+
+pytestmark = [pytest.mark.slow, pytest.mark.server]
+
+AWAY = "WARNING the store is away"
+BACK = "WARNING the store is back"
+SECONDS_BETWEEN_REPORTS = 30
+
+
+@pytest.fixture(params=[PostgresServer, RedisServer])
+def server(request):
+    with request.param() as server:
+        yield server
+
+
+def test_a_node_that_starts_before_its_store_joins_when_it_comes(server, cluster_on):
+    cluster = cluster_on(server.url)
+    server.stop()
+    early, impatient = cluster.start("early"), cluster.start("impatient")
+    early.wait_for_log(AWAY)
+    impatient.wait_for_log(AWAY)
+    impatient.stop()
+
+    server.start()
+    back_at = time.time()
+    cluster.wait_for_windows(1)
+
+    (node,) = cluster.admin.nodes(ended=True)
+    assert (node.name, node.state) == ("early", "alive")
+    # It retries at least every two seconds.
+    assert node.started.timestamp() - back_at < 2 + A_FEW_SECONDS
+    assert f":{server.port}" in early.complaints()[0]
+    for log in (early.log(), impatient.log()):
+        assert server.password not in log
+        assert "Traceback" not in log
+
+
+def test_a_restart_that_outlasts_every_lease_costs_no_node(server, cluster_on):
+    cluster = cluster_on(server.url)
+    began = time.monotonic()
+    nodes = cluster.join("a", "b")
+    cluster.wait_for_windows(1)
+
+    server.stop()
+    time.sleep(NODE_TIMEOUT + 1)  # The length of the outage.
+    server.start()
+    for node in nodes:
+        node.wait_for_log(BACK)
+    # Long enough for each node to have judged the other's lease.
+    cluster.wait_for_windows(NODE_TIMEOUT + 2)
+
+    assert cluster.states() == [("a", "alive"), ("b", "alive")]
+    assert cluster.ledger.duplicates("tick") == []
+    skipped = [
+        round(record.due.timestamp()) + n
+        for record in cluster.admin.runs(state="skipped")
+        for n in range(record.windows)
+    ]
+    assert cluster.ledger.gaps("tick") == sorted(skipped) != []
+    reports = 1 + (time.monotonic() - began) // SECONDS_BETWEEN_REPORTS
+    for node in nodes:
+        assert 1 <= node.log().count(AWAY) <= reports
+        assert [line for line in node.complaints() if not line.startswith((AWAY, BACK))] == []
+        assert server.password not in node.log()
+
+
+def test_the_schedule_recovers_when_redis_is_emptied(cluster_on):
+    with RedisServer() as server, server.client() as client:
+        cluster = cluster_on(server.url)
+        nodes = cluster.join("a", "b")
+        cluster.wait_for_windows(2)
+
+        client.flushall()
+        for node in nodes:
+            node.wait_for_log("the store has lost its data")
+            node.wait_until_joined(times=2)
+        cluster.wait_for_windows(2)
+
+        assert cluster.states() == [("a", "alive"), ("b", "alive")]
+        assert [(job.name, job.nodes) for job in cluster.admin.jobs()] == [("tick", 2)]
+    assert cluster.ledger.duplicates("tick") == []
+    tokens = [entry.token for entry in cluster.ledger.entries()]
+    assert tokens == sorted(set(tokens))
+    assert not any("Traceback" in node.log() for node in nodes)
