@@ -86,7 +86,9 @@ def url_of(target: StoreTarget) -> StoreUrl:
     # Nobody holds an Engine without having imported SQLAlchemy.
     sqlalchemy = sys.modules.get("sqlalchemy")
     if sqlalchemy and isinstance(target, sqlalchemy.Engine):
-        return parse_url(target.url.render_as_string(hide_password=False))
+        base, mark, query = target.url.render_as_string(hide_password=False).partition("?")
+        # In options SQLAlchemy writes a space as +, which database URLs take literally.
+        return parse_url(base + mark + query.replace("+", "%20"))
     raise ConfigError(
         f"the store is a {type(target).__name__}; give a URL as text, or an SQLAlchemy Engine"
     )

@@ -13,6 +13,10 @@ _SHAPE = re.compile(
 )
 _ADDRESS = re.compile(r"(?:\[(?P<ipv6>[^\]]+)\]|(?P<host>[^:\[\]\s]*))(?::(?P<port>[0-9]{0,5}))?")
 _SECRET_OPTION = re.compile(r"pass|pwd|secret|token", re.IGNORECASE)
+# A password that a wrong separator has made part of the path, or of another option.
+_STRAY_SECRET = re.compile(rf"[;&?\s]\w*(?:{_SECRET_OPTION.pattern})\w*=", re.IGNORECASE)
+# NUL, and the bytes of an environment variable that were not UTF-8.
+_NOT_TEXT = re.compile(r"%00|[\0\ud800-\udfff]")
 _OPTION_NAME = re.compile(r"[\w.-]+")
 _EXAMPLES = "postgresql://user:password@host/database, redis://host:6379/0 or sqlite:///onbeat.db"
 _ENCODE = "in a user name, password or option, write / as %2F, ? as %3F, & as %26 and @ as %40"
@@ -58,9 +62,10 @@ def parse_url(text: str) -> StoreUrl:
     credentials, _, addresses = parts["authority"].rpartition("@")
     username, _, password = credentials.partition(":")
     options = [pair.partition("=")[::2] for pair in (parts["query"] or "").split("&") if pair]
-    password_was_cut = bool(parts["authority"]) and "@" in parts["path"]
-    if password_was_cut or not all(_OPTION_NAME.fullmatch(name) for name, _ in options):
-        raise ConfigError(f"the store's URL is ambiguous; {_ENCODE}")
+    _refuse_if_unclear(parts["authority"], parts["path"], options)
+    # A file's name may be any bytes.
+    if _NOT_TEXT.search(parts["authority"] + (parts["query"] or "")) or "%00" in parts["path"]:
+        raise ConfigError("the store's URL has a NUL, or a byte that is not UTF-8; remove it")
     return StoreUrl(
         scheme=parts["scheme"].lower(),
         variant=parts["variant"] and parts["variant"].lower(),
@@ -70,6 +75,21 @@ def parse_url(text: str) -> StoreUrl:
         path=unquote(parts["path"]),
         options=tuple((name, unquote(value)) for name, value in options),
     )
+
+
+def _refuse_if_unclear(authority: str, path: str, options: list[tuple[str, str]]) -> None:
+    """Refuse a URL that would be read with some of its password in a part that gets shown."""
+    values = [value for name, value in options if not _SECRET_OPTION.search(name)]
+    cut_at_slash = bool(authority) and "@" in path
+    cut_at_question_mark = ":" in authority and not path and any("@" in each for each in values)
+    bad_name = not all(_OPTION_NAME.fullmatch(name) for name, _ in options)
+    if cut_at_slash or cut_at_question_mark or bad_name:
+        raise ConfigError(f"the store's URL is ambiguous; {_ENCODE}")
+    if any(map(_STRAY_SECRET.search, [path, *values])):
+        raise ConfigError(
+            "the store's URL has a password out of place; "
+            "start the options with ? and join them with &"
+        )
 
 
 def read_address(text: str) -> tuple[str, int | None]:

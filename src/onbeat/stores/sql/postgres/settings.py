@@ -48,6 +48,9 @@ def conninfo(url: StoreUrl) -> str:
             hosts += [read_address(h) if h.count(":") == 1 else (h, None) for h in value.split(",")]
         elif name not in _IGNORED:
             settings[name] = value
+    if len(url.addresses) == 1 and "port" not in settings:
+        # As in libpq, host= replaces the URL's host and leaves its port.
+        hosts = [(host, port or url.addresses[0][1]) for host, port in hosts]
     _add_addresses(settings, hosts or list(url.addresses))
     if schema := settings.pop("schema", None):
         escaped = schema.replace("\\", "\\\\").replace(" ", "\\ ")
@@ -56,6 +59,14 @@ def conninfo(url: StoreUrl) -> str:
         settings["sslmode"] = _ssl_mode(settings["sslmode"])
     _refuse_unknown(url, settings)
     return make_conninfo("", **settings)
+
+
+def seconds_to_connect(url: StoreUrl) -> int:
+    """How long libpq would try, with the URL's `connect_timeout` or else ours, over all hosts."""
+    given = dict(url.options).get("connect_timeout", "")
+    each = (given.isdecimal() and int(given)) or int(_DEFAULTS["connect_timeout"])
+    hosts = sum(value.count(",") + 1 for name, value in url.options if name == "host")
+    return each * max(hosts, len(url.addresses), 1)
 
 
 def _add_addresses(settings: dict[str, str], addresses: list[tuple[str, int | None]]) -> None:
