@@ -2,8 +2,10 @@
 
 import selectors
 from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, closing, contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
+from threading import Thread
 from typing import Any, TypeAlias, cast
 
 import psycopg
@@ -15,7 +17,8 @@ from sqlalchemy.exc import DisconnectionError
 
 from onbeat.stores.sql.database import Database, Trouble
 from onbeat.stores.sql.deadlines import Deadline
-from onbeat.stores.urls import StoreUrl
+from onbeat.stores.sql.postgres.settings import seconds_to_connect
+from onbeat.stores.urls import StoreUrl, parse_url
 
 Driver: TypeAlias = psycopg.Connection[Any]
 
@@ -142,7 +145,36 @@ def connections_like(engine: Engine) -> Callable[[], Driver]:
         connection.commit()
         return connection
 
-    return connect
+    seconds = seconds_to_connect(parse_url(engine.url.render_as_string()))
+    return lambda: _connect_within(seconds, connect)
+
+
+def _connect_within(seconds: int, connect: Callable[[], Driver]) -> Driver:
+    """The application's code has the socket, so only another thread can be given up on."""
+    attempt: Future[Driver] = Future()
+
+    def work() -> None:
+        try:
+            attempt.set_result(connect())
+        except BaseException as error:
+            attempt.set_exception(error)
+
+    try:
+        Thread(target=copy_context().run, args=[work], name="onbeat-connect", daemon=True).start()
+    except RuntimeError:
+        # An exiting interpreter starts no thread; its last calls must still be made.
+        return connect()
+    if wait([attempt], seconds).done:
+        return attempt.result()
+    attempt.add_done_callback(_discard)
+    raise TimeoutError(
+        f"no connection within {seconds} s (connect_timeout in the engine's URL sets this limit)"
+    )
+
+
+def _discard(attempt: Future[Driver]) -> None:
+    if not attempt.exception():
+        attempt.result().close()
 
 
 def _refuse_if_closed(connection: Driver, *_: object) -> None:

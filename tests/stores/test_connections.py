@@ -1,0 +1,313 @@
+"""Connections to real servers: deadlines, restarts, borrowed engines and clean-up."""
+
+import gc
+import os
+import signal
+import sqlite3
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, contextmanager
+from threading import Event
+
+import pytest
+from sqlalchemy import create_engine, event
+
+from onbeat import Scheduler, StoreError
+from onbeat.model.operations import Amendment, Firing, HistoryGroup, Want
+from onbeat.model.records import Node, Run
+from onbeat.stores import open_store
+from onbeat.stores.protocols import Store, StoreOptions
+from tests.support.proxy import Proxy
+from tests.support.servers import PostgresServer, RedisServer
+from tests.support.waiting import wait_for
+
+DEADLINE = 0.5
+# A new connection has two seconds of its own. The rest is for a busy machine.
+LONGEST_CALL = DEADLINE + 2 + 3
+# These may take ten times the deadline.
+BULK_CALLS = {"amend", "catalog", "compact"}
+
+NODE = Node("node/1", "manifest", 10_000)
+RUN = Run("run", "job", 1, "lane", 1)
+CALLS = {
+    "amend": [Amendment(0)],
+    "catalog": [],
+    "claim": [NODE, [Want(["lane"], 1)]],
+    "compact": [],
+    "end_node": [NODE.id, "left", None],
+    "fire": [NODE, [Firing("job", 1, 0, 1, 2, [RUN])], "blocked"],
+    "forget_nodes": [[NODE.id]],
+    "jobs": ["", 1],
+    "join": [NODE],
+    "listen": [],
+    "members": [],
+    "migrate": [],
+    "prune_history": [1, 1],
+    "renew": [NODE],
+    "running": [[NODE.id]],
+    "runs": [None, None, None, 1],
+    "settle": [[RUN]],
+    "take_due": [NODE, 1, 1],
+    "trim_history": [[HistoryGroup("job", "failed")], 1, 1],
+}
+
+
+@pytest.fixture
+def store_on(namespace):
+    with ExitStack() as stores:
+        yield lambda target, deadline=5: stores.enter_context(
+            closing(open_store(target, StoreOptions(namespace, deadline)))
+        )
+
+
+@pytest.fixture(scope="module", params=[PostgresServer, RedisServer])
+def own_server(request):
+    """A server that these tests may freeze and restart."""
+    with request.param() as server:
+        yield server
+
+
+@pytest.fixture
+def engine_on():
+    engines = []
+
+    def make(url, **options):
+        engines.append(create_engine(url.replace("postgresql:", "postgresql+psycopg:"), **options))
+        return engines[-1]
+
+    yield make
+    for engine in engines:
+        engine.dispose()
+
+
+def connected(store):
+    """Connect before the test proper, which a short deadline may need a few tries for."""
+
+    def answers():
+        try:
+            return store.members()
+        except StoreError:
+            return None
+
+    wait_for(answers, "the store to answer")
+    return store
+
+
+def seconds_to_fail(store, call="members"):
+    began = time.monotonic()
+    with pytest.raises(StoreError):
+        getattr(store, call)(*CALLS[call])
+    return time.monotonic() - began
+
+
+def run_a_job(target, namespace):
+    app, ran = Scheduler(target, namespace=namespace), Event()
+    app.every("100ms", name="job")(ran.set)
+    with app:
+        wait_for(lambda: app.admin.runs(state="succeeded"), "a run to succeed")
+    assert ran.is_set()
+
+
+@contextmanager
+def frozen(server):
+    pids = [server.pid]
+    if isinstance(server, PostgresServer):
+        with server.connect() as connection:
+            ours = "SELECT pid FROM pg_stat_activity WHERE application_name = 'onbeat'"
+            pids += [pid for (pid,) in connection.execute(ours)]
+    with ExitStack() as thaw:
+        for pid in pids:
+            os.kill(pid, signal.SIGSTOP)
+            thaw.callback(os.kill, pid, signal.SIGCONT)
+        yield
+
+
+class TestDeadlines:
+    def test_every_call_that_does_io_is_listed(self):
+        methods = {name for name in dir(Store) if not name.startswith("_")}
+        assert methods - {"close", "migration_script"} == CALLS.keys()
+
+    @pytest.mark.parametrize("fault", ["go_silent", "drop_replies"])
+    def test_every_call_ends_when_the_network_goes_silent(self, fault, server_url, store_on):
+        # Redis has nothing to compact, and its listen() returns in time but without an error.
+        elsewhere = {"compact", "listen"} if server_url.startswith("redis") else set()
+        calls = sorted(CALLS.keys() - elsewhere)
+        with ThreadPoolExecutor(len(calls)) as threads, Proxy(server_url) as proxy:
+            stores = [connected(store_on(proxy.url, DEADLINE)) for _ in calls]
+            getattr(proxy, fault)()
+            seconds = threads.map(seconds_to_fail, stores, calls, timeout=60)
+            for call, taken in zip(calls, seconds, strict=True):
+                assert taken < LONGEST_CALL + (9 * DEADLINE if call in BULK_CALLS else 0), call
+
+    def test_a_first_connection_has_a_deadline_too(self, server_url, store_on):
+        with Proxy(server_url) as proxy:
+            proxy.go_silent()
+            store = store_on(proxy.url, DEADLINE)
+            assert seconds_to_fail(store) < LONGEST_CALL
+            proxy.restore()
+            assert connected(store).join(NODE).alive
+
+    @pytest.mark.server
+    def test_calls_to_a_frozen_server_end(self, own_server, store_on):
+        store = connected(store_on(own_server.url, DEADLINE))
+        with frozen(own_server):
+            on_the_old_connection, on_a_new_one = seconds_to_fail(store), seconds_to_fail(store)
+        assert max(on_the_old_connection, on_a_new_one) < LONGEST_CALL
+        assert connected(store).join(NODE).alive
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("call", ["join", "renew"])
+    def test_a_write_to_a_locked_sqlite_file_ends(self, call, tmp_path, store_on):
+        store = connected(store_on(f"sqlite:///{tmp_path}/onbeat.db", DEADLINE))
+        with closing(sqlite3.connect(tmp_path / "onbeat.db")) as other:
+            other.execute("BEGIN IMMEDIATE")
+            assert seconds_to_fail(store, call) < LONGEST_CALL
+        assert store.join(NODE).alive
+
+
+@pytest.mark.server
+def test_the_first_calls_after_a_restart_succeed(own_server, store_on):
+    store = store_on(own_server.url)
+    store.join(NODE)
+    # Several connections are left idle in the pool, and the restart kills them all.
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(store.renew, [NODE] * 40))
+        own_server.stop()
+        own_server.start()
+        assert all(pulse.alive for pulse in threads.map(store.renew, [NODE] * 40))
+
+
+class TestTheApplicationsEngine:
+    def test_its_connect_args_and_listeners_apply(self, postgres, engine_on, namespace):
+        url = postgres.create_database()
+        engine = engine_on(
+            url.replace(f":{postgres.password}", ""), connect_args={"password": postgres.password}
+        )
+        event.listen(engine, "connect", lambda driver, _: driver.execute("SET search_path = jobs"))
+        with postgres.connect(url) as connection:
+            connection.execute("CREATE SCHEMA jobs")
+            run_a_job(engine, namespace)
+            assert connection.execute("SELECT FROM jobs.onbeat_history").rowcount > 0
+
+    def test_its_pool_is_neither_drawn_on_nor_altered(self, postgres, engine_on, namespace):
+        engine = engine_on(postgres.url, pool_size=1, max_overflow=0, pool_timeout=1)
+        pool = engine.pool
+        state = "SELECT pg_backend_pid(), array_agg(setting ORDER BY name) FROM pg_settings"
+        with engine.connect() as the_only_connection:
+            before = the_only_connection.exec_driver_sql(state).one()
+            run_a_job(engine, namespace)
+        assert engine.pool is pool
+        with engine.connect() as connection:
+            assert connection.exec_driver_sql(state).one() == before
+            assert not connection.connection.dbapi_connection.autocommit
+
+    def test_connecting_through_it_has_a_deadline(self, postgres, engine_on, store_on):
+        with ThreadPoolExecutor(1) as thread, Proxy(postgres.url) as proxy:
+            store = store_on(engine_on(proxy.url), DEADLINE)
+            proxy.go_silent()
+            assert thread.submit(seconds_to_fail, store).result(15) < LONGEST_CALL
+            proxy.restore()
+            assert connected(store).join(NODE).alive
+
+    def test_its_url_may_allow_more_time_to_connect(self, postgres, engine_on, store_on):
+        engine = engine_on(f"{postgres.url}?connect_timeout=30")
+        event.listen(engine, "do_connect", lambda *_: time.sleep(2.5))
+        assert store_on(engine, deadline=1).migrate() > 0
+
+    def test_its_failure_to_connect_is_a_store_error(self, postgres, engine_on, store_on):
+        engine = engine_on(postgres.url.replace(postgres.password, "sesame"))
+        with pytest.raises(StoreError, match="password authentication failed") as caught:
+            store_on(engine).members()
+        assert "sesame" not in str(caught.value)
+
+    def test_a_sqlite_engine_names_the_file(self, tmp_path, engine_on, namespace):
+        engine = engine_on(f"sqlite:///{tmp_path}/my shop.db")
+        run_a_job(engine, namespace)
+        with engine.connect() as connection:
+            assert connection.exec_driver_sql("SELECT count(*) FROM onbeat_history").scalar() > 0
+
+
+class TestRedis:
+    def test_scripts_are_sent_again_when_the_server_has_forgotten_them(
+        self, redis_server, store_on
+    ):
+        store = store_on(redis_server.url)
+        store.join(NODE)
+        assert store.renew(NODE).alive
+        with redis_server.client() as client:
+            client.script_flush()
+        assert store.renew(NODE).alive
+
+    @pytest.mark.parametrize(
+        ("limit", "policy", "warns"),
+        [
+            ("64mb", "allkeys-lru", True),
+            ("64mb", "volatile-lru", True),
+            ("64mb", "noeviction", False),
+            ("0", "allkeys-lru", False),
+        ],
+    )
+    def test_a_server_that_may_evict_gets_one_warning(self, limit, policy, warns, store_on, caplog):
+        with RedisServer() as server, server.client() as client:
+            client.config_set("maxmemory", limit, "maxmemory-policy", policy)
+            # As on managed servers.
+            client.execute_command("ACL SETUSER", "default", "-config")
+            store = store_on(server.url)
+            store.join(NODE)
+            store.join(NODE)
+        assert len(caplog.messages) == warns
+        assert all(policy in text and "set it to noeviction" in text for text in caplog.messages)
+
+
+class TestCleanUp:
+    @pytest.fixture
+    def tagged(self, server_url, namespace, request):
+        """A URL, and a function that counts the server's connections that were made with it."""
+        if server_url.startswith("redis"):
+            with request.getfixturevalue("redis_server").client() as client:
+                yield (
+                    f"{server_url}?client_name={namespace}",
+                    lambda: sum(each["name"] == namespace for each in client.client_list()),
+                )
+        else:
+            ours = "SELECT FROM pg_stat_activity WHERE application_name = %s"
+            with request.getfixturevalue("postgres").connect() as connection:
+                yield (
+                    f"{server_url}?application_name={namespace}",
+                    lambda: connection.execute(ours, [namespace]).rowcount,
+                )
+
+    def test_dropping_a_store_closes_its_connections(self, tagged, namespace):
+        url, connections = tagged
+        store = open_store(url, StoreOptions(namespace))
+        store.members()
+        assert connections() == 1
+        gc.disable()
+        try:
+            del store
+            wait_for(lambda: connections() == 0, "the connection to close", 10)
+        finally:
+            gc.enable()
+
+    def test_a_closed_store_connects_again(self, tagged, store_on):
+        url, connections = tagged
+        store = store_on(url)
+        store.join(NODE)
+        store.close()
+        wait_for(lambda: connections() == 0, "the connection to close")
+        assert store.renew(NODE).alive
+
+    def test_a_stopped_scheduler_keeps_no_connection(self, tagged, namespace):
+        url, connections = tagged
+        app = Scheduler(url, namespace=namespace)
+        with app:
+            wait_for(lambda: connections() > 1, "the node's connections and its listener")
+        wait_for(lambda: connections() == 0, "the connections to close")
+
+    def test_dropping_a_sqlite_store_closes_its_file(self, tmp_path):
+        store = open_store(f"sqlite:///{tmp_path}/onbeat.db", StoreOptions())
+        store.members()
+        # The last connection to close removes the write-ahead log.
+        assert (tmp_path / "onbeat.db-wal").exists()
+        del store
+        assert not (tmp_path / "onbeat.db-wal").exists()
