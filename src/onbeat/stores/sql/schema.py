@@ -18,6 +18,10 @@ _PREAMBLE = [
     "ON CONFLICT DO NOTHING",
 ]
 _VERSIONS = select(tables.formats)
+_NO_GRANTS = (
+    "grant this account SELECT, INSERT, UPDATE and DELETE on the onbeat_* tables, "
+    "and USAGE on the sequence onbeat_tokens"
+)
 _NO_RIGHTS = (
     "if this account may not create tables, have one that may run `onbeat migrate`, "
     "or the output of `onbeat migrate --sql`"
@@ -26,7 +30,7 @@ _NO_RIGHTS = (
 
 def migrate(database: Database) -> int:
     """Bring the tables up to this release's format. An up-to-date store is only read."""
-    version, oldest_reader = database.call(_read_versions)
+    version, oldest_reader = database.call(_read_versions, if_denied=_NO_GRANTS)
     formats.refuse_if_too_new(database.url, version, oldest_reader)
     if version >= formats.FORMAT:
         return version
