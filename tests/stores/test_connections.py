@@ -129,8 +129,8 @@ class TestDeadlines:
 
     @pytest.mark.parametrize("fault", ["go_silent", "drop_replies"])
     def test_every_call_ends_when_the_network_goes_silent(self, fault, server_url, store_on):
-        # Redis has nothing to compact, and its listen() returns in time but without an error.
-        elsewhere = {"compact", "listen"} if server_url.startswith("redis") else set()
+        # Redis has nothing to compact, so it makes no call.
+        elsewhere = {"compact"} if server_url.startswith("redis") else set()
         calls = sorted(CALLS.keys() - elsewhere)
         with ThreadPoolExecutor(len(calls)) as threads, Proxy(server_url) as proxy:
             stores = [connected(store_on(proxy.url, DEADLINE)) for _ in calls]

@@ -43,6 +43,7 @@ _SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "
 class Server:
     def __init__(self, url: StoreUrl, deadline: float) -> None:
         self.url = url
+        self.deadline = deadline
         self._pool = redis.ConnectionPool(
             **_settings(url),
             decode_responses=True,

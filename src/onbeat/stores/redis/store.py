@@ -184,7 +184,8 @@ class _Listener:
             with server.errors():
                 self._pubsub.subscribe(channel)
                 # Signals count from the server's confirmation.
-                self._pubsub.parse_response(block=False, timeout=2)
+                if not self._pubsub.parse_response(block=False, timeout=server.deadline):
+                    raise TimeoutError(f"no answer within {server.deadline:.3g} s")
         except BaseException:
             self.close()
             raise
