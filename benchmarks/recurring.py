@@ -93,9 +93,10 @@ def main() -> int:
     parser.add_argument("--seconds", type=int, default=60)
     parser.add_argument("--store", choices=SERVERS, action="append")
     parser.add_argument("--handlers", choices=["plain", "coroutine"], action="append")
-    parser.add_argument("--workers", type=int, help="threads per node, in place of the default")
+    # A job without failover is claimed only for a free slot, so this is also the size of a batch.
+    parser.add_argument("--workers", type=int, default=128, help="threads per node")
     arguments = parser.parse_args()
-    options = {"workers": arguments.workers} if arguments.workers else {}
+    options = {"workers": arguments.workers}
     console, clean = Console(width=110), True
     table = Table(
         *("Store", "Handlers", "Runs/s", "Of expected", "Missed", "Twice"),

@@ -20,7 +20,7 @@ from sqlalchemy import (
 from onbeat.model.operations import Claimed, Fired, Firing, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
 from onbeat.stores.sql.store import SqlStore
-from onbeat.stores.sql.tables import counters, declarations, history, jobs, nodes, runs
+from onbeat.stores.sql.tables import counters, declarations, history, jobs, nodes, of_jobs, runs
 
 _COUNT_UP = text(
     "INSERT INTO onbeat_counters (namespace, name, value) VALUES (:namespace, :name, 1) "
@@ -133,7 +133,7 @@ class PortableStore(SqlStore):
                 excess += connection.scalars(
                     select(history.c.id)
                     .where(history.c.namespace == self._namespace)
-                    .where(history.c.job == group.job, history.c.state == group.state)
+                    .where(of_jobs(history, group.job), history.c.state == group.state)
                     .order_by(history.c.due.desc(), history.c.id.desc())
                     .offset(keep)
                     .limit(limit - len(excess))
@@ -190,7 +190,7 @@ class PortableStore(SqlStore):
     def _live_counts(self, connection: Connection, names: list[str]) -> Counter[tuple[str, int]]:
         rows = connection.execute(
             select(runs.c.job, runs.c.shard, func.count())
-            .where(runs.c.namespace == self._namespace, runs.c.job.in_(names))
+            .where(runs.c.namespace == self._namespace, of_jobs(runs, *names))
             .group_by(runs.c.job, runs.c.shard)
         )
         return Counter({(job, shard): count for job, shard, count in rows})

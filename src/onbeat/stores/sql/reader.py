@@ -20,7 +20,16 @@ from onbeat.model.records import FINAL_STATES, Job, Node, Run, RunState
 from onbeat.stores.protocols import StoreOptions, highest
 from onbeat.stores.sql import schema
 from onbeat.stores.sql.database import Database
-from onbeat.stores.sql.tables import declarations, history, jobs, manifests, namespaces, nodes, runs
+from onbeat.stores.sql.tables import (
+    declarations,
+    history,
+    jobs,
+    manifests,
+    namespaces,
+    nodes,
+    of_jobs,
+    runs,
+)
 
 T = TypeVar("T")
 Query: TypeAlias = "Select[*tuple[Any, ...]]"
@@ -75,7 +84,7 @@ class SqlReader:
         def page(table: TableClause, *conditions: ColumnElement[bool]) -> Query:
             query = self._records(table).where(*conditions)
             if job is not None:
-                query = query.where(table.c.job == job)
+                query = query.where(of_jobs(table, job))
             if before is not None:
                 query = query.where(tuple_(table.c.due, table.c.id) < before)
             return query.order_by(table.c.due.desc(), table.c.id.desc()).limit(limit)
@@ -89,8 +98,9 @@ class SqlReader:
         elif state == "pending":
             pages.append(page(runs, runs.c.node.is_(None)))
         # One page for each state, because that is the order of the indexes.
+        across_jobs = [history.c.windows > literal_column("0")] if job is None else []
         pages += [
-            page(history, history.c.state == final)
+            page(history, history.c.state == final, *across_jobs)
             for final in FINAL_STATES
             if state in (None, final)
         ]

@@ -1,6 +1,6 @@
 """The tables, for building statements. The files in `migrations/` create them."""
 
-from sqlalchemy import Boolean, TableClause, column, table
+from sqlalchemy import Boolean, ColumnElement, TableClause, column, literal_column, table
 
 from onbeat.model.records import Job, Node, Run
 
@@ -10,6 +10,11 @@ def _table(name: str, *columns: str) -> TableClause:
         f"onbeat_{name}",
         *(column(name, Boolean if name == "failover" else None) for name in columns),
     )
+
+
+def of_jobs(table: TableClause, *names: str) -> ColumnElement[bool]:
+    """The runs of these jobs, with the condition that admits the index by job."""
+    return table.c.job.in_(names) & (table.c.shards > literal_column("0"))
 
 
 formats = _table("format", "version", "oldest_reader")

@@ -1,3 +1,7 @@
+-- Every secondary index has a condition, even where it always holds, which only the statements meant
+-- for that index repeat. A planner that last saw a table empty takes all of its indexes for equally
+-- good, and would otherwise read a whole one to find a single row.
+
 CREATE TABLE IF NOT EXISTS onbeat_namespaces (
     name text NOT NULL PRIMARY KEY,
     revision integer NOT NULL
@@ -72,7 +76,8 @@ CREATE INDEX IF NOT EXISTS onbeat_runs_waiting ON onbeat_runs (namespace, lane, 
 CREATE INDEX IF NOT EXISTS onbeat_runs_held ON onbeat_runs (namespace, node)
     WHERE node IS NOT NULL;
 
-CREATE INDEX IF NOT EXISTS onbeat_runs_by_job ON onbeat_runs (namespace, job, due, id);
+CREATE INDEX IF NOT EXISTS onbeat_runs_by_job ON onbeat_runs (namespace, job, due, id)
+    WHERE shards > 0;
 
 CREATE TABLE IF NOT EXISTS onbeat_history (
     namespace text NOT NULL,
@@ -97,9 +102,11 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     windows integer NOT NULL
 );
 
-CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id);
+CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id)
+    WHERE shards > 0;
 
-CREATE INDEX IF NOT EXISTS onbeat_history_by_state ON onbeat_history (namespace, state, due, id);
+CREATE INDEX IF NOT EXISTS onbeat_history_by_state ON onbeat_history (namespace, state, due, id)
+    WHERE windows > 0;
 
 CREATE INDEX IF NOT EXISTS onbeat_history_by_age ON onbeat_history (namespace, finished)
     WHERE finished IS NOT NULL;

@@ -75,7 +75,7 @@ class PostgresDatabase(Database):
     @contextmanager
     def connection(self, seconds: float, atomic: bool) -> Iterator[Connection]:
         with self._within(seconds) as deadline, self.engine.connect() as connection:
-            deadline.watch(_driver_of(connection).fileno())
+            deadline.watch(driver_of(connection).fileno())
             yield connection
 
     def subscribe(self, channel: str) -> Driver | None:
@@ -108,7 +108,7 @@ class PostgresDatabase(Database):
 
     def begin(self, connection: Connection) -> None:
         # The timeout frees the locks of a client that freezes in the middle.
-        _driver_of(connection).execute(
+        driver_of(connection).execute(
             "BEGIN ISOLATION LEVEL READ COMMITTED; "
             f"SET LOCAL idle_in_transaction_session_timeout = {round(self.deadline * 1000)}",
             prepare=False,
@@ -124,7 +124,7 @@ class PostgresDatabase(Database):
         )
 
 
-def _driver_of(connection: Connection) -> Driver:
+def driver_of(connection: Connection) -> Driver:
     return cast(Driver, connection.connection.dbapi_connection)
 
 
@@ -179,6 +179,8 @@ def _discard(attempt: Future[Driver]) -> None:
 
 def _refuse_if_closed(connection: Driver, *_: object) -> None:
     """An idle connection has something to read only when the server has closed it."""
+    if connection.closed:
+        raise DisconnectionError
     with _Selector() as selector:
         selector.register(connection.fileno(), selectors.EVENT_READ)
         if selector.select(0):

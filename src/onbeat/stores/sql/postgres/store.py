@@ -17,7 +17,7 @@ from onbeat.model.definitions import fingerprint
 from onbeat.model.operations import Claimed, Fired, Firing, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Node, Run
 from onbeat.stores.protocols import StoreOptions
-from onbeat.stores.sql.postgres.database import Driver, PostgresDatabase
+from onbeat.stores.sql.postgres.database import Driver, PostgresDatabase, driver_of
 from onbeat.stores.sql.store import SqlStore
 from onbeat.stores.urls import StoreUrl
 
@@ -99,10 +99,11 @@ class PostgresStore(SqlStore):
             now=self._clock() if self._clock else None,
         )
         sql = _statement(statement)
-        text = self._call(
-            lambda connection: connection.exec_driver_sql(sql, arguments).scalar_one()
+        # Straight to the driver: SQLAlchemy's result objects would cost as much as a small batch.
+        row = self._call(
+            lambda connection: driver_of(connection).execute(sql, arguments).fetchall()
         )
-        return msgspec.json.decode(text, type=answer)
+        return msgspec.json.decode(row[0][0], type=answer)
 
 
 class _Listener:

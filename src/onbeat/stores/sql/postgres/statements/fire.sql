@@ -11,7 +11,7 @@ WITH moved AS (
 ), created AS MATERIALIZED (
     SELECT run.*, run.state = 'pending' AND most_live IS NOT NULL AND most_live <= (
         SELECT count(*) FROM onbeat_runs
-        WHERE namespace = %(namespace)s AND job = run.job AND shard = run.shard
+        WHERE namespace = %(namespace)s AND job = run.job AND shard = run.shard AND shards > 0
     ) AS blocked
     FROM moved,
         CAST(firing ->> 'most_live' AS integer) AS most_live,

@@ -5,6 +5,7 @@ WITH deleted AS (
         LATERAL (
             SELECT id FROM onbeat_history
             WHERE namespace = %(namespace)s AND job = asked.job AND state = asked.state
+                AND shards > 0
             ORDER BY due DESC, id DESC OFFSET %(keep)s
         ) AS excess
         LIMIT %(limit)s
