@@ -184,7 +184,7 @@ class Cluster:
         self.wake_ups = url.startswith("memory")
         self.store = open_store(url, StoreOptions(namespace, 20, self._store_now))
         self.admin = Admin(url, namespace=namespace)
-        self.admin._choice._store = self.store
+        self.admin._choice.opened = self.store
         self.nodes = []
         self.ledger = []
 

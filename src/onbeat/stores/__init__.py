@@ -1,4 +1,4 @@
-"""The stores, and how a URL finds one."""
+"""The stores and lock providers, and how a URL finds one."""
 
 from __future__ import annotations
 
@@ -10,11 +10,12 @@ from difflib import get_close_matches
 from importlib import import_module
 from importlib.metadata import entry_points
 from pathlib import Path
-from typing import TYPE_CHECKING, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 from urllib.parse import quote
 
 from onbeat.model.errors import ConfigError
 from onbeat.model.names import checked_namespace
+from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.urls import StoreUrl, parse_url
 
@@ -22,62 +23,81 @@ if TYPE_CHECKING:
     from sqlalchemy import Engine
 
 StoreTarget: TypeAlias = "str | Engine"
-Opener: TypeAlias = Callable[[StoreUrl, StoreOptions], Store]
+# Also the end of the name of the entry-point group, `onbeat.stores` or `onbeat.locks`.
+_Kind: TypeAlias = Literal["stores", "locks"]
+T = TypeVar("T", Store, LockProvider)
 
 log = logging.getLogger("onbeat")
 
-_POSTGRES = "onbeat.stores.sql.postgres"
-_REDIS = "onbeat.stores.redis"
-_MODULES = {
-    "memory": "onbeat.stores.memory",
-    "sqlite": "onbeat.stores.sql.sqlite",
-    "postgresql": _POSTGRES,
-    "postgres": _POSTGRES,
-    "redis": _REDIS,
-    "rediss": _REDIS,
-    "valkey": _REDIS,
-    "valkeys": _REDIS,
+
+class _Backend(NamedTuple):
+    """A module with `open_store` and `open_locks`, each a function of a URL and options."""
+
+    module: str
+    extra: str | None = None
+    kinds: tuple[_Kind, ...] = ("stores", "locks")
+    # Its functions also take the application's Engine, as a third argument.
+    takes_engine: bool = False
+
+
+_POSTGRES = _Backend("sql.postgres", "postgres", takes_engine=True)
+_MYSQL = _Backend("sql.mysql", "mysql", ("locks",), takes_engine=True)
+_BACKENDS = {
+    "memory": _Backend("memory"),
+    "sqlite": _Backend("sql.sqlite"),
+    **dict.fromkeys(("postgresql", "postgres"), _POSTGRES),
+    **dict.fromkeys(("mysql", "mariadb"), _MYSQL),
+    **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _Backend("redis", "redis")),
+    "zookeeper": _Backend("zookeeper", "zookeeper", ("locks",)),
 }
-_EXTRAS = {_POSTGRES: "postgres", _REDIS: "redis"}
 
 
-class StoreChoice:
-    """The store and namespace that the arguments, or else the environment, ask for."""
+class Choice(Generic[T]):
+    """The store that an argument, or else the environment, asks for."""
 
-    def __init__(self, target: StoreTarget | None, namespace: str | None, deadline: float) -> None:
+    def __init__(self, target: StoreTarget | None, open_it: Callable[[StoreTarget], T]) -> None:
         self.given = target
-        if namespace is None:
-            namespace = os.environ.get("ONBEAT_NAMESPACE") or "default"
-        self.namespace = checked_namespace(namespace)
         if target is None:
             target = os.environ.get("ONBEAT_STORE") or None
-        self._fallback: Path | None = None
+        self.fallback: Path | None = None
         if target is None:
-            self._fallback = Path("onbeat.db").absolute()
-            target = f"sqlite:///{quote(str(self._fallback))}"
+            self.fallback = Path("onbeat.db").absolute()
+            target = f"sqlite:///{quote(str(self.fallback))}"
+        self.target: StoreTarget = target
         self.url = url_of(target)
-        self._store = open_store(target, StoreOptions(self.namespace, deadline))
+        self.opened: T = open_it(target)
 
-    def use(self) -> Store:
-        if self._fallback:
+    def use(self) -> T:
+        if self.fallback:
             log.warning(
                 "no store is set, so onbeat uses %s, which coordinates the processes of this host "
                 "only: two containers would each run every job. Pass a URL or set ONBEAT_STORE",
-                self._fallback,
+                self.fallback,
             )
-            self._fallback = None
-        return self._store
+            self.fallback = None
+        return self.opened
 
     def close(self) -> None:
-        self._store.close()
+        self.opened.close()
+
+
+class StoreChoice(Choice[Store]):
+    def __init__(self, target: StoreTarget | None, namespace: str | None, deadline: float) -> None:
+        if namespace is None:
+            namespace = os.environ.get("ONBEAT_NAMESPACE") or "default"
+        self.namespace = checked_namespace(namespace)
+        options = StoreOptions(self.namespace, deadline)
+        super().__init__(target, lambda target: open_store(target, options))
 
 
 def open_store(target: StoreTarget, options: StoreOptions) -> Store:
     """Check the URL and build its store, without connecting."""
-    url = url_of(target)
-    if not isinstance(target, str) and url.scheme == "postgresql":
-        return _driver(_POSTGRES, "open_engine")(target, url, options)
-    return _opener(url.scheme)(url, options)
+    return cast(Store, _open("stores", "open_store", target, options))
+
+
+def open_locks(target: StoreTarget, options: LockOptions) -> LockProvider:
+    """Check the URL and build its lock provider, without connecting."""
+    return cast(LockProvider, _open("locks", "open_locks", target, options))
 
 
 def url_of(target: StoreTarget) -> StoreUrl:
@@ -94,26 +114,31 @@ def url_of(target: StoreTarget) -> StoreUrl:
     )
 
 
-def _opener(scheme: str) -> Opener:
-    if scheme in _MODULES:
-        return _driver(_MODULES[scheme], "open_store")
-    outside = entry_points(group="onbeat.stores")
-    if scheme in outside.names:
-        return cast(Opener, outside[scheme].load())
-    known = sorted({*_MODULES, *outside.names})
-    choices = get_close_matches(scheme, known, n=1) or known
-    raise ConfigError(
-        f"there is no store for {scheme}://; use {', '.join(f'{name}://' for name in choices)}"
-    )
-
-
-def _driver(module: str, function: str) -> Callable[..., Store]:
+def _open(kind: _Kind, function: str, target: StoreTarget, options: object) -> Any:
+    url = url_of(target)
+    backend = _BACKENDS.get(url.scheme)
+    if not backend or kind not in backend.kinds:
+        return _outside(kind, url.scheme)(url, options)
     try:
-        return cast(Callable[..., Store], getattr(import_module(module), function))
+        opener = getattr(import_module(f"{__name__}.{backend.module}"), function)
     except ImportError as error:
-        if module not in _EXTRAS:
+        if not backend.extra:
             raise
         raise ConfigError(
             f"this store needs a driver ({error}); "
-            f"install it with: pip install 'onbeat[{_EXTRAS[module]}]'"
+            f"install it with: pip install 'onbeat[{backend.extra}]'"
         ) from None
+    if backend.takes_engine and not isinstance(target, str):
+        return opener(url, options, target)
+    return opener(url, options)
+
+
+def _outside(kind: _Kind, scheme: str) -> Any:
+    outside = entry_points(group=f"onbeat.{kind}")
+    if scheme in outside.names:
+        return outside[scheme].load()
+    known = sorted({*(s for s, each in _BACKENDS.items() if kind in each.kinds), *outside.names})
+    choices = ", ".join(f"{name}://" for name in get_close_matches(scheme, known, n=1) or known)
+    if scheme in _BACKENDS:
+        raise ConfigError(f"{scheme}:// serves locks only; for jobs use {choices}")
+    raise ConfigError(f"there is no store for {scheme}://; use {choices}")

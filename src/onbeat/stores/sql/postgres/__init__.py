@@ -12,12 +12,11 @@ from onbeat.stores.sql.postgres.store import PostgresStore
 from onbeat.stores.urls import StoreUrl
 
 
-def open_store(url: StoreUrl, options: StoreOptions) -> Store:
-    connect = partial(psycopg.connect, conninfo(url))
-    return PostgresStore(PostgresDatabase(url, options.deadline, connect), options)
+def open_store(url: StoreUrl, options: StoreOptions, engine: Engine | None = None) -> Store:
+    return PostgresStore(_database(url, options.deadline, engine), options)
 
 
-def open_engine(engine: Engine, url: StoreUrl, options: StoreOptions) -> Store:
-    if engine.driver != "psycopg" or engine.dialect.is_async:
-        return open_store(url, options)
-    return PostgresStore(PostgresDatabase(url, options.deadline, connections_like(engine)), options)
+def _database(url: StoreUrl, deadline: float, engine: Engine | None) -> PostgresDatabase:
+    if engine and engine.driver == "psycopg" and not engine.dialect.is_async:
+        return PostgresDatabase(url, deadline, connections_like(engine))
+    return PostgresDatabase(url, deadline, partial(psycopg.connect, conninfo(url)))
