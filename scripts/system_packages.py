@@ -38,9 +38,33 @@ def _find_libfaketime() -> Path | None:
     return None
 
 
+def _find_mariadb_program(name: str) -> Path | None:
+    # The server is in sbin, which an ordinary user's PATH leaves out.
+    return _find_on_path(name) or _find_file(f"/usr/sbin/{name}")
+
+
+def _find_mariadb_server() -> Path | None:
+    # Desktops install the server's core, which cannot load time zones.
+    has_tools = all(map(_find_mariadb_program, ("mariadb-install-db", "mariadb-tzinfo-to-sql")))
+    return _find_mariadb_program("mariadbd") if has_tools else None
+
+
+def _find_zone_folder() -> Path | None:
+    zone = _find_file("/usr/share/zoneinfo/Asia/Tokyo")
+    return zone.parents[1] if zone else None
+
+
+def _find_file(path: str) -> Path | None:
+    return Path(path) if Path(path).is_file() else None
+
+
 FINDERS_BY_PACKAGE: dict[str, Callable[[], Path | None]] = {
     "postgresql": _find_postgres_folder,
     "redis-server": lambda: _find_on_path("redis-server"),
+    "mariadb-server": _find_mariadb_server,
+    "tzdata": _find_zone_folder,
+    "zookeeper": lambda: _find_file("/usr/share/java/zookeeper.jar"),
+    "default-jre-headless": lambda: _find_on_path("java"),
     "libfaketime": _find_libfaketime,
     "openssl": lambda: _find_on_path("openssl"),
 }
@@ -51,6 +75,13 @@ def locate(package: str) -> Path:
     found = FINDERS_BY_PACKAGE[package]()
     if found is None:
         raise FileNotFoundError(_how_to_install([package]))
+    return found
+
+
+def locate_mariadb_tool(name: str) -> Path:
+    found = _find_mariadb_program(name)
+    if found is None:
+        raise FileNotFoundError(_how_to_install(["mariadb-server"]))
     return found
 
 

@@ -9,10 +9,17 @@ from collections.abc import Iterator
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.servers import PostgresServer, RedisServer, Server
+from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
 
-SERVER_FIXTURE_BY_STORE = {"postgresql": "postgres", "redis": "redis_server"}
-URL_FIXTURES = ("any_store_url", "store_url", "server_url")
+SERVER_CLASSES = (MariadbServer, PostgresServer, RedisServer, ZookeeperServer)
+SERVER_FIXTURE_BY_STORE = {
+    "postgresql": "postgres",
+    "mysql": "mariadb",
+    "redis": "redis_server",
+    "zookeeper": "zookeeper",
+}
+JOB_STORE_SERVERS = ("postgresql", "redis")
+URL_FIXTURES = ("any_store_url", "store_url", "server_url", "lock_url", "shared_lock_url")
 THREAD_EXIT_SECONDS = 5
 
 settings.register_profile(
@@ -34,12 +41,11 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
 
 def _uses_server(test: pytest.Function) -> bool:
     parameters = test.callspec.params if hasattr(test, "callspec") else {}
-    server_classes = Server.__subclasses__()
     return (
         any(fixture in test.fixturenames for fixture in SERVER_FIXTURE_BY_STORE.values())
         or any(parameters.get(fixture) in SERVER_FIXTURE_BY_STORE for fixture in URL_FIXTURES)
-        or any(value is cls for value in parameters.values() for cls in server_classes)
-        or any(cls.__name__ in test.function.__code__.co_names for cls in server_classes)
+        or any(value is cls for value in parameters.values() for cls in SERVER_CLASSES)
+        or any(cls.__name__ in test.function.__code__.co_names for cls in SERVER_CLASSES)
     )
 
 
@@ -57,25 +63,51 @@ def redis_server() -> Iterator[RedisServer]:
         yield server
 
 
+@pytest.fixture(scope="session")
+def mariadb() -> Iterator[MariadbServer]:
+    """Shared between tests: a test that stops a server starts its own."""
+    with MariadbServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def zookeeper() -> Iterator[ZookeeperServer]:
+    """Shared between tests: a test that stops a server starts its own."""
+    with ZookeeperServer() as server:
+        yield server
+
+
 @pytest.fixture
 def namespace() -> str:
     """Keeps this test's data apart from the others' on a shared server."""
     return f"test_{secrets.token_hex(6)}"
 
 
-@pytest.fixture(params=["memory", "sqlite", *SERVER_FIXTURE_BY_STORE])
+@pytest.fixture(params=["memory", "sqlite", *JOB_STORE_SERVERS])
 def any_store_url(request: pytest.FixtureRequest) -> str:
     return _url_of_store(request)
 
 
-@pytest.fixture(params=["sqlite", *SERVER_FIXTURE_BY_STORE])
+@pytest.fixture(params=["sqlite", *JOB_STORE_SERVERS])
 def store_url(request: pytest.FixtureRequest) -> str:
     """Each store that several processes can share."""
     return _url_of_store(request)
 
 
-@pytest.fixture(params=list(SERVER_FIXTURE_BY_STORE))
+@pytest.fixture(params=JOB_STORE_SERVERS)
 def server_url(request: pytest.FixtureRequest) -> str:
+    return _url_of_store(request)
+
+
+@pytest.fixture(params=["memory", "sqlite", *SERVER_FIXTURE_BY_STORE])
+def lock_url(request: pytest.FixtureRequest) -> str:
+    """Each lock provider. Servers are shared, so a test needs lock names of its own."""
+    return _url_of_store(request)
+
+
+@pytest.fixture(params=["sqlite", *SERVER_FIXTURE_BY_STORE])
+def shared_lock_url(request: pytest.FixtureRequest) -> str:
+    """Each lock provider that several processes can share."""
     return _url_of_store(request)
 
 

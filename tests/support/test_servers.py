@@ -3,14 +3,24 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psycopg
+import pymysql
 import pytest
 import redis
 
 from scripts import system_packages
-from tests.support.servers import HOST, SCRIPTS, PostgresServer, RedisServer
+from tests.support.servers import (
+    HOST,
+    SCRIPTS,
+    MariadbServer,
+    PostgresServer,
+    RedisServer,
+    ZookeeperServer,
+    faketime_environment,
+)
 from tests.support.waiting import wait_for
 
 
@@ -57,6 +67,62 @@ def test_redis_keeps_its_data_over_a_restart_and_insists_on_tls_and_password():
     assert not server.folder.exists()
 
 
+def test_mariadb_keeps_its_data_over_a_restart_and_insists_on_tls_and_password():
+    with MariadbServer(tls=True) as server:
+        url = server.create_database()
+        with server.connect(url) as connection, connection.cursor() as cursor:
+            cursor.execute("CREATE TABLE kept AS SELECT 7")
+        server.stop()
+        assert not is_listening(server.port)
+        server.start()
+        with server.connect(url) as connection, connection.cursor() as cursor:
+            cursor.execute("SELECT * FROM kept")
+            assert cursor.fetchall() == ((7,),)
+        account = {"user": server.user, "password": server.password}
+        with pytest.raises(pymysql.OperationalError, match=r"denied|insecure"):
+            pymysql.connect(host=HOST, port=server.port, ssl_disabled=True, **account)
+        with pytest.raises(pymysql.OperationalError, match="denied"):
+            server.connect(url.replace(server.password, "wrong"))
+    assert not server.folder.exists()
+
+
+def test_zookeeper_keeps_its_data_over_a_restart():
+    with ZookeeperServer() as server:
+        with server.client() as client:
+            client.create("/kept", b"7")
+        server.stop()
+        assert not is_listening(server.port)
+        server.start()
+        with server.client() as client:
+            assert client.get("/kept")[0] == b"7"
+    assert not server.folder.exists()
+
+
+@pytest.mark.parametrize(
+    ("server_class", "query"),
+    [
+        (MariadbServer, "SELECT @@time_zone, UNIX_TIMESTAMP()"),
+        (PostgresServer, "SELECT current_setting('timezone'), extract(epoch FROM now())"),
+    ],
+)
+def test_an_sql_server_takes_a_zone_and_an_environment(server_class, query):
+    with (
+        server_class(timezone="Asia/Kolkata", environment=faketime_environment("+1h")) as server,
+        server.connect() as connection,
+        connection.cursor() as cursor,
+    ):
+        cursor.execute(query)
+        zone, now = cursor.fetchone()
+    assert zone == "Asia/Kolkata"
+    assert float(now) - time.time() == pytest.approx(3600, abs=60)
+
+
+def test_mariadb_knows_named_zones(mariadb):
+    with mariadb.connect() as connection, connection.cursor() as cursor:
+        cursor.execute("SELECT HOUR(CONVERT_TZ('2026-07-01', 'America/New_York', 'Asia/Seoul'))")
+        assert cursor.fetchone() == (13,)
+
+
 def test_durable_servers_write_through_to_disk():
     with PostgresServer(durable=True) as server, server.connect() as connection:
         for setting in ("fsync", "synchronous_commit"):
@@ -85,7 +151,9 @@ def test_a_missing_program_is_an_error_with_the_install_command(monkeypatch):
         pass
 
 
-@pytest.mark.parametrize("server_class", [PostgresServer, RedisServer])
+@pytest.mark.parametrize(
+    "server_class", [MariadbServer, PostgresServer, RedisServer, ZookeeperServer]
+)
 def test_even_a_frozen_server_ends_when_its_owner_is_killed(server_class):
     program = f"""
 from tests.support.servers import {server_class.__name__}

@@ -1,0 +1,23 @@
+"""Throwaway database servers on loopback, for tests and benchmarks.
+
+To add one, subclass `Server`, name its package in scripts/system_packages.py and give it a fixture
+in tests/conftest.py.
+"""
+
+from tests.support.servers.base import HOST, SCRIPTS, Server
+from tests.support.servers.faketime import faketime_environment
+from tests.support.servers.mariadb import MariadbServer
+from tests.support.servers.postgres import PostgresServer
+from tests.support.servers.redis import RedisServer
+from tests.support.servers.zookeeper import ZookeeperServer
+
+__all__ = [
+    "HOST",
+    "SCRIPTS",
+    "MariadbServer",
+    "PostgresServer",
+    "RedisServer",
+    "Server",
+    "ZookeeperServer",
+    "faketime_environment",
+]

@@ -1,0 +1,76 @@
+import os
+import signal
+import socket
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from kazoo.client import KazooClient
+
+from scripts import system_packages
+from tests.support.servers.base import HOST, Server
+
+
+class ZookeeperServer(Server):
+    """One ZooKeeper server. Anyone may connect: ZooKeeper has passwords only on nodes."""
+
+    _stop_signal = signal.SIGTERM
+
+    @property
+    def url(self) -> str:
+        return f"zookeeper://{HOST}:{self.port}"
+
+    @contextmanager
+    def client(self, **options: Any) -> Iterator[KazooClient]:
+        client = KazooClient(f"{HOST}:{self.port}", **options)
+        client.start()
+        try:
+            yield client
+        finally:
+            client.stop()
+            client.close()
+
+    def _initialise(self) -> None:
+        if self.tls:
+            raise ValueError("ZookeeperServer does not serve TLS")
+        settings: dict[str, object] = {
+            "clientPortAddress": HOST,
+            "clientPort": self.port,
+            "dataDir": self.folder / "data",
+            "admin.enableServer": "false",
+            "4lw.commands.whitelist": "srvr,cons",
+            "maxClientCnxns": 0,
+            # Short ticks let a test wait for a session to expire.
+            "tickTime": 100,
+            "maxSessionTimeout": 40_000,
+            "forceSync": "yes" if self.durable else "no",
+            "preAllocSize": 1024,
+        }
+        self._write("zoo.cfg", "".join(f"{key}={value}\n" for key, value in settings.items()))
+
+    def _command(self) -> list[str | Path]:
+        library = system_packages.locate("zookeeper")
+        logger = library.with_name("slf4j-simple.jar")
+        return [
+            system_packages.locate("default-jre-headless"),
+            *("-Xmx256m", "-XX:+UseSerialGC", "-XX:-UsePerfData"),
+            *([] if self.durable else ["-XX:TieredStopAtLevel=1"]),
+            *("-Djava.net.preferIPv4Stack=true", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"),
+            *("-cp", f"{library}{os.pathsep}{logger}"),
+            "org.apache.zookeeper.server.ZooKeeperServerMain",
+            self.folder / "zoo.cfg",
+        ]
+
+    def ask(self, command: str) -> str:
+        """The answer to a four-letter command: `srvr`, or `cons` for the connections."""
+        with socket.create_connection((HOST, self.port), timeout=1) as connection:
+            connection.sendall(command.encode())
+            with connection.makefile() as answer:
+                return answer.read()
+
+    def _answers(self) -> bool:
+        try:
+            return "Mode: standalone" in self.ask("srvr")
+        except OSError:
+            return False
