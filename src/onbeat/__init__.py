@@ -2,6 +2,7 @@
 
 from onbeat.admin import Admin
 from onbeat.context import RunContext, current_run
+from onbeat.locks import Lease, Locks, assert_locked, current_lease
 from onbeat.model.errors import Cancelled, ConfigError, LeaseLost, LockHeld, OnbeatError, StoreError
 from onbeat.scheduler import Scheduler
 
@@ -9,11 +10,15 @@ __all__ = [
     "Admin",
     "Cancelled",
     "ConfigError",
+    "Lease",
     "LeaseLost",
     "LockHeld",
+    "Locks",
     "OnbeatError",
     "RunContext",
     "Scheduler",
     "StoreError",
+    "assert_locked",
+    "current_lease",
     "current_run",
 ]

@@ -50,12 +50,14 @@ class StopSignal:
 class RunContext:
     """The run in progress, as `current_run()` returns it."""
 
-    __slots__ = ("_clock", "_run", "_stop")
+    __slots__ = ("_clock", "_run", "_skip_reason", "_stop")
 
     def __init__(self, run: Run, stop: StopSignal, clock: Clock) -> None:
         self._run = run
         self._stop = stop
         self._clock = clock
+        # Set when the job's lock was held elsewhere, so that the handler did nothing.
+        self._skip_reason: str | None = None
 
     def __repr__(self) -> str:
         return f"<run {self.id} of {self.job!r}, due {self.due.isoformat()}>"

@@ -1,16 +1,21 @@
 """The jobs that an application declares."""
 
+import inspect
+import threading
+import warnings
 from collections.abc import Callable
-from threading import Lock
+from pathlib import Path
 from typing import Any, TypedDict, get_args
 
 from onbeat.engine.settings import Roster
 from onbeat.handlers.function import Handler, function_handler
+from onbeat.locks import Lock, guards
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Missed, Overlap, encode
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_choice, checked_switch, refuse_unknown
+from onbeat.policies.lock_advice import advice
 from onbeat.stores.forks import reset_after_fork
 from onbeat.triggers.schedule import Schedule
 
@@ -24,6 +29,7 @@ class JobOptions(TypedDict, total=False):
     missed: Missed
     overlap: Overlap
     failover: bool
+    lock: Lock
 
 
 def definition_of(schedule: Schedule, options: JobOptions) -> Definition:
@@ -58,28 +64,67 @@ class Registry:
     def __init__(self) -> None:
         self._manifest: dict[str, str] = {}
         self._handlers: dict[str, Handler] = {}
+        self._schedules: dict[str, Schedule] = {}
         self._roster: Roster | None = None
         self._after_fork()
         reset_after_fork(self)
 
-    def add(self, function: Callable[..., Any], name: str | None, definition: Definition) -> None:
+    def add(
+        self,
+        function: Callable[..., Any],
+        options: JobOptions,
+        schedule: Schedule,
+        definition: Definition,
+    ) -> None:
+        name, lock = options.get("name"), options.get("lock")
         if name is None:
             name = getattr(function, "__name__", "<lambda>")
             if name == "<lambda>":
                 raise ConfigError(f"{shown(function)} has no name of its own; give it name=")
         name = checked_name(name, "name")
+        if lock is not None and not isinstance(lock, Lock):
+            raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
         handler = function_handler(function, name)
-        with self._lock:
+        if lock:
+            handler = handler._replace(call=lock._decorate(function))
+        with self._mutex:
             if name in self._handlers:
                 raise ConfigError(f"two jobs are named {name!r}; give one of them another name=")
             self._manifest[name] = encode(definition)
             self._handlers[name] = handler
+            self._schedules[name] = schedule
             self._roster = None
+        guards.watch(function, self._add_lock, name)
+        self._adopt_locks(name)
+
+    def _add_lock(self, name: str, decorate: guards.Decorator) -> None:
+        with self._mutex:
+            handler = self._handlers[name]
+            self._handlers[name] = handler._replace(call=decorate(handler.call))
+            self._roster = None
+        self._adopt_locks(name)
+
+    def _adopt_locks(self, name: str) -> None:
+        for guard in guards.guards_of(self._handlers[name].call):
+            if name in guard.jobs:
+                continue
+            guard.jobs.add(name)
+            terms, now = guard.terms, Clock().wall()
+            if mistake := advice(self._schedules[name], now, terms.at_most, terms.at_least):
+                _warn_at_declaration(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
 
     def roster(self) -> Roster:
-        with self._lock:
+        with self._mutex:
             self._roster = self._roster or Roster(dict(self._manifest), dict(self._handlers))
             return self._roster
 
     def _after_fork(self) -> None:
-        self._lock = Lock()
+        self._mutex = threading.Lock()
+
+
+def _warn_at_declaration(message: str) -> None:
+    package, level = Path(__file__).parent, 1
+    frame = inspect.currentframe()
+    while frame and Path(frame.f_code.co_filename).is_relative_to(package):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, stacklevel=level)

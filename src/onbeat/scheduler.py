@@ -14,8 +14,10 @@ from onbeat.engine.node import EngineNode
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
 from onbeat.jobs import JobOptions, Registry, definition_of
+from onbeat.locks import Lock, Locks
 from onbeat.model.durations import SECOND, Duration, to_millis
 from onbeat.model.errors import ConfigError, shown
+from onbeat.model.events import Emitter, Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
 from onbeat.stores import StoreChoice, StoreTarget
@@ -25,6 +27,7 @@ from onbeat.triggers.cron.fields import Dialect
 from onbeat.triggers.schedule import schedule_of
 from onbeat.triggers.zones import read_zone
 
+E = TypeVar("E", bound=Event)
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -49,6 +52,7 @@ class Scheduler:
         retire_after: Duration = "2m",
         history: Duration = "7d",
         history_limit: int = 100_000,
+        locks: "Locks | StoreTarget | None" = None,
     ) -> None:
         self._timezone = read_zone(timezone).key
         self._settings = Settings(
@@ -65,8 +69,14 @@ class Scheduler:
         )
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
         self._registry = Registry()
+        self._events = Emitter()
+        self._locks_follow_store = locks is None
+        self._locks: Locks | None = None
+        if locks is not None:
+            self._adopt(locks if isinstance(locks, Locks) else Locks(locks))
         self._threads: NodeThreads | None = None
         self._lifecycle = threading.Lock()
+        self._adopting = threading.Lock()
         reset_after_fork(self)
 
     def __repr__(self) -> str:
@@ -77,12 +87,37 @@ class Scheduler:
         """Reads and changes this application's cluster. It needs no started node."""
         return Admin._on(self._choice)
 
+    @property
+    def locks(self) -> Locks:
+        """The locks of this application: those given, or else the store's own."""
+        with self._adopting:
+            return self._locks or self._adopt(self._locks_on_the_store())
+
+    def lock(
+        self,
+        name: str,
+        *,
+        at_most: Duration | None = None,
+        at_least: Duration | None = None,
+        keep_alive: bool = False,
+        wait: Duration = 0,
+    ) -> Lock:
+        """The same as `app.locks.lock(...)`."""
+        return self.locks.lock(
+            name, at_most=at_most, at_least=at_least, keep_alive=keep_alive, wait=wait
+        )
+
+    def on(self, kind: type[E]) -> Callable[[Callable[[E], object]], Callable[[E], object]]:
+        """Register the decorated function as a listener for an event from `onbeat.events`."""
+        return self._events.on(kind)
+
     def job(self, trigger: Trigger, **options: Unpack[JobOptions]) -> Callable[[F], F]:
         """Declare the decorated function as a job. The function itself is returned unchanged."""
-        definition = definition_of(schedule_of(trigger, self._timezone), options)
+        schedule = schedule_of(trigger, self._timezone)
+        definition = definition_of(schedule, options)
 
         def declare(function: F) -> F:
-            self._registry.add(function, options.get("name"), definition)
+            self._registry.add(function, options, schedule, definition)
             return function
 
         return declare
@@ -169,10 +204,23 @@ class Scheduler:
                 choice.namespace if namespace is None else namespace,
                 self._settings.deadline,
             )
+        if store is not None and self._locks and self._locks_follow_store:
+            self._locks._redirect(store)
+
+    def _locks_on_the_store(self) -> Locks:
+        locks = Locks(self._choice.target)
+        locks._choice.fallback = self._choice.fallback
+        return locks
+
+    def _adopt(self, locks: Locks) -> Locks:
+        locks.on(Event)(self._events.emit)
+        self._locks = locks
+        return locks
 
     def _after_fork(self) -> None:
         self._threads = None
         self._lifecycle = threading.Lock()
+        self._adopting = threading.Lock()
 
 
 def _checked_labels(labels: object) -> dict[str, str]:

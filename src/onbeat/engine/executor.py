@@ -98,6 +98,9 @@ class Executor:
                 log.error("%s failed\n%s", _label(run), traceback)
             else:
                 log.error("%s failed", _label(run), exc_info=error)
+        elif reason := execution.context._skip_reason:
+            self._release(execution, outcomes.skipped(run, now, reason))
+            log.info("%s was skipped: %s", _label(run), reason)
         else:
             self._release(execution, outcomes.succeeded(run, now))
             if log.isEnabledFor(logging.INFO):

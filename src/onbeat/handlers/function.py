@@ -14,17 +14,23 @@ class Handler(NamedTuple):
     pool: PoolName
 
 
-def function_handler(function: Callable[..., Any], job: str) -> Handler:
-    """Refuse now what would otherwise fail, or silently do nothing, at every window."""
+def body_of(function: Callable[..., Any], user: str) -> Callable[..., Any]:
+    """The code that calling `function` runs. `user` says in errors who wanted to call it."""
     if not callable(function):
-        raise ConfigError(f"job {job!r} needs a function, not {shown(function)}")
+        raise ConfigError(f"{user} needs a function, not {shown(function)}")
     body = function
     while isinstance(body, partial):
         body = body.func
     if not inspect.isroutine(body):
         body = type(body).__call__
     if inspect.isgeneratorfunction(body) or inspect.isasyncgenfunction(body):
-        raise ConfigError(f"job {job!r} is a generator, whose body would never run; remove `yield`")
+        raise ConfigError(f"{user} got a generator, whose body a call does not run; remove `yield`")
+    return body
+
+
+def function_handler(function: Callable[..., Any], job: str) -> Handler:
+    """Refuse now what would otherwise fail, or silently do nothing, at every window."""
+    body = body_of(function, f"job {job!r}")
     try:
         # A decorator may supply the wrapped function's arguments.
         inspect.signature(function, follow_wrapped=False).bind()

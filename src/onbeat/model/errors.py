@@ -23,6 +23,10 @@ class LockHeld(OnbeatError):
     """The lock is held elsewhere."""
 
 
+class NotLocked(OnbeatError, AssertionError):
+    """Code that needs a lock was called without it."""
+
+
 class LeaseLost(OnbeatError):
     """The lease ran out, and may have passed to another holder."""
 

@@ -9,13 +9,13 @@ LONGEST_NAME = 200
 _NAMESPACE = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 
 
-def checked_name(name: object, option: str) -> str:
-    """The name of a job, group or node. Stores rely on it holding no control character."""
+def checked_name(name: object, option: str, longest: int = LONGEST_NAME) -> str:
+    """The name of a job, group, node or lock. Stores rely on it holding no control character."""
     if not isinstance(name, str) or not name.strip():
         raise ConfigError(f"{option}={shown(name)} is not a name; give some text")
-    if len(name) > LONGEST_NAME:
+    if len(name) > longest:
         raise ConfigError(
-            f"{option}={shown(name)} has {len(name)} characters; use {LONGEST_NAME} or fewer"
+            f"{option}={shown(name)} has {len(name)} characters; use {longest} or fewer"
         )
     if not name.isprintable():
         raise ConfigError(f"{option}={shown(name)} has a character that does not print; remove it")

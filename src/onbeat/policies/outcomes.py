@@ -21,6 +21,10 @@ def succeeded(run: Run, now: int) -> Run:
     return _final(run, "succeeded", now)
 
 
+def skipped(run: Run, now: int, reason: str) -> Run:
+    return _final(run, "skipped", now, reason)
+
+
 def failed(run: Run, now: int, summary: str, traceback: str) -> Run:
     return _final(run, "failed", now, summary, traceback)
 

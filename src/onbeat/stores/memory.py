@@ -28,8 +28,11 @@ from onbeat.model.operations import (
     Want,
 )
 from onbeat.model.records import Job, Node, NodeState, Run, RunState
+from onbeat.stores.memory_locks import open_locks
 from onbeat.stores.protocols import Store, StoreOptions, highest
 from onbeat.stores.urls import StoreUrl
+
+__all__ = ["open_locks", "open_store"]
 
 
 @dataclass

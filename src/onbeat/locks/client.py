@@ -1,0 +1,190 @@
+"""`Locks`: the way to one store's locks."""
+
+import time
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Literal, Self, TypeVar
+from zoneinfo import ZoneInfo
+
+from onbeat.locks import holdings
+from onbeat.locks.lease import Lease, log, release_all
+from onbeat.locks.lock import Lock
+from onbeat.locks.names import checked_lock_name
+from onbeat.locks.terms import Terms
+from onbeat.model.durations import Duration, to_millis
+from onbeat.model.errors import ConfigError, LockHeld, StoreError, shown
+from onbeat.model.events import Emitter, Event, LockSkipped
+from onbeat.model.names import checked_name
+from onbeat.model.options import checked_choice, checked_count, checked_switch
+from onbeat.stores import Choice, StoreTarget, open_locks
+from onbeat.stores.lock_protocol import LockOptions, LockProvider, LockRecord
+from onbeat.triggers.zones import read_zone
+
+E = TypeVar("E", bound=Event)
+
+_SHEDLOCK = LockOptions()
+# Seconds between warnings about the records of locks.
+_QUIET = 600
+
+
+class Locks:
+    """The defaults are ShedLock's own, and never follow a namespace. Building it does no I/O."""
+
+    def __init__(
+        self,
+        store: "StoreTarget | None" = None,
+        *,
+        default_at_most: Duration = "10m",
+        default_at_least: Duration = 0,
+        table: str = _SHEDLOCK.table,
+        columns: Sequence[str] = _SHEDLOCK.columns,
+        clock: Literal["database", "client"] = _SHEDLOCK.clock,
+        storage_timezone: str | ZoneInfo = _SHEDLOCK.storage_timezone,
+        connection_timezone: str | None = None,
+        key_prefix: str = _SHEDLOCK.key_prefix,
+        environment: str = _SHEDLOCK.environment,
+        base_path: str = _SHEDLOCK.base_path,
+    ) -> None:
+        self._defaults = Terms(
+            to_millis(default_at_most, "default_at_most", at_least=1),
+            to_millis(default_at_least, "default_at_least"),
+        )
+        self._options = LockOptions(
+            table=checked_name(table, "table"),
+            columns=_checked_columns(columns),
+            clock=checked_choice(clock, "clock", ("database", "client")),
+            storage_timezone=read_zone(storage_timezone).key,
+            connection_timezone=connection_timezone
+            and checked_name(connection_timezone, "connection_timezone"),
+            key_prefix=checked_name(key_prefix, "key_prefix"),
+            environment=checked_name(environment, "environment"),
+            base_path=checked_name(base_path, "base_path"),
+        )
+        self._events = Emitter()
+        self._quiet_until = 0.0
+        self._redirect(store)
+
+    def __repr__(self) -> str:
+        return f"<Locks on {self._choice.url}>"
+
+    def lock(
+        self,
+        name: str,
+        *,
+        at_most: Duration | None = None,
+        at_least: Duration | None = None,
+        keep_alive: bool = False,
+        wait: Duration = 0,
+    ) -> Lock:
+        """Describe a lock. Use it as a decorator, in `with` or `async with`, or `try_acquire` it.
+
+        As a decorator, `name` may be a template over the function's arguments.
+        """
+        defaults = self._defaults
+        terms = Terms(
+            defaults.at_most if at_most is None else to_millis(at_most, "at_most", at_least=1),
+            defaults.at_least if at_least is None else to_millis(at_least, "at_least"),
+            checked_switch(keep_alive, "keep_alive"),
+            to_millis(wait, "wait"),
+        )
+        if "{" not in checked_lock_name(name):
+            self._check_name(name)
+        return Lock(self, name, terms)
+
+    def assert_locked(self, name: str | None = None) -> None:
+        """Raise unless the caller is inside a locked block whose lease is still good."""
+        holdings.assert_locked(name)
+
+    def on(self, kind: type[E]) -> Callable[[Callable[[E], object]], Callable[[E], object]]:
+        """Register the decorated function as a listener for an event from `onbeat.events`."""
+        return self._events.on(kind)
+
+    def records(
+        self, *, prefix: str = "", held_only: bool = True, limit: int = 1000
+    ) -> list[LockRecord]:
+        """Locks in order of name, whoever took them."""
+        if prefix:
+            checked_lock_name(prefix)
+        checked_count(limit, "limit", most=10_000_000)
+        return self._provider.records(prefix, held_only=held_only, limit=limit)
+
+    def force_open(self, name: str) -> bool:
+        """End the lease on `name`, whoever holds it. Its holder's code is not stopped."""
+        self._check_name(name)
+        if opened := self._provider.force_open(name):
+            log.warning("forced lock %r open", name)
+        return opened
+
+    def prune(self, prefix: str, *, expired_for: Duration = "7d") -> int:
+        """Delete long-expired records that onbeat wrote last, and return how many.
+
+        A Java client that knows a deleted row skips its task from then on, so the prefix must be
+        one that only onbeat uses.
+        """
+        checked_name(prefix, "prefix")
+        return self._provider.prune(prefix, to_millis(expired_for, "expired_for"))
+
+    def close(self) -> None:
+        """Release every lease taken through this object, and close the connections."""
+        release_all(self._events)
+        self._choice.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    @property
+    def _provider(self) -> LockProvider:
+        return self._choice.use()
+
+    def _redirect(self, store: "StoreTarget | None") -> None:
+        options = self._options
+        self._choice: Choice[LockProvider] = Choice(store, lambda url: open_locks(url, options))
+
+    def _check_name(self, name: str) -> None:
+        self._choice.opened.check_name(checked_lock_name(name))
+
+    def _try(self, name: str, terms: Terms) -> Lease | None:
+        self._check_name(name)
+        provider, asked_at = self._provider, time.monotonic()
+        grant = provider.acquire(name, terms.at_most)
+        if grant and time.monotonic() - asked_at > terms.at_most / 2000:
+            # The call was so slow, as a first one can be, that little of the lease is certain.
+            asked_at = time.monotonic()
+            if not provider.extend(grant, terms.at_most):
+                asked_at = time.monotonic()
+                grant = provider.acquire(name, terms.at_most)
+        if not grant:
+            return None
+        lease = Lease(provider, grant, terms, asked_at, self._events)
+        lease._begin()
+        return lease
+
+    def _refusal(self, name: str) -> LockHeld:
+        record = None
+        # The refusal itself was the store's answer. This only adds to it.
+        with suppress(StoreError):
+            record = self._provider.record(name)
+        held = record if record and record.held else None
+        if held and held.problem and time.monotonic() >= self._quiet_until:
+            self._quiet_until = time.monotonic() + _QUIET
+            log.warning("lock %r: %s", name, held.problem)
+        message = f"the lock {name!r} is held"
+        message += f" by {held.holder!r}" if held and held.holder else " elsewhere"
+        if held and held.lock_until:
+            message += f" until {held.lock_until.isoformat(timespec='milliseconds')}"
+        log.debug("%s", message)
+        self._events.emit(LockSkipped(name=name, holder=held.holder if held else None))
+        return LockHeld(message)
+
+
+def _checked_columns(columns: object) -> tuple[str, str, str, str]:
+    if isinstance(columns, str) or not isinstance(columns, Sequence) or len(columns) != 4:
+        raise ConfigError(
+            f"columns={shown(columns)} is not allowed; give four names, in the order "
+            + ", ".join(_SHEDLOCK.columns)
+        )
+    name, lock_until, locked_at, locked_by = (checked_name(each, "columns") for each in columns)
+    return name, lock_until, locked_at, locked_by

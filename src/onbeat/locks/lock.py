@@ -1,0 +1,191 @@
+"""A named lock with its terms: a decorator, a context manager, and a way to try for it."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import random
+import time
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import suppress
+from functools import wraps
+from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
+
+from onbeat.handlers.function import body_of
+from onbeat.locks import guards, holdings
+from onbeat.locks.holdings import Holding
+from onbeat.locks.lease import Lease
+from onbeat.locks.names import Template
+from onbeat.locks.offloading import offloaded
+from onbeat.locks.terms import Terms
+from onbeat.model.errors import ConfigError, LeaseLost, LockHeld, shown
+
+if TYPE_CHECKING:
+    from onbeat.locks.client import Locks
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_FIRST_PAUSE = 0.01
+_LONGEST_PAUSE = 0.25
+
+
+class Lock:
+    """It may be shared between threads and tasks, and used any number of times."""
+
+    def __init__(self, locks: Locks, name: str, terms: Terms) -> None:
+        self._locks = locks
+        self.name = name
+        self._terms = terms
+        self._entered: list[Holding] = []
+
+    def __repr__(self) -> str:
+        return f"<lock {self.name!r}>"
+
+    def try_acquire(self) -> Lease | None:
+        """A lease, or None if the lock is held, even by this thread."""
+        with suppress(LockHeld):
+            return self._acquire(self.name)
+        return None
+
+    async def atry_acquire(self) -> Lease | None:
+        with suppress(LockHeld):
+            return await self._aacquire(self.name)
+        return None
+
+    def __enter__(self) -> Lease:
+        self._entered.append(holding := self._enter(self.name))
+        return holding.lease
+
+    def __exit__(self, *_: object) -> None:
+        _leave(self._pop())
+
+    async def __aenter__(self) -> Lease:
+        self._entered.append(holding := await self._aenter(self.name))
+        return holding.lease
+
+    async def __aexit__(self, *_: object) -> None:
+        await _aleave(self._pop())
+
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]]
+    ) -> Callable[P, Coroutine[Any, Any, R | None]]: ...
+
+    @overload
+    def __call__(self, function: Callable[P, R]) -> Callable[P, R | None]: ...
+
+    def __call__(self, function: guards.Function) -> guards.Function:
+        """Hold the lock during each call. If it is held elsewhere, skip the call: return None."""
+        locked = self._decorate(function)
+        guards.lock_declared_jobs(function, self._decorate)
+        return locked
+
+    def _decorate(self, function: guards.Function) -> guards.Function:
+        body = body_of(function, f"the lock {self.name!r}")
+        template, guard = Template(self.name, function), guards.Guard(self.name, self._terms)
+        if template.fixed is not None:
+            self._locks._check_name(template.fixed)
+
+        def locked(*args: Any, **kwargs: Any) -> Any:
+            try:
+                holding = self._enter(template.fill(args, kwargs))
+            except LockHeld as held:
+                return guard.skipped(str(held))
+            try:
+                return _refuse_coroutine(function(*args, **kwargs), function)
+            finally:
+                _leave(holding)
+
+        async def alocked(*args: Any, **kwargs: Any) -> Any:
+            try:
+                holding = await self._aenter(template.fill(args, kwargs))
+            except LockHeld as held:
+                return guard.skipped(str(held))
+            try:
+                return await function(*args, **kwargs)
+            finally:
+                await _aleave(holding)
+
+        wrapper = wraps(function)(alocked if inspect.iscoroutinefunction(body) else locked)
+        guards.register(wrapper, guard)
+        return wrapper
+
+    def _enter(self, name: str) -> Holding:
+        outer = holdings.owned(self._locks, name)
+        return self._hold(outer or self._acquire(name), borrowed=bool(outer))
+
+    async def _aenter(self, name: str) -> Holding:
+        outer = holdings.owned(self._locks, name)
+        return self._hold(outer or await self._aacquire(name), borrowed=bool(outer))
+
+    def _hold(self, lease: Lease, *, borrowed: bool) -> Holding:
+        if lease.lost:
+            raise LeaseLost(f"the lock {lease.name!r} was lost: {lease._loss}")
+        holding = Holding(self._locks, lease, holdings.current_owner(), borrowed)
+        holdings.enter(holding)
+        return holding
+
+    def _pop(self) -> Holding:
+        """The caller's own entry; or the latest, where a framework leaves on another thread."""
+        entered, owner = list(self._entered), holdings.current_owner()
+        holding = next((each for each in reversed(entered) if each.owner == owner), entered[-1])
+        self._entered.remove(holding)
+        return holding
+
+    def _acquire(self, name: str) -> Lease:
+        pauses = self._pauses()
+        while not (lease := self._locks._try(name, self._terms)):
+            if (pause := next(pauses, None)) is None:
+                raise self._locks._refusal(name)
+            time.sleep(pause)
+        return lease
+
+    async def _aacquire(self, name: str) -> Lease:
+        locks, pauses = self._locks, self._pauses()
+        while not (lease := await offloaded(lambda: locks._try(name, self._terms), _abandon)):
+            if (pause := next(pauses, None)) is None:
+                raise await offloaded(lambda: locks._refusal(name))
+            await asyncio.sleep(pause)
+        return lease
+
+    def _pauses(self) -> Iterator[float]:
+        give_up_at = time.monotonic() + self._terms.wait / 1000
+
+        def pauses() -> Iterator[float]:
+            pause = _FIRST_PAUSE
+            while (left := give_up_at - time.monotonic()) > 0:
+                # Uneven, so that waiters do not keep arriving together.
+                yield min(pause * random.uniform(0.5, 1), left)
+                pause = min(pause * 2, _LONGEST_PAUSE)
+
+        return pauses()
+
+
+def _leave(holding: Holding) -> None:
+    holdings.leave(holding)
+    if not holding.borrowed:
+        holding.lease._finish()
+
+
+async def _aleave(holding: Holding) -> None:
+    holdings.leave(holding)
+    if not holding.borrowed:
+        await offloaded(holding.lease._finish)
+
+
+def _abandon(lease: Lease | None) -> None:
+    """Its caller was cancelled before any work began, so `at_least` has nothing to protect."""
+    if lease:
+        lease._keep_until = 0
+        lease._finish()
+
+
+def _refuse_coroutine(result: object, function: guards.Function) -> object:
+    if inspect.iscoroutine(result):
+        result.close()
+        raise ConfigError(
+            f"{shown(function)} returned a coroutine, which would run after its lock was "
+            "released; put the lock directly on the `async def`"
+        )
+    return result

@@ -1,0 +1,57 @@
+"""Lock names, and templates that make them from a function's arguments."""
+
+import inspect
+import re
+from collections.abc import Callable
+from string import Formatter
+from typing import Any
+
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.names import checked_name
+
+_LONGEST = 255
+_DEFAULT_REPR = re.compile(r" at 0x[0-9a-fA-F]+>")
+
+
+def checked_lock_name(name: object) -> str:
+    return checked_name(name, "name", _LONGEST)
+
+
+class Template:
+    def __init__(self, text: str, function: Callable[..., Any]) -> None:
+        self._text = text
+        try:
+            fields = [field for _, field, _, _ in Formatter().parse(text) if field is not None]
+        except ValueError as error:
+            raise self._mistake(f"is not a template ({error})") from None
+        self.fixed = None if fields else text.format()
+        if not fields:
+            return
+        self._signature = inspect.signature(function)
+        for field in fields:
+            if re.split(r"[.\[]", field)[0] not in self._signature.parameters:
+                known = ", ".join(self._signature.parameters) or "none"
+                raise self._mistake(f"uses {{{field}}}, but the function's parameters are {known}")
+
+    def fill(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
+        if self.fixed is not None:
+            return self.fixed
+        bound = self._signature.bind(*args, **kwargs)
+        bound.apply_defaults()
+        try:
+            name = self._text.format_map(bound.arguments)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise ConfigError(
+                f"the lock name {shown(self._text)} does not fit these arguments: {error}"
+            ) from error
+        if _DEFAULT_REPR.search(name):
+            raise ConfigError(
+                f"the lock name {shown(name)} holds a memory address, so each process would take "
+                "a different lock; use a field of that object, such as {order.id}"
+            )
+        return name
+
+    def _mistake(self, what: str) -> ConfigError:
+        return ConfigError(
+            f"the lock name {shown(self._text)} {what}; write {{{{ and }}}} for plain braces"
+        )

@@ -1,0 +1,23 @@
+"""A lock's checked settings."""
+
+from dataclasses import dataclass
+
+from onbeat.model.durations import format_millis
+from onbeat.model.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Terms:
+    """Durations are in milliseconds."""
+
+    at_most: int
+    at_least: int = 0
+    keep_alive: bool = False
+    wait: int = 0
+
+    def __post_init__(self) -> None:
+        if self.at_least > self.at_most:
+            raise ConfigError(
+                f"at_least={format_millis(self.at_least)} is above "
+                f"at_most={format_millis(self.at_most)}; lower at_least or raise at_most"
+            )

@@ -1,0 +1,13 @@
+import pytest
+
+from onbeat.testing.lock_contract import LockContract
+
+
+class TestEveryProvider(LockContract):
+    @pytest.fixture
+    def url(self, lock_url):
+        return lock_url
+
+    @pytest.mark.slow
+    def test_locked_counters_lose_no_increment(self, rig):
+        super().test_locked_counters_lose_no_increment(rig)

@@ -1,0 +1,104 @@
+"""Locks around scheduled jobs."""
+
+import functools
+import secrets
+
+import pytest
+
+from onbeat import ConfigError, Locks, Scheduler, assert_locked
+from onbeat.events import LockSkipped
+from tests.support.waiting import wait_for
+
+
+def logged(function):
+    return functools.wraps(function)(lambda: function())
+
+
+DECLARATIONS = {
+    "as an option": lambda every, lock, function: every(lock=lock)(function),
+    "under the job": lambda every, lock, function: every()(lock(function)),
+    "above the job": lambda every, lock, function: lock(every()(function)),
+    "under another decorator": lambda every, lock, function: every()(logged(lock(function))),
+}
+
+
+@pytest.mark.parametrize("kind", ["plain", "coroutine"])
+@pytest.mark.parametrize("declare", DECLARATIONS.values(), ids=DECLARATIONS)
+def test_a_window_is_skipped_while_the_lock_is_held_elsewhere(declare, kind):
+    app, calls, skips = Scheduler("memory://"), [], []
+    app.on(LockSkipped)(skips.append)
+
+    def plain():
+        calls.append(assert_locked("report"))
+
+    async def coroutine():
+        plain()
+
+    every = functools.partial(app.every, "50ms", name="job", overlap="allow")
+    with pytest.warns(UserWarning, match="exceeds its interval"):
+        declare(every, app.lock("report"), locals()[kind])
+    lease = app.lock("report").try_acquire()
+    (record,) = app.locks.records()
+    with app:
+        skipped = wait_for(lambda: [r for r in app.admin.runs(state="skipped") if r.node], "a skip")
+        assert (calls, app.admin.runs(state="succeeded")) == ([], [])
+        lease.release()
+        wait_for(lambda: app.admin.runs(state="succeeded"), "a run")
+    assert skipped[0].reason.startswith(f"the lock 'report' is held by {record.holder!r} until")
+    assert calls
+    assert skips[0].name == "report"
+    assert app.locks.records() == []
+
+
+def test_a_skipped_helper_does_not_make_the_job_skipped():
+    app = Scheduler("memory://")
+    helper = app.lock("helper")(print)
+    app.lock("helper").try_acquire()
+
+    @app.every("20ms")
+    def job():
+        helper()
+
+    with app:
+        assert wait_for(lambda: app.admin.runs(state="succeeded"), "a run")
+    app.locks.close()
+
+
+def test_a_store_error_fails_the_run(tmp_path):
+    app = Scheduler("memory://", locks=f"sqlite:///{tmp_path}/no/such/folder.db")
+    app.every("50ms", name="job", lock=app.lock("a", at_most="50ms"))(print)
+    with app:
+        (run, *_) = wait_for(lambda: app.admin.runs(state="failed"), "a failure")
+    assert run.reason.startswith("StoreError")
+
+
+def test_the_schedulers_locks_are_the_stores_whatever_the_namespace(store_url, namespace):
+    name = f"lock-{secrets.token_hex(6)}"
+    app = Scheduler(store_url, namespace=namespace)
+    with app.locks, app.lock(name), Locks(store_url) as plain:
+        assert plain.lock(name).try_acquire() is None
+    given = Locks("memory://")
+    assert Scheduler(store_url, locks=given).locks is given
+
+
+@pytest.mark.parametrize(
+    ("schedule", "terms", "message"),
+    [
+        ("*/5 * * * *", {"at_least": "5m"}, 'reaches its interval of 5m.*at_least="2m30s"'),
+        ("*/5 * * * *", {}, 'at_most=10m exceeds its interval of 5m.*set at_most="4m30s"'),
+        ("0 8,9 * * *", {"at_most": "2h"}, "exceeds its interval of 1h"),
+    ],
+)
+def test_the_classic_mistakes_warn_at_the_declaration(schedule, terms, message):
+    app = Scheduler("memory://")
+    with pytest.warns(UserWarning, match=message) as caught:
+        app.cron(schedule, name="job", lock=app.lock("a", **terms))(print)
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_sound_terms_do_not_warn_and_a_name_is_not_a_lock(recwarn):
+    app = Scheduler("memory://")
+    app.cron("*/5 * * * *", name="job", lock=app.lock("a", at_most="5m", at_least="4m"))(print)
+    assert recwarn.list == []
+    with pytest.raises(ConfigError, match=r"write lock=app\.lock"):
+        app.cron("@daily", name="other", lock="a")(print)

@@ -1,0 +1,111 @@
+"""Locks between real processes."""
+
+import secrets
+import signal
+import subprocess
+import sys
+import textwrap
+from contextlib import ExitStack
+
+import pytest
+
+from onbeat import Locks
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture
+def name():
+    return f"lock-{secrets.token_hex(6)}"
+
+
+@pytest.fixture
+def spawn(name):
+    with ExitStack() as stack:
+
+        def start(url, code, *arguments):
+            program = "import sys\nfrom onbeat import Locks\n"
+            program += "locks, name = Locks(sys.argv[1]), sys.argv[2]\n" + textwrap.dedent(code)
+            process = subprocess.Popen(
+                [sys.executable, "-u", "-c", program, url, name, *arguments],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            return process
+
+        yield start
+
+
+def test_processes_lose_no_increment(shared_lock_url, spawn, tmp_path):
+    counter = tmp_path / "counter"
+    counter.write_text("0")
+    code = """
+        import pathlib, time
+        counter = pathlib.Path(sys.argv[3])
+        print("ready")
+        input()
+        for _ in range(25):
+            with locks.lock(name, at_least="3ms", wait="2m"):
+                value = int(counter.read_text())
+                time.sleep(0.001)
+                counter.write_text(str(value + 1))
+    """
+    processes = [spawn(shared_lock_url, code, counter) for _ in range(4)]
+    assert [process.stdout.readline() for process in processes] == ["ready\n"] * 4
+    for process in processes:
+        print(file=process.stdin, flush=True)
+    assert [process.wait(120) for process in processes] == [0] * 4
+    assert counter.read_text() == "100"
+
+
+def test_former_holder_wakes_up(shared_lock_url, spawn, name):
+    code = """
+        lease = locks.lock(name, at_most="2s").try_acquire()
+        print("acquired")
+        input()
+        # Past the lease's own timer, so that it is the store that has to refuse.
+        provider, grant = lease._provider, lease._grant
+        print(provider.extend(grant, 3_600_000), provider.release(grant, 0))
+        print(lease.lost, lease.extend("1h"), lease.release())
+    """
+    a = spawn(shared_lock_url, code)
+    assert a.stdout.readline() == "acquired\n"
+    a.send_signal(signal.SIGSTOP)
+    with Locks(shared_lock_url) as b, Locks(shared_lock_url) as c:
+        lease = b.lock(name, wait="30s").try_acquire()
+        (before,) = b.records(prefix=name)
+        a.send_signal(signal.SIGCONT)
+        assert a.communicate("\n", 30)[0] == "False False\nTrue False False\n"
+        assert c.lock(name).try_acquire() is None
+        (after,) = b.records(prefix=name)
+        assert after.holder == before.holder
+        assert abs(after.lock_until - before.lock_until).total_seconds() < 30
+        assert lease.release()
+
+
+def test_exiting_releases_and_honours_at_least(shared_lock_url, spawn, name):
+    code = """
+        assert locks.lock(name + "-free", keep_alive=True).try_acquire()
+        assert locks.lock(name + "-kept", at_least="5m").try_acquire()
+        sys.exit(3)
+    """
+    assert spawn(shared_lock_url, code).wait(60) == 3
+    with Locks(shared_lock_url) as locks:
+        assert [record.name for record in locks.records(prefix=name)] == [f"{name}-kept"]
+
+
+def test_a_forked_child_neither_holds_nor_releases_its_parents_lock(shared_lock_url, spawn):
+    code = """
+        import os, warnings
+        warnings.simplefilter("ignore", DeprecationWarning)
+        with locks.lock(name) as lease:
+            if os.fork() == 0:
+                print(locks.lock(name)(lambda: "ran")(), lease.extend("1s"))
+                sys.exit()
+            os.wait()
+            print(lease.extend("1m"))
+    """
+    assert spawn(shared_lock_url, code).communicate(timeout=60)[0] == "None False\nTrue\n"
