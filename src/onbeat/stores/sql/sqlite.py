@@ -13,8 +13,11 @@ from weakref import WeakSet
 from sqlalchemy import Connection
 
 from onbeat.model.errors import ConfigError
+from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.sql.database import Database, Trouble
+from onbeat.stores.sql.locks.provider import SqlLocks
+from onbeat.stores.sql.locks.sqlite import SqliteDialect
 from onbeat.stores.sql.portable import PortableStore
 from onbeat.stores.urls import StoreUrl
 
@@ -25,6 +28,10 @@ _LONGEST_FORK_DELAY = 15
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
     return PortableStore(SqliteDatabase(url, options.deadline), options)
+
+
+def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:
+    return SqlLocks(SqliteDatabase(url, options.deadline), SqliteDialect(), options)
 
 
 class SqliteDatabase(Database):

@@ -1,0 +1,1 @@
+"""Locks in ShedLock's table, on any SQL database."""

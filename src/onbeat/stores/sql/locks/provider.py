@@ -1,0 +1,171 @@
+"""The lock provider. No call is part of the caller's transaction, or remembers which rows exist."""
+
+import logging
+import time
+from collections.abc import Callable
+from datetime import UTC, datetime, timedelta
+from typing import TypeVar
+
+from sqlalchemy import Connection, TextClause
+
+from onbeat.model.errors import ConfigError, StoreError, shown
+from onbeat.stores.lock_protocol import Grant, LockOptions, LockRecord
+from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.locks.dialect import Dialect
+from onbeat.stores.sql.locks.holders import new_holder
+from onbeat.stores.sql.locks.names import read_names
+from onbeat.stores.sql.locks.records import read_record
+from onbeat.stores.sql.locks.statements import Statements
+from onbeat.stores.sql.locks.table import definition, find_table
+from onbeat.stores.sql.zones import has_daylight_saving, offset_at, read_zone
+
+T = TypeVar("T")
+
+log = logging.getLogger("onbeat")
+
+_MICROSECOND = timedelta(microseconds=1)
+
+
+class SqlLocks:
+    def __init__(self, database: Database, dialect: Dialect, options: LockOptions) -> None:
+        if options.clock not in ("database", "client"):
+            raise ConfigError(f"clock={shown(options.clock)} is unknown; use database or client")
+        self._database = database
+        self._dialect = dialect
+        self._clock = options.clock
+        self._zone = read_zone("storage_timezone", options.storage_timezone)
+        self._names = read_names(options, dialect.fold, dialect.quote)
+        self._statements: Statements | None = None
+        self._warned: dict[str, object] = {}
+
+    def check_name(self, name: str) -> None:
+        # Until the table has been seen no name is too long: its column may be wider than usual.
+        room = self._statements.table.name.size if self._statements else None
+        if room is not None and len(name) > room:
+            raise ConfigError(
+                f"the lock name {shown(name)} has {len(name)} characters, and the table "
+                f"{self._names.quoted_table} keeps {room}; shorten it"
+            )
+
+    def acquire(self, name: str, at_most: int) -> Grant | None:
+        statements = self._for_table()
+        self.check_name(name)
+        holder = new_holder(statements.table.locked_by.size)
+        taken = self._write(statements.acquire, at_most, name=name, holder=holder)
+        return Grant(name, holder) if taken else None
+
+    def extend(self, grant: Grant, at_most: int) -> bool:
+        statement = self._for_table().hold_for
+        return bool(self._write([statement], at_most, name=grant.name, holder=grant.proof))
+
+    def release(self, grant: Grant, keep_for: int) -> bool:
+        statements = self._for_table()
+        statement = statements.hold_for if keep_for > 0 else statements.free
+        return bool(self._write([statement], keep_for, name=grant.name, holder=grant.proof))
+
+    def record(self, name: str) -> LockRecord | None:
+        return next(iter(self._read(lambda statements: statements.record, name=name)), None)
+
+    def records(self, prefix: str, *, held_only: bool, limit: int) -> list[LockRecord]:
+        return self._read(
+            lambda statements: statements.held_records if held_only else statements.records,
+            prefix=prefix,
+            limit=limit,
+        )
+
+    def force_open(self, name: str) -> bool:
+        statements = self._look(create=False)
+        return bool(statements and self._write([statements.force_open], 0, name=name))
+
+    def prune(self, prefix: str, expired_for: int) -> int:
+        if not (statements := self._look(create=False)):
+            return 0
+        return self._write([statements.prune], expired_for, bulk=True, prefix=prefix)
+
+    def close(self) -> None:
+        self._database.close()
+
+    def _for_table(self) -> Statements:
+        if not (statements := self._look(create=True)):
+            raise self._database.url.failure(f"{self._names.quoted_table} was dropped just now")
+        return statements
+
+    def _look(self, *, create: bool) -> Statements | None:
+        if statements := self._statements:
+            return statements
+        table = self._database.call(
+            lambda connection: find_table(connection, self._dialect, self._names, create=create),
+            if_denied=f"{self._grants()}; if the table is missing, have an account that may "
+            f"create it run: {definition(self._dialect, self._names)}",
+        )
+        if not table:
+            return None
+        for warning in table.warnings:
+            self._warn_once(warning)
+        if has_daylight_saving(self._zone) and not table.lock_until.instant:
+            self._warn_once(
+                f"storage_timezone={self._zone} has daylight saving, so a lock can have two "
+                "holders on the nights that its clocks change; move every client to UTC"
+            )
+        statements = self._statements = Statements(self._dialect, self._names, table, self._clock)
+        return statements
+
+    def _write(
+        self, attempts: list[TextClause], duration: int, *, bulk: bool = False, **values: object
+    ) -> int:
+        """The rows affected by the first attempt that affects any."""
+
+        def work(connection: Connection) -> int:
+            for attempt in attempts:
+                if rows := connection.execute(attempt, values | self._times(duration)).rowcount:
+                    return rows
+            return 0
+
+        return self._call(work, atomic=self._dialect.writes_in_transaction, bulk=bulk)
+
+    def _read(
+        self, choose: Callable[[Statements], TextClause], **values: object
+    ) -> list[LockRecord]:
+        if not (statements := self._look(create=False)):
+            return []
+        query = choose(statements)
+        rows = self._call(
+            lambda connection: connection.execute(query, values | self._times(0)).all()
+        )
+        return [read_record(row, statements.table, self._zone) for row in rows]
+
+    def _call(
+        self, work: Callable[[Connection], T], *, atomic: bool = False, bulk: bool = False
+    ) -> T:
+        try:
+            return self._database.call(work, atomic=atomic, bulk=bulk, if_denied=self._grants())
+        except StoreError:
+            # The table may have been dropped or altered.
+            self._statements = None
+            raise
+
+    def _times(self, duration: int) -> dict[str, int]:
+        """The offsets come from here because MySQL often has no tables of time zones."""
+        microseconds = time.time_ns() // 1000
+        now = datetime.fromtimestamp(microseconds / 1e6, UTC)
+        offset = offset_at(self._zone, now)
+        # The greater, or a deadline just after the clocks go back would already have passed.
+        later_offset = max(offset, offset_at(self._zone, now + timedelta(milliseconds=duration)))
+        return {
+            "now": microseconds,
+            "duration": duration * 1000,
+            "offset": offset // _MICROSECOND,
+            "later_offset": later_offset // _MICROSECOND,
+        }
+
+    def _grants(self) -> str:
+        return (
+            f"grant this account SELECT, INSERT and UPDATE on {self._names.quoted_table}, "
+            "and DELETE if it is to prune"
+        )
+
+    def _warn_once(self, warning: str) -> None:
+        # `setdefault` is atomic, so one of several threads wins without a lock to mind in a fork.
+        claim = object()
+        if self._warned.setdefault(warning, claim) is claim:
+            log.warning("%s: %s", self._database.url, warning)

@@ -1,0 +1,28 @@
+"""`mysql://` and `mariadb://`, through PyMySQL."""
+
+from functools import partial
+
+from sqlalchemy import Engine
+
+from onbeat.stores.lock_protocol import LockOptions, LockProvider
+from onbeat.stores.sql.locks.mysql import MysqlDialect
+from onbeat.stores.sql.locks.provider import SqlLocks
+from onbeat.stores.sql.mysql.connecting import connect
+from onbeat.stores.sql.mysql.database import MysqlDatabase
+from onbeat.stores.sql.mysql.settings import read_settings, seconds_to_connect
+from onbeat.stores.sql.networked import connections_like
+from onbeat.stores.urls import StoreUrl
+
+
+def open_locks(url: StoreUrl, options: LockOptions, engine: Engine | None = None) -> LockProvider:
+    database = open_database(url, options.deadline, engine, options.connection_timezone)
+    return SqlLocks(database, MysqlDialect(), options)
+
+
+def open_database(
+    url: StoreUrl, deadline: float, engine: Engine | None = None, timezone: str | None = None
+) -> MysqlDatabase:
+    if engine and engine.driver == "pymysql":
+        like_engine = connections_like(engine, seconds_to_connect(url))
+        return MysqlDatabase(url, deadline, like_engine, timezone)
+    return MysqlDatabase(url, deadline, partial(connect, read_settings(url)), timezone)

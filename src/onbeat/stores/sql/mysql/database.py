@@ -1,0 +1,123 @@
+"""Connections to MySQL 8 and MariaDB 10.6 or later."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import datetime
+from math import ceil
+from typing import Any
+
+import pymysql
+from pymysql.constants import CLIENT
+from pymysql.cursors import Cursor
+from sqlalchemy import Connection
+
+from onbeat.model.errors import ConfigError
+from onbeat.stores.sql.database import Trouble
+from onbeat.stores.sql.networked import NetworkedDatabase
+from onbeat.stores.sql.zones import has_daylight_saving, read_zone
+from onbeat.stores.urls import StoreUrl
+
+_SET_UP = (
+    # The whole mode is replaced, since some of the server's would change what our SQL means.
+    "SET sql_mode = 'STRICT_ALL_TABLES,NO_ENGINE_SUBSTITUTION', "
+    # A call that was given up must not stay queued on the server.
+    "innodb_lock_wait_timeout = {patience}, lock_wait_timeout = {patience}, "
+    "sql_safe_updates = 0, completion_type = 'NO_CHAIN'"
+)
+# The deadline comes first. Yet with no timeout the socket would have to stay in blocking mode,
+# which the deadline's duplicate of it undoes once `socket.setdefaulttimeout` has been called.
+_SOCKET_SECONDS = 86400
+_UNKNOWN_TIME_ZONE = 1298
+_TROUBLES = {
+    1062: Trouble.CONFLICT,  # Another client inserted the same key meanwhile.
+    1213: Trouble.CONFLICT,  # A deadlock, or a conflict between the nodes of a cluster.
+    1020: Trouble.CONFLICT,  # The row changed after it was read.
+    1044: Trouble.DENIED,  # To the database.
+    1142: Trouble.DENIED,  # To the table.
+    1143: Trouble.DENIED,  # To a column.
+    1047: Trouble.DEMOTED,  # The node has left its cluster.
+    1290: Trouble.DEMOTED,  # The server runs with --read-only.
+    1792: Trouble.DEMOTED,  # The transaction is read-only.
+    1836: Trouble.DEMOTED,  # The storage engine is read-only.
+}
+
+
+class MysqlDatabase(NetworkedDatabase):
+    name = "mysql"
+    driver = "pymysql"
+    driver_error = pymysql.Error
+    now = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)"
+
+    def __init__(
+        self, url: StoreUrl, deadline: float, connect: Callable[[], Any], timezone: str | None
+    ) -> None:
+        self._timezone = None if timezone is None else _zone_for_server(timezone)
+        super().__init__(url, deadline, connect)
+
+    def prepare(self, connection: Any) -> None:
+        if not connection.client_flag & CLIENT.FOUND_ROWS:
+            raise ConfigError(
+                "the engine's connections count changed rows, so a renewal could look like a lost "
+                "lease; connect with client_flag=pymysql.constants.CLIENT.FOUND_ROWS"
+            )
+        connection._read_timeout = connection._write_timeout = _SOCKET_SECONDS
+        connection.cursorclass = Cursor
+        connection.autocommit(True)
+        if connection.charset != "utf8mb4":
+            connection.set_character_set("utf8mb4")
+        set_up = _SET_UP.format(patience=ceil(self.deadline * 2))
+        if _is_mariadb(connection):
+            # Frees the locks of a client that freezes in the middle of a transaction.
+            set_up += f", idle_transaction_timeout = {ceil(self.deadline)}"
+        with connection.cursor() as cursor:
+            cursor.execute(set_up)
+            cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")
+            if self._timezone:
+                _set_timezone(cursor, self._timezone)
+
+    @staticmethod
+    def descriptor_of(connection: Any) -> int | None:
+        return connection._sock.fileno() if connection.open else None
+
+    @contextmanager
+    def connection(self, seconds: float, atomic: bool) -> Iterator[Connection]:
+        with super().connection(seconds, atomic) as connection:
+            if not atomic or _is_mariadb(connection.connection.dbapi_connection):
+                yield connection
+                return
+            # MySQL has no limit for idle transactions, only for idle connections. A transaction
+            # that fails loses its connection, and this setting with it.
+            connection.exec_driver_sql(f"SET wait_timeout = {ceil(self.deadline)}")
+            yield connection
+            connection.exec_driver_sql("SET wait_timeout = DEFAULT")
+
+    def begin(self, connection: Connection) -> None:
+        connection.exec_driver_sql("START TRANSACTION")
+
+    def classify(self, error: BaseException) -> Trouble:
+        return _TROUBLES.get(error.args[0] if error.args else 0, Trouble.OTHER)
+
+
+def _is_mariadb(connection: Any) -> bool:
+    return "mariadb" in connection.server_version.lower()
+
+
+def _zone_for_server(name: str) -> str:
+    """An offset where that is enough, because many servers know no zone by name."""
+    zone = read_zone("connection_timezone", name)
+    if has_daylight_saving(zone):
+        return name
+    offset = f"{datetime.now(zone):%z}"
+    return f"{offset[:3]}:{offset[3:5]}"
+
+
+def _set_timezone(cursor: Cursor, zone: str) -> None:
+    try:
+        cursor.execute("SET time_zone = %s", [zone])
+    except pymysql.Error as error:
+        if error.args[:1] != (_UNKNOWN_TIME_ZONE,):
+            raise
+        raise ConfigError(
+            f"the server does not know connection_timezone={zone}; load its time zone tables "
+            "with mysql_tzinfo_to_sql, or use a zone without daylight saving"
+        ) from None

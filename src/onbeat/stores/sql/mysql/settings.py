@@ -1,0 +1,171 @@
+"""From a URL written for any MySQL client to the settings of a connection."""
+
+import re
+from dataclasses import dataclass, field
+from difflib import get_close_matches
+
+from onbeat.model.errors import ConfigError, shown
+from onbeat.stores.urls import StoreUrl
+
+_CONNECT_SECONDS = 2
+_LONGEST_CONNECT_SECONDS = 3600
+# Options are compared in lower case and without separators: ssl-ca, ssl_ca and sslCa are one.
+_SPELLINGS = {
+    "user": ("username",),
+    "password": ("passwd",),
+    "database": ("db", "dbname"),
+    "host": (),
+    "port": (),
+    "unix_socket": ("socket", "socketpath", "localsocket"),
+    "connect_timeout": (),
+    "init_command": (),
+    "ssl_mode": ("sslaccept",),
+    "ssl": ("tls", "usessl"),
+    "require_ssl": (),
+    "ssl_disabled": (),
+    "ssl_ca": ("sslrootcert", "serversslcert", "tlsca"),
+    "ssl_capath": (),
+    "ssl_cert": ("tlscert",),
+    "ssl_key": ("tlskey",),
+    "ssl_key_password": ("sslpassword",),
+    "ssl_verify_cert": ("verifyservercertificate",),
+    "ssl_verify_identity": ("sslcheckhostname", "sslverifyservercert"),
+    "trust_server_certificate": (),
+}
+_NAMES = {
+    spelling: name
+    for name, others in _SPELLINGS.items()
+    for spelling in (name.replace("_", ""), *others)
+}
+# These tune other clients, or ask for what is fixed here: the connection is always utf8mb4, which
+# the server converts for any table, and has onbeat's own deadline.
+_IGNORED = re.compile(
+    "charset|characterencoding|(connection)?collation|useunicode|autocommit|binaryprefix"
+    "|(read|write|socket|pool)timeout|connectionlimit|autoreconnect|reconnect|parsetime|loc"
+    "|(server|connection)timezone|uselegacydatetimecode|usejdbccomplianttimezoneshift"
+    "|zerodatetimebehavior|allowpublickeyretrieval|allowmultiqueries|rewritebatchedstatements"
+    "|cacheprepstmts|prepstmtcache(size|sqllimit)|useserverprepstmts|createdatabaseifnotexist"
+    "|permitmysqlscheme|tinyint1isbit"
+)
+_SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+_TLS_MODES = {
+    "disabled": ("disable", "false", "0", "no"),
+    "preferred": ("prefer",),
+    "required": ("require", "trust", "skip_verify", "accept_invalid_certs"),
+    "verify_ca": (),
+    "verify_identity": ("verify_full", "strict"),
+}
+
+
+@dataclass(frozen=True)
+class Settings:
+    addresses: tuple[tuple[str, int], ...]
+    unix_socket: str | None
+    user: str | None
+    password: str = field(repr=False)
+    database: str | None
+    connect_timeout: float
+    init_command: str | None
+    # A key of `_TLS_MODES`.
+    ssl_mode: str
+    ssl_ca: str | None
+    ssl_capath: str | None
+    ssl_cert: str | None
+    ssl_key: str | None
+    ssl_key_password: str | None = field(repr=False)
+
+
+def read_settings(url: StoreUrl) -> Settings:
+    given = _options(url)
+    addresses = url.addresses or (("", None),)
+    host = given.get("host") or addresses[0][0]
+    port = given.get("port", "0")
+    if not port.isdecimal() or len(port) > 5 or int(port) > 65535:
+        raise ConfigError(f"port={shown(port)} is not a port; give a number up to 65535")
+    if given.get("ssl_key") and not given.get("ssl_cert"):
+        raise ConfigError(f"{url} has ssl_key without its certificate; add ssl_cert")
+    return Settings(
+        addresses=tuple(
+            (given.get("host") or each or "localhost", int(port) or each_port or 3306)
+            for each, each_port in addresses
+        ),
+        unix_socket=given.get("unix_socket") or (host if host.startswith("/") else None),
+        user=given.get("user") or url.username,
+        password=given.get("password") or url.password or "",
+        database=given.get("database") or url.path[1:] or None,
+        connect_timeout=seconds_to_connect(url),
+        init_command=given.get("init_command"),
+        ssl_mode=_tls_mode(given),
+        ssl_ca=given.get("ssl_ca"),
+        ssl_capath=given.get("ssl_capath"),
+        ssl_cert=given.get("ssl_cert"),
+        ssl_key=given.get("ssl_key"),
+        ssl_key_password=given.get("ssl_key_password"),
+    )
+
+
+def seconds_to_connect(url: StoreUrl) -> float:
+    for spelling, value in url.options:
+        if _plain(spelling) == "connecttimeout":
+            if not re.fullmatch(r"[0-9]+(\.[0-9]+)?", value):
+                raise ConfigError(f"{spelling}={shown(value)} is not a number; give one")
+            # Java's spelling counts milliseconds.
+            seconds = float(value) / (1000 if spelling == "connectTimeout" else 1)
+            return min(seconds, _LONGEST_CONNECT_SECONDS) or _CONNECT_SECONDS
+    return _CONNECT_SECONDS
+
+
+def _plain(spelling: str) -> str:
+    return re.sub(r"[-_.]", "", spelling.lower())
+
+
+def _options(url: StoreUrl) -> dict[str, str]:
+    given = {}
+    for spelling, value in url.options:
+        plain = _plain(spelling)
+        if plain in _NAMES:
+            if value:
+                given[_NAMES[plain]] = value
+        elif not _IGNORED.fullmatch(plain):
+            near = get_close_matches(plain, _NAMES, n=1)
+            remedy = f"did you mean {_NAMES[near[0]]}?" if near else "remove it"
+            if "timezone" in plain or "timezone" in _plain(value):
+                remedy = "remove it, and pass the zone as connection_timezone="
+            raise ConfigError(
+                f"{url} has the option {shown(spelling)}, which onbeat does not know; {remedy}"
+            )
+    return given
+
+
+def _tls_mode(given: dict[str, str]) -> str:
+    def switch(name: str) -> bool | None:
+        if name in given and given[name].lower() not in _SWITCHES:
+            raise ConfigError(f"{name}={shown(given[name])} is not a switch; use true or false")
+        return _SWITCHES.get(given.get(name, "").lower())
+
+    if "ssl_mode" in given:
+        return _named_tls_mode(given["ssl_mode"])
+    ssl_is_on = _SWITCHES.get(given.get("ssl", "").lower())
+    if "ssl" in given and not ssl_is_on:
+        return _named_tls_mode(given["ssl"])
+    if switch("ssl_disabled"):
+        return "disabled"
+    identity, certificate = switch("ssl_verify_identity"), switch("ssl_verify_cert")
+    if identity:
+        return "verify_identity"
+    if certificate:
+        return "verify_ca"
+    trusting = certificate is False or switch("trust_server_certificate")
+    has_authority = "ssl_ca" in given or "ssl_capath" in given
+    if has_authority and not trusting:
+        return "verify_ca" if identity is False else "verify_identity"
+    wanted = ssl_is_on or switch("require_ssl") or has_authority or "ssl_cert" in given
+    return "required" if wanted else "preferred"
+
+
+def _named_tls_mode(value: str) -> str:
+    word = value.lower().replace("-", "_")
+    for mode, others in _TLS_MODES.items():
+        if word == mode or word in others:
+            return mode
+    raise ConfigError(f"the TLS mode {shown(value)} is unknown; use {', '.join(_TLS_MODES)}")

@@ -1,0 +1,131 @@
+"""What database servers have in common: a socket that can fall silent, or be closed when idle."""
+
+import selectors
+from abc import abstractmethod
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager
+from contextvars import ContextVar, copy_context
+from functools import partial
+from threading import Thread
+from typing import Any
+
+from sqlalchemy import Connection, Engine, event
+from sqlalchemy.exc import DisconnectionError
+
+from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.deadlines import Deadline
+from onbeat.stores.urls import StoreUrl
+
+_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+_deadline: ContextVar[Deadline] = ContextVar("deadline")
+
+
+class NetworkedDatabase(Database):
+    def __init__(
+        self, url: StoreUrl, deadline: float, connect: Callable[[], Any], **engine_options: Any
+    ) -> None:
+        super().__init__(url, deadline, **engine_options)
+        self._connect = connect
+        event.listen(self.engine, "checkout", partial(_refuse_if_closed, self.descriptor_of))
+
+    def connect(self) -> Any:
+        connection = self._connect()
+        try:
+            # Connecting has its own limit, `connect_timeout`, for each host that it tries.
+            _deadline.get().restart()
+            self._watch(connection)
+            self.prepare(connection)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    @contextmanager
+    def connection(self, seconds: float, atomic: bool) -> Iterator[Connection]:
+        with self._within(seconds), self.engine.connect() as connection:
+            self._watch(connection.connection.dbapi_connection)
+            yield connection
+
+    @contextmanager
+    def _within(self, seconds: float) -> Iterator[None]:
+        with Deadline(seconds) as deadline:
+            outer = _deadline.set(deadline)
+            try:
+                yield
+            except Exception:
+                if not deadline.expired or not deadline.sockets:
+                    raise
+                # The idle connections are probably as silent as this one.
+                self.close()
+                raise TimeoutError(f"no answer within {seconds:.3g} s") from None
+            finally:
+                _deadline.reset(outer)
+
+    def _watch(self, connection: Any) -> None:
+        if (descriptor := self.descriptor_of(connection)) is not None:
+            _deadline.get().watch(descriptor)
+
+    @abstractmethod
+    def prepare(self, connection: Any) -> None:
+        """Set up a new DB-API connection."""
+
+    @staticmethod
+    @abstractmethod
+    def descriptor_of(connection: Any) -> int | None:
+        """The socket of a DB-API connection, or None if it is closed."""
+
+
+def connections_like(engine: Engine, seconds: float) -> Callable[[], Any]:
+    """Connect as the application's engine does, without drawing on its pool."""
+
+    def connect() -> Any:
+        pooled = engine.pool.recreate().connect()
+        connection: Any = pooled.dbapi_connection
+        pooled.detach()
+        # Keeps whatever the application's own set-up has set.
+        connection.commit()
+        return connection
+
+    return lambda: _connect_within(seconds, connect)
+
+
+def _connect_within(seconds: float, connect: Callable[[], Any]) -> Any:
+    """The application's code has the socket, so only another thread can be given up on."""
+    attempt: Future[Any] = Future()
+
+    def work() -> None:
+        try:
+            attempt.set_result(connect())
+        except BaseException as error:
+            attempt.set_exception(error)
+
+    try:
+        Thread(target=copy_context().run, args=[work], name="onbeat-connect", daemon=True).start()
+    except RuntimeError:
+        # An exiting interpreter starts no thread; its last calls must still be made.
+        return connect()
+    if wait([attempt], seconds).done:
+        return attempt.result()
+    attempt.add_done_callback(_discard)
+    raise TimeoutError(
+        f"no connection within {seconds:g} s (connect_timeout in the engine's URL sets this limit)"
+    )
+
+
+def _discard(attempt: Future[Any]) -> None:
+    if not attempt.exception():
+        attempt.result().close()
+
+
+def _refuse_if_closed(
+    descriptor_of: Callable[[Any], int | None], connection: Any, *_: object
+) -> None:
+    """An idle connection has something to read only when the server has closed it."""
+    descriptor = descriptor_of(connection)
+    if descriptor is None:
+        raise DisconnectionError
+    with _Selector() as selector:
+        selector.register(descriptor, selectors.EVENT_READ)
+        if selector.select(0):
+            raise DisconnectionError

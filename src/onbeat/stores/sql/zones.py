@@ -1,0 +1,30 @@
+"""The time zones in which a database can be told to keep its timestamps."""
+
+import re
+from datetime import UTC, datetime, timedelta, timezone, tzinfo
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from onbeat.model.errors import ConfigError, shown
+
+_OFFSET = re.compile(r"(?:UTC|GMT)?([+-])(0?[0-9]|1[0-4]):([0-5][0-9])")
+
+
+def read_zone(setting: str, text: str) -> tzinfo:
+    try:
+        if offset := _OFFSET.fullmatch(text):
+            size = timedelta(hours=int(offset[2]), minutes=int(offset[3]))
+            return timezone(-size if offset[1] == "-" else size)
+        return ZoneInfo(text)
+    except (ZoneInfoNotFoundError, ValueError, TypeError, OSError):
+        raise ConfigError(
+            f"{setting}={shown(text)} is not a time zone; write it like UTC, Asia/Tokyo or +09:00"
+        ) from None
+
+
+def offset_at(zone: tzinfo, instant: datetime) -> timedelta:
+    return instant.astimezone(zone).utcoffset() or timedelta()
+
+
+def has_daylight_saving(zone: tzinfo) -> bool:
+    now = datetime.now(UTC)
+    return len({offset_at(zone, now + timedelta(weeks=week)) for week in range(53)}) > 1
