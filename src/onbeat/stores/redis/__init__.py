@@ -1,6 +1,8 @@
 """`redis://`: each operation is one Lua script over a fixed set of keys."""
 
+from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
+from onbeat.stores.redis.locks import RedisLocks
 from onbeat.stores.redis.server import Server
 from onbeat.stores.redis.store import RedisStore
 from onbeat.stores.urls import StoreUrl
@@ -8,3 +10,7 @@ from onbeat.stores.urls import StoreUrl
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
     return RedisStore(Server(url, options.deadline), options)
+
+
+def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:
+    return RedisLocks(Server(url, options.deadline), options)

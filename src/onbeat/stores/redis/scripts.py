@@ -1,7 +1,7 @@
 """Loads the scripts in `lua/` and calls them.
 
-A script names its keys in its first statement, `local a, b = unpack(KEYS)`, so that every key it
-touches is declared, as Redis requires. Its request is one MessagePack document.
+A store's script names its keys in its first statement, `local a, b = unpack(KEYS)`, so that every
+key it touches is declared, as Redis requires. Its request is one MessagePack document.
 """
 
 import re
@@ -12,6 +12,7 @@ from importlib.resources import files
 from typing import Any, NamedTuple
 
 import msgspec
+from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
 
 from onbeat.stores.protocols import StoreOptions
@@ -54,6 +55,14 @@ class Scripts:
                 return self._server.client.eval(script.source, *arguments)
 
 
+def run_standalone(server: Server, name: str, keys: Sequence[bytes], *arguments: str | int) -> Any:
+    """Run a script without the store's prelude. Its reply is bytes: others write these keys."""
+    with server.errors():
+        return server.client.execute_command(
+            "EVAL", _read(name), len(keys), *keys, *arguments, **{NEVER_DECODE: True}
+        )
+
+
 @cache
 def _load(name: str) -> _Script:
     body = _read(name)
@@ -63,5 +72,6 @@ def _load(name: str) -> _Script:
     return _Script(source, sha, re.findall(r"\w+", declared[1]) if declared else [])
 
 
+@cache
 def _read(name: str) -> str:
     return (files(__package__) / "lua" / f"{name}.lua").read_text("utf-8")
