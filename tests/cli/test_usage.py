@@ -9,7 +9,14 @@ import pytest
 
 from onbeat import Admin
 
-STORE_COMMANDS = [["jobs"], ["runs"], ["nodes"], ["migrate"], ["reset-cursor", "report"]]
+STORE_COMMANDS = [
+    ["jobs"],
+    ["runs"],
+    ["nodes"],
+    ["locks"],
+    ["migrate"],
+    ["reset-cursor", "report"],
+]
 
 
 def test_the_installed_command_shows_its_version():

@@ -8,14 +8,14 @@ from typing import Annotated
 
 import typer
 
-from onbeat.cli import errors, listings, maintenance, previews, running
+from onbeat.cli import errors, holders, listings, locking, maintenance, previews, running
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
 
 _GROUPS: dict[str, list[Callable[..., None]]] = {
-    "Run": [running.run, demo],
+    "Run": [running.run, locking.lock, demo],
     "Preview, without a store": [previews.check, previews.next_],
-    "Inspect a cluster": [listings.jobs, listings.runs, listings.nodes],
+    "Inspect a cluster": [listings.jobs, listings.runs, listings.nodes, holders.locks],
     "Maintain a store": [maintenance.migrate, maintenance.reset_cursor],
 }
 
@@ -51,7 +51,10 @@ def dispatch(arguments: Sequence[str] | None) -> int:
     # which quote arguments that may hold a password.
     command = typer.main.get_command(app)
     try:
-        status = command.main(list(arguments) or ["--help"], "onbeat", standalone_mode=False)
+        # `obj` keeps the words as they were typed, since parsing drops a `--`.
+        status = command.main(
+            list(arguments) or ["--help"], "onbeat", standalone_mode=False, obj=list(arguments)
+        )
     except Exception as error:
         return errors.report(error)
     return (status or 0) if arguments else errors.BAD_USAGE

@@ -1,9 +1,12 @@
 """Logging for a process whose application has set up none."""
 
 import logging
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from enum import StrEnum, auto
 
+from onbeat.cli.errors import tell
 from onbeat.cli.text import inert_lines, without_passwords
 
 log = logging.getLogger("onbeat")
@@ -35,3 +38,24 @@ def install_logging(level: LogLevel | None) -> None:
     root.addHandler(handler)
     # Other libraries' debug output would bury onbeat's.
     root.setLevel(max(log.level if level else logging.INFO, logging.INFO))
+
+
+class _Teller(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # A closed stderr must not end the thread that renews a lease.
+        with suppress(OSError):
+            tell(record.getMessage())
+
+
+@contextmanager
+def logs_told(verbose: bool = False) -> Iterator[logging.Handler]:
+    """For a short command: onbeat's warnings as plain lines, and none of the drivers'."""
+    handler, root, level = _Teller(), logging.getLogger(), log.level
+    handler.addFilter(logging.Filter(log.name))
+    root.addHandler(handler)
+    log.setLevel(logging.INFO if verbose else logging.WARNING)
+    try:
+        yield handler
+    finally:
+        log.setLevel(level)
+        root.removeHandler(handler)

@@ -13,10 +13,10 @@ _GAP = "  "
 _INDENT = "    "
 _STATE_STYLES = {
     **dict.fromkeys(["active", "alive", "succeeded"], "green"),
-    **dict.fromkeys(["pending", "running"], "cyan"),
+    **dict.fromkeys(["held", "pending", "running"], "cyan"),
     **dict.fromkeys(["cancelled", "silent", "skipped"], "yellow"),
     **dict.fromkeys(["dead", "failed", "lost"], "red"),
-    **dict.fromkeys(["left", "retired"], "dim"),
+    **dict.fromkeys(["free", "left", "retired"], "dim"),
 }
 
 

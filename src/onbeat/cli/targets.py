@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib import import_module
@@ -9,17 +10,19 @@ from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import NoReturn
+from typing import NoReturn, TextIO
 
 from onbeat.admin import Admin
-from onbeat.cli.errors import described
+from onbeat.cli.errors import described, tell
 from onbeat.model.errors import ConfigError
 from onbeat.scheduler import Scheduler
 
 _FORMS = "write app.py, app.py:name, pkg.module or pkg.module:name"
 
 
-def load_scheduler(target: str, store: str | None, namespace: str | None) -> Scheduler:
+def load_scheduler(
+    target: str, store: str | None, namespace: str | None, *, show_warnings: bool = True
+) -> Scheduler:
     """Import the target. `store` and `namespace` are flags, which win over its code."""
     source, colon, name = target.rpartition(":")
     if not colon:
@@ -30,7 +33,8 @@ def load_scheduler(target: str, store: str | None, namespace: str | None) -> Sch
     if is_file and not Path(source).is_file():
         raise ConfigError(f"there is no file {Path(source).absolute()}")
     _export_flags(store, namespace)
-    module = _import(source, is_file)
+    with _warnings_told(show_warnings):
+        module = _import(source, is_file)
     scheduler = _named(module, source, name) if name else _only_one(module, source)
     scheduler._redirect(store, namespace)
     return scheduler
@@ -114,6 +118,34 @@ def _starting_refused() -> Iterator[None]:
     finally:
         for name, method in methods.items():
             setattr(Scheduler, name, method)
+
+
+@contextmanager
+def _warnings_told(show: bool) -> Iterator[None]:
+    """One line for each. `catch_warnings` would undo the filters that the application sets."""
+    original, importing = warnings.showwarning, True
+
+    def tell_warning(
+        message: Warning | str,
+        category: type[Warning],
+        filename: str,
+        lineno: int,
+        file: TextIO | None = None,
+        line: str | None = None,
+    ) -> None:
+        # The application may have kept this function, to pass its warnings on to.
+        if not importing:
+            original(message, category, filename, lineno, file, line)
+        elif show:
+            tell(f"warning: {' '.join(str(message).split())} ({filename}, line {lineno})")
+
+    warnings.showwarning = tell_warning
+    try:
+        yield
+    finally:
+        importing = False
+        if warnings.showwarning is tell_warning:
+            warnings.showwarning = original
 
 
 def _named(module: ModuleType, source: str, name: str) -> Scheduler:

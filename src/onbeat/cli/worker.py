@@ -26,7 +26,8 @@ def main(target: str) -> int:
     lifeline = Lifeline()
     flags = decode(os.environ.pop(FLAGS_VARIABLE), Flags)
     try:
-        scheduler = load_scheduler(target, flags.store, flags.namespace)
+        # The supervisor has shown the warnings.
+        scheduler = load_scheduler(target, flags.store, flags.namespace, show_warnings=False)
         install_logging(flags.log_level)
         # The application may have caught the signal while it was imported.
         if not lifeline.told_to_stop:

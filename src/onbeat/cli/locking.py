@@ -1,0 +1,151 @@
+"""`onbeat lock`."""
+
+import logging
+import random
+import signal
+import time
+from contextlib import ExitStack, suppress
+from queue import Empty, SimpleQueue
+from typing import Annotated
+
+import typer
+
+from onbeat.cli.children import queued_signals
+from onbeat.cli.errors import FAILED, tell
+from onbeat.cli.lock_options import with_locks
+from onbeat.cli.logs import log, logs_told
+from onbeat.cli.process_groups import FORWARDED
+from onbeat.cli.wrapped import Wrapped
+from onbeat.locks import Lease, Lock, Locks
+from onbeat.model.durations import to_millis
+from onbeat.model.errors import ConfigError, LockHeld, StoreError
+
+_UNRUNNABLE, _MISSING, _SIGNALLED = 126, 127, 128
+# Shares of `at_most`. A lease is known to be lost only a tenth before it can pass on, and noticing
+# that and ending the command must both fit in there.
+_LOOK_EVERY = 1 / 100
+_GRACE = 1 / 20
+# Seconds.
+_LONGEST_PAUSE = 0.25
+_LONGEST_GRACE = 30.0
+
+
+@with_locks
+def lock(
+    client: Locks,
+    context: typer.Context,
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The lock's name, as it is.")],
+    command: Annotated[
+        list[str],
+        typer.Argument(metavar="-- COMMAND...", help="A program and its arguments. No shell."),
+    ],
+    at_most: Annotated[
+        str,
+        typer.Option(
+            metavar="DURATION",
+            help="How long the lock outlasts a dead host. It is renewed while the command runs.",
+        ),
+    ] = "10m",
+    at_least: Annotated[
+        str,
+        typer.Option(
+            metavar="DURATION",
+            help="Hold it this long even if the command ends sooner, so that a late host skips.",
+        ),
+    ] = "0s",
+    wait: Annotated[
+        str, typer.Option(metavar="DURATION", help="Try for this long before skipping.")
+    ] = "0s",
+    skip_status: Annotated[
+        int, typer.Option(metavar="N", min=0, max=255, help="The exit status of a skip.")
+    ] = 0,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", help="Report taking, skipping and releasing on stderr.")
+    ] = False,
+) -> None:
+    """Run a command while holding a lock, or skip it if the lock is held elsewhere."""
+    # Or an option of the command could be taken for one of ours, or its first word for the name.
+    if context.obj[-len(command) - 1 :] != ["--", *command]:
+        raise ConfigError("put -- between the lock and the command: onbeat lock NAME -- COMMAND...")
+    term = to_millis(at_most, "--at-most", at_least=1) / 1000
+    floor = to_millis(at_least, "--at-least") / 1000
+    patience = to_millis(wait, "--wait") / 1000
+    wanted = client.lock(name, at_most=term, at_least=floor, keep_alive=True)
+    # A signal that the caller ignores, as `nohup` does, stays ignored for the command.
+    heeded = [each for each in FORWARDED if signal.getsignal(each) != signal.SIG_IGN]
+    with queued_signals(*heeded, signal.SIGCHLD) as signals, logs_told(verbose) as handler:
+        try:
+            lease = _acquire(wanted, patience, signals)
+        except LockHeld as held:
+            log.info("skipped: %s", held)
+            raise typer.Exit(skip_status) from None
+        if not verbose:
+            # Cron would mail a renewal that was merely retried. What matters is told below.
+            handler.setLevel(logging.ERROR)
+        status = _run(command, lease, term, signals)
+        # Tries an unreleased lease once more, while the logs are still quiet.
+        client.close()
+    raise typer.Exit(status)
+
+
+def _acquire(wanted: Lock, patience: float, signals: SimpleQueue[int]) -> Lease:
+    """The lock's own `wait` would be deaf to the queued signals."""
+    give_up_at = time.monotonic() + patience
+    while (left := give_up_at - time.monotonic()) > 0:
+        if lease := wanted.try_acquire():
+            return lease
+        if number := _next(signals, min(left, _LONGEST_PAUSE * random.uniform(0.5, 1))):
+            raise typer.Exit(_SIGNALLED + number)
+    return wanted._acquire(wanted.name)
+
+
+def _run(words: list[str], lease: Lease, term: float, signals: SimpleQueue[int]) -> int:
+    if number := _next(signals, 0):
+        _release(lease, unused_term=term)
+        return _SIGNALLED + number
+    if lease.lost:
+        return _lost(lease, "the command did not run")
+    with ExitStack() as cleanup:
+        try:
+            command = Wrapped(words, cleanup)
+        except OSError as error:
+            tell(f"cannot run {words[0]!r}: {error.strerror}")
+            _release(lease, unused_term=term)
+            return _MISSING if isinstance(error, FileNotFoundError) else _UNRUNNABLE
+        while (status := command.status()) is None:
+            if lease.lost:
+                ended = command.stop(min(term * _GRACE, _LONGEST_GRACE))
+                outcome = "was stopped" if ended else "could not be stopped, and may still run"
+                return _lost(lease, f"the command {outcome}")
+            command.resume()
+            if number := _next(signals, min(term * _LOOK_EVERY, _LONGEST_PAUSE)):
+                command.forward(number)
+    if not _release(lease):
+        return _lost(lease, f"the command had ended with status {status}")
+    return status
+
+
+def _next(signals: SimpleQueue[int], timeout: float) -> int | None:
+    """A signal to act on. SIGCHLD only cuts the wait short."""
+    with suppress(Empty):
+        while (number := signals.get(timeout=timeout)) == signal.SIGCHLD:
+            timeout = 0
+        return number
+    return None
+
+
+def _release(lease: Lease, *, unused_term: float | None = None) -> bool:
+    """False if the lease turns out to have been lost."""
+    try:
+        if unused_term:
+            # Nothing ran, so `at_least` should not keep another host from trying.
+            lease.extend(unused_term, at_least=0)
+        return lease.release()
+    except StoreError as error:
+        tell(f"the lock {lease.name!r} was not released, and will expire: {error}")
+        return True
+
+
+def _lost(lease: Lease, outcome: str) -> int:
+    tell(f"lost the lock {lease.name!r}: {lease._loss}; {outcome}")
+    return FAILED

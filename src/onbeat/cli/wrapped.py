@@ -1,0 +1,137 @@
+"""The command that `onbeat lock` runs, in a process group of its own."""
+
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from onbeat.cli import process_groups
+
+_SECRETS = ("ONBEAT_STORE", "ONBEAT_TOKEN", "ONBEAT_VIEWER_TOKEN")
+_WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+# Seconds.
+_POLL = 0.01
+_TIME_TO_DIE = 5.0
+
+
+class Wrapped:
+    """Building it starts the command, or raises `OSError`. `cleanup` undoes the rest."""
+
+    def __init__(self, words: Sequence[str], cleanup: ExitStack) -> None:
+        line = cleanup.enter_context(_watchdog())
+        self._process = subprocess.Popen(
+            words,
+            env=_environment(),
+            # The caller's redirections, such as 3<file. Our own descriptors are not inheritable.
+            close_fds=False,
+            process_group=0,
+            # Before the exec, so that the command never runs unwatched.
+            preexec_fn=lambda: os.write(line, b"%d" % os.getpid()),
+        )
+        self._group = self._process.pid
+        self._stopped_by: int | None = None
+        # A suspended wrapper would renew nothing. Set only now, or the command would inherit it.
+        for number in (signal.SIGTSTP, *_WANTS_TERMINAL):
+            previous = signal.signal(number, signal.SIG_IGN)
+            cleanup.callback(signal.signal, number, previous or signal.SIG_DFL)
+        cleanup.callback(_pass_terminal, self._group, os.getpgrp())
+
+    def status(self) -> int | None:
+        """The command's status as a shell gives it, once its whole group has ended."""
+        self._reap()
+        code = self._process.returncode
+        if code is None or process_groups.is_alive(self._group):
+            return None
+        return code if code >= 0 else 128 - code
+
+    def resume(self) -> None:
+        """Undo a Ctrl-Z, and lend the terminal to a command that stopped for want of it.
+
+        Not lending it sooner leaves it to a pager, and lets Ctrl-C reach a calling script.
+        """
+        if self._stopped_by == signal.SIGTSTP or (
+            self._stopped_by in _WANTS_TERMINAL and _pass_terminal(os.getpgrp(), self._group)
+        ):
+            self._continue()
+
+    def forward(self, number: int) -> None:
+        if number not in (signal.SIGUSR1, signal.SIGUSR2):
+            process_groups.send({self._group}, number)
+            if self._stopped_by:
+                self._continue()
+        # These mean something to the command alone, and would kill its children.
+        elif self._process.returncode is None:
+            with suppress(PermissionError):
+                os.kill(self._process.pid, number)
+
+    def stop(self, grace: float) -> bool:
+        """End it with all its children: by force after `grace` seconds. False if any is left."""
+        kill_at = time.monotonic() + grace
+        groups = process_groups.with_offshoots({self._group})
+        process_groups.send(groups, signal.SIGTERM)
+        process_groups.send(groups, signal.SIGCONT)
+        groups = process_groups.with_offshoots(self._survivors(groups, kill_at))
+        process_groups.send(groups, signal.SIGKILL)
+        return not self._survivors(groups, time.monotonic() + _TIME_TO_DIE)
+
+    def _survivors(self, groups: set[int], until: float) -> set[int]:
+        while groups and (left := until - time.monotonic()) > 0:
+            time.sleep(min(_POLL, left))
+            groups = set(filter(process_groups.is_alive, groups))
+            self._reap()
+        return groups
+
+    def _continue(self) -> None:
+        self._stopped_by = None
+        process_groups.send({self._group}, signal.SIGCONT)
+
+    def _reap(self) -> None:
+        if self._process.returncode is not None:
+            return
+        # `Popen.poll` does not report stops.
+        pid, state = os.waitpid(self._process.pid, os.WNOHANG | os.WUNTRACED)
+        if pid and os.WIFSTOPPED(state):
+            self._stopped_by = os.WSTOPSIG(state)
+        elif pid:
+            self._process.returncode = os.waitstatus_to_exitcode(state)
+
+
+@contextmanager
+def _watchdog() -> Iterator[int]:
+    """A descriptor to write a group's id to. If this process is killed, so is that group.
+
+    Linux's parent-death signal would reach only the command, and not its children.
+    """
+    with subprocess.Popen(
+        [sys.executable, "-I", "-S", process_groups.__file__],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        stderr=subprocess.DEVNULL,
+        start_new_session=True,
+    ) as watchdog:
+        assert watchdog.stdin
+        yield watchdog.stdin.fileno()
+        # An exception skips this, and so ends the command.
+        watchdog.kill()
+
+
+def _pass_terminal(holder: int, successor: int) -> bool:
+    """Move the terminal, if there is one and `holder` has it, from one group to the other."""
+    with suppress(OSError), Path("/dev/tty").open("rb", buffering=0) as terminal:
+        if os.tcgetpgrp(terminal.fileno()) == holder:
+            os.tcsetpgrp(terminal.fileno(), successor)
+            return True
+    return False
+
+
+def _environment() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name not in _SECRETS}
+    # In cron's C locale Python sets this for itself, which would change how the command reads text.
+    with suppress(OSError):
+        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
+            variables.pop("LC_CTYPE", None)
+    return variables
