@@ -2,21 +2,30 @@
 
 import atexit
 import logging
+import selectors
 import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
+from types import SimpleNamespace
 from typing import Any
 from weakref import WeakSet
 
 from kazoo.client import KazooClient
 from kazoo.handlers.threading import SequentialThreadingHandler
+from kazoo.handlers.utils import selector_select
 from kazoo.retry import KazooRetry
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
 from onbeat.stores.zookeeper.settings import Settings
 
 _THREAD_NAME = "onbeat-zookeeper"
+# Unlike epoll, poll has no descriptor for a forked child to inherit.
+_SELECTORS = SimpleNamespace(
+    DefaultSelector=getattr(selectors, "PollSelector", selectors.SelectSelector),
+    EVENT_READ=selectors.EVENT_READ,
+    EVENT_WRITE=selectors.EVENT_WRITE,
+)
 
 
 class _LastComplaint(logging.Logger):
@@ -46,6 +55,9 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
         connection = super().create_connection(**options | {"timeout": self._connect_seconds})
         self.server_sockets.add(connection)
         return connection
+
+    def select(self, *arguments: Any) -> Any:
+        return selector_select(*arguments, selectors_module=_SELECTORS)
 
     def create_socket_pair(self) -> Any:
         pair = super().create_socket_pair()
