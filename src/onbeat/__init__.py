@@ -5,6 +5,7 @@ from onbeat.context import RunContext, current_run
 from onbeat.locks import Lease, Locks, assert_locked, current_lease
 from onbeat.model.errors import Cancelled, ConfigError, LeaseLost, LockHeld, OnbeatError, StoreError
 from onbeat.scheduler import Scheduler
+from onbeat.timers import ScheduledExecutor
 
 __all__ = [
     "Admin",
@@ -16,6 +17,7 @@ __all__ = [
     "Locks",
     "OnbeatError",
     "RunContext",
+    "ScheduledExecutor",
     "Scheduler",
     "StoreError",
     "assert_locked",
