@@ -18,7 +18,7 @@ SERVER_FIXTURE_BY_STORE = {
     "redis": "redis_server",
     "zookeeper": "zookeeper",
 }
-JOB_STORE_SERVERS = ("postgresql", "redis")
+JOB_STORE_SERVERS = ("postgresql", "mysql", "redis")
 URL_FIXTURES = ("any_store_url", "store_url", "server_url", "lock_url", "shared_lock_url")
 THREAD_EXIT_SECONDS = 5
 

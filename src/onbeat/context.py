@@ -2,9 +2,11 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
 from threading import Event, Lock
+from typing import TYPE_CHECKING
 
 from onbeat.model.clock import Clock
 from onbeat.model.durations import Duration, to_millis
@@ -13,6 +15,9 @@ from onbeat.model.instants import from_epoch
 from onbeat.model.names import node_name
 from onbeat.model.records import Run
 from onbeat.policies.outcomes import Stop
+
+if TYPE_CHECKING:
+    from sqlalchemy import Connection
 
 
 class StopSignal:
@@ -50,11 +55,27 @@ class StopSignal:
 class RunContext:
     """The run in progress, as `current_run()` returns it."""
 
-    __slots__ = ("_clock", "_run", "_skip_reason", "_stop")
+    __slots__ = (
+        "_clock",
+        "_completed",
+        "_run",
+        "_skip_reason",
+        "_stop",
+        "_transact",
+        "_transacted",
+    )
 
-    def __init__(self, run: Run, stop: StopSignal, clock: Clock) -> None:
+    def __init__(
+        self,
+        run: Run,
+        stop: StopSignal,
+        clock: Clock,
+        transact: Callable[["RunContext"], AbstractContextManager["Connection"]],
+    ) -> None:
         self._run = run
         self._stop = stop
+        self._transact = transact
+        self._transacted = self._completed = False
         self._clock = clock
         # Set when the job's lock was held elsewhere, so that the handler did nothing.
         self._skip_reason: str | None = None
@@ -115,6 +136,13 @@ class RunContext:
         """Raise `Cancelled` if the run has been told to stop."""
         if self.cancelled and self._stop.cause:
             raise Cancelled(self._stop.cause.value)
+
+    def transaction(self) -> AbstractContextManager["Connection"]:
+        """A connection to the store's database, whose writes commit with the run's completion.
+
+        Leaving the block commits both, or raises `LeaseLost` and writes nothing.
+        """
+        return self._transact(self)
 
     def sleep(self, duration: Duration) -> None:
         """Wait, but raise `Cancelled` as soon as the run is told to stop."""

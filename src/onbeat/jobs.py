@@ -7,14 +7,23 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypedDict, get_args
 
+from msgspec.structs import replace
+
 from onbeat.engine.settings import Roster
-from onbeat.handlers.function import Handler, function_handler
+from onbeat.handlers.function import Handler
 from onbeat.locks import Lock, guards
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Missed, Overlap, encode
+from onbeat.model.durations import Duration, to_millis
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
-from onbeat.model.options import checked_choice, checked_switch, refuse_unknown
+from onbeat.model.options import (
+    checked_choice,
+    checked_count,
+    checked_priority,
+    checked_switch,
+    refuse_unknown,
+)
 from onbeat.policies.lock_advice import advice
 from onbeat.stores.forks import reset_after_fork
 from onbeat.triggers.schedule import Schedule
@@ -22,30 +31,64 @@ from onbeat.triggers.schedule import Schedule
 _LONGEST_DESCRIPTION = 1000
 
 
-class JobOptions(TypedDict, total=False):
+class TaskSettings(TypedDict, total=False):
     name: str
     group: str
     description: str
-    missed: Missed
-    overlap: Overlap
     failover: bool
+    retries: int
+    backoff: Duration
+    priority: int
+    concurrency: int | None
     lock: Lock
 
 
-def definition_of(schedule: Schedule, options: JobOptions) -> Definition:
+class JobOptions(TaskSettings, total=False):
+    missed: Missed
+    overlap: Overlap
+
+
+def job_definition(schedule: Schedule, options: JobOptions) -> Definition:
     refuse_unknown(options, JobOptions.__annotations__)
     if schedule.next_after(Clock().wall()) is None:
         raise ConfigError(
             f"{schedule.text!r} never fires from now on; check its day, month and year"
         )
-    group, description = options.get("group"), options.get("description")
-    return Definition(
-        schedule.data,
-        failover=checked_switch(options.get("failover", False), "failover"),
+    return replace(
+        _definition(schedule.data, options, failover=False),
         missed=checked_choice(options.get("missed", "latest"), "missed", get_args(Missed)),
         overlap=checked_choice(options.get("overlap", "skip"), "overlap", get_args(Overlap)),
+    )
+
+
+def task_definition(options: TaskSettings) -> Definition:
+    refuse_unknown(options, TaskSettings.__annotations__)
+    return _definition({}, options, failover=True)
+
+
+def name_of(function: Callable[..., Any], options: TaskSettings) -> str:
+    name = options.get("name")
+    if name is None:
+        name = getattr(function, "__name__", "<lambda>")
+        if name == "<lambda>":
+            raise ConfigError(f"{shown(function)} has no name of its own; give it name=")
+    return checked_name(name, "name")
+
+
+def _definition(schedule: dict[str, Any], options: TaskSettings, *, failover: bool) -> Definition:
+    group, description = options.get("group"), options.get("description")
+    concurrency, backoff = options.get("concurrency"), options.get("backoff")
+    return Definition(
+        schedule,
+        failover=checked_switch(options.get("failover", failover), "failover"),
         group=None if group is None else checked_name(group, "group"),
         description=None if description is None else _checked_description(description),
+        priority=checked_priority(options.get("priority", 0)),
+        concurrency=None
+        if concurrency is None
+        else checked_count(concurrency, "concurrency", most=10**6),
+        retries=checked_count(options.get("retries", 0), "retries", least=0, most=10**6),
+        backoff=None if backoff is None else to_millis(backoff, "backoff"),
     )
 
 
@@ -64,27 +107,23 @@ class Registry:
     def __init__(self) -> None:
         self._manifest: dict[str, str] = {}
         self._handlers: dict[str, Handler] = {}
-        self._schedules: dict[str, Schedule] = {}
+        self._definitions: dict[str, Definition] = {}
+        self._schedules: dict[str, Schedule | None] = {}
         self._roster: Roster | None = None
         self._after_fork()
         reset_after_fork(self)
 
     def add(
         self,
-        function: Callable[..., Any],
-        options: JobOptions,
-        schedule: Schedule,
+        name: str,
+        handler: Handler,
         definition: Definition,
+        lock: Lock | None,
+        schedule: Schedule | None = None,
     ) -> None:
-        name, lock = options.get("name"), options.get("lock")
-        if name is None:
-            name = getattr(function, "__name__", "<lambda>")
-            if name == "<lambda>":
-                raise ConfigError(f"{shown(function)} has no name of its own; give it name=")
-        name = checked_name(name, "name")
+        function = handler.call
         if lock is not None and not isinstance(lock, Lock):
             raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
-        handler = function_handler(function, name)
         if lock:
             handler = handler._replace(call=lock._decorate(function))
         with self._mutex:
@@ -92,6 +131,7 @@ class Registry:
                 raise ConfigError(f"two jobs are named {name!r}; give one of them another name=")
             self._manifest[name] = encode(definition)
             self._handlers[name] = handler
+            self._definitions[name] = definition
             self._schedules[name] = schedule
             self._roster = None
         guards.watch(function, self._add_lock, name)
@@ -109,13 +149,15 @@ class Registry:
             if name in guard.jobs:
                 continue
             guard.jobs.add(name)
-            terms, now = guard.terms, Clock().wall()
-            if mistake := advice(self._schedules[name], now, terms.at_most, terms.at_least):
+            schedule, terms, now = self._schedules[name], guard.terms, Clock().wall()
+            if schedule and (mistake := advice(schedule, now, terms.at_most, terms.at_least)):
                 _warn_at_declaration(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
 
     def roster(self) -> Roster:
         with self._mutex:
-            self._roster = self._roster or Roster(dict(self._manifest), dict(self._handlers))
+            self._roster = self._roster or Roster(
+                dict(self._manifest), dict(self._handlers), dict(self._definitions)
+            )
             return self._roster
 
     def _after_fork(self) -> None:

@@ -3,31 +3,41 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Mapping
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar, Unpack
+from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
+
+from msgspec.structs import replace
 
 from onbeat.admin import Admin
 from onbeat.context import active_run
 from onbeat.engine.node import EngineNode
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
-from onbeat.jobs import JobOptions, Registry, definition_of
+from onbeat.handlers.arguments import Codec
+from onbeat.handlers.function import Handler, body_of, function_handler, pool_of
+from onbeat.jobs import JobOptions, Registry, TaskSettings, job_definition, name_of, task_definition
 from onbeat.locks import Lock, Locks
 from onbeat.model.durations import SECOND, Duration, to_millis
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.events import Emitter, Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
+from onbeat.producer import DEFAULT_MAX_PAYLOAD
 from onbeat.stores import StoreChoice, StoreTarget
 from onbeat.stores.forks import reset_after_fork
+from onbeat.tasks import Prepared, Task, bulk
+from onbeat.tasks.queue import Queue, awaited
+from onbeat.tasks.task import TaskDecorator
 from onbeat.triggers import Cron, Every, Trigger
 from onbeat.triggers.cron.fields import Dialect
 from onbeat.triggers.schedule import schedule_of
 from onbeat.triggers.zones import read_zone
 
 E = TypeVar("E", bound=Event)
+P = ParamSpec("P")
+R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
@@ -52,6 +62,7 @@ class Scheduler:
         retire_after: Duration = "2m",
         history: Duration = "7d",
         history_limit: int = 100_000,
+        max_payload: int = DEFAULT_MAX_PAYLOAD,
         locks: "Locks | StoreTarget | None" = None,
     ) -> None:
         self._timezone = read_zone(timezone).key
@@ -68,6 +79,8 @@ class Scheduler:
             node_name=None if node_name is None else checked_name(node_name, "node_name"),
         )
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
+        self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
+        self._queue = Queue(lambda: self._choice.use(), self._nudge)
         self._registry = Registry()
         self._events = Emitter()
         self._locks_follow_store = locks is None
@@ -114,10 +127,12 @@ class Scheduler:
     def job(self, trigger: Trigger, **options: Unpack[JobOptions]) -> Callable[[F], F]:
         """Declare the decorated function as a job. The function itself is returned unchanged."""
         schedule = schedule_of(trigger, self._timezone)
-        definition = definition_of(schedule, options)
+        definition = job_definition(schedule, options)
 
         def declare(function: F) -> F:
-            self._registry.add(function, options, schedule, definition)
+            name = name_of(function, options)
+            handler = function_handler(function, name)
+            self._registry.add(name, handler, definition, options.get("lock"), schedule)
             return function
 
         return declare
@@ -136,6 +151,44 @@ class Scheduler:
     def every(self, interval: Duration, **options: Unpack[JobOptions]) -> Callable[[F], F]:
         """Declare a job that fires at each multiple of `interval`."""
         return self.job(Every(interval), **options)
+
+    @overload
+    def task(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[TaskSettings]
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+
+    @overload
+    def task(
+        self, function: Callable[P, R], /, **options: Unpack[TaskSettings]
+    ) -> Task[P, R, R]: ...
+
+    @overload
+    def task(self, /, **options: Unpack[TaskSettings]) -> TaskDecorator: ...
+
+    def task(
+        self, function: Callable[..., Any] | None = None, /, **options: Unpack[TaskSettings]
+    ) -> Any:
+        """Declare the decorated function as a task, which callers enqueue."""
+        declared = task_definition(options)
+
+        def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
+            pool = pool_of(body_of(function, "@app.task"))
+            name = name_of(function, options)
+            codec = Codec(function, name, self._max_payload)
+            definition = replace(declared, parameters=codec.parameters())
+            self._registry.add(
+                name, Handler(function, pool, codec), definition, options.get("lock")
+            )
+            return Task(function, name, definition, codec, self._queue)
+
+        return declare if function is None else declare(function)
+
+    def enqueue_many(self, calls: Iterable[Prepared], *, connection: object = None) -> int:
+        """Enqueue a stream of `task.prepare(...)` calls, in batches, and return how many."""
+        return bulk.enqueue_many(self._queue, calls, connection)
+
+    async def aenqueue_many(self, calls: Iterable[Prepared], *, connection: object = None) -> int:
+        return await awaited(lambda chosen: self.enqueue_many(calls, connection=chosen), connection)
 
     def start(self) -> None:
         """Start a node in the background. If the store is away, it joins when the store is back."""
@@ -194,6 +247,10 @@ class Scheduler:
             self.stop()
             raise node.heartbeat.refusal
         return threads
+
+    def _nudge(self) -> None:
+        if threads := self._threads:
+            threads.nudge()
 
     def _redirect(self, store: str | None, namespace: str | None) -> None:
         """Let the command line's flags win over the code."""

@@ -11,6 +11,7 @@ from onbeat.model.records import RunState
 class JobRecord(Struct, frozen=True, kw_only=True):
     name: str
     state: Literal["active", "retired"]
+    # "task" for a task.
     schedule: str
     timezone: str
     # The first window that has not been fired. It is in the past while the job is behind.
@@ -42,6 +43,9 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     finished: datetime | None
     # The traceback of a failed run.
     error: str | None
+    # A task's, as JSON text.
+    arguments: str | None
+    result: str | None
 
 
 class NodeRecord(Struct, frozen=True, kw_only=True):

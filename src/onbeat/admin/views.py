@@ -18,13 +18,14 @@ def job_record(job: Job, declared: Counter[str], now: int) -> JobRecord:
     try:
         plan = decode(job.plan, Plan)
         definition = decode(plan.definition, Definition)
-        schedule = schedule_from_data(definition.schedule)
+        schedule = schedule_from_data(definition.schedule) if definition.schedule else None
     except ConfigError as error:
         return _unreadable(job, declared.total(), f"{error}; deploy the job again")
-    following = schedule.next_after(max(job.cursor, plan.gap.until if plan.gap else job.cursor))
-    if following is None:
+    after = max(job.cursor, plan.gap.until if plan.gap else job.cursor)
+    following = schedule.next_after(after) if schedule else None
+    if schedule and following is None:
         problems.append("its schedule never fires again")
-    if job.cursor > now + MINUTE:
+    if schedule and job.cursor > now + MINUTE:
         ahead = format_millis((job.cursor - now) // MINUTE * MINUTE)
         problems.append(
             f"its cursor is {ahead} ahead of the store's clock; reset-cursor resumes it at once"
@@ -36,8 +37,8 @@ def job_record(job: Job, declared: Counter[str], now: int) -> JobRecord:
     return JobRecord(
         name=job.name,
         state="retired" if plan.retired else "active",
-        schedule=schedule.text,
-        timezone=schedule.timezone,
+        schedule=schedule.text if schedule else "task",
+        timezone=schedule.timezone if schedule else "UTC",
         next=None if following is None or plan.retired else from_epoch(following),
         failover=definition.failover,
         group=definition.group,
@@ -78,6 +79,8 @@ def run_record(run: Run) -> RunRecord:
         started=None if run.started is None else from_epoch(run.started),
         finished=None if run.finished is None else from_epoch(run.finished),
         error=run.error,
+        arguments=run.payload,
+        result=run.result,
     )
 
 

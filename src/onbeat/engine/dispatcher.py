@@ -1,21 +1,23 @@
 """Writes outcomes back, and claims runs for the slots that are free."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable
-from threading import Lock
 
 from onbeat.engine.executor import Executor
 from onbeat.engine.outbox import Outbox
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
 from onbeat.model.errors import StoreError
-from onbeat.model.operations import Claimed, Want
+from onbeat.model.operations import Want
+from onbeat.model.records import Run
 from onbeat.policies import outcomes
-from onbeat.policies.lanes import WINDOW_LANES
+from onbeat.policies.dispatch import LaneBook, Load
 
-_BATCH = 1000
 _POLL = 1.0
 _POLL_WITHOUT_WAKE_UPS = 0.5
+# Tasks, unlike windows, arrive at times that no node can foresee.
+_POLL_FOR_TASKS = 0.2
 # A claim that failed can still commit, long after. These count in beats.
 _BEATS_OF_DOUBT = 15
 _BEATS_BETWEEN_CHECKS = 15
@@ -34,22 +36,42 @@ class Dispatcher(Service):
         self._outbox = outbox
         self._executor = executor
         self._on_drained = on_drained
-        # For each lane, the store time from which it is worth asking.
-        self._worth_asking: dict[str, int] = {}
-        self._hints: dict[str, int] = {}
-        self._hints_lock = Lock()
+        self._lanes = LaneBook()
+        # Other threads only add to these, so the lane book needs no lock.
+        self._expected: deque[dict[str, int]] = deque(maxlen=1000)
+        self._freed: deque[set[str]] = deque(maxlen=1000)
+        self._asked_to_look = False
         self._poll_at = -math.inf
         self._doubt_until = -math.inf
         self._reconcile_at = self._clock.monotonic() + self._beats(_BEATS_BETWEEN_CHECKS)
 
-    def expect(self, lanes: Iterable[tuple[str, int]]) -> None:
-        """Any thread may say that a lane has, or may have, a run that is ready at some time."""
-        with self._hints_lock:
-            _keep_earliest(self._hints, lanes)
+    def look(self) -> None:
+        """Any thread may say that some lane has new runs."""
+        self._asked_to_look = True
         self.alarm.set()
+
+    def note(self, runs: Iterable[Run]) -> None:
+        """Any thread may report runs that it has written."""
+        lease = self._presence.lease
+        limited = lease.roster.limited if lease else ()
+        expected: dict[str, int] = {}
+        freed = set()
+        for run in runs:
+            if run.state == "pending":
+                expected[run.lane] = min(run.ready_at, expected.get(run.lane, run.ready_at))
+            if run.key is not None or run.job in limited:
+                freed.add(run.job)
+        if expected:
+            self._expected.append(expected)
+        if freed:
+            self._freed.append(freed)
+        if expected or freed:
+            self.alarm.set()
 
     def step(self) -> float:
         presence = self._presence
+        # Read before the flush: until its outcome is written, a run can still die with the node.
+        deaths = self._executor.most_deaths()
         self._outbox.flush()
         if presence.grace_ends is not None:
             return self._drain()
@@ -58,23 +80,27 @@ class Dispatcher(Service):
             return IDLE
         if self._clock.monotonic() >= self._reconcile_at:
             self._hand_back_strays(lease)
-        with self._hints_lock:
-            hints, self._hints = self._hints, {}
-        _keep_earliest(self._worth_asking, hints.items())
-        wants = self._wants()
-        if wants or self._clock.monotonic() >= self._poll_at:
-            self._claim(lease, wants)
-        return 0 if self._outbox else self._delay()
+        polling = self._read_news()
+        load = Load(self._executor.free(), deaths)
+        wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, load)
+        if wants or polling:
+            self._claim(lease, wants, polling)
+        return 0 if self._outbox else self._delay(lease)
 
-    def _wants(self) -> list[Want]:
-        now = self._presence.time.now()
-        return [
-            Want([lane], min(free, _BATCH))
-            for pool, lane in WINDOW_LANES.items()
-            if self._worth_asking.get(lane, math.inf) <= now and (free := self._executor.free(pool))
-        ]
+    def _read_news(self) -> bool:
+        """Return whether it is time to look at all the lanes."""
+        while self._expected:
+            for lane, ready_at in self._expected.popleft().items():
+                self._lanes.expect(lane, ready_at)
+        while self._freed:
+            self._lanes.unblock(self._freed.popleft())
+        if self._asked_to_look:
+            self._asked_to_look, self._poll_at = False, -math.inf
+        if polling := self._clock.monotonic() >= self._poll_at:
+            self._lanes.reconsider()
+        return polling
 
-    def _claim(self, lease: Lease, wants: list[Want]) -> None:
+    def _claim(self, lease: Lease, wants: list[Want], polling: bool) -> None:
         presence, asked_at = self._presence, self._clock.monotonic()
         try:
             claimed = presence.store.claim(lease.node, wants)
@@ -85,18 +111,20 @@ class Dispatcher(Service):
             raise
         presence.time.observe(claimed.now, asked_at)
         self._executor.start(claimed.runs, lease.roster)
-        self._worth_asking = _worth_asking(wants, claimed)
-        self._poll_at = asked_at + (_POLL if presence.listening else _POLL_WITHOUT_WAKE_UPS)
+        self._lanes.observe(wants, claimed)
+        if polling:
+            self._poll_at = asked_at + self._poll(lease)
 
-    def _delay(self) -> float:
-        """A lane whose pool is full needs no timer, because a freed slot sets the alarm."""
-        timers = [
-            self._presence.time.until(self._worth_asking[lane])
-            for pool, lane in WINDOW_LANES.items()
-            if lane in self._worth_asking and self._executor.free(pool)
-        ]
+    def _poll(self, lease: Lease) -> float:
+        if self._presence.listening:
+            return _POLL
+        return _POLL_FOR_TASKS if lease.roster.tasks else _POLL_WITHOUT_WAKE_UPS
+
+    def _delay(self, lease: Lease) -> float:
+        load = Load(self._executor.free(), self._executor.most_deaths())
+        ask_at = self._lanes.next_ask(lease.roster.abilities, load)
         chores = min(self._poll_at, self._reconcile_at) - self._clock.monotonic()
-        return max(min([chores, *timers]), 0)
+        return max(min(chores, IDLE if ask_at is None else self._presence.time.until(ask_at)), 0)
 
     def _hand_back_strays(self, lease: Lease) -> None:
         """Give back runs that the store says are ours, but whose claim's reply never came."""
@@ -125,22 +153,3 @@ class Dispatcher(Service):
 
     def _beats(self, count: int) -> float:
         return count * self._presence.settings.beat
-
-
-def _keep_earliest(times: dict[str, int], lanes: Iterable[tuple[str, int]]) -> None:
-    for lane, ready_at in lanes:
-        times[lane] = min(ready_at, times.get(lane, ready_at))
-
-
-def _worth_asking(wants: list[Want], claimed: Claimed) -> dict[str, int]:
-    """A lane that gave less than was asked has nothing more for this node at present."""
-    exhausted = {
-        lane
-        for want in wants
-        if sum(run.lane in want.lanes for run in claimed.runs) < want.limit
-        for lane in want.lanes
-    }
-    times = {
-        head.lane: head.upcoming if head.lane in exhausted else head.first for head in claimed.heads
-    }
-    return {lane: at for lane, at in times.items() if at is not None}

@@ -1,26 +1,25 @@
 """Runs claimed runs in the pools, and turns their ends into outcomes."""
 
 import asyncio
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from threading import Lock
+from typing import Any
 
 from msgspec.structs import replace
 
 from onbeat.context import RunContext, StopSignal
+from onbeat.engine.endings import ending_of, label
 from onbeat.engine.outbox import Outbox
 from onbeat.engine.pools import CoroutinePool, Execution, Pool, ThreadPool
 from onbeat.engine.presence import Presence
 from onbeat.engine.settings import Roster
-from onbeat.handlers.failures import HIDDEN, describe
-from onbeat.model.instants import from_epoch
+from onbeat.model.errors import ConfigError, LeaseLost
 from onbeat.model.records import Run
 from onbeat.policies import outcomes
-from onbeat.policies.lanes import WINDOW_LANES, PoolName
+from onbeat.policies.lanes import PoolName, for_pool
 from onbeat.policies.outcomes import Stop
-
-log = logging.getLogger("onbeat.runs")
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
@@ -32,11 +31,13 @@ class Executor:
         presence: Presence,
         outbox: Outbox,
         on_free: Callable[[], None],
+        on_written: Callable[[Iterable[Run]], None],
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
         self._presence = presence
         self._outbox = outbox
         self._on_free = on_free
+        self._on_written = on_written
         self._pools: dict[PoolName, Pool] = {
             "threads": ThreadPool(self),
             "coroutines": CoroutinePool(self, loop),
@@ -48,10 +49,15 @@ class Executor:
         }
         self._lock = Lock()
         self._active: set[Execution] = set()
+        self._suspects: set[Execution] = set()
         self._busy: Counter[PoolName] = Counter()
 
-    def free(self, pool: PoolName) -> int:
-        return self._slots[pool] - self._busy[pool]
+    def free(self) -> dict[PoolName, int]:
+        return {pool: slots - self._busy[pool] for pool, slots in self._slots.items()}
+
+    def most_deaths(self) -> int:
+        with self._lock:
+            return max((each.run.deaths for each in self._suspects), default=0)
 
     def active(self) -> list[Execution]:
         with self._lock:
@@ -62,16 +68,17 @@ class Executor:
         with self._lock:
             for run in runs:
                 handler = roster.handlers[run.job]
-                if not self.free(handler.pool):
+                if self._busy[handler.pool] >= self._slots[handler.pool]:
                     # A node whose handler is of the other kind put it in the other pool's lane.
-                    lane = WINDOW_LANES[handler.pool]
+                    lane = for_pool(run.lane, handler.pool)
                     self._outbox.put(replace(outcomes.unstarted(run), lane=lane))
                     continue
                 stop = StopSignal()
-                execution = Execution(
-                    run, handler, stop, RunContext(run, stop, self._presence.clock)
-                )
+                context = RunContext(run, stop, self._presence.clock, self._transaction)
+                execution = Execution(run, handler, roster.definitions[run.job], stop, context)
                 self._active.add(execution)
+                if run.deaths:
+                    self._suspects.add(execution)
                 self._busy[handler.pool] += 1
                 batches[handler.pool].append(execution)
         for pool, executions in batches.items():
@@ -85,26 +92,27 @@ class Executor:
         self._release(execution, outcomes.unstarted(execution.run))
         return False
 
-    def conclude(self, execution: Execution, error: BaseException | None) -> None:
-        run, stop, now = execution.run, execution.stop, self._presence.time.now()
-        if stop.cause and outcomes.stop_decides(stop.cause, stop.noticed):
-            self._release(execution, outcomes.interrupted(run, now, stop.cause))
-            log.warning("%s was interrupted: %s", _label(run), stop.cause.value)
-        elif error is not None:
-            summary, traceback = describe(error)
-            self._release(execution, outcomes.failed(run, now, summary, traceback))
-            if HIDDEN in traceback:
-                # The exception itself would show the password that the text hides.
-                log.error("%s failed\n%s", _label(run), traceback)
-            else:
-                log.error("%s failed", _label(run), exc_info=error)
-        elif reason := execution.context._skip_reason:
-            self._release(execution, outcomes.skipped(run, now, reason))
-            log.info("%s was skipped: %s", _label(run), reason)
-        else:
-            self._release(execution, outcomes.succeeded(run, now))
-            if log.isEnabledFor(logging.INFO):
-                log.info("%s succeeded in %.3f s", _label(run), (now - (run.started or now)) / 1000)
+    def conclude(
+        self, execution: Execution, error: BaseException | None, result: object = None
+    ) -> None:
+        presence = self._presence
+        self._release(
+            execution, ending_of(execution, error, result, presence.time.now(), presence.random)
+        )
+
+    @contextmanager
+    def _transaction(self, context: RunContext) -> Iterator[Any]:
+        presence, run = self._presence, context._run
+        if context._transacted:
+            raise ConfigError("transaction() completes the run, so an attempt can use it only once")
+        context._transacted = True
+        with presence.store.transaction(presence.settings.longest_write_lock) as transaction:
+            yield transaction.connection
+            outcome = outcomes.succeeded(run, presence.time.now())
+            if not transaction.complete(outcome):
+                raise LeaseLost(f"{label(run)} no longer belongs to this node; nothing was written")
+        context._completed = True
+        self._on_written([outcome])
 
     def abandon(self) -> None:
         """Give up on the handlers that are still running, because the process is ending."""
@@ -117,16 +125,14 @@ class Executor:
         for pool in self._pools.values():
             pool.close()
 
-    def _release(self, execution: Execution, outcome: Run) -> None:
+    def _release(self, execution: Execution, outcome: Run | None) -> None:
         with self._lock:
             if execution not in self._active:
                 return
             # Into the outbox first, so that the run is never in neither place.
-            self._outbox.put(outcome)
+            if outcome:
+                self._outbox.put(outcome)
             self._active.remove(execution)
+            self._suspects.discard(execution)
             self._busy[execution.handler.pool] -= 1
             self._on_free()
-
-
-def _label(run: Run) -> str:
-    return f"{run.job} (due {from_epoch(run.due).isoformat()}, run {run.id})"

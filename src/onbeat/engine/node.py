@@ -19,7 +19,6 @@ from onbeat.engine.watchdog import Watchdog
 from onbeat.model.clock import Clock
 from onbeat.model.operations import Topic
 from onbeat.model.records import Run
-from onbeat.policies.lanes import WINDOW_LANES
 from onbeat.stores.protocols import Store
 
 
@@ -37,7 +36,7 @@ class EngineNode:
         self.presence = presence = Presence(store, settings, clock or Clock(), random or Random())
         self._pruner = Pruner(presence)
         self.outbox = Outbox(store, self._on_written)
-        self.executor = Executor(presence, self.outbox, self._on_free, loop)
+        self.executor = Executor(presence, self.outbox, self._on_free, self._on_written, loop)
         self.heartbeat = Heartbeat(presence, roster, self._wake_followers)
         self.watchdog = Watchdog(presence, self.executor)
         self.planner = Planner(presence, self.outbox, self._on_written)
@@ -74,8 +73,7 @@ class EngineNode:
 
     def _on_written(self, runs: Iterable[Run]) -> None:
         runs = list(runs)
-        if pending := [(run.lane, run.ready_at) for run in runs if run.state == "pending"]:
-            self.dispatcher.expect(pending)
+        self.dispatcher.note(runs)
         if self._pruner.note(runs):
             self.janitor.alarm.set()
 
@@ -83,4 +81,4 @@ class EngineNode:
         if topic == "jobs":
             self.planner.alarm.set()
         else:
-            self.dispatcher.expect((lane, 0) for lane in WINDOW_LANES.values())
+            self.dispatcher.look()

@@ -9,6 +9,7 @@ from onbeat.model.records import Run
 from onbeat.stores.protocols import Store
 
 _BATCH = 1000
+_BATCH_BYTES = 4 * 1024 * 1024
 
 
 class Outbox:
@@ -34,7 +35,7 @@ class Outbox:
                 # The first try may have been accepted, so a refusal now proves nothing.
                 self._write()
             while waiting > 0:
-                self._batch = [self._arrivals.popleft() for _ in range(min(waiting, _BATCH))]
+                self._fill(min(waiting, _BATCH))
                 waiting -= len(self._batch)
                 for run in self._write():
                     log.warning(
@@ -44,6 +45,13 @@ class Outbox:
                         run.id,
                         run.attempt,
                     )
+
+    def _fill(self, count: int) -> None:
+        size = 0
+        while len(self._batch) < count and size < _BATCH_BYTES:
+            run = self._arrivals.popleft()
+            self._batch.append(run)
+            size += len(run.payload or "") + len(run.result or "") + len(run.error or "")
 
     def _write(self) -> list[Run]:
         # After a rejoin, one batch can hold two attempts of a run. The earlier one is stale.

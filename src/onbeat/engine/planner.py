@@ -15,7 +15,7 @@ from onbeat.model.instants import from_epoch
 from onbeat.model.names import new_run_id
 from onbeat.model.operations import Fired, Firing
 from onbeat.model.records import Job, Run
-from onbeat.policies.lanes import WINDOW_LANES
+from onbeat.policies.lanes import Lane, lane_name
 from onbeat.policies.windows import OVERLAP_REASON, Windows, due_windows, most_live
 from onbeat.triggers.schedule import Schedule, schedule_from_data
 
@@ -31,7 +31,8 @@ _PER_JOB_QUIET = 600.0
 class _Reading(NamedTuple):
     plan: Plan
     definition: Definition
-    schedule: Schedule
+    # None for a task.
+    schedule: Schedule | None
 
 
 class Planner(Service):
@@ -76,7 +77,7 @@ class Planner(Service):
                 if self._per_job.allows(("unreadable", job.name)):
                     log.error("job %r is left alone: %s", job.name, error)
                 continue
-            if plan.definition != lease.roster.manifest[job.name]:
+            if schedule and plan.definition != lease.roster.manifest[job.name]:
                 self._report_conflict(job.name, schedule)
             firings.append(self._firing(lease, job, definition, shared[key], now))
         return firings
@@ -84,7 +85,12 @@ class Planner(Service):
     def _firing(
         self, lease: Lease, job: Job, definition: Definition, windows: Windows, now: int
     ) -> Firing:
-        random, lane = self._presence.random, WINDOW_LANES[lease.roster.handlers[job.name].pool]
+        random = self._presence.random
+        if definition.concurrency:
+            lane = lane_name(Lane("window", definition.priority, job=job.name))
+        else:
+            pool = lease.roster.handlers[job.name].pool
+            lane = lane_name(Lane("window", definition.priority, pool=pool))
         runs = [
             Run(new_run_id(now, random), job.name, due, lane, due, failover=definition.failover)
             for due in windows.run
@@ -130,7 +136,9 @@ class Planner(Service):
 def _read(text: str) -> _Reading:
     plan = decode(text, Plan)
     definition = decode(plan.definition, Definition)
-    return _Reading(plan, definition, schedule_from_data(definition.schedule))
+    return _Reading(
+        plan, definition, schedule_from_data(definition.schedule) if definition.schedule else None
+    )
 
 
 def _written(firings: list[Firing], fired: Fired) -> list[Run]:

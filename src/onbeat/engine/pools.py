@@ -11,15 +11,24 @@ from typing import Any, Protocol
 
 from onbeat.context import RunContext, StopSignal, active_run
 from onbeat.handlers.function import Handler
+from onbeat.model.definitions import Definition
 from onbeat.model.records import Run
 
 
 class Execution:
     """One attempt of one run on this node."""
 
-    __slots__ = ("context", "handler", "run", "stop")
+    __slots__ = ("context", "definition", "handler", "run", "stop")
 
-    def __init__(self, run: Run, handler: Handler, stop: StopSignal, context: RunContext) -> None:
+    def __init__(
+        self,
+        run: Run,
+        handler: Handler,
+        definition: Definition,
+        stop: StopSignal,
+        context: RunContext,
+    ) -> None:
+        self.definition = definition
         self.run = run
         self.handler = handler
         self.stop = stop
@@ -30,7 +39,9 @@ class Supervisor(Protocol):
     def admit(self, execution: Execution) -> bool:
         """The last word before a handler is called. If it is no, the execution is over."""
 
-    def conclude(self, execution: Execution, error: BaseException | None) -> None: ...
+    def conclude(
+        self, execution: Execution, error: BaseException | None, result: object = None
+    ) -> None: ...
 
 
 class Pool(Protocol):
@@ -68,14 +79,14 @@ class ThreadPool:
             return
         active_run.set(execution.context)
         try:
-            result = execution.handler.call()
+            result = execution.handler.invoke(execution.run.payload)
             # A coroutine function behind a plain decorator.
             if result is not None and inspect.isawaitable(result):
-                asyncio.run(_interruptibly(execution, result))
+                result = asyncio.run(_interruptibly(execution, result))
         except BaseException as error:
             self._supervisor.conclude(execution, error)
         else:
-            self._supervisor.conclude(execution, None)
+            self._supervisor.conclude(execution, None, result)
 
 
 class CoroutinePool:
@@ -119,15 +130,16 @@ class CoroutinePool:
         try:
             if self._supervisor.admit(execution):
                 active_run.set(execution.context)
-                await _interruptibly(execution, execution.handler.call())
-                self._supervisor.conclude(execution, None)
+                coroutine = execution.handler.invoke(execution.run.payload)
+                result = await _interruptibly(execution, coroutine)
+                self._supervisor.conclude(execution, None, result)
         except BaseException as error:
             self._supervisor.conclude(execution, error)
         finally:
             del self._tasks[execution]
 
 
-async def _interruptibly(execution: Execution, awaitable: Awaitable[Any]) -> None:
+async def _interruptibly(execution: Execution, awaitable: Awaitable[Any]) -> Any:
     stop, loop, task = execution.stop, asyncio.get_running_loop(), asyncio.current_task()
 
     def cancel() -> None:
@@ -144,6 +156,6 @@ async def _interruptibly(execution: Execution, awaitable: Awaitable[Any]) -> Non
     if stop.cause:
         interrupt()
     try:
-        await awaitable
+        return await awaitable
     finally:
         stop.interrupt = None

@@ -32,7 +32,7 @@ class Pruner:
             for run in runs:
                 if run.state != "pending":
                     self._written += 1
-                    if draw() < chance:
+                    if draw() < chance and not run.dead_letter:
                         self._to_trim[HistoryGroup(run.job, run.state)] = None
             return len(self._to_trim) >= _GROUPS or self._written >= _RECORDS_BETWEEN_COMPACTIONS
 
@@ -50,6 +50,12 @@ class Pruner:
             if pruned == _BATCH:
                 return 0
             self._prune_at = now + min(max(history / 2000, 1), _LONGEST_PAUSE)
+            # Producers write these records, and they have no janitor.
+            tasks = presence.lease.roster.tasks if presence.lease else []
+            with self._lock:
+                self._to_trim.update(
+                    dict.fromkeys(HistoryGroup(task, "cancelled") for task in tasks)
+                )
         if self._to_trim:
             return 0
         return max(self._prune_at - now, presence.may_judge_in())

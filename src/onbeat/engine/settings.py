@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from onbeat.handlers.function import Handler
-from onbeat.model.definitions import Manifest, encode, fingerprint
+from onbeat.model.definitions import Definition, Manifest, encode, fingerprint
+from onbeat.policies.dispatch import Ability
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,11 @@ class Settings:
         """Seconds that a store call may take, so that a silent one leaves time to try again."""
         return min(max(self.node_timeout / 3000, 1), 10)
 
+    @property
+    def longest_write_lock(self) -> float:
+        """Seconds that a handler may keep all other writers out, the heartbeat among them."""
+        return self.beat
+
 
 @dataclass(frozen=True)
 class Roster:
@@ -40,7 +46,23 @@ class Roster:
 
     manifest: Manifest
     handlers: Mapping[str, Handler]
+    definitions: Mapping[str, Definition]
 
     @cached_property
     def id(self) -> str:
         return fingerprint(encode(self.manifest))
+
+    @cached_property
+    def abilities(self) -> dict[str, Ability]:
+        return {
+            name: Ability(handler.pool, self.definitions[name].concurrency)
+            for name, handler in self.handlers.items()
+        }
+
+    @cached_property
+    def limited(self) -> set[str]:
+        return {name for name, definition in self.definitions.items() if definition.concurrency}
+
+    @cached_property
+    def tasks(self) -> list[str]:
+        return [name for name, definition in self.definitions.items() if not definition.schedule]

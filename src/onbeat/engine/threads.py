@@ -42,6 +42,11 @@ class NodeThreads:
         atexit.register(self._at_exit)
         self._tried_to_join.wait()
 
+    def nudge(self) -> None:
+        """There is new work. Where the store sends wake-ups, one is on its way."""
+        if not self._node.presence.listening:
+            self._node.dispatcher.look()
+
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Return once a signal, or a `stop` in another thread, has stopped the node."""
         while self._node.presence.grace_ends is None and signals.empty():

@@ -5,13 +5,25 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
 
+from onbeat.handlers.arguments import Codec
 from onbeat.model.errors import ConfigError, shown
+from onbeat.model.verdicts import FailForGood
 from onbeat.policies.lanes import PoolName
 
 
 class Handler(NamedTuple):
-    call: Callable[[], Any]
+    call: Callable[..., Any]
     pool: PoolName
+    # A task's; a scheduled job takes no arguments and keeps no result.
+    codec: Codec | None = None
+
+    def invoke(self, payload: str | None) -> Any:
+        if not self.codec:
+            if payload is not None:
+                raise FailForGood("it was enqueued as a task, but is now a scheduled job")
+            return self.call()
+        args, kwargs = self.codec.decode(payload or "{}")
+        return self.call(*args, **kwargs)
 
 
 def body_of(function: Callable[..., Any], user: str) -> Callable[..., Any]:
@@ -41,4 +53,8 @@ def function_handler(function: Callable[..., Any], job: str) -> Handler:
         ) from None
     except ValueError:
         pass  # Some built-in functions have no signature.
-    return Handler(function, "coroutines" if inspect.iscoroutinefunction(body) else "threads")
+    return Handler(function, pool_of(body))
+
+
+def pool_of(body: Callable[..., Any]) -> PoolName:
+    return "coroutines" if inspect.iscoroutinefunction(body) else "threads"

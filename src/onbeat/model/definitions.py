@@ -21,12 +21,21 @@ T = TypeVar("T")
 class Definition(Struct, frozen=True, omit_defaults=True):
     """Defaults are left out when encoded, so a release that adds an option changes no job."""
 
+    # Empty for a task.
     schedule: dict[str, Any]
     failover: bool = False
     missed: Missed = "latest"
     overlap: Overlap = "skip"
     group: str | None = None
     description: str | None = None
+    priority: int = 0
+    concurrency: int | None = None
+    retries: int = 0
+    # A fixed wait between attempts; None is exponential.
+    backoff: int | None = None
+    # For producers without the code: a task's parameters, each with whether it is required.
+    # None if it takes *args or **kwargs.
+    parameters: tuple[tuple[str, bool], ...] | None = None
 
 
 class Gap(Struct, frozen=True):

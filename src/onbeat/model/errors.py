@@ -31,6 +31,10 @@ class LeaseLost(OnbeatError):
     """The lease ran out, and may have passed to another holder."""
 
 
+class RunFailed(OnbeatError):
+    """The run has no result to give."""
+
+
 class Cancelled(BaseException):
     """The run was told to stop. `except Exception` does not swallow it."""
 

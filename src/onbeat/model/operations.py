@@ -1,5 +1,6 @@
 """The arguments and answers of the store's operations. `now` is always the store's clock."""
 
+from enum import Enum
 from typing import Literal, TypeAlias
 
 from msgspec import Struct
@@ -78,10 +79,13 @@ class Fired(Struct, frozen=True):
 
 
 class Want(Struct, frozen=True):
-    """Up to `limit` runs in all, from these lanes in this order."""
+    """Up to `limit` runs from a lane."""
 
-    lanes: list[str]
+    lane: str
     limit: int
+    # For a lane of one job: the most runs of that job that may then be running, on all nodes.
+    job: str | None = None
+    most_running: int | None = None
 
 
 class Head(Struct, frozen=True):
@@ -103,3 +107,34 @@ class Claimed(Struct, frozen=True):
 class HistoryGroup(Struct, frozen=True):
     job: str
     state: RunState
+
+
+class When(Struct, frozen=True, gc=False):
+    """An instant, or a delay that the store adds to its own clock."""
+
+    millis: int
+    is_delay: bool = True
+
+    def resolve(self, now: int) -> int:
+        return now + self.millis if self.is_delay else self.millis
+
+
+class Submission(Struct, frozen=True, gc=False):
+    """A pending run, whose `due` and `ready_at` the store sets from `when`."""
+
+    run: Run
+    when: When
+    # What to do if its job and key have a pending run: keep that one, or replace it.
+    keep: bool = False
+
+
+class CancelResult(Enum):
+    """Only `CANCELLED` is truthy."""
+
+    # It will never start.
+    CANCELLED = "cancelled"
+    STARTED = "started"
+    NOT_FOUND = "not_found"
+
+    def __bool__(self) -> bool:
+        return self is CancelResult.CANCELLED

@@ -43,3 +43,7 @@ def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
             near = get_close_matches(option, known, n=1)
             remedy = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}"
             raise ConfigError(f"there is no option {shown(option)}; {remedy}")
+
+
+def checked_priority(value: object) -> int:
+    return checked_count(value, "priority", least=-1000, most=1000)

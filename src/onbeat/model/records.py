@@ -38,6 +38,13 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False):
     error: str | None = None
     # One skipped record may stand for many windows, of which `due` is the first.
     windows: int = 1
+    # Attempts that ended in an exception, which are the ones that use up `retries`.
+    failures: int = 0
+    # A task's arguments and its result, as JSON that stores do not read.
+    payload: str | None = None
+    result: str | None = None
+    # Pruning spares it.
+    dead_letter: bool = False
 
 
 class Job(Struct, frozen=True, gc=False):

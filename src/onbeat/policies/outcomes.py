@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from onbeat.model.names import node_name
 from onbeat.model.records import Run, RunState
+from onbeat.policies.lanes import HEAVY_PAYLOAD, after_deaths
 
 MOST_DEATHS = 3
 
@@ -17,16 +18,34 @@ class Stop(Enum):
     LEASE = "its node could not renew its lease"
 
 
-def succeeded(run: Run, now: int) -> Run:
-    return _final(run, "succeeded", now)
+def succeeded(run: Run, now: int, result: str | None = None, remark: str | None = None) -> Run:
+    ended = _final(run, "succeeded", now, remark)
+    if run.payload is None:
+        return ended
+    # Large arguments have served their purpose, and would crowd the history.
+    payload = run.payload if len(run.payload) <= HEAVY_PAYLOAD else None
+    return replace(ended, result=result, payload=payload)
 
 
 def skipped(run: Run, now: int, reason: str) -> Run:
     return _final(run, "skipped", now, reason)
 
 
-def failed(run: Run, now: int, summary: str, traceback: str) -> Run:
-    return _final(run, "failed", now, summary, traceback)
+def failed(run: Run, now: int, summary: str, traceback: str, retry_in: int | None) -> Run:
+    run = replace(run, failures=run.failures + 1)
+    if retry_in is None:
+        return _final(run, "failed", now, summary, traceback)
+    return replace(_pending(run, now + retry_in), reason=summary, error=traceback)
+
+
+def postponed(run: Run, now: int, delay: int, reason: str) -> Run:
+    return replace(_pending(run, now + delay), reason=reason, error=None)
+
+
+def replayed(run: Run, now: int) -> Run:
+    """A finished run as a pending one, with all its retries again."""
+    fresh = replace(_pending(run, now), failures=0, deaths=0, lane=after_deaths(run.lane, 0))
+    return replace(fresh, finished=None, reason=None, error=None, dead_letter=False)
 
 
 def interrupted(run: Run, now: int, cause: Stop, delay: int = 0) -> Run:
@@ -48,7 +67,7 @@ def orphaned(run: Run, now: int) -> Run:
         return _final(run, "lost", now, f"node {node_name(run.node or '')} died during the run")
     if run.deaths >= MOST_DEATHS:
         return _final(run, "failed", now, f"{run.deaths} nodes died while running it")
-    return _pending(run, run.ready_at)
+    return replace(_pending(run, run.ready_at), lane=after_deaths(run.lane, run.deaths))
 
 
 def stop_decides(cause: Stop, noticed: bool) -> bool:
@@ -68,4 +87,7 @@ def _final(
     run: Run, state: RunState, now: int, reason: str | None = None, error: str | None = None
 ) -> Run:
     finished = max(now, run.started or 0)
-    return replace(run, state=state, finished=finished, reason=reason, error=error)
+    dead_letter = run.payload is not None and state in ("failed", "lost")
+    return replace(
+        run, state=state, finished=finished, reason=reason, error=error, dead_letter=dead_letter
+    )

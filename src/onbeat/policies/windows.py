@@ -23,14 +23,15 @@ class Windows(NamedTuple):
     following: int | None
 
 
-def due_windows(schedule: Schedule, gap: Gap | None, cursor: int, now: int) -> Windows:
+def due_windows(schedule: Schedule | None, gap: Gap | None, cursor: int, now: int) -> Windows:
     """Account for every window in (cursor, now]. The newest runs, however late it is."""
     skips = []
     if gap and cursor < gap.until:
-        skips += _skip(schedule_from_data(gap.schedule), cursor, gap.until, gap.reason)
+        if gap.schedule:
+            skips += _skip(schedule_from_data(gap.schedule), cursor, gap.until, gap.reason)
         cursor = gap.until
-    first = schedule.next_after(cursor)
-    if first is None or first > now:
+    first = schedule.next_after(cursor) if schedule else None
+    if not schedule or first is None or first > now:
         return Windows([], skips, cursor, first)
     newest, following = first, schedule.next_after(first)
     if following is not None and following <= now:

@@ -41,7 +41,7 @@ class _Backend(NamedTuple):
 
 
 _POSTGRES = _Backend("sql.postgres", "postgres", takes_engine=True)
-_MYSQL = _Backend("sql.mysql", "mysql", ("locks",), takes_engine=True)
+_MYSQL = _Backend("sql.mysql", "mysql", takes_engine=True)
 _BACKENDS = {
     "memory": _Backend("memory"),
     "sqlite": _Backend("sql.sqlite"),

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from threading import Condition
+from typing import NoReturn
 from weakref import WeakValueDictionary
 
 from msgspec.structs import replace
@@ -14,6 +15,7 @@ from msgspec.structs import replace
 from onbeat.model.definitions import Manifest
 from onbeat.model.operations import (
     Amendment,
+    CancelResult,
     Catalog,
     Claimed,
     Fired,
@@ -23,13 +25,23 @@ from onbeat.model.operations import (
     Members,
     Position,
     Pulse,
+    Submission,
     Taken,
     Topic,
     Want,
+    When,
 )
 from onbeat.model.records import Job, Node, NodeState, Run, RunState
 from onbeat.stores.memory_locks import open_locks
-from onbeat.stores.protocols import Store, StoreOptions, highest
+from onbeat.stores.protocols import (
+    REPLACED,
+    SUPERSEDED,
+    WITHDRAWN,
+    Store,
+    StoreOptions,
+    highest,
+    not_sql,
+)
 from onbeat.stores.urls import StoreUrl
 
 __all__ = ["open_locks", "open_store"]
@@ -45,6 +57,9 @@ class _Data:
     jobs: dict[str, Job] = field(default_factory=dict)
     live: dict[str, Run] = field(default_factory=dict)
     live_counts: Counter[tuple[str, int]] = field(default_factory=Counter)
+    # The id of the live run of each job, key and state.
+    keys: dict[tuple[str, str | None, RunState], str] = field(default_factory=dict)
+    running: dict[str, Run] = field(default_factory=dict)
     # Each lane's pending runs as (ready_at, id), sorted.
     lanes: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
     history: dict[str, Run] = field(default_factory=dict)
@@ -99,10 +114,13 @@ class MemoryStore:
             ]
         return highest(matching, limit)
 
+    def run(self, run_id: str) -> Run | None:
+        with self._lock:
+            return self._data.live.get(run_id) or self._data.history.get(run_id)
+
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         with self._lock:
-            live = self._data.live.values()
-            return [run for run in live if run.state == "running" and run.node in node_ids]
+            return [run for run in self._data.running.values() if run.node in node_ids]
 
     def join(self, node: Node) -> Pulse:
         with self._lock:
@@ -178,9 +196,7 @@ class MemoryStore:
                     full = firing.most_live is not None and live >= firing.most_live
                     if run.state == "pending" and full:
                         fired.blocked.append(run.id)
-                        run = replace(
-                            run, state="skipped", reason=blocked_reason, finished=self._now()
-                        )
+                        run = self._ended(run, "skipped", blocked_reason)
                     self._put(run)
             return fired
 
@@ -191,13 +207,7 @@ class MemoryStore:
             data.token += 1
             claimed = []
             for want in wants:
-                ready = chain.from_iterable(
-                    islice(data.lanes[lane], bisect_left(data.lanes[lane], (now + 1,)))
-                    for lane in want.lanes
-                    if lane in data.lanes
-                )
-                runs = (data.live[run_id] for _, run_id in ready)
-                for run in list(islice((run for run in runs if run.job in declared), want.limit)):
+                for run in self._claimable(want, declared, now):
                     self._remove(run)
                     run = replace(run, state="running", node=node.id, started=now)
                     claimed.append(replace(run, token=data.token, attempt=run.attempt + 1))
@@ -211,15 +221,71 @@ class MemoryStore:
                 held = self._data.live.get(run.id)
                 if held and held.state == "running" and held.token == run.token:
                     self._remove(held)
-                    self._put(run)
+                    superseded = run.state == "pending" and self._keyed(run.job, run.key, "pending")
+                    self._put(self._ended(run, "cancelled", SUPERSEDED) if superseded else run)
                 else:
                     refused.append(run.id)
             return refused
 
+    def transaction(self, limit: float) -> NoReturn:
+        raise not_sql("transaction()")
+
+    def enqueue(
+        self, submissions: Sequence[Submission], wake: bool, connection: object = None
+    ) -> list[str]:
+        _refuse(connection)
+        with self._lock:
+            ids = []
+            for submission in submissions:
+                run, due = submission.run, submission.when.resolve(self._now())
+                waiting = self._keyed(run.job, run.key, "pending")
+                if waiting and submission.keep:
+                    ids.append(waiting.id)
+                    continue
+                if waiting:
+                    self._cancel(waiting, REPLACED)
+                self._put(replace(run, due=due, ready_at=due))
+                ids.append(run.id)
+            return ids
+
+    def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
+        _refuse(connection)
+        with self._lock:
+            if waiting := self._keyed(job, key, "pending"):
+                self._cancel(waiting, WITHDRAWN)
+                return CancelResult.CANCELLED
+            running = self._keyed(job, key, "running")
+            return CancelResult.STARTED if running else CancelResult.NOT_FOUND
+
+    def reschedule(self, job: str, key: str, when: When, connection: object = None) -> bool:
+        _refuse(connection)
+        with self._lock:
+            if waiting := self._keyed(job, key, "pending"):
+                due = when.resolve(self._now())
+                self._remove(waiting)
+                self._put(replace(waiting, due=due, ready_at=due))
+            return waiting is not None
+
+    def revive(self, runs: Sequence[Run], /) -> list[str]:
+        with self._lock:
+            revived = []
+            for run in runs:
+                old = self._data.history.get(run.id)
+                if old and old.token == run.token and not self._keyed(run.job, run.key, "pending"):
+                    self._delete([old])
+                    self._put(run)
+                    revived.append(run.id)
+            return revived
+
+    def delete_history(self, run_ids: Sequence[str]) -> int:
+        with self._lock:
+            history = self._data.history
+            return self._delete([history[run_id] for run_id in history.keys() & set(run_ids)])
+
     def prune_history(self, before: int, limit: int) -> int:
         with self._lock:
             old = [run for run in self._data.history.values() if (run.finished or 0) < before]
-            return self._delete(old[:limit])
+            return self._delete([run for run in old if not run.dead_letter][:limit])
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
         with self._lock:
@@ -244,6 +310,29 @@ class MemoryStore:
     def _declared(self, node: Node) -> Manifest:
         return self._data.manifests.get(node.manifest, {}) if self._is_alive(node.id) else {}
 
+    def _claimable(self, want: Want, declared: Manifest, now: int) -> list[Run]:
+        data, limit = self._data, want.limit
+        if want.most_running is not None:
+            running = sum(run.job == want.job for run in data.running.values())
+            limit = max(min(limit, want.most_running - running), 0)
+        entries = data.lanes.get(want.lane, [])
+        ready = (
+            data.live[run_id] for _, run_id in islice(entries, bisect_left(entries, (now + 1,)))
+        )
+        free = (r for r in ready if r.job in declared and not self._keyed(r.job, r.key, "running"))
+        return list(islice(free, limit))
+
+    def _keyed(self, job: str, key: str | None, state: RunState) -> Run | None:
+        run_id = self._data.keys.get((job, key, state))
+        return self._data.live[run_id] if run_id else None
+
+    def _ended(self, run: Run, state: RunState, reason: str) -> Run:
+        return replace(run, state=state, reason=reason, finished=self._now())
+
+    def _cancel(self, run: Run, reason: str) -> None:
+        self._remove(run)
+        self._put(self._ended(run, "cancelled", reason))
+
     def _head(self, lane: str, now: int) -> Head:
         entries = self._data.lanes[lane]
         future = bisect_left(entries, (now + 1,))
@@ -255,13 +344,19 @@ class MemoryStore:
             return
         self._data.live[run.id] = run
         self._data.live_counts[run.job, run.shard] += 1
+        if run.key is not None:
+            self._data.keys[run.job, run.key, run.state] = run.id
         if run.state == "pending":
             insort(self._data.lanes.setdefault(run.lane, []), (run.ready_at, run.id))
             self._signal("runs")
+        else:
+            self._data.running[run.id] = run
 
     def _remove(self, run: Run) -> None:
         del self._data.live[run.id]
         self._data.live_counts[run.job, run.shard] -= 1
+        self._data.keys.pop((run.job, run.key, run.state), None)
+        self._data.running.pop(run.id, None)
         if run.state == "pending":
             entries = self._data.lanes[run.lane]
             del entries[bisect_left(entries, (run.ready_at, run.id))]
@@ -276,6 +371,11 @@ class MemoryStore:
     def _signal(self, topic: Topic) -> None:
         self._data.signals[topic] += 1
         self._lock.notify_all()
+
+
+def _refuse(connection: object) -> None:
+    if connection is not None:
+        raise not_sql("connection=")
 
 
 class _Listener:

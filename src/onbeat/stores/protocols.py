@@ -6,11 +6,14 @@ and a write may then have happened or not. `onbeat.testing.StoreContract` checks
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
+from onbeat.model.errors import ConfigError
 from onbeat.model.operations import (
     Amendment,
+    CancelResult,
     Catalog,
     Claimed,
     Fired,
@@ -19,11 +22,18 @@ from onbeat.model.operations import (
     Members,
     Position,
     Pulse,
+    Submission,
     Taken,
     Topic,
     Want,
+    When,
 )
 from onbeat.model.records import Job, Node, NodeState, Run, RunState
+
+# Why a store ends a pending run as `cancelled`.
+REPLACED = "replaced by a later enqueue of its key"
+SUPERSEDED = "superseded: its key was enqueued again while it ran"
+WITHDRAWN = "cancelled by its key"
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,17 @@ class Listener(Protocol):
     def close(self) -> None: ...
 
 
+class Transaction(Protocol):
+    """A handler's own SQL transaction. Unless `complete` succeeds, it is rolled back."""
+
+    @property
+    def connection(self) -> Any:
+        """An SQLAlchemy connection."""
+
+    def complete(self, run: Run) -> bool:
+        """Settle the run and commit, or return False if its token is stale."""
+
+
 class Reader(Protocol):
     """Listings."""
 
@@ -60,6 +81,8 @@ class Reader(Protocol):
         self, job: str | None, state: RunState | None, before: Position | None, limit: int
     ) -> list[Run]:
         """Live and finished runs, from the highest position down."""
+
+    def run(self, run_id: str) -> Run | None: ...
 
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         """The runs that these nodes have claimed and not settled."""
@@ -115,17 +138,46 @@ class Store(Reader, Protocol):
         """Give a live node pending runs that are ready, of jobs in its manifest, earliest first.
 
         Each becomes `running`, with its node, start, next attempt, and a token above those of all
-        earlier claims.
+        earlier claims. A run waits while another of its job and key is running.
         """
 
     def settle(self, runs: Sequence[Run], /) -> list[str]:
         """Replace each run that is running under the same token; return the ids of the others.
 
-        A pending replacement goes back to its lane, and a final one moves to the history.
+        A pending replacement goes back to its lane, and a final one moves to the history. If its
+        key has a newer pending run, a pending replacement ends as `SUPERSEDED` instead.
         """
 
+    def transaction(self, limit: float) -> AbstractContextManager[Transaction]:
+        """Where a transaction shuts out all other writers, it is rolled back after `limit` s."""
+
+    def enqueue(
+        self, submissions: Sequence[Submission], wake: bool, connection: object = None
+    ) -> list[str]:
+        """Add them all or none, and return the id of the run that stands for each.
+
+        A job and key have at most one pending run, and appear at most once in a batch. A run that
+        is replaced ends as `REPLACED`. With `connection`, this and the next two methods work in the
+        caller's transaction.
+        """
+
+    def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
+        """End the key's pending run as `WITHDRAWN`."""
+
+    def reschedule(self, job: str, key: str, when: When, connection: object = None) -> bool:
+        """Move the `due` and `ready_at` of the key's pending run, if it has one."""
+
+    def revive(self, runs: Sequence[Run], /) -> list[str]:
+        """Replace finished runs of the same id and token with these pending ones; return their ids.
+
+        One whose key already has a pending run stays finished.
+        """
+
+    def delete_history(self, run_ids: Sequence[str]) -> int:
+        """Delete those of these runs that are finished; return how many."""
+
     def prune_history(self, before: int, limit: int) -> int:
-        """Delete up to `limit` runs that finished before `before`; return how many."""
+        """Delete up to `limit` runs that finished before `before`, but for dead letters."""
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
         """Delete up to `limit` runs that are not among their group's `keep` highest."""
@@ -138,6 +190,13 @@ class Store(Reader, Protocol):
 
     def close(self) -> None:
         """Close the connections. A later call opens new ones."""
+
+
+def not_sql(what: str) -> ConfigError:
+    return ConfigError(
+        f"{what} needs an SQL store, where onbeat's tables and yours share a database; "
+        "use PostgreSQL, MySQL or SQLite"
+    )
 
 
 def all_jobs(reader: Reader, page: int = 2000) -> Iterator[Job]:

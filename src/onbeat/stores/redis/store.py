@@ -5,7 +5,7 @@ contains, with times padded to one width.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import msgspec
 from msgspec.structs import replace
@@ -13,6 +13,7 @@ from msgspec.structs import replace
 from onbeat.model.definitions import Manifest
 from onbeat.model.operations import (
     Amendment,
+    CancelResult,
     Catalog,
     Claimed,
     Fired,
@@ -22,13 +23,15 @@ from onbeat.model.operations import (
     Members,
     Position,
     Pulse,
+    Submission,
     Taken,
     Topic,
     Want,
+    When,
 )
 from onbeat.model.records import FINAL_STATES, Job, Node, NodeState, Run, RunState
 from onbeat.stores import formats
-from onbeat.stores.protocols import StoreOptions, highest
+from onbeat.stores.protocols import REPLACED, SUPERSEDED, WITHDRAWN, StoreOptions, highest, not_sql
 from onbeat.stores.redis.scripts import Scripts
 from onbeat.stores.redis.server import Server
 
@@ -99,6 +102,9 @@ class RedisStore:
         }
         return highest(_runs(*self._run("runs", request)), limit)
 
+    def run(self, run_id: str) -> Run | None:
+        return next(iter(_runs(*self._run("run", run_id))), None)
+
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         return _runs(*self._run("running", [dict.fromkeys(node_ids, True)]))
 
@@ -152,7 +158,32 @@ class RedisStore:
         return Claimed(now, runs, [Head(*head) for head in heads])
 
     def settle(self, runs: Sequence[Run], /) -> list[str]:
-        return list(self._run("settle", [_row(run) for run in runs]))
+        return list(self._run("settle", ([_row(run) for run in runs], SUPERSEDED)))
+
+    def transaction(self, limit: float) -> NoReturn:
+        raise not_sql("transaction()")
+
+    def enqueue(
+        self, submissions: Sequence[Submission], wake: bool, connection: object = None
+    ) -> list[str]:
+        rows = [
+            (_row(each.run), each.when.millis, each.when.is_delay, each.keep)
+            for each in submissions
+        ]
+        return list(self._produce("enqueue", (rows, REPLACED, wake), connection))
+
+    def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
+        return CancelResult(self._produce("withdraw", (f"{job}\t{key}", WITHDRAWN), connection))
+
+    def reschedule(self, job: str, key: str, when: When, connection: object = None) -> bool:
+        request = (f"{job}\t{key}", when.millis, when.is_delay)
+        return bool(self._produce("reschedule", request, connection))
+
+    def revive(self, runs: Sequence[Run], /) -> list[str]:
+        return list(self._run("revive", [_row(run) for run in runs]))
+
+    def delete_history(self, run_ids: Sequence[str]) -> int:
+        return int(self._run("delete_history", run_ids))
 
     def prune_history(self, before: int, limit: int) -> int:
         return int(self._run("prune_history", (before, limit)))
@@ -169,6 +200,11 @@ class RedisStore:
 
     def close(self) -> None:
         self._server.close()
+
+    def _produce(self, script: str, request: object, connection: object) -> Any:
+        if connection is not None:
+            raise not_sql("connection=")
+        return self._run(script, request)
 
     def _run(self, script: str, request: object, manifests: Sequence[str] = ()) -> Any:
         if not self._migrated:
@@ -204,16 +240,21 @@ class _Listener:
 
 def _row(run: Run) -> tuple[object, ...]:
     """A run as `lua/writing.lua` takes it. Scripts never need to parse the record itself."""
-    place = f"{run.lane}\t{run.ready_at:015}\t{run.id}\t{run.job}"
+    key = "" if run.key is None else run.key
+    if run.state == "pending":
+        place: str | None = f"{run.lane}\t{run.ready_at:015}\t{run.id}\t{run.job}\t{key}"
+    else:
+        place = None if run.dead_letter else str(run.finished)
     return (
         run.id,
         run.state,
         f"={run.job}\t",
         f"{run.due:015}\t{run.id}",
         f"{run.job}\t{run.shard}",
-        place if run.state == "pending" else str(run.finished),
+        place or False,
         _encode(run).decode(),
         f"{run.token} ",
+        bool(key) and f"{run.job}\t{key}",
     )
 
 
@@ -233,7 +274,7 @@ def _runs(records: list[str], claims: list[str | None]) -> list[Run]:
     for record, claim in zip(records, claims, strict=True):
         run = _decode_run(record)
         if claim:
-            token, started, node = claim.split(" ", 2)
+            token, started, node = claim.partition("\t")[0].split(" ", 2)
             run = _as_running(run, int(token), int(started), node)
         runs.append(run)
     return runs

@@ -2,15 +2,16 @@
 
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import Connection, QueuePool, create_engine
+from sqlalchemy import Connection, Engine, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
 from onbeat.stores.forks import abandon, reset_after_fork
+from onbeat.stores.sql.sessions import Session
 from onbeat.stores.urls import StoreUrl
 
 T = TypeVar("T")
@@ -36,6 +37,7 @@ class Database(ABC):
     driver_error: ClassVar[type[Exception]]
     # SQL for the database's clock, in epoch milliseconds.
     now: ClassVar[str]
+    has_one_writer: ClassVar[bool] = False
 
     def __init__(self, url: StoreUrl, deadline: float, **engine_options: Any) -> None:
         self.url = url
@@ -55,7 +57,16 @@ class Database(ABC):
             pool_reset_on_return=None,
             **engine_options,
         )
-        weakref.finalize(self, self.engine.dispose).atexit = False
+        # Handlers get connections as the application would have them: transactional, and untuned.
+        self._handler_engine = create_engine(
+            f"{self.name}+{self.driver}://",
+            creator=lambda: database.connect_for_handler(),
+            poolclass=QueuePool,
+            max_overflow=-1,
+            **engine_options,
+        )
+        for engine in self._engines():
+            weakref.finalize(self, engine.dispose).atexit = False
         reset_after_fork(self)
 
     def call(
@@ -82,8 +93,46 @@ class Database(ABC):
             if trouble is not Trouble.CONFLICT or not tries_left:
                 raise self.url.failure(cause, if_denied if trouble is Trouble.DENIED else "")
 
+    @contextmanager
+    def handler_connection(self, limit: float) -> Iterator[Connection]:
+        """A connection for a handler's transaction, which is rolled back unless it is committed."""
+        with self.guarding(None):
+            connection = self._handler_engine.connect()
+        try:
+            yield connection
+        finally:
+            with self.guarding(connection):
+                connection.close()
+
+    @contextmanager
+    def guarding(self, connection: Connection | None) -> Iterator[None]:
+        """For our own statements on a handler's connection: the deadline, and our errors."""
+        try:
+            with self._bounded(connection):
+                yield
+        except (DBAPIError, self.driver_error, TimeoutError) as error:
+            raise self.url.failure(error.orig if isinstance(error, DBAPIError) else error) from None
+
+    def idle_limited(self, connection: Connection) -> AbstractContextManager[None]:
+        """Within it, the server ends a handler's transaction if its client freezes."""
+        return nullcontext()
+
+    def or_nothing(self, column: str) -> str:
+        """The end of an INSERT that passes over rows with a duplicate key."""
+        return "ON CONFLICT DO NOTHING"
+
+    def check_is_here(self, session: Session) -> None:  # noqa: B027
+        """Refuse a caller's connection that is known to lead to another database."""
+
     def close(self) -> None:
-        self.engine.dispose()
+        for engine in self._engines():
+            engine.dispose()
+
+    def _engines(self) -> tuple[Engine, Engine]:
+        return self.engine, self._handler_engine
+
+    def _bounded(self, connection: Connection | None) -> AbstractContextManager[None]:
+        return nullcontext()
 
     def _transact(self, connection: Connection, work: Callable[[Connection], T]) -> T:
         self.begin(connection)
@@ -97,12 +146,16 @@ class Database(ABC):
         return result
 
     def _after_fork(self) -> None:
-        abandon(self.engine.pool)
-        self.engine.dispose(close=False)
+        for engine in self._engines():
+            abandon(engine.pool)
+            engine.dispose(close=False)
 
     @abstractmethod
     def connect(self) -> Any:
         """A new DB-API connection."""
+
+    @abstractmethod
+    def connect_for_handler(self) -> Any: ...
 
     @abstractmethod
     def connection(self, seconds: float, atomic: bool) -> AbstractContextManager[Connection]:

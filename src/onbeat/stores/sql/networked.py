@@ -27,15 +27,22 @@ class NetworkedDatabase(Database):
     ) -> None:
         super().__init__(url, deadline, **engine_options)
         self._connect = connect
-        event.listen(self.engine, "checkout", partial(_refuse_if_closed, self.descriptor_of))
+        for engine in self._engines():
+            event.listen(engine, "checkout", partial(_refuse_if_closed, self.descriptor_of))
 
     def connect(self) -> Any:
+        return self._open(self.prepare)
+
+    def connect_for_handler(self) -> Any:
+        return self._open(self.prepare_for_handler)
+
+    def _open(self, prepare: Callable[[Any], None]) -> Any:
         connection = self._connect()
         try:
             # Connecting has its own limit, `connect_timeout`, for each host that it tries.
             _deadline.get().restart()
             self._watch(connection)
-            self.prepare(connection)
+            prepare(connection)
         except BaseException:
             connection.close()
             raise
@@ -46,6 +53,13 @@ class NetworkedDatabase(Database):
         with self._within(seconds), self.engine.connect() as connection:
             self._watch(connection.connection.dbapi_connection)
             yield connection
+
+    @contextmanager
+    def _bounded(self, connection: Connection | None) -> Iterator[None]:
+        with self._within(self.deadline):
+            if connection and not connection.closed and not connection.invalidated:
+                self._watch(connection.connection.dbapi_connection)
+            yield
 
     @contextmanager
     def _within(self, seconds: float) -> Iterator[None]:
@@ -69,6 +83,9 @@ class NetworkedDatabase(Database):
     @abstractmethod
     def prepare(self, connection: Any) -> None:
         """Set up a new DB-API connection."""
+
+    @abstractmethod
+    def prepare_for_handler(self, connection: Any) -> None: ...
 
     @staticmethod
     @abstractmethod

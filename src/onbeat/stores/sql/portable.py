@@ -1,7 +1,7 @@
 """The hot path as ordinary transactions, for databases that cannot do each in one statement."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import get_args
 
@@ -9,32 +9,29 @@ from msgspec.structs import replace
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    bindparam,
-    exists,
+    TableClause,
     func,
     literal_column,
     select,
-    text,
 )
 
 from onbeat.model.operations import Claimed, Fired, Firing, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
-from onbeat.stores.sql.store import SqlStore
+from onbeat.stores.protocols import Listener
+from onbeat.stores.sql.reader import Query
+from onbeat.stores.sql.sessions import CoreSession, Session
+from onbeat.stores.sql.settling import SqlSettling
 from onbeat.stores.sql.tables import counters, declarations, history, jobs, nodes, of_jobs, runs
 
-_COUNT_UP = text(
-    "INSERT INTO onbeat_counters (namespace, name, value) VALUES (:namespace, :name, 1) "
-    "ON CONFLICT (namespace, name) DO UPDATE SET value = value + 1 RETURNING value"
-)
 # A literal, because a partial index is used only when the statement repeats its condition.
 _PENDING = runs.c.state == literal_column("'pending'")
 _LISTENER_POLL = 0.05
 
 
-class PortableStore(SqlStore):
+class PortableStore(SqlSettling):
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         waiting = (
-            self._records(jobs)
+            _along(self._records(jobs), jobs, "onbeat_jobs_waking")
             .where(jobs.c.wake_at.is_not(None), self._declares(node, jobs.c.name))
             .order_by(jobs.c.wake_at)
         )
@@ -47,7 +44,9 @@ class PortableStore(SqlStore):
 
         def take(connection: Connection) -> Taken:
             now = self._now(connection)
-            due = waiting.where(jobs.c.wake_at <= now).limit(limit)
+            due = (
+                waiting.where(jobs.c.wake_at <= now).limit(limit).with_for_update(skip_locked=True)
+            )
             rows = connection.execute(due) if self._is_alive(connection, node) else ()
             taken = [replace(Job(*row), wake_at=now + hold) for row in rows]
             connection.execute(
@@ -90,13 +89,14 @@ class PortableStore(SqlStore):
 
         def take(connection: Connection) -> Claimed:
             now = self._now(connection)
-            alive = self._is_alive(connection, node)
-            found = [
-                run for want in wants if alive for run in self._ready(connection, node, want, now)
-            ]
+            # The lock makes a reaper wait for this claim, or this claim see the mark.
+            alive = self._is_alive(connection, node, hold=True)
+            allowed = self._within_limits(connection, wants) if alive else []
+            found = [run for want in allowed for run in self._ready(connection, node, want, now)]
             if not found:
                 return Claimed(now, [], before.heads)
-            token = self._count_up(connection, "token")
+            self._count_up(CoreSession(connection), "token")
+            token = connection.scalar(select(counters.c.value).where(*self._counter("token")))
             stamp = {"state": "running", "node": node.id, "token": token, "started": now}
             connection.execute(
                 runs.update()
@@ -108,23 +108,9 @@ class PortableStore(SqlStore):
 
         before = self._call(look)
         ready = {head.lane for head in before.heads if head.first <= before.now}
-        if not any(ready.intersection(want.lanes) for want in wants):
+        if not any(want.lane in ready for want in wants):
             return before
         return self._call(take, atomic=True)
-
-    def settle(self, settled: Sequence[Run], /) -> list[str]:
-        held = select(runs.c.id, runs.c.token).where(
-            runs.c.id.in_([run.id for run in settled]), runs.c.state == "running"
-        )
-
-        def write(connection: Connection) -> list[str]:
-            tokens = {run_id: token for run_id, token in connection.execute(held)}  # noqa: C416
-            accepted = [run for run in settled if tokens.get(run.id) == run.token]
-            connection.execute(runs.delete().where(runs.c.id.in_([run.id for run in accepted])))
-            self._insert(connection, accepted)
-            return [run.id for run in settled if tokens.get(run.id) != run.token]
-
-        return self._call(write, atomic=True)
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
         def write(connection: Connection) -> int:
@@ -146,45 +132,53 @@ class PortableStore(SqlStore):
     def compact(self) -> None:
         pass
 
-    def listen(self) -> "_CounterListener":
+    def listen(self) -> Listener | None:
         signals = self._records(counters).where(counters.c.name.in_(get_args(Topic)))
         return _CounterListener(
             lambda: self._call(lambda connection: set(map(tuple, connection.execute(signals))))
         )
 
-    def _signal(self, connection: Connection, topic: Topic) -> None:
-        self._count_up(connection, topic)
+    def _signal(self, session: Session, topic: Topic) -> None:
+        self._count_up(session, topic)
 
-    def _count_up(self, connection: Connection, name: str) -> int:
-        counter = {"namespace": self._namespace, "name": name}
-        return int(connection.execute(_COUNT_UP, counter).scalar_one())
+    def _count_up(self, session: Session, name: str) -> None:
+        raised = counters.update().where(*self._counter(name)).values(value=counters.c.value + 1)
+        if not session.execute(raised).changed:
+            session.execute(counters.insert().values(namespace=self._namespace, name=name, value=1))
 
-    def _is_alive(self, connection: Connection, node: Node) -> bool:
-        return bool(connection.scalar(select(nodes.c.id).where(*self._live_node(node.id))))
+    def _counter(self, name: str) -> tuple[ColumnElement[bool], ...]:
+        return counters.c.namespace == self._namespace, counters.c.name == name
+
+    def _is_alive(self, connection: Connection, node: Node, *, hold: bool = False) -> bool:
+        alive = select(nodes.c.id).where(*self._live_node(node.id))
+        return bool(connection.scalar(alive.with_for_update(read=True) if hold else alive))
 
     def _declares(self, node: Node, job: ColumnElement[str]) -> ColumnElement[bool]:
-        return exists().where(
+        """Not an EXISTS, which MySQL may turn into a join that starts from the wrong side."""
+        declaration = select(declarations.c.job).where(
             declarations.c.namespace == self._namespace,
             declarations.c.manifest == node.manifest,
             declarations.c.job == job,
         )
+        return declaration.scalar_subquery().is_not(None)
 
     def _move_cursors(self, connection: Connection, firings: Sequence[Firing]) -> list[Firing]:
         mine = jobs.c.namespace == self._namespace
         rows = connection.execute(
-            select(jobs.c.name, jobs.c.version, jobs.c.cursor).where(
-                mine, jobs.c.name.in_([firing.job for firing in firings])
-            )
+            select(jobs.c.name, jobs.c.version, jobs.c.cursor)
+            .where(mine, jobs.c.name.in_([firing.job for firing in firings]))
+            .order_by(jobs.c.name)
+            .with_for_update()
         )
         current = set(map(tuple, rows))
         won = [each for each in firings if (each.job, each.version, each.expected) in current]
-        if won:
-            connection.execute(
-                jobs.update()
-                .where(mine, jobs.c.name == bindparam("job"))
-                .values(cursor=bindparam("moved"), wake_at=bindparam("wake")),
-                [{"job": each.job, "moved": each.cursor, "wake": each.wake_at} for each in won],
-            )
+        # Jobs that are due together mostly move to the same place.
+        moves = defaultdict(list)
+        for each in won:
+            moves[each.cursor, each.wake_at].append(each.job)
+        for (cursor, wake_at), names in moves.items():
+            move = jobs.update().where(mine, jobs.c.name.in_(names))
+            connection.execute(move.values(cursor=cursor, wake_at=wake_at))
         return won
 
     def _live_counts(self, connection: Connection, names: list[str]) -> Counter[tuple[str, int]]:
@@ -195,30 +189,29 @@ class PortableStore(SqlStore):
         )
         return Counter({(job, shard): count for job, shard, count in rows})
 
-    def _insert(self, connection: Connection, records: list[Run]) -> None:
-        if pending := [self._row(run) for run in records if run.state == "pending"]:
-            connection.execute(runs.insert(), pending)
-            self._signal(connection, "runs")
-        if final := [self._row(run) for run in records if run.state != "pending"]:
-            connection.execute(history.insert(), final)
-
     def _ready(self, connection: Connection, node: Node, want: Want, now: int) -> list[Run]:
-        found: list[Run] = []
-        for lane in want.lanes:
-            rows = connection.execute(
-                self._records(runs)
-                .where(_PENDING, runs.c.lane == lane, runs.c.ready_at <= now)
-                .where(self._declares(node, runs.c.job))
-                .order_by(runs.c.ready_at)
-                .limit(want.limit - len(found))
-            )
-            found += (Run(*row) for row in rows)
-        return found
+        twin = runs.alias("twin")
+        running_twin = select(twin.c.id).where(
+            twin.c.namespace == self._namespace,
+            twin.c.job == runs.c.job,
+            twin.c["key"] == runs.c["key"],
+            twin.c.state == "running",
+        )
+        rows = connection.execute(
+            _along(self._records(runs), runs, "onbeat_runs_waiting")
+            .where(_PENDING, runs.c.lane == want.lane, runs.c.ready_at <= now)
+            .where(self._declares(node, runs.c.job))
+            .where(runs.c["key"].is_(None) | running_twin.scalar_subquery().is_(None))
+            .order_by(runs.c.ready_at)
+            .limit(want.limit)
+            .with_for_update(skip_locked=True)
+        )
+        return [Run(*row) for row in rows]
 
     def _heads(self, connection: Connection, now: int) -> list[Head]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
         front = (
-            select(runs.c.lane, runs.c.ready_at)
+            _along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
             .where(runs.c.namespace == self._namespace, _PENDING)
             .order_by(runs.c.lane, runs.c.ready_at)
             .limit(1)
@@ -227,9 +220,15 @@ class PortableStore(SqlStore):
         while row := connection.execute(front.where(runs.c.lane > lane)).first():
             lane, first = row
             future = front.where(runs.c.lane == lane, runs.c.ready_at > now)
+            future = future.order_by(None).order_by(runs.c.ready_at)
             upcoming = row if first > now else connection.execute(future).first()
             heads.append(Head(lane, first, upcoming.ready_at if upcoming else None))
         return heads
+
+
+def _along(query: Query, table: TableClause, index: str) -> Query:
+    """MySQL locks the rows that it reads, so it must read them in order and stop at the limit."""
+    return query.with_hint(table, f"FORCE INDEX ({index})", "mysql")
 
 
 class _CounterListener:

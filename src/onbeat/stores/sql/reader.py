@@ -86,7 +86,9 @@ class SqlReader:
             if job is not None:
                 query = query.where(of_jobs(table, job))
             if before is not None:
-                query = query.where(tuple_(table.c.due, table.c.id) < before)
+                query = query.where(
+                    table.c.due <= before[0], tuple_(table.c.due, table.c.id) < before
+                )
             return query.order_by(table.c.due.desc(), table.c.id.desc()).limit(limit)
 
         # Live runs first, so that one which finishes meanwhile is not missed.
@@ -109,6 +111,18 @@ class SqlReader:
             return [Run(*row) for query in pages for row in connection.execute(query)]
 
         return highest(self._call(read), limit)
+
+    def run(self, run_id: str) -> Run | None:
+        def read(connection: Connection) -> Run | None:
+            # Live again at the end, for a run that is revived between the first two reads.
+            for table in (runs, history, runs):
+                if row := connection.execute(
+                    self._records(table).where(table.c.id == run_id)
+                ).first():
+                    return Run(*row)
+            return None
+
+        return self._call(read)
 
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         held = self._records(runs).where(runs.c.node.in_(node_ids), runs.c.node.is_not(None))

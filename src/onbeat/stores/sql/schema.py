@@ -2,21 +2,18 @@
 
 from importlib.resources import files
 
-from sqlalchemy import Connection, inspect, select
+from sqlalchemy import Connection, inspect, select, text
 
 from onbeat.stores import formats
 from onbeat.stores.sql import tables
 from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.sessions import CoreSession, Session
 
-_PREAMBLE = [
-    """CREATE TABLE IF NOT EXISTS onbeat_format (
+_FORMAT_TABLE = """CREATE TABLE IF NOT EXISTS onbeat_format (
     id integer NOT NULL PRIMARY KEY,
     version integer NOT NULL,
     oldest_reader integer NOT NULL
-)""",
-    "INSERT INTO onbeat_format (id, version, oldest_reader) VALUES (1, 0, 0) "
-    "ON CONFLICT DO NOTHING",
-]
+)"""
 _VERSIONS = select(tables.formats)
 _NO_GRANTS = (
     "grant this account SELECT, INSERT, UPDATE and DELETE on the onbeat_* tables, "
@@ -35,21 +32,33 @@ def migrate(database: Database) -> int:
     if version >= formats.FORMAT:
         return version
 
-    def upgrade(connection: Connection) -> int:
-        for statement in _PREAMBLE:
-            connection.exec_driver_sql(statement)
-        # Nodes that start together queue on this row, and all but the first find nothing to do.
-        current: int = connection.execute(_VERSIONS.with_for_update()).one().version
-        for statement in _steps(database.name, current):
-            connection.exec_driver_sql(statement)
-        return max(current, formats.FORMAT)
+    return database.call(
+        lambda connection: upgrade(database, CoreSession(connection)),
+        atomic=True,
+        bulk=True,
+        if_denied=_NO_RIGHTS,
+    )
 
-    return database.call(upgrade, atomic=True, bulk=True, if_denied=_NO_RIGHTS)
+
+def upgrade(database: Database, session: Session) -> int:
+    for statement in _preamble(database):
+        session.execute(text(statement))
+    # Nodes that start together queue on this row, and all but the first find nothing to do.
+    ((version, oldest_reader),) = session.execute(_VERSIONS.with_for_update()).rows
+    formats.refuse_if_too_new(database.url, version, oldest_reader)
+    for statement in _steps(database.name, version):
+        session.execute(text(statement))
+    return max(int(version), formats.FORMAT)
 
 
 def script(database: Database) -> str:
-    statements = ["BEGIN", *_PREAMBLE, *_steps(database.name, 0), "COMMIT"]
+    statements = ["BEGIN", *_preamble(database), *_steps(database.name, 0), "COMMIT"]
     return "\n".join(f"{statement};\n" for statement in statements)
+
+
+def _preamble(database: Database) -> list[str]:
+    first_row = "INSERT INTO onbeat_format (id, version, oldest_reader) VALUES (1, 0, 0)"
+    return [_FORMAT_TABLE, f"{first_row} {database.or_nothing('id')}"]
 
 
 def _read_versions(connection: Connection) -> tuple[int, int]:

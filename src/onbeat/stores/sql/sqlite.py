@@ -4,13 +4,13 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from threading import Condition, Lock
 from weakref import WeakSet
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, text
 
 from onbeat.model.errors import ConfigError
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
@@ -19,6 +19,8 @@ from onbeat.stores.sql.database import Database, Trouble
 from onbeat.stores.sql.locks.provider import SqlLocks
 from onbeat.stores.sql.locks.sqlite import SqliteDialect
 from onbeat.stores.sql.portable import PortableStore
+from onbeat.stores.sql.sessions import Session
+from onbeat.stores.sql.sqlite_turns import WriteTurns
 from onbeat.stores.urls import StoreUrl
 
 _OLDEST_LIBRARY = (3, 35)
@@ -40,10 +42,13 @@ class SqliteDatabase(Database):
     driver_error = sqlite3.Error
     now = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer)"
 
+    has_one_writer = True
+
     def __init__(self, url: StoreUrl, deadline: float) -> None:
         self._path = _path_of(url)
         super().__init__(replace(url, path=f"/{self._path}"), deadline)
         self._writer = Lock()
+        self._turns = WriteTurns()
         _fork_gate.watch(self)
 
     def connect(self) -> sqlite3.Connection:
@@ -60,6 +65,31 @@ class SqliteDatabase(Database):
             connection.close()
             raise
         return connection
+
+    def connect_for_handler(self) -> sqlite3.Connection:
+        connection = self.connect()
+        # So that a write which comes after a rollback opens a transaction, and never commits.
+        connection.isolation_level = "IMMEDIATE"
+        return connection
+
+    @contextmanager
+    def handler_connection(self, limit: float) -> Iterator[Connection]:
+        with (
+            _fork_gate.call(),
+            super().handler_connection(limit) as connection,
+            ExitStack() as turn,
+        ):
+            with self.guarding(connection):
+                turn.enter_context(self._turns.take(connection, limit))
+            yield connection
+
+    def check_is_here(self, session: Session) -> None:
+        file = session.execute(text("PRAGMA database_list")).rows[0][2]
+        if not file or Path(file).resolve() != self._path.resolve():
+            raise ConfigError(
+                f"connection= leads to {file or 'a database in memory'}, but the store is "
+                f"{self._path}; a transaction cannot span the two"
+            )
 
     @contextmanager
     def connection(self, seconds: float, atomic: bool) -> Iterator[Connection]:
@@ -96,6 +126,7 @@ class SqliteDatabase(Database):
     def _after_fork(self) -> None:
         super()._after_fork()
         self._writer = Lock()
+        self._turns = WriteTurns()
 
 
 class _ForkGate:

@@ -5,21 +5,16 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import ColumnElement, Connection, bindparam, func, select, text
+from sqlalchemy import ColumnElement, Connection, bindparam, false, func, select, text
 
 from onbeat.model.operations import Amendment, JobChange, Pulse, Topic
 from onbeat.model.records import Node, NodeState
 from onbeat.stores.sql.reader import SqlReader
+from onbeat.stores.sql.sessions import CoreSession, Session
 from onbeat.stores.sql.tables import declarations, history, jobs, manifests, namespaces, nodes
-
-_ADD_NAMESPACE = text(
-    "INSERT INTO onbeat_namespaces (name, revision) VALUES (:name, 0) ON CONFLICT DO NOTHING"
-)
 
 
 class SqlStore(SqlReader, ABC):
-    """A subclass adds the hot path: `take_due`, `fire`, `claim`, `settle` and `trim_history`."""
-
     def join(self, node: Node) -> Pulse:
         def write(connection: Connection) -> Pulse:
             self._lock_catalog(connection)
@@ -40,10 +35,11 @@ class SqlStore(SqlReader, ABC):
 
     def renew(self, node: Node) -> Pulse:
         def write(connection: Connection) -> Pulse:
-            renewal = nodes.update().where(*self._live_node(node.id))
-            seen = connection.scalar(
-                renewal.values(seen=self._clock_sql(), skew=node.skew).returning(nodes.c.seen)
-            )
+            renewal = nodes.update().where(*self._live_node(node.id)).values(skew=node.skew)
+            if not connection.dialect.update_returning:
+                now = self._now(connection)
+                return Pulse(now, connection.execute(renewal.values(seen=now)).rowcount == 1)
+            seen = connection.scalar(renewal.values(seen=self._clock_sql()).returning(nodes.c.seen))
             return Pulse(self._now(connection), False) if seen is None else Pulse(seen, True)
 
         return self._call(write)
@@ -76,7 +72,7 @@ class SqlStore(SqlReader, ABC):
             )
             self._change_manifests(connection, amendment)
             self._change_jobs(connection, amendment.jobs, revision)
-            self._signal(connection, "jobs")
+            self._signal(CoreSession(connection), "jobs")
             return True
 
         return self._call(write, atomic=True, bulk=True)
@@ -85,13 +81,17 @@ class SqlStore(SqlReader, ABC):
         old = (
             select(history.c.id)
             .where(history.c.namespace == self._namespace, history.c.finished < before)
+            .where(history.c.dead_letter == false())
             .order_by(history.c.finished)
             .limit(limit)
         )
 
         def write(connection: Connection) -> int:
             ids = connection.scalars(old).all()
-            deletion = history.delete().where(history.c.id.in_(ids))
+            # Checked again, for a run that was retried and has failed anew since the read.
+            deletion = history.delete().where(
+                history.c.id.in_(ids), history.c.finished + 0 < before
+            )
             return connection.execute(deletion).rowcount if ids else 0
 
         return self._call(write)
@@ -139,7 +139,10 @@ class SqlStore(SqlReader, ABC):
 
     def _lock_catalog(self, connection: Connection) -> int:
         """Hold the namespace's row until the transaction ends, and return its revision."""
-        connection.execute(_ADD_NAMESPACE, {"name": self._namespace})
+        addition = "INSERT INTO onbeat_namespaces (name, revision) VALUES (:name, 0) "
+        connection.execute(
+            text(addition + self._database.or_nothing("name")), {"name": self._namespace}
+        )
         row = select(namespaces.c.revision).where(namespaces.c.name == self._namespace)
         return int(connection.execute(row.with_for_update()).scalar_one())
 
@@ -153,5 +156,5 @@ class SqlStore(SqlReader, ABC):
         return *self._node(node_id), nodes.c.state == "alive"
 
     @abstractmethod
-    def _signal(self, connection: Connection, topic: Topic) -> None:
+    def _signal(self, session: Session, topic: Topic) -> None:
         """Wake the listeners when the transaction commits."""

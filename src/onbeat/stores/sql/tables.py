@@ -8,7 +8,10 @@ from onbeat.model.records import Job, Node, Run
 def _table(name: str, *columns: str) -> TableClause:
     return table(
         f"onbeat_{name}",
-        *(column(name, Boolean if name == "failover" else None) for name in columns),
+        *(
+            column(name, Boolean if name in ("failover", "dead_letter") else None)
+            for name in columns
+        ),
     )
 
 

@@ -11,9 +11,10 @@ from onbeat.testing.store_contract.claims import ClaimsContract
 from onbeat.testing.store_contract.firing import FiringContract
 from onbeat.testing.store_contract.history import HistoryContract
 from onbeat.testing.store_contract.nodes import NodesContract
+from onbeat.testing.store_contract.queue import QueueContract
 
 
 class StoreContract(
-    NodesContract, CatalogContract, FiringContract, ClaimsContract, HistoryContract
+    NodesContract, CatalogContract, FiringContract, ClaimsContract, HistoryContract, QueueContract
 ):
     """Subclass it with a `url` fixture. Each test works in a namespace of its own."""

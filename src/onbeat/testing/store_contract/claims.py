@@ -10,10 +10,6 @@ from onbeat.stores.protocols import Store
 from onbeat.testing.store_contract.rig import LANE, START, Rig, Rigged
 
 
-def _handed_back(run: Run, **changes: object) -> Run:
-    return replace(run, state="pending", node=None, started=None, **changes)
-
-
 class ClaimsContract(Rigged):
     def test_a_claim_stamps_the_run(self, rig: Rig) -> None:
         node, run = rig.node("job"), rig.run("job", key="k", failover=True, deaths=1, attempt=1)
@@ -35,11 +31,13 @@ class ClaimsContract(Rigged):
         rig.now += 1
         assert [run.ready_at for run in rig.claim(node, 2)] == [START + 1]
 
-    def test_each_want_has_its_own_limit_and_order_of_lanes(self, rig: Rig) -> None:
+    def test_each_want_has_its_own_lane_and_limit(self, rig: Rig) -> None:
         node = rig.node("job")
         lanes = ["a", "a", "a/1", "a/1", "b", "b", "unasked"]
         rig.fire(node, *(rig.run("job", lane=lane) for lane in lanes))
-        claimed = rig.store.claim(node, [Want(["empty", "b", "a"], 3), Want(["a/1"], 1)])
+        claimed = rig.store.claim(
+            node, [Want("empty", 3), Want("b", 3), Want("a", 1), Want("a/1", 1)]
+        )
         assert sorted(run.lane for run in claimed.runs) == ["a", "a/1", "b", "b"]
 
     def test_heads_show_every_lane_as_it_was_before_the_claim(self, rig: Rig) -> None:
@@ -47,7 +45,7 @@ class ClaimsContract(Rigged):
         waiting = [("a", -5), ("a", 0), ("a", 7), ("a", 9), ("a b", 3), ("b", 0)]
         rig.fire(node, *(rig.run("job", START + at, lane=lane) for lane, at in waiting))
         later = Head("a b", START + 3, START + 3)
-        heads = rig.store.claim(node, [Want(["a", "b"], 9)]).heads
+        heads = rig.store.claim(node, [Want("a", 9), Want("b", 9)]).heads
         assert heads == [Head("a", START - 5, START + 7), later, Head("b", START, None)]
         assert rig.store.claim(node, []).heads == [Head("a", START + 7, START + 7), later]
 
@@ -64,7 +62,7 @@ class ClaimsContract(Rigged):
 
         def drain(node: Node, store: Store) -> list[str]:
             ids: list[str] = []
-            while (claimed := store.claim(node, [Want([LANE], 7)])).heads:
+            while (claimed := store.claim(node, [Want(LANE, 7)])).heads:
                 assert store.settle([rig.finished(run) for run in claimed.runs]) == []
                 ids += (run.id for run in claimed.runs)
             return ids
@@ -80,7 +78,7 @@ class ClaimsContract(Rigged):
 
     def test_no_claim_commits_unseen_after_its_node_is_reaped(self, rig: Rig) -> None:
         def claim(node: Node, store: Store) -> list[Run]:
-            return [run for _ in range(3) for run in store.claim(node, [Want([LANE], 30)]).runs]
+            return [run for _ in range(3) for run in store.claim(node, [Want(LANE, 30)]).runs]
 
         def reap(node: Node, store: Store) -> list[Run]:
             assert store.end_node(node.id, "dead", None)
@@ -108,14 +106,14 @@ class ClaimsContract(Rigged):
         (run,) = rig.claim(node)
         rig.store.settle([rig.finished(run)])
         assert rig.store.settle([rig.finished(run, "lost")]) == [run.id]
-        assert rig.store.settle([_handed_back(run)]) == [run.id]
+        assert rig.store.settle([rig.handed_back(run)]) == [run.id]
         assert rig.runs() == [rig.finished(run)]
 
     def test_a_run_that_is_handed_back_waits_as_it_was_written(self, rig: Rig) -> None:
         node = rig.node("job")
         rig.fire(node, rig.run("job"))
         (run,) = rig.claim(node)
-        returned = _handed_back(run, lane="other", ready_at=START + 9, deaths=1, attempt=0)
+        returned = rig.handed_back(run, lane="other", ready_at=START + 9, deaths=1, attempt=0)
         assert rig.store.settle([returned]) == []
         assert (rig.runs(), rig.store.running([node.id])) == ([returned], [])
         assert rig.store.claim(node, []).heads == [Head("other", START + 9, START + 9)]
@@ -126,12 +124,12 @@ class ClaimsContract(Rigged):
         first, second = rig.node("job"), rig.node("job")
         rig.fire(first, rig.run("job", 1), rig.run("job", 2))
         stale, kept = rig.claim(first)
-        rig.store.settle([_handed_back(stale)])
+        rig.store.settle([rig.handed_back(stale)])
         (successor,) = rig.claim(second)
         assert (successor.id, successor.attempt) == (stale.id, 2)
         assert successor.token > max(stale.token, kept.token)
         assert rig.store.settle([rig.finished(stale), rig.finished(kept)]) == [stale.id]
-        assert rig.store.settle([_handed_back(stale)]) == [stale.id]
+        assert rig.store.settle([rig.handed_back(stale)]) == [stale.id]
         assert rig.runs() == [rig.finished(kept), successor]
 
     def test_one_of_many_settlers_wins(self, rig: Rig) -> None:
@@ -142,7 +140,7 @@ class ClaimsContract(Rigged):
         def settle(outcomes: list[Run], store: Store) -> int:
             return len(outcomes) - len(store.settle(outcomes))
 
-        ways = [[rig.finished(run) for run in runs], [_handed_back(run) for run in runs[::-1]]]
+        ways = [[rig.finished(run) for run in runs], [rig.handed_back(run) for run in runs[::-1]]]
         assert sum(rig.race([partial(settle, outcomes) for outcomes in ways * 2])) == 20
         assert len(rig.runs()) == 20
 

@@ -11,7 +11,7 @@ import pytest
 from msgspec.structs import replace
 
 from onbeat.model.names import new_run_id
-from onbeat.model.operations import Amendment, Fired, Firing, JobChange, Want
+from onbeat.model.operations import Amendment, Fired, Firing, JobChange, Submission, Want, When
 from onbeat.model.records import Job, Node, Run, RunState
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions, all_jobs
@@ -91,8 +91,21 @@ class Rig:
         ]
         return self.store.fire(node, firings, BLOCKED)
 
+    def submission(
+        self, job: str, key: str | None, delay: int = 0, keep: bool = False
+    ) -> Submission:
+        return Submission(
+            self.run(job, 0, key=key, payload='{"a": ",\\"due\\":1"}'), When(delay), keep
+        )
+
+    def enqueue(self, job: str, key: str | None, delay: int = 0, keep: bool = False) -> str:
+        return self.store.enqueue([self.submission(job, key, delay, keep)], True)[0]
+
+    def handed_back(self, run: Run, **changes: object) -> Run:
+        return replace(run, state="pending", node=None, started=None, **changes)
+
     def claim(self, node: Node, limit: int = 100) -> list[Run]:
-        runs = self.store.claim(node, [Want([LANE], limit)]).runs
+        runs = self.store.claim(node, [Want(LANE, limit)]).runs
         return sorted(runs, key=lambda run: (run.ready_at, run.id))
 
     def finished(self, run: Run, state: RunState = "succeeded") -> Run:

@@ -1,5 +1,5 @@
-local meta, nodes, live, queue, claims = unpack(KEYS)
-local manifest = KEYS[6]
+local meta, nodes, live, queue, claims, keys = unpack(KEYS)
+local manifest = KEYS[7]
 local node, wants = request[1], request[2]
 local future = string.format('\t%015.0f', now + 1)
 
@@ -18,18 +18,39 @@ while lane do
   lane, first = first_of('[' .. lane .. '\n', '+')
 end
 
-local members, ids = {}, {}
+local members, ids, owners = {}, {}, {}
+
+local function running(job)
+  local suffix, count = '\t' .. job, 0
+  for _, claim in ipairs(redis.call('HVALS', claims)) do
+    if string.sub(claim, -#suffix) == suffix then count = count + 1 end
+  end
+  return count
+end
+
+-- Marks the key as running, unless it already is.
+local function takes_key(job, key, id)
+  if key == '' then return true end
+  local name = job .. '\t' .. key
+  if redis.call('HEXISTS', keys, name .. '\trunning') == 1 then return false end
+  redis.call('HDEL', keys, name .. '\tpending')
+  redis.call('HSET', keys, name .. '\trunning', id)
+  return true
+end
+
 local function take(lane, total)
   local low, size = '[' .. lane .. '\t', total - #ids
   while #ids < total do
     local page = redis.call('ZRANGEBYLEX', queue, low, '(' .. lane .. future, 'LIMIT', 0, size)
-    local page_ids, jobs = {}, {}
+    local page_ids, jobs, page_keys = {}, {}, {}
     for i, member in ipairs(page) do
-      page_ids[i], jobs[i] = string.match(member, '^\t([^\t]*)\t(.*)$', #lane + #future + 1)
+      page_ids[i], jobs[i], page_keys[i] =
+        string.match(member, '^\t([^\t]*)\t([^\t]*)\t(.*)$', #lane + #future + 1)
     end
     for i, declared in ipairs(batch('HMGET', manifest, jobs)) do
-      if declared and #ids < total then
-        members[#members + 1], ids[#ids + 1] = page[i], page_ids[i]
+      if declared and #ids < total and takes_key(jobs[i], page_keys[i], page_ids[i]) then
+        local at = #ids + 1
+        members[at], ids[at], owners[at] = page[i], page_ids[i], jobs[i]
       end
     end
     if #page < size then return end
@@ -38,14 +59,16 @@ local function take(lane, total)
 end
 
 for _, want in ipairs(live_node(nodes, node) and wants or {}) do
-  local total = #ids + want.limit
-  for _, asked in ipairs(want.lanes) do take(asked, total) end
+  local limit = want.limit
+  if want.most_running then limit = math.min(limit, want.most_running - running(want.job)) end
+  take(want.lane, #ids + limit)
 end
 if #ids == 0 then return {now, 0, {}, heads} end
 
-local token = redis.call('HINCRBY', meta, 'token', 1)
-local claim, new_claims = string.format('%.0f %.0f ', token, now) .. node, {}
-for i, id in ipairs(ids) do new_claims[2 * i - 1], new_claims[2 * i] = id, claim end
+-- First, because a server that is out of memory lets a script go on once it has freed some.
 batch('ZREM', queue, members)
+local token = redis.call('HINCRBY', meta, 'token', 1)
+local claim, new_claims = string.format('%.0f %.0f ', token, now) .. node .. '\t', {}
+for i, id in ipairs(ids) do new_claims[2 * i - 1], new_claims[2 * i] = id, claim .. owners[i] end
 batch('HSET', claims, new_claims)
 return {now, token, batch('HMGET', live, ids), heads}

@@ -11,3 +11,12 @@ local function forget(members)
   batch('ZREM', history_ages, members)
   return #members
 end
+
+-- A finished run's member of the index by job, and its token.
+local function finished_run(id)
+  local record = redis.call('HGET', history, id)
+  if not record then return nil end
+  local run = cjson.decode(record)
+  local position = string.format('\t%015.0f\t', run.due) .. id
+  return '=' .. run.job .. '\t' .. run.state .. position, run.token or 0
+end

@@ -1,27 +1,23 @@
-local claims, live, live_index, live_counts, queue,
+local claims, live, live_index, live_counts, queue, keys,
   history, history_index, history_ages = unpack(KEYS)
 --#include writing
+local runs, superseded_reason = request[1], request[2]
 
-local ids, shards = {}, {}
-for i, run in ipairs(request) do ids[i], shards[i] = run[ID], run[SHARD] end
-local held, counts = batch('HMGET', claims, ids), counts_of(shards)
-
-local refused, released, finished, unlisted = {}, {}, {}, {}
-for i, run in ipairs(request) do
-  if held[i] and string.sub(held[i], 1, #run[TOKEN]) == run[TOKEN] then
+local ids, refused, released = {}, {}, {}
+for i, run in ipairs(runs) do ids[i] = run[ID] end
+for i, claim in ipairs(batch('HMGET', claims, ids)) do
+  local run = runs[i]
+  if claim and string.sub(claim, 1, #run[TOKEN]) == run[TOKEN] then
     released[#released + 1] = run[ID]
-    put(run)
-    if run[STATE] ~= 'pending' then
-      finished[#finished + 1] = run[ID]
-      counts[run[SHARD]] = counts[run[SHARD]] - 1
-      add_pair(unlisted, run[SCOPE] .. run[POSITION], '*\t' .. run[POSITION])
+    remove(run, 'running')
+    if run[STATE] == 'pending' and pending_id(run[KEY]) then
+      ended(run, 'cancelled', superseded_reason)
     end
+    put(run)
   else
     refused[#refused + 1] = run[ID]
   end
 end
 batch('HDEL', claims, released)
-batch('HDEL', live, finished)
-batch('ZREM', live_index, unlisted)
-write(counts)
+write(true)
 return refused

@@ -1,52 +1,108 @@
 -- Collects changes to runs, so that each key takes one command for the whole batch.
+-- A script that includes this has the keys live, live_index, live_counts, queue, keys, history,
+-- history_index and history_ages.
 
--- The fields of a run's row. PLACE is its member of the queue, or when it finished.
-local ID, STATE, SCOPE, POSITION, SHARD, PLACE, RECORD, TOKEN = 1, 2, 3, 4, 5, 6, 7, 8
+-- The fields of a run's row. PLACE is its member of the queue, or when it finished, or false for a
+-- dead letter. KEY is its job and key, or false.
+local ID, STATE, SCOPE, POSITION, SHARD, PLACE, RECORD, TOKEN, KEY = 1, 2, 3, 4, 5, 6, 7, 8, 9
 
-local new_live, new_queue, new_history, new_index, new_ages = {}, {}, {}, {}, {}
+local new_live, new_listed, new_queue, new_history, new_index, new_ages = {}, {}, {}, {}, {}, {}
+local old_live, old_listed, old_queue, count_changes = {}, {}, {}, {}
 
 local function add_pair(list, first, second)
   local length = #list
   list[length + 1], list[length + 2] = first, second
 end
 
+local function pending_id(key)
+  return key and redis.call('HGET', keys, key .. '\tpending')
+end
+
 local function put(run)
   if run[STATE] == 'pending' then
     add_pair(new_live, run[ID], run[RECORD])
     add_pair(new_queue, '0', run[PLACE])
+    add_pair(new_listed, '0', run[SCOPE] .. run[POSITION])
+    add_pair(new_listed, '0', '*\t' .. run[POSITION])
+    count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) + 1
+    if run[KEY] then redis.call('HSET', keys, run[KEY] .. '\tpending', run[ID]) end
   else
     local rest = run[STATE] .. '\t' .. run[POSITION]
     local by_job = run[SCOPE] .. rest
     add_pair(new_history, run[ID], run[RECORD])
     add_pair(new_index, '0', by_job)
     add_pair(new_index, '0', '*\t' .. rest)
-    add_pair(new_ages, run[PLACE], by_job)
+    if run[PLACE] then add_pair(new_ages, run[PLACE], by_job) end
   end
 end
 
-local function counts_of(shards)
-  local counts = {}
-  for i, count in ipairs(batch('HMGET', live_counts, shards)) do
-    counts[shards[i]] = tonumber(count or 0)
-  end
-  return counts
+local function remove(run, state)
+  old_live[#old_live + 1] = run[ID]
+  add_pair(old_listed, run[SCOPE] .. run[POSITION], '*\t' .. run[POSITION])
+  count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) - 1
+  if state == 'pending' then old_queue[#old_queue + 1] = run[PLACE] end
+  if run[KEY] then redis.call('HDEL', keys, run[KEY] .. '\t' .. state) end
 end
 
-local function write(counts)
-  local kept, emptied = {}, {}
-  for shard, count in pairs(counts) do
+-- Records are edited as text, because cjson would round a token to 14 digits.
+local function ended(run, state, reason)
+  -- Of two equal keys in a record, the later counts.
+  run[RECORD] = string.sub(run[RECORD], 1, -2)
+    .. string.format(',"state":"%s","finished":%.0f,"reason":', state, now)
+    .. cjson.encode(reason) .. '}'
+  run[STATE], run[PLACE] = state, now
+  return run
+end
+
+local function moved(run, millis, is_delay)
+  local at = is_delay and now + millis or millis
+  local digits, padded = string.format('%.0f', at), string.format('%015.0f', at)
+  run[RECORD] = string.gsub(run[RECORD], ',"due":%d+', ',"due":' .. digits, 1)
+  run[RECORD] = string.gsub(run[RECORD], ',"ready_at":%d+', ',"ready_at":' .. digits, 1)
+  run[POSITION] = padded .. '\t' .. run[ID]
+  run[PLACE] = string.gsub(run[PLACE], '\t%d+', '\t' .. padded, 1)
+  return run
+end
+
+local function take_pending(id)
+  local record = redis.call('HGET', live, id)
+  local stored = cjson.decode(record)
+  local key = stored.job .. '\t' .. stored.key
+  local run = {
+    id, 'pending', '=' .. stored.job .. '\t', string.format('%015.0f\t', stored.due) .. id,
+    stored.job .. '\t' .. (stored.shard or 0),
+    stored.lane .. string.format('\t%015.0f\t', stored.ready_at) .. id .. '\t' .. key,
+    record, false, key,
+  }
+  remove(run, 'pending')
+  return run
+end
+
+local function write_counts()
+  local shards, kept, emptied = {}, {}, {}
+  for shard in pairs(count_changes) do shards[#shards + 1] = shard end
+  for i, stored in ipairs(batch('HMGET', live_counts, shards)) do
+    local count = (stored or 0) + count_changes[shards[i]]
     if count > 0 then
-      add_pair(kept, shard, count == 1 and '1' or count)
+      add_pair(kept, shards[i], count == 1 and '1' or count)
     else
-      emptied[#emptied + 1] = shard
+      emptied[#emptied + 1] = shards[i]
     end
   end
   batch('HSET', live_counts, kept)
   batch('HDEL', live_counts, emptied)
+end
+
+local function write(wake)
+  batch('HDEL', live, old_live)
+  batch('ZREM', live_index, old_listed)
+  batch('ZREM', queue, old_queue)
   batch('HSET', live, new_live)
+  batch('ZADD', live_index, new_listed)
   batch('ZADD', queue, new_queue)
   batch('HSET', history, new_history)
   batch('ZADD', history_index, new_index)
   batch('ZADD', history_ages, new_ages)
-  if #new_queue > 0 then signal('runs') end
+  write_counts()
+  if wake and #new_queue > 0 then signal('runs') end
 end

@@ -67,7 +67,11 @@ CREATE TABLE IF NOT EXISTS onbeat_runs (
     finished integer,
     reason text,
     error text,
-    windows integer NOT NULL
+    windows integer NOT NULL,
+    failures integer NOT NULL,
+    payload text,
+    result text,
+    dead_letter boolean NOT NULL
 );
 
 CREATE INDEX IF NOT EXISTS onbeat_runs_waiting ON onbeat_runs (namespace, lane, ready_at)
@@ -78,6 +82,10 @@ CREATE INDEX IF NOT EXISTS onbeat_runs_held ON onbeat_runs (namespace, node)
 
 CREATE INDEX IF NOT EXISTS onbeat_runs_by_job ON onbeat_runs (namespace, job, due, id)
     WHERE shards > 0;
+
+-- A key has at most one pending run and one running run.
+CREATE UNIQUE INDEX IF NOT EXISTS onbeat_runs_by_key ON onbeat_runs (namespace, job, "key", state)
+    WHERE "key" IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS onbeat_history (
     namespace text NOT NULL,
@@ -99,7 +107,11 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     finished integer,
     reason text,
     error text,
-    windows integer NOT NULL
+    windows integer NOT NULL,
+    failures integer NOT NULL,
+    payload text,
+    result text,
+    dead_letter boolean NOT NULL
 );
 
 CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id)
@@ -108,7 +120,7 @@ CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, j
 CREATE INDEX IF NOT EXISTS onbeat_history_by_state ON onbeat_history (namespace, state, due, id)
     WHERE windows > 0;
 
-CREATE INDEX IF NOT EXISTS onbeat_history_by_age ON onbeat_history (namespace, finished)
+CREATE INDEX IF NOT EXISTS onbeat_history_by_age ON onbeat_history (namespace, dead_letter, finished)
     WHERE finished IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS onbeat_counters (

@@ -5,13 +5,19 @@ from functools import partial
 from sqlalchemy import Engine
 
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
+from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.sql.locks.mysql import MysqlDialect
 from onbeat.stores.sql.locks.provider import SqlLocks
 from onbeat.stores.sql.mysql.connecting import connect
 from onbeat.stores.sql.mysql.database import MysqlDatabase
 from onbeat.stores.sql.mysql.settings import read_settings, seconds_to_connect
+from onbeat.stores.sql.mysql.store import MysqlStore
 from onbeat.stores.sql.networked import connections_like
 from onbeat.stores.urls import StoreUrl
+
+
+def open_store(url: StoreUrl, options: StoreOptions, engine: Engine | None = None) -> Store:
+    return MysqlStore(open_database(url, options.deadline, engine), options)
 
 
 def open_locks(url: StoreUrl, options: LockOptions, engine: Engine | None = None) -> LockProvider:

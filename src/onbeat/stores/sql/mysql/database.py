@@ -1,7 +1,7 @@
 """Connections to MySQL 8 and MariaDB 10.6 or later."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import datetime
 from math import ceil
 from typing import Any
@@ -10,6 +10,7 @@ import pymysql
 from pymysql.constants import CLIENT
 from pymysql.cursors import Cursor
 from sqlalchemy import Connection
+from sqlalchemy.exc import DBAPIError
 
 from onbeat.model.errors import ConfigError
 from onbeat.stores.sql.database import Trouble
@@ -75,6 +76,26 @@ class MysqlDatabase(NetworkedDatabase):
             if self._timezone:
                 _set_timezone(cursor, self._timezone)
 
+    def prepare_for_handler(self, connection: Any) -> None:
+        connection._read_timeout = connection._write_timeout = _SOCKET_SECONDS
+        connection.cursorclass = Cursor
+        connection.autocommit(False)
+        if connection.charset != "utf8mb4":
+            connection.set_character_set("utf8mb4")
+
+    def or_nothing(self, column: str) -> str:
+        # INSERT IGNORE would hide other errors too.
+        return f"ON DUPLICATE KEY UPDATE {column} = {column}"
+
+    @contextmanager
+    def idle_limited(self, connection: Connection) -> Iterator[None]:
+        # MySQL has no limit for idle transactions, only for idle connections.
+        connection.exec_driver_sql(f"SET wait_timeout = {ceil(self.deadline)}")
+        yield
+        # The transaction is over, so a failure here must not look like its own.
+        with suppress(DBAPIError):
+            connection.exec_driver_sql("SET wait_timeout = DEFAULT")
+
     @staticmethod
     def descriptor_of(connection: Any) -> int | None:
         return connection._sock.fileno() if connection.open else None
@@ -85,11 +106,8 @@ class MysqlDatabase(NetworkedDatabase):
             if not atomic or _is_mariadb(connection.connection.dbapi_connection):
                 yield connection
                 return
-            # MySQL has no limit for idle transactions, only for idle connections. A transaction
-            # that fails loses its connection, and this setting with it.
-            connection.exec_driver_sql(f"SET wait_timeout = {ceil(self.deadline)}")
-            yield connection
-            connection.exec_driver_sql("SET wait_timeout = DEFAULT")
+            with self.idle_limited(connection):
+                yield connection
 
     def begin(self, connection: Connection) -> None:
         connection.exec_driver_sql("START TRANSACTION")

@@ -1,7 +1,7 @@
 """Connections to PostgreSQL, direct or through a pooler."""
 
-from collections.abc import Callable
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, closing, contextmanager
 from typing import Any, TypeAlias, cast
 
 import psycopg
@@ -53,6 +53,21 @@ class PostgresDatabase(NetworkedDatabase):
             connection.execute(_TUNING.format(patience=round(self.deadline * 2000)))
             connection.prepare_threshold = 2
 
+    def prepare_for_handler(self, connection: Driver) -> None:
+        connection.autocommit = False
+        connection.row_factory = tuple_row
+        # There may be a pooler in between.
+        connection.prepare_threshold = None
+
+    @contextmanager
+    def idle_limited(self, connection: Connection) -> Iterator[None]:
+        connection.exec_driver_sql(self._idle_limit())
+        yield
+
+    def _idle_limit(self) -> str:
+        """Frees the locks of a client that freezes in the middle of a transaction."""
+        return f"SET LOCAL idle_in_transaction_session_timeout = {round(self.deadline * 1000)}"
+
     @staticmethod
     def descriptor_of(connection: Driver) -> int | None:
         return None if connection.closed else connection.fileno()
@@ -71,12 +86,8 @@ class PostgresDatabase(NetworkedDatabase):
             raise self.url.failure(error) from None
 
     def begin(self, connection: Connection) -> None:
-        # The timeout frees the locks of a client that freezes in the middle.
-        driver_of(connection).execute(
-            "BEGIN ISOLATION LEVEL READ COMMITTED; "
-            f"SET LOCAL idle_in_transaction_session_timeout = {round(self.deadline * 1000)}",
-            prepare=False,
-        )
+        begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._idle_limit()}"
+        driver_of(connection).execute(begin, prepare=False)
 
     def classify(self, error: BaseException) -> Trouble:
         if isinstance(error, _CONFLICTS):

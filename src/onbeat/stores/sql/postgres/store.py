@@ -11,14 +11,25 @@ from typing import TypeVar, cast, get_args
 
 import msgspec
 import psycopg
-from sqlalchemy import Connection, func, select
+from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from onbeat.model.definitions import fingerprint
-from onbeat.model.operations import Claimed, Fired, Firing, HistoryGroup, Taken, Topic, Want
+from onbeat.model.operations import (
+    Claimed,
+    Fired,
+    Firing,
+    HistoryGroup,
+    Submission,
+    Taken,
+    Topic,
+    Want,
+)
 from onbeat.model.records import Node, Run
 from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.sql import tables
 from onbeat.stores.sql.postgres.database import Driver, PostgresDatabase, driver_of
-from onbeat.stores.sql.store import SqlStore
+from onbeat.stores.sql.sessions import Session
+from onbeat.stores.sql.settling import SqlSettling
 from onbeat.stores.urls import StoreUrl
 
 T = TypeVar("T")
@@ -45,11 +56,35 @@ _FRAGMENTS = {
         "AND token = (%(runs)s::jsonb -> id -> 'token')::bigint"
     ),
 }
+# This one also runs on callers' connections, whatever their driver, hence the casts through text.
+_ADD = text(
+    f"""WITH added AS (
+    INSERT INTO onbeat_runs ({", ".join(_COLUMNS)})
+    SELECT {", ".join("timing.at" if name in ("due", "ready_at") else name for name in _COLUMNS)}
+    FROM jsonb_array_elements(CAST(CAST(:submissions AS text) AS jsonb)) AS submission,
+        jsonb_populate_record(
+            (SELECT jsonb_populate_record(
+                NULL::onbeat_runs, CAST(CAST(:defaults AS text) AS jsonb)
+            )),
+            submission -> 'run'
+        ),
+        LATERAL (
+            SELECT (submission -> 'when' -> 'millis')::bigint + CASE
+                WHEN (submission -> 'when' -> 'is_delay')::boolean
+                THEN coalesce(CAST(:now AS bigint), {PostgresDatabase.now}) ELSE 0
+            END AS at
+        ) AS timing
+    ON CONFLICT DO NOTHING
+)
+SELECT CAST(pg_notify(CAST(:channel AS text), 'runs') AS text) WHERE CAST(:channel AS text) <> ''"""
+)
 # Autovacuum comes once a minute at best, and by then every claim wades through dead rows.
 _VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs"
 
 
-class PostgresStore(SqlStore):
+class PostgresStore(SqlSettling):
+    _adds_at_once = True
+
     def __init__(self, database: PostgresDatabase, options: StoreOptions) -> None:
         super().__init__(database, options)
         self._subscribe = database.subscribe
@@ -66,17 +101,19 @@ class PostgresStore(SqlStore):
         return self._execute("fire", Fired, node=node.id, firings=by_job, reason=blocked_reason)
 
     def claim(self, node: Node, wants: Sequence[Want]) -> Claimed:
-        return self._execute(
-            "claim", Claimed, node=node.id, manifest=node.manifest, wants=_json(wants)
-        )
+        def take(connection: Connection) -> Claimed:
+            allowed = _json(self._within_limits(connection, wants))
+            return self._run(
+                connection, "claim", Claimed, node=node.id, manifest=node.manifest, wants=allowed
+            )
+
+        return self._call(take, atomic=any(want.most_running is not None for want in wants))
 
     def settle(self, runs: Sequence[Run], /) -> list[str]:
-        accepted: set[str] = set()
-        if final := {run.id: run for run in runs if run.state != "pending"}:
-            accepted.update(self._execute("finish", list[str], runs=_json(final)))
-        if pending := {run.id: run for run in runs if run.state == "pending"}:
-            accepted.update(self._execute("hand_back", list[str], runs=_json(pending)))
-        return [run.id for run in runs if run.id not in accepted]
+        final = {run.id: run for run in runs if run.state != "pending"}
+        finished = set(self._execute("finish", list[str], runs=_json(final)) if final else ())
+        pending = [run for run in runs if run.state == "pending"]
+        return [*(final.keys() - finished), *(super().settle(pending) if pending else ())]
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
         return self._execute("trim_history", int, groups=_json(groups), keep=keep, limit=limit)
@@ -88,22 +125,38 @@ class PostgresStore(SqlStore):
         connection = self._subscribe(self._channel)
         return _Listener(connection, self._database.url) if connection else None
 
-    def _signal(self, connection: Connection, topic: Topic) -> None:
-        connection.execute(select(func.pg_notify(self._channel, topic)))
+    def _signal(self, session: Session, topic: Topic) -> None:
+        session.execute(select(func.pg_notify(self._channel, topic)))
+
+    def _in_state(self, state: str) -> ColumnElement[bool]:
+        # An expression, which the planner cannot match to the index of all waiting runs.
+        return func.lower(tables.runs.c.state) == state
+
+    def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
+        session.execute(
+            _ADD.bindparams(
+                submissions=_json(submissions),
+                defaults=self._defaults,
+                now=self._clock() if self._clock else None,
+                channel=self._channel if wake else "",
+            )
+        )
 
     def _execute(self, statement: str, answer: type[T], **arguments: object) -> T:
+        return self._call(lambda connection: self._run(connection, statement, answer, **arguments))
+
+    def _run(
+        self, connection: Connection, statement: str, answer: type[T], **arguments: object
+    ) -> T:
         arguments.update(
             namespace=self._namespace,
             channel=self._channel,
             defaults=self._defaults,
             now=self._clock() if self._clock else None,
         )
-        sql = _statement(statement)
         # Straight to the driver: SQLAlchemy's result objects would cost as much as a small batch.
-        row = self._call(
-            lambda connection: driver_of(connection).execute(sql, arguments).fetchall()
-        )
-        return msgspec.json.decode(row[0][0], type=answer)
+        rows = driver_of(connection).execute(_statement(statement), arguments).fetchall()
+        return msgspec.json.decode(rows[0][0], type=answer)
 
 
 class _Listener:

@@ -4,20 +4,21 @@ WITH RECURSIVE claimed AS (
         token = (SELECT nextval('onbeat_tokens'))
     WHERE id = ANY (ARRAY(
         SELECT picked.id
-        FROM json_to_recordset(%(wants)s::json) AS want (lanes json, "limit" integer),
+        FROM json_to_recordset(%(wants)s::json) AS want (lane text, "limit" integer),
         LATERAL (
-            SELECT ready.id FROM json_array_elements_text(want.lanes) AS asked (lane),
-            LATERAL (
-                SELECT id FROM onbeat_runs r
-                WHERE namespace = %(namespace)s AND state = 'pending'
-                    AND lane = asked.lane AND ready_at <= {now}
-                    AND ({declaration} AND job = r.job)
-                    -- The lock makes a reaper wait for this claim, or this claim see the mark.
-                    AND EXISTS ({live_node} FOR SHARE)
-                ORDER BY ready_at LIMIT want."limit"
-                FOR UPDATE SKIP LOCKED
-            ) AS ready
-            LIMIT want."limit"
+            SELECT id FROM onbeat_runs r
+            WHERE namespace = %(namespace)s AND state = 'pending'
+                AND lane = want.lane AND ready_at <= {now}
+                AND ({declaration} AND job = r.job)
+                AND (key IS NULL OR (
+                    SELECT true FROM onbeat_runs
+                    WHERE namespace = %(namespace)s AND job = r.job AND key = r.key
+                        AND state = 'running'
+                ) IS NULL)
+                -- The lock makes a reaper wait for this claim, or this claim see the mark.
+                AND EXISTS ({live_node} FOR SHARE)
+            ORDER BY ready_at LIMIT want."limit"
+            FOR UPDATE SKIP LOCKED
         ) AS picked
     ))
     RETURNING {fields}

@@ -1,0 +1,126 @@
+"""What to claim next: which lanes are worth asking, and how the free slots are shared out."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import groupby
+from typing import NamedTuple
+
+from onbeat.model.operations import Claimed, Want
+from onbeat.policies.lanes import MOST_SUSPECT, Lane, PoolName, read_lane
+
+_BATCH = 1000
+_HEAVY_BATCH = 8
+
+
+class Ability(NamedTuple):
+    """How this node runs a job."""
+
+    pool: PoolName
+    concurrency: int | None
+
+
+class Load(NamedTuple):
+    # Free slots, including the one that each pool keeps for windows.
+    free: Mapping[PoolName, int]
+    # The most deaths of any run on the node.
+    deaths: int
+
+
+class LaneBook:
+    """What a node knows about the lanes. Times are the store's."""
+
+    def __init__(self) -> None:
+        self._ask_at: dict[str, int] = {}
+        # When a lane last gave less than was asked. The runs that were ready then are not for this
+        # node at present: their key is busy, their job is saturated, or it has no handler.
+        self._drained_at: dict[str, int] = {}
+        self._last_turn: dict[str, int] = {}
+        self._turn = 0
+
+    def expect(self, lane: str, ready_at: int) -> None:
+        self._ask_at[lane] = min(ready_at, self._ask_at.get(lane, ready_at))
+
+    def reconsider(self) -> None:
+        """Let the next heads make any lane worth asking again."""
+        self._drained_at.clear()
+
+    def unblock(self, jobs: set[str]) -> None:
+        """Runs of these jobs have ended, which others may have been waiting for."""
+        for name in self._drained_at:
+            if (lane := read_lane(name)) and lane.job in jobs:
+                self.expect(name, 0)
+
+    def observe(self, wants: list[Want], claimed: Claimed) -> None:
+        given = Counter(run.lane for run in claimed.runs)
+        ask_at, drained_at = {}, {}
+        for want in wants:
+            self._turn += 1
+            self._last_turn[want.lane] = self._turn
+            self._ask_at.pop(want.lane, None)
+            self._drained_at.pop(want.lane, None)
+            if given[want.lane] < want.limit:
+                self._drained_at[want.lane] = claimed.now
+        for head in claimed.heads:
+            times: list[int | None] = [head.first]
+            if head.first <= self._drained_at.get(head.lane, -1):
+                drained_at[head.lane] = self._drained_at[head.lane]
+                times = [head.upcoming, self._ask_at.get(head.lane)]
+            if known := [time for time in times if time is not None]:
+                ask_at[head.lane] = min(known)
+        self._ask_at, self._drained_at = ask_at, drained_at
+        self._last_turn = {head.lane: self._last_turn.get(head.lane, 0) for head in claimed.heads}
+
+    def next_ask(self, abilities: Mapping[str, Ability], load: Load) -> int | None:
+        """A lane with no room needs no timer, because a freed slot wakes the dispatcher."""
+        return min((self._ask_at[name] for name, *_ in self._open(abilities, load)), default=None)
+
+    def wants(self, now: int, abilities: Mapping[str, Ability], load: Load) -> list[Want]:
+        """Higher priorities first, windows before tasks, and equal lanes in even shares."""
+        ready = [each for each in self._open(abilities, load) if self._ask_at[each[0]] <= now]
+        ready.sort(key=lambda each: (_rank(each), self._last_turn.get(each[0], 0)))
+        free, deaths, wants, limited = dict(load.free), load.deaths, [], set()
+        for _, equals in groupby(ready, key=_rank):
+            group = list(equals)
+            for index, (name, lane, (pool, concurrency)) in enumerate(group):
+                # Rounded up, so that the lanes which have waited longest get the odd slots.
+                share = -(-_room(lane, free[pool]) // (len(group) - index))
+                limit = min(share, _most_at_once(lane), concurrency or share)
+                if limit <= 0 or not _may_share(lane.deaths, deaths) or lane.job in limited:
+                    continue
+                wants.append(Want(name, limit, lane.job, concurrency))
+                free[pool] -= limit
+                deaths = max(deaths, lane.deaths)
+                if concurrency:
+                    limited.add(lane.job)
+        return wants
+
+    def _open(
+        self, abilities: Mapping[str, Ability], load: Load
+    ) -> Iterable[tuple[str, Lane, Ability]]:
+        for name in self._ask_at:
+            if not (lane := read_lane(name)):
+                continue
+            ability = Ability(lane.pool, None) if lane.pool else abilities.get(lane.job or "")
+            has_room = ability and _room(lane, load.free[ability.pool]) > 0
+            if ability and has_room and _may_share(lane.deaths, load.deaths):
+                yield name, lane, ability
+
+
+def _rank(entry: tuple[str, Lane, Ability]) -> tuple[int, bool, PoolName]:
+    _, lane, ability = entry
+    return -lane.priority, lane.kind == "task", ability.pool
+
+
+def _room(lane: Lane, free: int) -> int:
+    return free - 1 if lane.kind == "task" else free
+
+
+def _most_at_once(lane: Lane) -> int:
+    if lane.deaths >= MOST_SUSPECT:
+        return 1
+    return _HEAVY_BATCH if lane.heavy else _BATCH
+
+
+def _may_share(deaths: int, others: int) -> bool:
+    """After two deaths a run shares its node with no other that has any, so a third is its own."""
+    return not (deaths and others) or max(deaths, others) < MOST_SUSPECT

@@ -1,0 +1,104 @@
+"""From a call of a task to a pending run in the store."""
+
+from collections.abc import Iterable, Iterator
+from datetime import datetime
+from random import SystemRandom
+from typing import Literal, NamedTuple, TypeAlias, get_args
+from uuid import UUID
+
+from onbeat.model.clock import Clock
+from onbeat.model.definitions import Definition
+from onbeat.model.durations import Duration, to_millis
+from onbeat.model.errors import ConfigError
+from onbeat.model.instants import to_epoch
+from onbeat.model.names import checked_name, new_run_id
+from onbeat.model.operations import Submission, When
+from onbeat.model.options import checked_choice, checked_priority
+from onbeat.model.records import Run
+from onbeat.policies.lanes import HEAVY_PAYLOAD, Lane, lane_name
+
+Key: TypeAlias = str | int | UUID
+OnConflict: TypeAlias = Literal["replace", "keep"]
+
+DEFAULT_MAX_PAYLOAD = 1024 * 1024
+
+_BATCH = 1000
+_BATCH_BYTES = 4 * 1024 * 1024
+# Polling finds work that is further off than this in good time, so it needs no wake-up.
+_SOON = 5000
+_clock = Clock()
+# Has no state for a forked child to repeat.
+_random = SystemRandom()
+
+
+class Delivery(NamedTuple):
+    """When and how a call is to be run."""
+
+    when: When = When(0)
+    key: str | None = None
+    priority: int | None = None
+    keep: bool = False
+
+
+def delivery(
+    delay: Duration | None,
+    at: datetime | None,
+    key: Key | None,
+    priority: int | None,
+    on_conflict: OnConflict,
+) -> Delivery:
+    return Delivery(
+        when(delay, at),
+        None if key is None else checked_key(key),
+        None if priority is None else checked_priority(priority),
+        checked_choice(on_conflict, "on_conflict", get_args(OnConflict)) == "keep",
+    )
+
+
+def when(delay: Duration | None, at: datetime | None) -> When:
+    if at is None:
+        return When(0 if delay is None else to_millis(delay, "delay"))
+    if delay is not None:
+        raise ConfigError("delay= and at= were both given; use one of them")
+    # Rounded up, so that it cannot start early.
+    return When(max(to_epoch(at, "at") + bool(at.microsecond % 1000), 0), is_delay=False)
+
+
+def checked_key(key: object) -> str:
+    is_id = isinstance(key, UUID) or (type(key) is int and key.bit_length() < 512)
+    return checked_name(str(key) if is_id else key, "key")
+
+
+def submission(task: str, definition: Definition, payload: str, how: Delivery) -> Submission:
+    priority = definition.priority if how.priority is None else how.priority
+    lane = lane_name(Lane("task", priority, task, heavy=len(payload) > HEAVY_PAYLOAD))
+    run_id = new_run_id(_clock.wall(), _random)
+    run = Run(run_id, task, 0, lane, 0, key=how.key, failover=definition.failover, payload=payload)
+    return Submission(run, how.when, how.keep)
+
+
+def any_due_soon(submissions: Iterable[Submission]) -> bool:
+    """By this host's clock, whose error can cost no more than the time of one poll."""
+    now = _clock.wall()
+    return any(each.when.resolve(now) < now + _SOON for each in submissions)
+
+
+def batches(submissions: Iterable[Submission]) -> Iterator[list[Submission]]:
+    """Bounded in count and in size. A key that comes again starts a new batch."""
+    batch: list[Submission] = []
+    keys: set[tuple[str, str]] = set()
+    size = 0
+    for each in submissions:
+        run = each.run
+        if (run.job, run.key) in keys:
+            yield batch
+            batch, keys, size = [], set(), 0
+        batch.append(each)
+        size += len(run.payload or "")
+        if run.key is not None:
+            keys.add((run.job, run.key))
+        if len(batch) >= _BATCH or size >= _BATCH_BYTES:
+            yield batch
+            batch, keys, size = [], set(), 0
+    if batch:
+        yield batch

@@ -1,0 +1,75 @@
+"""Following one enqueued call."""
+
+import asyncio
+import math
+import time
+from collections.abc import Iterator
+from typing import Generic, TypeVar, cast
+
+from onbeat.handlers.arguments import Codec
+from onbeat.model.durations import Duration, format_millis, to_millis
+from onbeat.model.errors import RunFailed
+from onbeat.model.records import LIVE_STATES, Run, RunState
+from onbeat.tasks.queue import Queue
+
+R = TypeVar("R")
+
+_FIRST_PAUSE = 0.005
+_LONGEST_PAUSE = 0.25
+
+
+class Handle(Generic[R]):
+    def __init__(self, run_id: str, task: str, queue: Queue, codec: Codec) -> None:
+        self.id = run_id
+        self._task = task
+        self._queue = queue
+        self._codec = codec
+
+    def __repr__(self) -> str:
+        return f"<handle of run {self.id} of {self._task!r}>"
+
+    def status(self) -> RunState | None:
+        """None if the store has no such run: it is not committed, or its record was pruned."""
+        run = self._read()
+        return run.state if run else None
+
+    def result(self, timeout: Duration | None = None) -> R:
+        """Wait for the function's return value. Raises `RunFailed`, or `TimeoutError`."""
+        pauses = self._pauses(timeout)
+        while (run := self._read()) and run.state in LIVE_STATES:
+            time.sleep(next(pauses))
+        return self._value(run)
+
+    async def astatus(self) -> RunState | None:
+        return await asyncio.to_thread(self.status)
+
+    async def aresult(self, timeout: Duration | None = None) -> R:
+        pauses = self._pauses(timeout)
+        while (run := await asyncio.to_thread(self._read)) and run.state in LIVE_STATES:
+            await asyncio.sleep(next(pauses))
+        return self._value(run)
+
+    def _read(self) -> Run | None:
+        run = self._queue.store().run(self.id)
+        return run if run and run.job == self._task else None
+
+    def _pauses(self, timeout: Duration | None) -> Iterator[float]:
+        millis = None if timeout is None else to_millis(timeout, "timeout")
+        give_up_at = math.inf if millis is None else time.monotonic() + millis / 1000
+
+        def pauses() -> Iterator[float]:
+            pause = _FIRST_PAUSE
+            while (left := give_up_at - time.monotonic()) > 0:
+                yield min(pause, left)
+                pause = min(pause * 1.5, _LONGEST_PAUSE)
+            raise TimeoutError(f"run {self.id} did not end within {format_millis(millis or 0)}")
+
+        return pauses()
+
+    def _value(self, run: Run | None) -> R:
+        label = f"run {self.id} of {self._task!r}"
+        if not run:
+            raise RunFailed(f"there is no {label}: it is not committed, or its record was pruned")
+        if run.state != "succeeded" or run.reason:
+            raise RunFailed(f"{label} ended as {run.state}: {run.reason}")
+        return cast(R, None if run.result is None else self._codec.decode_result(run.result))

@@ -1,0 +1,159 @@
+"""What `@app.task` makes of a function."""
+
+from collections.abc import Callable, Coroutine
+from dataclasses import dataclass
+from datetime import datetime
+from functools import update_wrapper
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+
+from onbeat import producer
+from onbeat.handlers.arguments import Codec
+from onbeat.model.definitions import Definition
+from onbeat.model.durations import Duration
+from onbeat.model.errors import ConfigError
+from onbeat.model.names import checked_name
+from onbeat.model.operations import CancelResult, Submission
+from onbeat.producer import Delivery, Key, OnConflict
+from onbeat.tasks.handle import Handle
+from onbeat.tasks.queue import Queue, awaited
+
+P = ParamSpec("P")
+# What calling the function returns, and what its run does: they differ for a coroutine function.
+C = TypeVar("C")
+R = TypeVar("R")
+
+
+@dataclass(frozen=True, slots=True)
+class Prepared:
+    """One call of a task, checked and encoded, for `enqueue_many`."""
+
+    _task: "Task[..., Any, Any]"
+    _payload: str
+    _delivery: Delivery
+    _connection: object
+
+    def __repr__(self) -> str:
+        return f"<prepared call of {self._task.name!r}>"
+
+    def _submission(self) -> Submission:
+        """Each is a new run, so a prepared call can be enqueued more than once."""
+        task = self._task
+        return producer.submission(task.name, task._definition, self._payload, self._delivery)
+
+
+class TaskOptions(Generic[P, R]):
+    """A task with the choices made in `using`."""
+
+    def __init__(self, task: "Task[P, Any, R]", delivery: Delivery, connection: object) -> None:
+        self._task = task
+        self._delivery = delivery
+        self._connection = connection
+
+    def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:
+        payload = self._task._codec.encode(args, kwargs)
+        return Prepared(self._task, payload, self._delivery, self._connection)
+
+    def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
+        """`StoreError` means that it may or may not have been stored."""
+        return self._submit(self.prepare(*args, **kwargs), self._connection)
+
+    async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
+        prepared = self.prepare(*args, **kwargs)
+        return await awaited(
+            lambda connection: self._submit(prepared, connection), self._connection
+        )
+
+    def _submit(self, prepared: Prepared, connection: object) -> Handle[R]:
+        (run_id,) = self._task._queue.enqueue([prepared._submission()], connection)
+        return self._task.handle(run_id)
+
+
+class Task(TaskOptions[P, R], Generic[P, C, R]):
+    """Calling it calls the plain function."""
+
+    def __init__(
+        self,
+        function: Callable[P, C],
+        name: str,
+        definition: Definition,
+        codec: Codec,
+        queue: Queue,
+    ) -> None:
+        update_wrapper(self, function, updated=())
+        super().__init__(self, Delivery(), None)
+        self.name = name
+        self._function = function
+        self._definition = definition
+        self._codec = codec
+        self._queue = queue
+
+    def __repr__(self) -> str:
+        return f"<task {self.name!r}>"
+
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> C:
+        return self._function(*args, **kwargs)
+
+    def using(
+        self,
+        *,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        key: Key | None = None,
+        priority: int | None = None,
+        on_conflict: OnConflict = "replace",
+        connection: object = None,
+    ) -> TaskOptions[P, R]:
+        """A task has at most one pending run for each `key`; `on_conflict` says which one stays.
+
+        With `connection`, the run exists only if the caller commits.
+        """
+        delivery = producer.delivery(delay, at, key, priority, on_conflict)
+        return TaskOptions(self, delivery, connection)
+
+    def handle(self, run_id: str) -> Handle[R]:
+        """The handle of an earlier enqueue, in any process."""
+        return Handle(checked_name(run_id, "run_id"), self.name, self._queue, self._codec)
+
+    def cancel(self, key: Key, *, connection: object = None) -> CancelResult:
+        """Cancel the pending run with this key. One that has started is left to finish."""
+        return self._queue.store().withdraw(self.name, producer.checked_key(key), connection)
+
+    def reschedule(
+        self,
+        key: Key,
+        *,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        connection: object = None,
+    ) -> bool:
+        """Move the pending run with this key. False if there is none."""
+        if delay is None and at is None:
+            raise ConfigError("reschedule needs delay= or at=; use delay=0 for now")
+        when = producer.when(delay, at)
+        return self._queue.reschedule(self.name, producer.checked_key(key), when, connection)
+
+    async def acancel(self, key: Key, *, connection: object = None) -> CancelResult:
+        return await awaited(lambda connection: self.cancel(key, connection=connection), connection)
+
+    async def areschedule(
+        self,
+        key: Key,
+        *,
+        delay: Duration | None = None,
+        at: datetime | None = None,
+        connection: object = None,
+    ) -> bool:
+        return await awaited(
+            lambda connection: self.reschedule(key, delay=delay, at=at, connection=connection),
+            connection,
+        )
+
+
+class TaskDecorator(Protocol):
+    @overload
+    def __call__(
+        self, function: Callable[P, Coroutine[Any, Any, R]], /
+    ) -> Task[P, Coroutine[Any, Any, R], R]: ...
+
+    @overload
+    def __call__(self, function: Callable[P, R], /) -> Task[P, R, R]: ...

@@ -1,0 +1,171 @@
+"""Enqueueing, keys, concurrency limits and dead letters."""
+
+from functools import partial
+
+from msgspec.structs import replace
+
+from onbeat.model.operations import CancelResult, Submission, Want, When
+from onbeat.model.records import Node, Run
+from onbeat.stores.protocols import REPLACED, SUPERSEDED, WITHDRAWN, Store
+from onbeat.testing.store_contract.rig import AWKWARD_NAMES, LANE, START, Rig, Rigged
+
+
+def _fate(rig: Rig, run_id: str) -> tuple[str, str | None]:
+    run = rig.store.run(run_id)
+    assert run
+    return run.state, run.reason
+
+
+class QueueContract(Rigged):
+    def test_the_store_sets_when_a_run_is_due(self, rig: Rig) -> None:
+        node = rig.node("task")
+        delayed = rig.submission("task", "key", 5)
+        fixed = Submission(rig.submission("task", None).run, When(START + 9, is_delay=False))
+        assert rig.store.enqueue([delayed, fixed], False) == [delayed.run.id, fixed.run.id]
+        stored = [
+            replace(fixed.run, due=START + 9, ready_at=START + 9),
+            replace(delayed.run, due=START + 5, ready_at=START + 5),
+        ]
+        assert rig.runs() == [rig.store.run(run.id) for run in stored] == stored
+        assert (rig.claim(node), rig.store.run("unknown")) == ([], None)
+        rig.now += 5
+        (claimed,) = rig.claim(node)
+        assert (rig.store.run(claimed.id), claimed.payload) == (claimed, delayed.run.payload)
+        outcome = replace(rig.finished(claimed), result='"é\\u0000"', failures=2)
+        rig.store.settle([outcome])
+        assert rig.store.run(claimed.id) == outcome
+        assert rig.open("elsewhere").run(claimed.id) is None
+
+    def test_a_key_is_replaced_or_kept(self, rig: Rig) -> None:
+        first = rig.enqueue("task", "key", 1)
+        assert rig.enqueue("task", "key", 2, keep=True) == first
+        other, second = rig.enqueue("other", "key", 3), rig.enqueue("task", "key", 4)
+        assert [(run.id, run.due) for run in rig.runs(state="pending")] == [
+            (second, START + 4),
+            (other, START + 3),
+        ]
+        (replaced,) = rig.runs(state="cancelled")
+        assert (replaced.id, replaced.reason, replaced.finished) == (first, REPLACED, START)
+
+    def test_keys_are_only_text(self, rig: Rig) -> None:
+        node = rig.node("task")
+        for _ in range(2):
+            rig.store.enqueue([rig.submission("task", key) for key in AWKWARD_NAMES], True)
+        assert rig.store.withdraw("task", "a")
+        assert sorted(run.key or "" for run in rig.claim(node)) == sorted(AWKWARD_NAMES[1:])
+
+    def test_racing_producers_leave_one_pending_run(self, rig: Rig) -> None:
+        def produce(key: str, keep: bool, store: Store) -> str:
+            return store.enqueue([rig.submission("task", key, keep=keep)], True)[0]
+
+        kept = rig.race([partial(produce, "kept", True)] * 4)
+        replaced = rig.race([partial(produce, "replaced", False)] * 4)
+        assert sorted(run.key or "" for run in rig.runs(state="pending")) == ["kept", "replaced"]
+        assert {run.id for run in rig.runs()} == {*kept, *replaced}
+        assert (len(set(kept)), len(set(replaced))) == (1, 4)
+
+    def test_withdrawing_tells_what_became_of_the_key(self, rig: Rig) -> None:
+        node, run_id = rig.node("task"), rig.enqueue("task", "key")
+        assert rig.store.withdraw("other", "key") is CancelResult.NOT_FOUND
+        assert rig.store.withdraw("task", "key") is CancelResult.CANCELLED
+        assert rig.store.withdraw("task", "key") is CancelResult.NOT_FOUND
+        assert (_fate(rig, run_id), rig.claim(node)) == (("cancelled", WITHDRAWN), [])
+        rig.enqueue("task", "key")
+        (run,) = rig.claim(node)
+        assert rig.store.withdraw("task", "key") is CancelResult.STARTED
+        rig.store.settle([rig.handed_back(run, reason="it raised")])
+        assert rig.store.withdraw("task", "key") is CancelResult.CANCELLED
+        ended = replace(rig.handed_back(run), state="cancelled", reason=WITHDRAWN, finished=START)
+        assert rig.store.run(run.id) == ended
+        assert rig.store.claim(node, []).heads == []
+
+    def test_a_run_is_withdrawn_or_claimed_but_never_both(self, rig: Rig) -> None:
+        node, keys = rig.node("task"), [f"{number:02}" for number in range(60)]
+        rig.store.enqueue([rig.submission("task", key, -99 + int(key)) for key in keys], True)
+
+        def withdraw(store: Store) -> list[str | None]:
+            return [key for key in keys if store.withdraw("task", key)]
+
+        def claim(store: Store) -> list[str | None]:
+            return [run.key for _ in keys for run in store.claim(node, [Want(LANE, 1)]).runs]
+
+        withdrawn, claimed = rig.race([withdraw, claim])
+        assert sorted(map(str, withdrawn + claimed)) == keys
+
+    def test_rescheduling_moves_only_a_pending_run(self, rig: Rig) -> None:
+        node, run_id = rig.node("task"), rig.enqueue("task", "key")
+        for _ in range(2):
+            assert rig.store.reschedule("task", "key", When(7))
+        assert [(run.id, run.due, run.ready_at) for run in rig.runs("task")] == [
+            (run_id, START + 7, START + 7)
+        ]
+        assert rig.claim(node) == []
+        assert rig.store.reschedule("task", "key", When(5, is_delay=False))
+        assert [run.due for run in rig.claim(node)] == [5]
+        assert not rig.store.reschedule("task", "key", When(7))
+        assert not rig.store.reschedule("task", "unknown", When(7))
+
+    def test_runs_of_one_key_never_overlap(self, rig: Rig) -> None:
+        node = rig.node("task")
+        rig.enqueue("task", "key")
+        (first,) = rig.claim(node)
+        second, behind = rig.enqueue("task", "key", keep=True), rig.enqueue("task", "other", 1)
+        rig.now += 1
+        assert [run.id for run in rig.claim(node, 1) + rig.claim(node)] == [behind]
+        rig.store.settle([rig.finished(first)])
+        assert [run.id for run in rig.claim(node)] == [second]
+
+    def test_a_run_that_would_return_beside_a_newer_one_is_superseded(self, rig: Rig) -> None:
+        node = rig.node("task")
+        rig.enqueue("task", "key")
+        (first,) = rig.claim(node)
+        second = rig.enqueue("task", "key")
+        assert rig.store.settle([rig.handed_back(first, reason="it raised")]) == []
+        assert _fate(rig, first.id) == ("cancelled", SUPERSEDED)
+        assert [run.id for run in rig.claim(node)] == [second]
+
+    def test_a_limit_counts_the_jobs_runs_on_all_nodes_and_lanes(self, rig: Rig) -> None:
+        nodes = [rig.node("task", "other task") for _ in range(4)]
+        rig.fire(nodes[0], rig.run("task", lane="apart"), rig.run("other task", lane="apart"))
+        assert len(rig.store.claim(nodes[0], [Want("apart", 9)]).runs) == 2
+        rig.store.enqueue([rig.submission("task", None) for _ in range(40)], True)
+
+        def claim(node: Node, store: Store) -> list[Run]:
+            return store.claim(node, [Want(LANE, 3, "task", 6)]).runs
+
+        for _ in range(4):
+            held = [run for runs in rig.race([partial(claim, n) for n in nodes]) for run in runs]
+            assert len(held) == 5
+            rig.store.settle([rig.finished(run) for run in held])
+
+    def test_a_dead_letter_outlasts_pruning_until_it_is_revived_or_deleted(self, rig: Rig) -> None:
+        node = rig.node("task")
+        for delay, key in enumerate(["key", None], start=-1):
+            rig.enqueue("task", key, delay)
+        keyed, plain = rig.claim(node)
+        rig.store.settle(
+            [replace(rig.finished(r, "failed"), dead_letter=True) for r in (keyed, plain)]
+        )
+        assert rig.store.prune_history(START + 1, 9) == 0
+        newer, again = rig.enqueue("task", "key", 9), rig.handed_back(keyed)
+        assert rig.store.revive([again, rig.handed_back(plain, token=plain.token + 1)]) == []
+        assert rig.open("elsewhere").delete_history([plain.id]) == 0
+        assert rig.store.delete_history([plain.id, newer, "unknown"]) == 1
+        rig.store.withdraw("task", "key")
+        assert rig.store.revive([again]) == [keyed.id]
+        assert rig.store.revive([again]) == []
+        assert (rig.runs(state="pending"), rig.runs(state="failed")) == ([again], [])
+        assert [run.attempt for run in rig.claim(node)] == [2]
+
+    def test_one_of_a_keys_finished_runs_is_revived(self, rig: Rig) -> None:
+        node = rig.node("task")
+        runs = [rig.run("task", key="key") for _ in range(3)]
+        rig.fire(node, *(rig.finished(run, "failed") for run in runs))
+        assert rig.store.revive(runs) == [runs[0].id]
+
+    def test_a_payload_may_be_megabytes(self, rig: Rig) -> None:
+        node, payload = rig.node("task"), '"' + 'é\\"' * 2**20 + '"'
+        rig.store.enqueue([Submission(rig.run("task", payload=payload), When(0))], True)
+        (run,) = rig.claim(node)
+        rig.store.settle([rig.finished(run, "failed")])
+        assert [run.payload == payload for run in (run, *rig.runs())] == [True, True]
