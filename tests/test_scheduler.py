@@ -3,6 +3,8 @@
 import asyncio
 import contextvars
 import functools
+import multiprocessing
+import signal
 import sys
 import threading
 from datetime import UTC, datetime, timedelta
@@ -74,19 +76,95 @@ def test_any_error_text_can_be_stored_and_holds_no_password(any_store_url, names
     assert len(run.error) < 17_000
 
 
-def test_an_exception_that_cannot_be_printed_is_still_recorded():
-    app = Scheduler("memory://")
+class Mute(Exception):
+    def __str__(self):
+        raise RuntimeError
 
-    class Mute(Exception):
-        def __str__(self):
-            raise RuntimeError
+
+class Reply(Exception):
+    def __getattr__(self, field):
+        return {}[field]
+
+
+@pytest.mark.parametrize("kind", [Mute, Reply])
+def test_an_exception_that_cannot_be_printed_is_still_recorded(kind):
+    app = Scheduler("memory://")
 
     @app.every("20ms")
     def job():
-        raise Mute
+        raise kind
 
     with app:
-        assert first_run(app, "failed").reason.startswith("Mute")
+        wait_for(lambda: len(app.admin.runs(state="failed")) >= 2, "two failures")
+    assert first_run(app, "failed").reason.startswith(kind.__name__)
+
+
+def test_a_password_in_the_part_that_is_cut_does_not_reach_the_log(caplog):
+    app = Scheduler("memory://")
+    message = "\n" + "x" * 20_000 + " redis://:" + "s3cret@cache " + "x" * 20_000
+
+    @app.every("20ms")
+    def job():
+        raise ValueError(message)
+
+    with app:
+        first_run(app, "failed")
+    assert "ValueError" in caplog.text
+    assert "s3cret" not in caplog.text
+
+
+@pytest.mark.parametrize("thread", ["onbeat-worker-0", "onbeat-loop"])
+def test_a_thread_that_cannot_be_started_costs_no_run(thread, monkeypatch):
+    app, refused, start = Scheduler("memory://"), [], threading.Thread.start
+
+    def start_all_but_one(self):
+        if self.name == thread and not refused:
+            refused.append(self)
+            raise RuntimeError("can't start new thread")
+        start(self)
+
+    async def coroutine():
+        pass
+
+    monkeypatch.setattr(threading.Thread, "start", start_all_but_one)
+    app.every("20ms", name="job")(coroutine if thread == "onbeat-loop" else lambda: None)
+    with app:
+        assert first_run(app, "succeeded").attempt == 1
+    assert refused
+
+
+def test_every_caller_of_stop_waits_for_the_end():
+    app, stopping = Scheduler("memory://"), threading.Event()
+
+    @app.every("20ms")
+    def job():
+        app.stop()
+        stopping.set()
+        current_run().sleep("200ms")
+
+    with app:
+        assert stopping.wait(30)
+    assert (app.admin.nodes(), len(app.admin.runs(state="succeeded"))) == ([], 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_process_that_a_handler_forks_can_be_terminated():
+    app, statuses = Scheduler("memory://"), []
+    forking = multiprocessing.get_context("fork")
+    ready = forking.Event()
+
+    @app.every("20ms")
+    def job():
+        child = forking.Process(target=lambda: (ready.set(), threading.Event().wait(20)))
+        child.start()
+        ready.wait(30)
+        child.terminate()
+        child.join()
+        statuses.append(child.exitcode)
+        app.stop()
+
+    app.run()
+    assert statuses == [-signal.SIGTERM]
 
 
 def test_coroutines_run_on_the_applications_loop():

@@ -88,6 +88,8 @@ class Scheduler:
         if locks is not None:
             self._adopt(locks if isinstance(locks, Locks) else Locks(locks))
         self._threads: NodeThreads | None = None
+        self._stopping: NodeThreads | None = None
+        self._displaced_handlers: dict[signal.Signals, Any] = {}
         self._lifecycle = threading.Lock()
         self._adopting = threading.Lock()
         reset_after_fork(self)
@@ -197,7 +199,9 @@ class Scheduler:
     def stop(self) -> None:
         """Take no more work, give running handlers `shutdown_grace` to end, and leave."""
         with self._lifecycle:
-            threads, self._threads = self._threads, None
+            # Remembered, so that a second caller also waits for the end.
+            threads = self._stopping = self._threads or self._stopping
+            self._threads = None
         if threads:
             # A handler cannot wait for its own end.
             threads.stop(wait=active_run.get(None) is None)
@@ -210,7 +214,7 @@ class Scheduler:
             )
         # A signal handler may interrupt any code, and this queue is safe to use from one.
         signals: SimpleQueue[int] = SimpleQueue()
-        previous = {
+        self._displaced_handlers = {
             number: signal.signal(number, lambda number, _: signals.put(number))
             for number in _STOP_SIGNALS
         }
@@ -218,8 +222,7 @@ class Scheduler:
             self._start(None).serve(signals)
         finally:
             self._threads = None
-            for number, handler in previous.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+            self._restore_signals()
 
     def __enter__(self) -> Self:
         self.start()
@@ -248,6 +251,11 @@ class Scheduler:
             raise node.heartbeat.refusal
         return threads
 
+    def _restore_signals(self) -> None:
+        while self._displaced_handlers:
+            number, handler = self._displaced_handlers.popitem()
+            signal.signal(number, handler or signal.SIG_DFL)
+
     def _nudge(self) -> None:
         if threads := self._threads:
             threads.nudge()
@@ -275,7 +283,9 @@ class Scheduler:
         return locks
 
     def _after_fork(self) -> None:
-        self._threads = None
+        # Or the processes that a handler forks could not be terminated.
+        self._restore_signals()
+        self._threads = self._stopping = None
         self._lifecycle = threading.Lock()
         self._adopting = threading.Lock()
 

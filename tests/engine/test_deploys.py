@@ -99,3 +99,19 @@ def test_a_handler_that_became_a_coroutine_still_gets_its_pending_run(cluster):
 
     cluster.start(app)
     assert cluster.started() == [10]
+
+
+def test_runs_that_nobody_can_take_do_not_keep_a_node_asking(cluster):
+    app = version(cluster, EVEN)
+
+    @app.cron(EVEN["job"])
+    async def coroutine():
+        pass
+
+    owner = cluster.start(app)
+    owner.link.intercept("fire", lambda fire: (owner.kill(), fire())[1])
+    cluster.advance("10s")
+    other = cluster.start(version(cluster, {}))
+    cluster.advance("10s")
+    assert [state for _, state in cluster.history()] == ["pending", "pending"]
+    assert other.link.calls.count("claim") < 50

@@ -148,8 +148,7 @@ def test_nobody_is_reaped_after_an_outage_longer_than_the_lease(cluster, caplog)
     cluster.advance("20s")
     assert [node.state for node in cluster.admin.nodes(ended=True)] == ["alive", "alive"]
     # The handler never heard of the doubt and did all its work.
-    assert cluster.history()[0] == (30, "succeeded")
-    assert cluster.history()[-1] == (120, "running")
+    assert cluster.history()[:3] == [(30, "succeeded"), (60, "skipped"), (90, "succeeded")]
     warnings = [each.message for each in caplog.records if each.levelno >= logging.WARNING]
     assert sum("the store is away" in each for each in warnings) == 2 * 3
     assert sum("the store is back" in each for each in warnings) == 2
@@ -189,3 +188,34 @@ def test_records_of_ended_nodes_expire(memory_cluster):
     assert len(cluster.admin.nodes(ended=True)) == 3
     cluster.advance("2m")
     assert [node.name for node in cluster.admin.nodes(ended=True)] == ["stays"]
+
+
+@pytest.mark.parametrize("downtime", ["130s", "95s"], ids=["after the window", "just before it"])
+def test_a_crashed_run_does_not_cost_the_window_after_a_restart(cluster, downtime):
+    node = node_with(cluster, "A", cluster.handler("5s"), "100s")
+    cluster.advance("101s")
+    node.kill()
+    cluster.advance(downtime)
+    node_with(cluster, "B", cluster.handler("5s"), "100s")
+    cluster.advance("20s")
+    assert cluster.history() == [(100, "lost"), (200, "succeeded")]
+
+
+@pytest.mark.parametrize("ending", ["kill", "begin_stop"])
+def test_a_missed_window_waits_behind_a_run_that_starts_again(cluster, ending):
+    node = node_with(cluster, "A", cluster.handler("1h"), "100s", failover=True)
+    cluster.advance("101s")
+    getattr(node, ending)()
+    cluster.advance("130s")
+    node_with(cluster, "B", cluster.handler("5s"), "100s", failover=True)
+    cluster.advance("25s")
+    assert cluster.history() == [(100, "succeeded"), (200, "succeeded")]
+    _, again, missed = cluster.ledger
+    assert (missed.at - again.at).total_seconds() >= 5
+
+
+def test_a_claim_that_returns_after_the_stop_began_is_handed_back(cluster):
+    node = node_with(cluster, "A", cluster.handler(), "10s")
+    node.link.intercept("claim", lambda claim: (node.engine.begin_stop(0), claim())[1], wants_runs)
+    cluster.advance("11s")
+    assert (cluster.ledger, cluster.history()) == ([], [(10, "pending")])

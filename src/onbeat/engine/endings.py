@@ -4,7 +4,7 @@ import logging
 from random import Random
 
 from onbeat.engine.pools import Execution
-from onbeat.handlers.failures import HIDDEN, describe
+from onbeat.handlers.failures import Failure, describe, storable
 from onbeat.model.durations import format_millis
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
@@ -23,14 +23,16 @@ def ending_of(
     run, stop, context = execution.run, execution.stop, execution.context
     if context._completed:
         if error is not None:
-            _log_error(logging.ERROR, f"{label(run)} raised after its transaction", error)
+            _log_error(
+                logging.ERROR, f"{label(run)} raised after its transaction", error, describe(error)
+            )
         return None
     if stop.cause and outcomes.stop_decides(stop.cause, stop.noticed):
         log.warning("%s was interrupted: %s", label(run), stop.cause.value)
         return outcomes.interrupted(run, now, stop.cause)
     if isinstance(error, RetryLater):
         log.info("%s asked to run again in %s", label(run), format_millis(error._millis))
-        return outcomes.postponed(run, now, error._millis, describe(error)[0])
+        return outcomes.postponed(run, now, error._millis, describe(error).summary)
     if error is not None:
         return _failure(execution, error, now, random)
     if context._skip_reason:
@@ -54,27 +56,23 @@ def _success(execution: Execution, result: object, now: int) -> Run:
     except ConfigError as error:
         # The work is done, so this must not be a reason to do it again.
         log.warning("%s succeeded, but %s", label(run), error)
-        return outcomes.succeeded(run, now, remark=describe(error)[0].removeprefix("ConfigError: "))
+        return outcomes.succeeded(run, now, remark=storable(str(error))[:500])
 
 
 def _failure(execution: Execution, error: BaseException, now: int, random: Random) -> Run:
-    run, delay = execution.run, None
+    run, failure, delay = execution.run, describe(error), None
     if not isinstance(error, FailForGood):
         delay = retry_delay(execution.definition, run.failures + 1, random.random())
     if delay is None:
-        _log_error(logging.ERROR, f"{label(run)} failed", error)
+        _log_error(logging.ERROR, f"{label(run)} failed", error, failure)
     else:
         message = f"{label(run)} failed, and will be retried in {format_millis(delay)}"
-        _log_error(logging.WARNING, message, error)
-    return outcomes.failed(run, now, *describe(error), delay)
+        _log_error(logging.WARNING, message, error, failure)
+    return outcomes.failed(run, now, failure.summary, failure.traceback, delay)
 
 
-def _log_error(level: int, message: str, error: BaseException) -> None:
-    if not log.isEnabledFor(level):
-        return
-    traceback = describe(error)[1]
-    if HIDDEN in traceback:
-        # The exception itself would show the password that the text hides.
-        log.log(level, "%s\n%s", message, traceback)
-    else:
+def _log_error(level: int, message: str, error: BaseException, failure: Failure) -> None:
+    if failure.loggable:
         log.log(level, "%s", message, exc_info=error)
+    else:
+        log.log(level, "%s\n%s", message, failure.traceback)

@@ -14,15 +14,19 @@ from onbeat.engine.endings import ending_of, label
 from onbeat.engine.outbox import Outbox
 from onbeat.engine.pools import CoroutinePool, Execution, Pool, ThreadPool
 from onbeat.engine.presence import Presence
+from onbeat.engine.service import log
 from onbeat.engine.settings import Roster
+from onbeat.handlers.failures import describe
 from onbeat.model.errors import ConfigError, LeaseLost
 from onbeat.model.records import Run
+from onbeat.model.words import counted
 from onbeat.policies import outcomes
 from onbeat.policies.lanes import PoolName, for_pool
 from onbeat.policies.outcomes import Stop
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
+_PAUSE_AFTER_REFUSAL = 1000
 
 
 class Executor:
@@ -82,11 +86,19 @@ class Executor:
                 self._busy[handler.pool] += 1
                 batches[handler.pool].append(execution)
         for pool, executions in batches.items():
-            self._pools[pool].submit(executions, self._busy[pool])
+            try:
+                self._pools[pool].submit(executions, self._busy[pool])
+            except RuntimeError as error:
+                log.error("handing back %s: %s", counted(len(executions), "run"), error)
+                again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
+                for execution in executions:
+                    self._release(
+                        execution, replace(outcomes.unstarted(execution.run), ready_at=again)
+                    )
 
     def admit(self, execution: Execution) -> bool:
         # The process may have been frozen since the claim, and the run given to another node.
-        lease = self._presence.trusted_lease()
+        lease = self._presence.working_lease()
         if lease and lease.node.id == execution.run.node and not execution.stop.cause:
             return True
         self._release(execution, outcomes.unstarted(execution.run))
@@ -95,10 +107,15 @@ class Executor:
     def conclude(
         self, execution: Execution, error: BaseException | None, result: object = None
     ) -> None:
-        presence = self._presence
-        self._release(
-            execution, ending_of(execution, error, result, presence.time.now(), presence.random)
-        )
+        run, now = execution.run, self._presence.time.now()
+        try:
+            outcome = ending_of(execution, error, result, now, self._presence.random)
+        except Exception as trouble:
+            # From the application's log handler, say. The slot must come free all the same.
+            failure = describe(trouble if error is None else error)
+            failed = outcomes.failed(run, now, failure.summary, failure.traceback, None)
+            outcome = outcomes.succeeded(run, now) if error is None else failed
+        self._release(execution, outcome)
 
     @contextmanager
     def _transaction(self, context: RunContext) -> Iterator[Any]:

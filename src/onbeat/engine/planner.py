@@ -105,8 +105,18 @@ class Planner(Service):
             windows.cursor,
             windows.following,
             runs,
-            most_live(definition.overlap),
+            limit := most_live(definition.overlap),
+            only_if_idle=bool(limit and windows.run)
+            and self._is_recovering(lease, windows.run[0], now),
         )
+
+    def _is_recovering(self, lease: Lease, due: int, now: int) -> bool:
+        """Whether an unfinished run may be a leftover of a crash or an outage, and no overlap.
+
+        The window then waits for that run to end, until a later one is due.
+        """
+        steady_for = (self._clock.monotonic() - lease.steady_since) * 1000
+        return self._presence.awaits_reaping or now - due > steady_for
 
     def _fire(self, lease: Lease, firings: list[Firing]) -> None:
         if not firings:

@@ -46,7 +46,10 @@ class Supervisor(Protocol):
 
 class Pool(Protocol):
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
-        """Start these at once. `busy` counts them and all others that the pool has in hand."""
+        """Start these at once. `busy` counts them and all others that the pool has in hand.
+
+        If it raises `RuntimeError`, as when the process may have no more threads, it started none.
+        """
 
     def close(self) -> None: ...
 
@@ -58,12 +61,12 @@ class ThreadPool:
         self._threads = 0
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
-        for execution in executions:
-            self._queue.put(execution)
         while self._threads < busy:
             # Daemons, so that a handler which ignores the stop cannot keep the process alive.
             Thread(target=self._work, name=f"onbeat-worker-{self._threads}", daemon=True).start()
             self._threads += 1
+        for execution in executions:
+            self._queue.put(execution)
 
     def close(self) -> None:
         for _ in range(self._threads):
@@ -101,13 +104,14 @@ class CoroutinePool:
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
         if self._loop is None:
-            self._loop = asyncio.new_event_loop()
-            Thread(target=self._serve, args=[self._loop], name="onbeat-loop", daemon=True).start()
-        try:
-            self._loop.call_soon_threadsafe(self._spawn, self._loop, executions)
-        except RuntimeError as closed:
-            for execution in executions:
-                self._supervisor.conclude(execution, closed)
+            loop = asyncio.new_event_loop()
+            try:
+                Thread(target=self._serve, args=[loop], name="onbeat-loop", daemon=True).start()
+            except RuntimeError:
+                loop.close()
+                raise
+            self._loop = loop
+        self._loop.call_soon_threadsafe(self._spawn, self._loop, executions)
 
     def close(self) -> None:
         if self._loop and self._private:

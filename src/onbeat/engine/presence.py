@@ -40,6 +40,8 @@ class Presence:
     drained: bool = False
     # Whether the store's wake-ups are reaching this node.
     listening: bool = False
+    # Whether another node's lease has run out, or may have, and its runs are not settled yet.
+    awaits_reaping: bool = True
 
     def __post_init__(self) -> None:
         self.time = StoreTime(self.clock, tolerance=self.settings.beat)

@@ -26,10 +26,12 @@ class Reaper:
         others = [node for node in members.nodes if node.state == "alive" and node.id != own_id]
         self._sightings = {node.id: self._sighting(node, now) for node in others}
         ended = [node.id for node in members.nodes if node.state != "alive"]
-        delays = []
+        delays, awaited = [], False
         for node in others:
-            if delay := max(self._lease_left(node, members.now, now), presence.may_judge_in()):
+            lease_left = self._lease_left(node, members.now, now)
+            if delay := max(lease_left, presence.may_judge_in()):
                 delays.append(delay)
+                awaited |= not lease_left
             elif presence.store.end_node(node.id, "dead", node.seen):
                 log.warning("node %s is dead: it has not renewed its lease", node.id)
                 ended.append(node.id)
@@ -38,6 +40,7 @@ class Reaper:
         for start in range(0, len(uncleared), _BATCH):
             self._settle(uncleared[start : start + _BATCH])
         self.cleared = set(ended)
+        presence.awaits_reaping = awaited
         return min(delays, default=float("inf"))
 
     def _sighting(self, node: Node, now: float) -> tuple[int, float]:

@@ -25,6 +25,7 @@ class NodeThreads:
         self._pid = os.getpid()
         self._tried_to_join = Event()
         self._halted = Event()
+        self._waited = False
         self._threads = [
             Thread(
                 target=self._drive,
@@ -69,6 +70,7 @@ class NodeThreads:
                 node.begin_stop(0)
             if time.monotonic() > (node.presence.grace_ends or 0) + _UNWIND:
                 break
+        self._waited = True
         if stubborn := node.executor.active():
             # Were the node to leave, these runs could start elsewhere while they still run here.
             log.warning(
@@ -101,7 +103,7 @@ class NodeThreads:
         # A forked child inherits this hook, but not the node.
         if os.getpid() != self._pid:
             return
-        if self._node.presence.grace_ends is None:
+        if not self._waited:
             self.stop()
         if not self._halted.is_set():
             self._node.executor.abandon()

@@ -2,31 +2,45 @@
 
 import re
 import traceback
+from typing import NamedTuple
 
-HIDDEN = "***@"
+_OWN_FRAMES = ("onbeat.engine.", "onbeat.handlers.", "onbeat.locks.")
 _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 16_000
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,1024}@")
 
 
-def describe(error: BaseException) -> tuple[str, str]:
-    """A one-line summary, and the traceback from the handler's own frame down."""
+class Failure(NamedTuple):
+    summary: str
+    # From the handler's own frame down.
+    traceback: str
+    # The exception itself may be logged: it can be printed, and shows no password.
+    loggable: bool
+
+
+def describe(error: BaseException) -> Failure:
+    """It never raises, whatever the exception's own methods do."""
     trace = error.__traceback__
-    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith("onbeat.engine."):
+    while trace and trace.tb_frame.f_globals.get("__name__", "").startswith(_OWN_FRAMES):
         trace = trace.tb_next
-    report = traceback.TracebackException(type(error), error, trace, compact=True)
-    message = _storable(str(report)).strip().partition("\n")[0]
+    try:
+        report = traceback.TracebackException(type(error), error, trace, compact=True)
+        message, full, printable = str(report), "".join(report.format()), True
+    except BaseException:
+        message, printable = "", False
+        full = "".join([*traceback.format_tb(trace), f"{type(error).__name__}\n"])
+    message = storable(message).strip().partition("\n")[0]
     summary = f"{type(error).__name__}: {message}" if message else type(error).__name__
-    text = _storable("".join(report.format()))
+    text = storable(full)
     if len(summary) > _LONGEST_SUMMARY:
         summary = summary[: _LONGEST_SUMMARY - 1] + "…"
     if len(text) > _LONGEST_TRACEBACK:
         half = _LONGEST_TRACEBACK // 2
         text = f"{text[:half]}\n[{len(text) - 2 * half:,} characters left out]\n{text[-half:]}"
-    return summary, text
+    return Failure(summary, text, printable and not _URL_PASSWORD.search(full))
 
 
-def _storable(text: str) -> str:
+def storable(text: str) -> str:
     """PostgreSQL refuses NUL, and no store takes half a surrogate pair."""
-    text = _URL_PASSWORD.sub(rf"\1{HIDDEN}", text)
+    text = _URL_PASSWORD.sub(r"\1***@", text)
     return text.encode(errors="backslashreplace").decode().replace("\0", "\\x00")

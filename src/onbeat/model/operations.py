@@ -69,6 +69,8 @@ class Firing(Struct, frozen=True, gc=False):
     runs: list[Run]
     # A pending run is blocked if its job and shard already had this many live runs.
     most_live: int | None = None
+    # Change nothing at all while the job has a live run.
+    only_if_idle: bool = False
 
 
 class Fired(Struct, frozen=True):

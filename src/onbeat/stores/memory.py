@@ -189,6 +189,8 @@ class MemoryStore:
                 job = data.jobs.get(firing.job)
                 if not job or (job.version, job.cursor) != (firing.version, firing.expected):
                     continue
+                if firing.only_if_idle and any(run.job == job.name for run in data.live.values()):
+                    continue
                 data.jobs[job.name] = replace(job, cursor=firing.cursor, wake_at=firing.wake_at)
                 fired.jobs.append(job.name)
                 live_before = [data.live_counts[run.job, run.shard] for run in firing.runs]

@@ -147,6 +147,7 @@ class RedisStore:
                 None if firing.wake_at is None else str(firing.wake_at),
                 firing.most_live,
                 [_row(run) for run in firing.runs],
+                firing.only_if_idle,
             )
             for firing in firings
         ]

@@ -66,9 +66,12 @@ class PortableStore(SqlSettling):
     def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
         def write(connection: Connection) -> Fired:
             alive = self._is_alive(connection, node)
-            won = self._move_cursors(connection, firings) if alive else []
+            live = self._live_counts(connection, [firing.job for firing in firings])
+            busy = {job for job, _ in live}
+            ready = [each for each in firings if not (each.only_if_idle and each.job in busy)]
+            won = self._move_cursors(connection, ready) if alive else []
             fired = Fired([firing.job for firing in won], [])
-            now, live = self._now(connection), self._live_counts(connection, fired.jobs)
+            now = self._now(connection)
             created = []
             for firing in won:
                 for run in firing.runs:

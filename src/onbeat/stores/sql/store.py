@@ -90,7 +90,7 @@ class SqlStore(SqlReader, ABC):
             ids = connection.scalars(old).all()
             # Checked again, for a run that was retried and has failed anew since the read.
             deletion = history.delete().where(
-                history.c.id.in_(ids), history.c.finished + 0 < before
+                history.c.id.in_(ids), history.c.dead_letter == false()
             )
             return connection.execute(deletion).rowcount if ids else 0
 

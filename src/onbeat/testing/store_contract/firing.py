@@ -116,6 +116,18 @@ class FiringContract(Rigged):
         assert len(rig.fire(node, rig.run("job"), most_live=3).blocked) == 1
         assert rig.fire(node, rig.run("job"), most_live=None).blocked == []
 
+    def test_a_firing_can_wait_for_the_job_to_be_idle(self, rig: Rig) -> None:
+        node = rig.node("job", "job 2")
+        rig.fire(node, rig.run("job"))
+        firings = [
+            replace(rig.firing(j, [rig.run(j)]), only_if_idle=True) for j in ("job", "job 2")
+        ]
+        assert rig.store.fire(node, firings, BLOCKED) == Fired(["job 2"], [])
+        held = rig.claim(node)
+        assert rig.store.fire(node, firings[:1], BLOCKED) == Fired([], [])
+        rig.store.settle([rig.finished(run) for run in held])
+        assert rig.store.fire(node, firings[:1], BLOCKED) == Fired(["job"], [])
+
     def test_names_are_only_text(self, rig: Rig) -> None:
         node = rig.node(*AWKWARD_NAMES)
         assert len(rig.store.take_due(node, 99, 500).jobs) == len(AWKWARD_NAMES)

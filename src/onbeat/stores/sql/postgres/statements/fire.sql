@@ -7,6 +7,10 @@ WITH moved AS (
         AND version = (%(firings)s::jsonb -> name -> 'version')::bigint
         AND cursor = (%(firings)s::jsonb -> name -> 'expected')::bigint
         AND EXISTS ({live_node})
+        AND (NOT (%(firings)s::jsonb -> name -> 'only_if_idle')::boolean OR (
+            SELECT true FROM onbeat_runs
+            WHERE namespace = %(namespace)s AND job = onbeat_jobs.name AND shards > 0 LIMIT 1
+        ) IS NULL)
     RETURNING name, %(firings)s::jsonb -> name AS firing
 ), created AS MATERIALIZED (
     SELECT run.*, run.state = 'pending' AND most_live IS NOT NULL AND most_live <= (
