@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
-from sqlalchemy import ColumnElement, TextClause, select, text
+from sqlalchemy import BigInteger, ColumnElement, TextClause, literal, select, text
 from sqlalchemy.exc import DBAPIError
 
 from onbeat.model.errors import OnbeatError
@@ -53,7 +53,8 @@ class SqlQueue(SqlStore):
         return self._produce(write, connection)
 
     def reschedule(self, job: str, key: str, when: When, connection: object = None) -> bool:
-        due = self._clock_sql() + when.millis if when.is_delay else when.millis
+        millis = literal(when.millis, BigInteger)
+        due = self._clock_sql() + millis if when.is_delay else millis
         pending = self._keyed(job, [key], "pending")
 
         def write(session: Session) -> bool:
