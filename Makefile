@@ -28,8 +28,9 @@ lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(DEV_INSTALLED) system-packages ## Measure recurring jobs on real servers
+bench: $(DEV_INSTALLED) system-packages ## Run the benchmarks on real servers
 	$(BIN)/python -m benchmarks.recurring
+	$(BIN)/python -m benchmarks.backlog
 
 system-packages: | $(BIN)/pip
 	@$(BIN)/python scripts/system_packages.py

@@ -187,6 +187,7 @@ class Cluster:
         self.admin._choice.opened = self.store
         self.nodes = []
         self.ledger = []
+        self.labels = []
 
     def _store_now(self):
         return self.epoch + self.elapsed + self.store_step
@@ -196,7 +197,9 @@ class Cluster:
         return from_epoch(self._store_now())
 
     def app(self, **options):
-        return Scheduler("memory://", **options)
+        app = Scheduler("memory://", **options)
+        app._choice.opened = self.store
+        return app
 
     def handler(self, takes=0, *, stubborn=False):
         """Notes its start, then takes that long. A stubborn one does not look for a stop."""

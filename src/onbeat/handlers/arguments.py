@@ -160,6 +160,6 @@ def _check_survives(given: Any, rebuilt: Any, path: str) -> None:
             _check_survives(getattr(given, name), getattr(rebuilt, name), f"{path}.{name}")
     elif type(rebuilt) in (*_JSON_SCALARS, list, dict):
         raise TypeError(
-            f"{path} is a {type(given).__name__}, but would come back as a different "
+            f"{path} is of type {type(given).__name__}, but would come back as a different "
             f"{type(rebuilt).__name__}; annotate it with its type"
         )

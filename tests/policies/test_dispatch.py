@@ -1,0 +1,56 @@
+"""Whatever the lanes hold, what a node asks for is within what it can start."""
+
+from collections import Counter
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from onbeat.policies.dispatch import Ability, LaneBook, Load
+from onbeat.policies.lanes import Lane, lane_name, read_lane
+
+ABILITIES = {
+    "plain": Ability("threads", None),
+    "a/=b": Ability("coroutines", None),
+    "limited": Ability("threads", 2),
+}
+POOLS = st.sampled_from(["threads", "coroutines"])
+COMMON = {"priority": st.integers(-2, 2), "deaths": st.integers(0, 2)}
+LANES = st.builds(Lane, kind=st.just("window"), pool=POOLS, job=st.none(), **COMMON) | st.builds(
+    Lane,
+    kind=st.just("task"),
+    job=st.sampled_from([*ABILITIES, "unknown"]),
+    pool=st.none(),
+    heavy=st.booleans(),
+    **COMMON,
+)
+
+
+@given(LANES)
+def test_a_lanes_name_reads_back(lane):
+    assert read_lane(lane_name(lane)) == lane
+
+
+def test_a_lane_of_a_later_release_is_left_alone():
+    names = ["", "task", "shard/0/0/light/threads", "window/0/0/light/gpu", "task/x/0/light/=a"]
+    assert [read_lane(name) for name in names] == [None] * 5
+
+
+@given(st.sets(LANES), st.integers(0, 20), st.integers(0, 20), st.integers(0, 2))
+def test_wants_fit_the_node_and_leave_no_work_waiting(lanes, threads, coroutines, deaths):
+    book, load = LaneBook(), Load({"threads": threads, "coroutines": coroutines}, deaths)
+    for name in sorted(map(lane_name, lanes)):
+        book.expect(name, 0)
+    wants = book.wants(0, ABILITIES, load)
+    slots, for_tasks, suspects = Counter(), Counter(), [deaths] if deaths else []
+    for want in wants:
+        lane = read_lane(want.lane)
+        pool = lane.pool or ABILITIES[lane.job].pool
+        slots[pool] += want.limit
+        for_tasks[pool] += want.limit * (lane.kind == "task")
+        suspects += [lane.deaths] * want.limit if lane.deaths else []
+    assert all(slots[pool] <= free for pool, free in load.free.items())
+    assert all(for_tasks[pool] <= max(free - 1, 0) for pool, free in load.free.items())
+    assert 2 not in suspects or len(suspects) == 1
+    assert sum(want.job == "limited" for want in wants) <= 1
+    # Else the dispatcher would either spin or sleep on work.
+    assert bool(wants) == (book.next_ask(ABILITIES, load) is not None)
