@@ -1,6 +1,7 @@
 -- Every secondary index has a condition, even where it always holds, which only the statements meant
 -- for that index repeat. A planner that last saw a table empty takes all of its indexes for equally
--- good, and would otherwise read a whole one to find a single row.
+-- good, and would otherwise read a whole one to find a single row. For the same reason, a column that
+-- is searched for a list of values comes first: a later one may be used only as a filter.
 
 CREATE TABLE IF NOT EXISTS onbeat_namespaces (
     name text COLLATE "C" NOT NULL PRIMARY KEY,
@@ -41,7 +42,7 @@ CREATE TABLE IF NOT EXISTS onbeat_jobs (
     version bigint NOT NULL,
     "cursor" bigint NOT NULL,
     wake_at bigint,
-    PRIMARY KEY (namespace, name)
+    PRIMARY KEY (name, namespace)
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 
 CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, wake_at)
@@ -84,7 +85,7 @@ CREATE INDEX IF NOT EXISTS onbeat_runs_by_job ON onbeat_runs (namespace, job, du
     WHERE shards > 0;
 
 -- A key has at most one pending run and one running run.
-CREATE UNIQUE INDEX IF NOT EXISTS onbeat_runs_by_key ON onbeat_runs (namespace, job, "key", state)
+CREATE UNIQUE INDEX IF NOT EXISTS onbeat_runs_by_key ON onbeat_runs ("key", job, namespace, state)
     WHERE "key" IS NOT NULL;
 
 CREATE TABLE IF NOT EXISTS onbeat_history (
