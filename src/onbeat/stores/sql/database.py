@@ -3,13 +3,14 @@
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from typing import Any, ClassVar, TypeVar
 
 from sqlalchemy import Connection, Engine, QueuePool, create_engine
 from sqlalchemy.exc import DBAPIError
 
+from onbeat.model.errors import StoreError
 from onbeat.stores.forks import abandon, reset_after_fork
 from onbeat.stores.sql.sessions import Session
 from onbeat.stores.urls import StoreUrl
@@ -101,7 +102,8 @@ class Database(ABC):
         try:
             yield connection
         finally:
-            with self.guarding(connection):
+            # A lost connection is rolled back too, and its error would hide how the block ended.
+            with suppress(StoreError), self.guarding(connection):
                 connection.close()
 
     @contextmanager
@@ -120,9 +122,6 @@ class Database(ABC):
     def or_nothing(self, column: str) -> str:
         """The end of an INSERT that passes over rows with a duplicate key."""
         return "ON CONFLICT DO NOTHING"
-
-    def check_is_here(self, session: Session) -> None:  # noqa: B027
-        """Refuse a caller's connection that is known to lead to another database."""
 
     def close(self) -> None:
         for engine in self._engines():
@@ -160,6 +159,10 @@ class Database(ABC):
     @abstractmethod
     def connection(self, seconds: float, atomic: bool) -> AbstractContextManager[Connection]:
         """A pooled connection, whose use ends in an error after `seconds`."""
+
+    @abstractmethod
+    def check_is_here(self, session: Session) -> None:
+        """Refuse a caller's connection that is known to lead to another database."""
 
     @abstractmethod
     def begin(self, connection: Connection) -> None: ...

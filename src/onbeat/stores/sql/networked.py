@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
 from threading import Thread
-from typing import Any
+from typing import Any, ClassVar
 
-from sqlalchemy import Connection, Engine, event
+from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.exc import DisconnectionError
 
+from onbeat.model.errors import ConfigError
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.deadlines import Deadline
+from onbeat.stores.sql.sessions import Session
 from onbeat.stores.urls import StoreUrl
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
@@ -22,11 +24,15 @@ _deadline: ContextVar[Deadline] = ContextVar("deadline")
 
 
 class NetworkedDatabase(Database):
+    # A row that two connections agree on if they see the same tables. It starts with a name.
+    whereabouts: ClassVar[str] = "SELECT database() AS name"
+
     def __init__(
         self, url: StoreUrl, deadline: float, connect: Callable[[], Any], **engine_options: Any
     ) -> None:
         super().__init__(url, deadline, **engine_options)
         self._connect = connect
+        self._here: tuple[Any, ...] = ()
         for engine in self._engines():
             event.listen(engine, "checkout", partial(_refuse_if_closed, self.descriptor_of))
 
@@ -35,6 +41,19 @@ class NetworkedDatabase(Database):
 
     def connect_for_handler(self) -> Any:
         return self._open(self.prepare_for_handler)
+
+    def check_is_here(self, session: Session) -> None:
+        query = text(self.whereabouts)
+        (there,) = session.execute(query).rows
+        if there != self._here:
+            # Asked again, since the store may have been restored or moved.
+            self._here = self.call(lambda connection: tuple(connection.execute(query).one()))
+        if there != self._here:
+            place = "another server or schema" if there[0] == self._here[0] else "another database"
+            raise ConfigError(
+                f"connection= leads to {place} ({there[0]}), but the store is {self.url}; "
+                "a transaction cannot span the two"
+            )
 
     def _open(self, prepare: Callable[[Any], None]) -> Any:
         connection = self._connect()

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import TypeVar
 
-from sqlalchemy import BigInteger, ColumnElement, TextClause, literal, select, text
+from sqlalchemy import BigInteger, ColumnElement, TextClause, false, literal, select, text
 from sqlalchemy.exc import DBAPIError
 
 from onbeat.model.errors import OnbeatError
@@ -28,10 +28,11 @@ class SqlQueue(SqlStore):
     ) -> list[str]:
         def write(session: Session) -> list[str]:
             standing: dict[str, str] = {}
-            waiting = list(submissions)
+            waiting, first_try = list(submissions), True
             while waiting:
                 for job, keys in _keys_by_job(each for each in waiting if not each.keep).items():
-                    self._cancel(session, job, keys, REPLACED)
+                    self._cancel(session, job, keys, REPLACED, only_visible=first_try)
+                first_try = False
                 self._add(session, waiting, wake)
                 # Another producer may have got in first, whose run is then kept or replaced.
                 standing |= self._standing(session, waiting)
@@ -43,12 +44,15 @@ class SqlQueue(SqlStore):
 
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         def write(session: Session) -> CancelResult:
-            while not self._cancel(session, job, [key], WITHDRAWN):
-                live = session.execute(select(runs.c.id).where(*self._keyed(job, [key]))).rows
-                # Else a run has come back to pending since the first statement.
-                if not live or not self._pending_id(session, job, key):
-                    return CancelResult.STARTED if live else CancelResult.NOT_FOUND
-            return CancelResult.CANCELLED
+            found = self._states(session, connection, job, key)
+            while "pending" in found:
+                if self._cancel(session, job, [key], WITHDRAWN):
+                    return CancelResult.CANCELLED
+                found = self._states(session, connection, job, key)
+                # Else a run has come back to pending since the update.
+                if "pending" in found and not self._pending_id(session, job, key):
+                    found = self._states(session, connection, job, key) - {"pending"}
+            return CancelResult.STARTED if "running" in found else CancelResult.NOT_FOUND
 
         return self._produce(write, connection)
 
@@ -58,6 +62,10 @@ class SqlQueue(SqlStore):
         pending = self._keyed(job, [key], "pending")
 
         def write(session: Session) -> bool:
+            if self._has_old_snapshot(connection) and "pending" not in self._states(
+                session, connection, job, key
+            ):
+                return False
             moved = session.execute(runs.update().where(*pending).values(due=due, ready_at=due))
             if moved.changed:
                 self._signal(session, "runs")
@@ -72,19 +80,40 @@ class SqlQueue(SqlStore):
             return self._call(lambda own: work(CoreSession(own)), atomic=atomic)
         try:
             session = callers_session(connection, self._database.name)
-            self._database.check_is_here(session)
-            if not self._migrated and self._database.has_one_writer:
-                # The caller may be that writer, and would wait for us as we wait for it.
-                schema.upgrade(self._database, session)
-            elif not self._migrated:
-                self.migrate()
+            self._make_ready(session)
             return work(session)
         except OnbeatError:
             raise
         except Exception as error:
-            # The cause is the caller's own, and it may want to retry on a serialisation failure.
+            # Chained, because the caller may want to retry on a serialisation failure.
             cause = error.orig if isinstance(error, DBAPIError) else error
             raise self._database.url.failure(cause) from error
+
+    def _make_ready(self, callers: Session) -> None:
+        database = self._database
+        if not self._migrated and not database.has_one_writer:
+            self.migrate()
+        database.check_is_here(callers)
+        if not database.has_one_writer:
+            return
+        if not self._migrated:
+            # The caller may be that writer, and would wait for us as we wait for it.
+            schema.upgrade(database, callers)
+        # A transaction that reads before it writes fails instead of waiting for the write lock.
+        callers.execute(runs.delete().where(false()))
+
+    def _has_old_snapshot(self, connection: object) -> bool:
+        """In MySQL's usual isolation, reads show the past and a write that misses locks a gap."""
+        return connection is not None and self._database.name == "mysql"
+
+    def _states(self, session: Session, connection: object, job: str, key: str) -> set[str]:
+        """The states of the key's runs, read without a lock that a node would have to wait for."""
+        live = select(runs.c.state).where(*self._keyed(job, [key]))
+        seen = {state for (state,) in session.execute(live).rows}
+        if not self._has_old_snapshot(connection):
+            return seen
+        # Only the caller sees a run that it has enqueued itself.
+        return (seen & {"pending"}) | self._call(lambda own: set(own.scalars(live)))
 
     def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
         """Insert each run, unless its key has a pending one."""
@@ -113,7 +142,8 @@ class SqlQueue(SqlStore):
             found = select(runs.c["key"], runs.c.id, runs.c.state).where(*self._keyed(job, keys))
             for key, run_id, state in session.execute(found).rows:
                 live.add(run_id)
-                if state == "pending":
+                # MySQL may be showing one that has since been replaced.
+                if state == "pending" and self._database.name != "mysql":
                     pending[job, key] = run_id
         standing = {}
         for each in submissions:
@@ -130,16 +160,34 @@ class SqlQueue(SqlStore):
                 standing[run.id] = run.id
         return standing
 
-    def _cancel(self, session: Session, job: str, keys: list[str], reason: str) -> bool:
-        """The first statement decides, so this is safe even on a connection in autocommit."""
+    def _cancel(
+        self, session: Session, job: str, keys: list[str], reason: str, only_visible: bool = False
+    ) -> bool:
+        """One update decides, so this is safe even on a connection in autocommit."""
+        present = select(runs.c["key"], runs.c.state).where(*self._keyed(job, keys))
+        rows = session.execute(present).rows
+        # Left by a caller in autocommit that was cut off, and in the way in the unique index.
+        if left_over := [key for key, state in rows if state == "cancelled"]:
+            self._archive(session, job, left_over)
+        if only_visible:
+            # For an absent key MySQL locks the gap, and callers with neighbouring keys deadlock.
+            keys = [key for key, state in rows if state == "pending"]
+            if not keys:
+                return False
         ending = runs.update().where(*self._keyed(job, keys, "pending"))
         ending = ending.values(state="cancelled", reason=reason, finished=self._clock_sql())
         if not session.execute(ending).changed:
             return False
-        ended = self._keyed(job, keys, "cancelled")
-        session.execute(history.insert().from_select(runs.c.keys(), select(runs).where(*ended)))
-        session.execute(runs.delete().where(*ended))
+        self._archive(session, job, keys)
         return True
+
+    def _archive(self, session: Session, job: str, keys: list[str]) -> None:
+        ended = self._keyed(job, keys, "cancelled")
+        copy = (
+            select(runs).where(*ended).suffix_with(self._database.or_nothing("onbeat_history.id"))
+        )
+        session.execute(history.insert().from_select(runs.c.keys(), copy))
+        session.execute(runs.delete().where(*ended))
 
     def _keyed(self, job: str, keys: list[str], *state: str) -> list[ColumnElement[bool]]:
         return [

@@ -66,6 +66,10 @@ def callers_session(connection: Any, database: str) -> Session:
     kind = type(connection).__name__
     if hasattr(connection, "run_sync"):
         raise ConfigError(f"connection= is an {kind}; await aenqueue, acancel or areschedule")
+    if inspect.iscoroutinefunction(getattr(type(connection), "connection", None)):
+        raise ConfigError(
+            f"connection= is an {kind}; call it, and give the session that it returns"
+        )
     if hasattr(connection, "get_bind"):
         connection = connection.connection()
     if isinstance(connection, Connection):
@@ -76,7 +80,9 @@ def callers_session(connection: Any, database: str) -> Session:
             f"connection= is a {kind}; give an SQLAlchemy connection or session, "
             "or a blocking DB-API connection"
         )
-    modules = [each.__module__ for each in type(connection).__mro__]
+    # What `engine.raw_connection()` returns is a wrapper.
+    driver = getattr(connection, "dbapi_connection", connection)
+    modules = [each.__module__ for each in type(driver).__mro__]
     for name, drivers in _DRIVERS.items():
         if any(module.startswith(drivers) for module in modules):
             _require_same(name, database)

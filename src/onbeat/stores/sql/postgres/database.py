@@ -41,6 +41,10 @@ class PostgresDatabase(NetworkedDatabase):
     driver = "psycopg"
     driver_error = psycopg.Error
     now = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint"
+    whereabouts = (
+        "SELECT CAST(current_database() AS text) AS name, "
+        "CAST(CAST(to_regclass('onbeat_runs') AS oid) AS bigint) AS runs"
+    )
 
     def __init__(self, url: StoreUrl, deadline: float, connect: Callable[[], Driver]) -> None:
         super().__init__(url, deadline, connect, use_native_hstore=False)
