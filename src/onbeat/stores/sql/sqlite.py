@@ -79,6 +79,8 @@ class SqliteDatabase(Database):
             super().handler_connection(limit) as connection,
             ExitStack() as turn,
         ):
+            # Never reused: a half-read result pins an old snapshot, and an expiry forbids writes.
+            connection.detach()
             with self.guarding(connection):
                 turn.enter_context(self._turns.take(connection, limit))
             yield connection

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from threading import Lock, Timer
+from threading import Lock, Timer, current_thread
 from typing import cast
 
 from sqlalchemy import Connection, event
@@ -13,6 +13,8 @@ from onbeat.model.errors import StoreError
 
 # A writer that SQLite keeps waiting tries again at least this often.
 _BUSY_RETRY = 0.1
+# A few milliseconds of a statement's work.
+_STEPS_BETWEEN_CHECKS = 200_000
 
 
 class WriteTurns:
@@ -60,6 +62,8 @@ class _Hold:
         self._connection.exec_driver_sql("BEGIN IMMEDIATE")
         event.listen(self._connection, "before_cursor_execute", self._before_statement)
         event.listen(self._connection, "commit", self._before_commit)
+        # Not interrupt(), which a half-read result keeps in force against the rollback too.
+        self._driver.set_progress_handler(self._must_abort, _STEPS_BETWEEN_CHECKS)
         self._began = time.monotonic()
         self._timer.start()
 
@@ -77,9 +81,16 @@ class _Hold:
             if self._ended:
                 return
             self._ended = True
+            if self.expired:
+                # Or the rest of an executemany() in progress would commit, row by row.
+                with suppress(sqlite3.Error):
+                    self._driver.execute("PRAGMA query_only = ON")
             with suppress(sqlite3.Error):
                 self._driver.rollback()
         self._on_end(time.monotonic() - self._began)
+
+    def _must_abort(self) -> bool:
+        return self.expired and current_thread() is not self._timer
 
     def _before_statement(self, *_: object) -> None:
         if self.expired:
@@ -96,7 +107,4 @@ class _Hold:
             if self._ended or self._committing:
                 return
             self.expired = True
-            # A rollback waits for the statement in progress.
-            with suppress(sqlite3.Error):
-                self._driver.interrupt()
         self.end()

@@ -1,12 +1,21 @@
 """A handler's own transaction, which commits only together with its run."""
 
+import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 
 from sqlalchemy import Connection, event
 
 from onbeat.model.errors import ConfigError
 from onbeat.model.records import Run
 from onbeat.stores.sql.database import Database
+
+_COMMITS = re.compile(r"\s*(COMMIT|END)\b", re.IGNORECASE)
+_COMMITS_ON_MYSQL = re.compile(
+    r"\s*(COMMIT|BEGIN(?!\s+NOT\b)|START|ALTER|RENAME|TRUNCATE|LOCK|GRANT|REVOKE|OPTIMIZE|REPAIR"
+    r"|ANALYZE\s+TABLE|(CREATE|DROP)(?!\s+(OR\s+REPLACE\s+)?TEMPORARY\b))\b",
+    re.IGNORECASE,
+)
 
 
 class HandlerTransaction:
@@ -22,31 +31,65 @@ class HandlerTransaction:
         self._completing = self._rolled_back = False
         event.listen(connection, "commit", self._refuse_commit)
         event.listen(connection, "rollback", self._note_rollback)
+        event.listen(connection, "before_cursor_execute", self._check_statement)
         with database.guarding(connection):
             connection.exec_driver_sql("SAVEPOINT onbeat_run")
 
     def complete(self, run: Run) -> bool:
+        self._require_open()
+        self._completing = True
+        try:
+            return self._commit_with(run)
+        except BaseException:
+            # It may still have the idle limit, which the next handler must not inherit.
+            self._discard()
+            raise
+
+    def _commit_with(self, run: Run) -> bool:
         connection = self.connection
-        if self._rolled_back:
-            raise ConfigError(
-                "the handler ended the run's transaction itself, so nothing was written; "
-                "raise to roll back, or use connection.begin_nested()"
-            )
         with self._database.guarding(connection), self._database.idle_limited(connection):
             # Fails if the server has ended the transaction meanwhile, as MySQL does on a deadlock.
             connection.exec_driver_sql("RELEASE SAVEPOINT onbeat_run")
             if self._settle(connection, [run]):
                 connection.rollback()
                 return False
-            self._completing = True
             connection.commit()
         return True
+
+    def _require_open(self) -> None:
+        if self._rolled_back:
+            raise ConfigError(
+                "the handler ended the run's transaction itself, so nothing was written; "
+                "raise to roll back, or use connection.begin_nested()"
+            )
+
+    def _check_statement(
+        self, _: Connection, cursor: object, statement: str, *rest: object
+    ) -> None:
+        if self._completing:
+            return
+        self._require_open()
+        commits = _COMMITS_ON_MYSQL if self._database.name == "mysql" else _COMMITS
+        if found := commits.match(statement):
+            raise ConfigError(
+                f"{found[1].upper()} would commit without the run; leaving the block commits both"
+            )
+
+    def _discard(self) -> None:
+        connection = self.connection
+        if connection.closed or connection.invalidated:
+            return
+        if self._database.has_one_writer:
+            # SQLite puts off closing, and keeps its lock, for as long as a result is half read.
+            with suppress(self._database.driver_error):
+                connection.connection.rollback()
+        connection.invalidate()
 
     def _refuse_commit(self, connection: Connection) -> None:
         if not self._completing:
             self._rolled_back = True
             # SQLAlchemy would otherwise return it to the pool with the transaction still open.
-            connection.invalidate()
+            self._discard()
             raise ConfigError("do not commit here: leaving the block commits, with the run")
 
     def _note_rollback(self, _: Connection) -> None:

@@ -1,0 +1,277 @@
+"""`current_run().transaction()`: a handler's writes commit with its run, or not at all."""
+
+from contextlib import closing, suppress
+from threading import Barrier, Event
+
+import pytest
+from sqlalchemy import Column, Integer, MetaData, Table, text
+from sqlalchemy.exc import DBAPIError
+from sqlalchemy.orm import Session, registry
+
+from onbeat import ConfigError, LeaseLost, RunFailed, Scheduler, current_run
+from tests.support.cluster import Cluster
+from tests.support.waiting import wait_for
+from tests.tasks.shop import DATABASES, on, open_shop
+
+
+@pytest.fixture
+def shop(store_url, namespace):
+    with open_shop(store_url, namespace) as shop:
+        yield shop
+
+
+@pytest.fixture
+def cluster(shop):
+    with closing(Cluster(shop.url, shop.namespace)) as cluster:
+        yield cluster
+
+
+def perform(cluster, handler, retries=0):
+    """Run it as a task, through all its attempts, and return its record."""
+    app = cluster.app()
+    app.task(handler, retries=retries).enqueue()
+    cluster.start(app)
+    for _ in range(60):
+        (run,) = cluster.admin.runs()
+        if run.state not in ("pending", "running"):
+            return run
+        cluster.advance("2s")
+    raise AssertionError(f"the run is still {run.state}")
+
+
+@on(*DATABASES)
+def test_the_writes_and_the_completion_commit_together(shop, cluster):
+    seen = []
+
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            seen.append((shop.orders(), cluster.admin.runs()[0].state))
+        seen.append((shop.orders(), cluster.admin.runs()[0].state))
+
+    assert perform(cluster, charge).state == "succeeded"
+    assert seen == [([], "running"), ([1], "succeeded")]
+
+
+@on(*DATABASES)
+def test_an_exception_rolls_back_and_is_retried(shop, cluster):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, current_run().attempt)
+            if current_run().attempt == 1:
+                raise OSError("declined")
+
+    assert (perform(cluster, charge, retries=1).state, shop.orders()) == ("succeeded", [2])
+
+
+@on(*DATABASES)
+def test_an_exception_after_the_block_neither_undoes_nor_repeats_it(shop, cluster, caplog):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+        raise OSError("no receipt")
+
+    assert perform(cluster, charge, retries=3).state == "succeeded"
+    cluster.advance("20s")
+    assert shop.orders() == [1]
+    assert "raised after its transaction" in caplog.text
+
+
+@on(*DATABASES)
+def test_an_attempt_has_one_transaction(shop, cluster, caplog):
+    def charge():
+        for order in (1, 2):
+            with current_run().transaction() as connection:
+                shop.add(connection, order)
+
+    assert (perform(cluster, charge).state, shop.orders()) == ("succeeded", [1])
+    assert "only once" in caplog.text
+
+
+@on(*DATABASES)
+def test_a_node_that_was_taken_for_dead_writes_nothing(shop, cluster):
+    errors = []
+
+    def charge():
+        run = current_run()
+        if run.attempt == 1:
+            run._clock.wait(Event(), 30)
+        try:
+            with run.transaction() as connection:
+                shop.add(connection, run.attempt)
+        except LeaseLost as error:
+            errors.append(error)
+            raise
+
+    app = cluster.app()
+    handle = app.task(charge).enqueue()
+    frozen = cluster.start(app)
+    frozen.kill()
+    cluster.start(app)
+    cluster.advance("31s")
+    assert shop.orders() == [2]
+    frozen.frozen = False
+    cluster.advance("5s")
+    assert (len(errors), shop.orders(), handle.status()) == (1, [2], "succeeded")
+
+
+def through_a_session(connection):
+    with Session(bind=connection) as session:
+        session.execute(text("SELECT 1"))
+        session.rollback()
+
+
+ENDINGS = {
+    "commit": lambda connection: connection.commit(),
+    "rollback": lambda connection: connection.rollback(),
+    "close": lambda connection: connection.close(),
+    "ROLLBACK": lambda connection: connection.exec_driver_sql("ROLLBACK"),
+    "driver's rollback": lambda connection: connection.connection.rollback(),
+    "session's rollback": through_a_session,
+}
+
+
+@on(*DATABASES)
+@pytest.mark.parametrize("ending", ENDINGS)
+def test_a_transaction_that_the_handler_ends_commits_nothing(shop, cluster, ending):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            with suppress(Exception):
+                ENDINGS[ending](connection)
+            with suppress(Exception):
+                shop.add(connection, 2)
+
+    assert (perform(cluster, charge).state, shop.orders()) == ("failed", [])
+
+
+@pytest.mark.parametrize(
+    ("store_url", "statement"),
+    [
+        *((database, " commit") for database in DATABASES),
+        ("postgresql", "END"),
+        ("mysql", "BEGIN"),
+        ("mysql", "DROP TABLE IF EXISTS absent"),
+    ],
+    indirect=["store_url"],
+)
+def test_a_statement_that_would_commit_is_refused(shop, cluster, statement):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            connection.exec_driver_sql("CREATE TEMPORARY TABLE scratch (id integer)")
+            connection.exec_driver_sql(statement)
+
+    run = perform(cluster, charge)
+    assert (run.state, shop.orders()) == ("failed", [])
+    assert f"{statement.split()[0].upper()} would commit without the run" in run.reason
+
+
+@on(*DATABASES)
+def test_a_swallowed_sql_error_leaves_the_run_and_its_writes_together(shop, cluster):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            with suppress(DBAPIError):
+                shop.add(connection, "NULL")
+
+    # Only PostgreSQL gives up the whole transaction for one statement.
+    expected = ("failed", []) if shop.kind == "postgresql" else ("succeeded", [1])
+    assert (perform(cluster, charge).state, shop.orders()) == expected
+
+
+@on(*DATABASES)
+def test_a_savepoint_contains_an_sql_error(shop, cluster):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            with suppress(DBAPIError), connection.begin_nested():
+                shop.add(connection, 2)
+                shop.add(connection, "NULL")
+
+    assert (perform(cluster, charge).state, shop.orders()) == ("succeeded", [1])
+
+
+@pytest.mark.slow
+@on("postgresql", "mysql")
+def test_a_swallowed_deadlock_does_not_complete_the_run(shop):
+    app, both = Scheduler(shop.url, namespace=shop.namespace), Barrier(2, timeout=30)
+    accounts = f"accounts_{shop.namespace}"
+    with shop.engine.begin() as connection:
+        connection.exec_driver_sql(f"CREATE TABLE {accounts} (id integer PRIMARY KEY)")
+        connection.exec_driver_sql(f"INSERT INTO {accounts} VALUES (0), (1)")
+
+    @app.task(retries=0)
+    def transfer(side: int):
+        lock = text(f"SELECT id FROM {accounts} WHERE id = :id FOR UPDATE")
+        with current_run().transaction() as connection:
+            shop.add(connection, side)
+            connection.execute(lock, {"id": side})
+            both.wait()
+            with suppress(DBAPIError):
+                connection.execute(lock, {"id": 1 - side})
+            with suppress(DBAPIError):
+                shop.add(connection, side + 10)
+
+    with app:
+        handles = [transfer.enqueue(side) for side in (0, 1)]
+        wait_for(lambda: {each.status() for each in handles} == {"succeeded", "failed"}, "one each")
+    winner = [each.status() for each in handles].index("succeeded")
+    assert shop.orders() == [winner, winner + 10]
+
+
+@on(*DATABASES)
+@pytest.mark.parametrize("fails", [False, True])
+def test_an_orm_session_and_a_follow_up_share_the_transaction(shop, cluster, fails):
+    class Order:
+        pass
+
+    mapping = Table(shop.table.name, MetaData(), Column("id", Integer, primary_key=True))
+    registry().map_imperatively(Order, mapping)
+    app = cluster.app()
+
+    @app.task(retries=0)
+    def charge():
+        with current_run().transaction() as connection:
+            with Session(bind=connection) as session:
+                session.add(Order(id=1))
+                session.commit()
+            charge.using(key=1, delay="1h", connection=connection).enqueue()
+            if fails:
+                raise OSError("declined")
+
+    charge.using(key=1).enqueue()
+    cluster.start(app)
+    states = sorted(run.state for run in cluster.admin.runs())
+    assert (states, shop.orders()) == (
+        (["failed"], []) if fails else (["pending", "succeeded"], [1])
+    )
+
+
+@on(*DATABASES)
+def test_a_scheduled_job_has_one_too(shop, cluster):
+    app = cluster.app()
+
+    @app.cron("*/5 * * * * *")
+    def bill():
+        with current_run().transaction() as connection:
+            shop.add(connection, current_run().due.second)
+
+    cluster.advance("1s")
+    cluster.start(app)
+    cluster.advance("15s")
+    assert shop.orders() == [5, 10, 15]
+    assert cluster.history() == [(5, "succeeded"), (10, "succeeded"), (15, "succeeded")]
+
+
+@pytest.mark.parametrize("any_store_url", ["memory", "redis"], indirect=True)
+def test_a_store_that_is_not_sql_refuses(any_store_url, namespace):
+    app = Scheduler(any_store_url, namespace=namespace)
+
+    @app.task(retries=0)
+    def charge():
+        with current_run().transaction():
+            pass
+
+    with app, pytest.raises(RunFailed, match=f"{ConfigError.__name__}.*SQL"):
+        charge.enqueue().result("30s")
