@@ -72,6 +72,7 @@ def test_nodes(onbeat, app, flags):
 def test_an_empty_listing_says_where_it_looked(onbeat, command, store_url, namespace, monkeypatch):
     monkeypatch.setenv("ONBEAT_STORE", store_url)
     monkeypatch.setenv("ONBEAT_NAMESPACE", namespace)
+    assert onbeat("migrate").status == 0
     result = onbeat(command, "--json")
     assert result.json() == []
     assert f"no {command} in namespace '{namespace}' of {store_url.split(':')[0]}" in result.err
@@ -80,6 +81,24 @@ def test_an_empty_listing_says_where_it_looked(onbeat, command, store_url, names
 
 def test_a_listing_without_a_store_creates_none(onbeat, folder):
     assert "--store or ONBEAT_STORE" in onbeat("jobs").refusal(status=0)
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize("command", ["jobs", "runs", "nodes", "locks"])
+def test_a_listing_creates_no_mistyped_file(onbeat, folder, command):
+    result = onbeat(command, "--json", "--store", "sqlite:///typo.db")
+    assert result.json() == []
+    assert f"there is no file {folder / 'typo.db'};" in result.err
+    assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    "command", ["enqueue a", "retry a", "discard --job a", "reset-cursor a", "locks --force-open a"]
+)
+def test_a_change_creates_no_mistyped_file(onbeat, folder, command, monkeypatch):
+    assert "no onbeat.db" in onbeat(*command.split()).refusal()
+    monkeypatch.setenv("ONBEAT_STORE", "sqlite:///typo.db")
+    assert "there is no file" in onbeat(*command.split()).refusal()
     assert list(folder.iterdir()) == []
 
 

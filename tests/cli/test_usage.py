@@ -16,6 +16,9 @@ STORE_COMMANDS = [
     ["locks"],
     ["migrate"],
     ["reset-cursor", "report"],
+    ["enqueue", "charge"],
+    ["retry", "--job", "charge"],
+    ["discard", "--job", "charge"],
 ]
 
 
@@ -50,6 +53,8 @@ def test_help_does_not_show_the_variable(onbeat, monkeypatch):
         ["runs", "--limit", "postgresql://db/shop?password=hunter2"],
         ["runs", "--store", "memory://", "--state", "done"],
         ["runs", "--store", "memory://", "--limit", "0"],
+        ["runs", "--store", "sqlite:///typo.db", "--state", "done"],
+        ["runs", "--store", "sqlite:///typo.db", "--limit", "0"],
         ["check", "redis://:hunter2@db"],
         ["run", "app.py", "--log-level", "loud"],
         ["run", "app.py", "--processes", "0"],

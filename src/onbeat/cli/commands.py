@@ -8,7 +8,17 @@ from typing import Annotated
 
 import typer
 
-from onbeat.cli import errors, holders, listings, locking, maintenance, previews, running
+from onbeat.cli import (
+    dead_letters,
+    enqueueing,
+    errors,
+    holders,
+    listings,
+    locking,
+    maintenance,
+    previews,
+    running,
+)
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
 
@@ -16,6 +26,7 @@ _GROUPS: dict[str, list[Callable[..., None]]] = {
     "Run": [running.run, locking.lock, demo],
     "Preview, without a store": [previews.check, previews.next_],
     "Inspect a cluster": [listings.jobs, listings.runs, listings.nodes, holders.locks],
+    "Work with tasks": [enqueueing.enqueue, dead_letters.retry, dead_letters.discard],
     "Maintain a store": [maintenance.migrate, maintenance.reset_cursor],
 }
 

@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from onbeat.cli.errors import tell
+from onbeat.cli.existing import missing_file
 from onbeat.cli.lock_options import with_locks
 from onbeat.cli.logs import logs_told
 from onbeat.cli.options import AsJson
@@ -53,9 +54,8 @@ def locks(
         )
     if expired_for is not None and prune is None:
         raise ConfigError("--expired-for goes with --prune PREFIX")
-    # Looking from the wrong folder should not leave an empty database in it.
-    if (fallback := client._choice.fallback) and not fallback.exists():
-        advice = "there is no onbeat.db in this folder; name the store with --store or ONBEAT_STORE"
+    checked_count(limit, "--limit", most=1_000_000)
+    if advice := missing_file(client._choice):
         if force_open is not None or prune is not None:
             raise ConfigError(advice)
         tell(advice)
@@ -72,7 +72,6 @@ def locks(
 
 
 def _list(client: Locks, prefix: str, free_too: bool, limit: int, as_json: bool) -> None:
-    checked_count(limit, "--limit", most=1_000_000)
     records = client.records(prefix=prefix, held_only=not free_too, limit=limit + 1)
     if as_json:
         write_json(records[:limit])

@@ -1,23 +1,26 @@
 """`onbeat jobs`, `runs` and `nodes`."""
 
-import os
 from collections.abc import Callable
 from datetime import datetime
 from difflib import get_close_matches
-from pathlib import Path
 from typing import Annotated, TypeVar, cast
 
 import typer
 
 from onbeat.admin import Admin, JobRecord, NodeRecord, RunRecord
 from onbeat.cli.errors import tell
+from onbeat.cli.existing import missing_file
 from onbeat.cli.options import AsJson, Namespace, Store
-from onbeat.cli.output import dated, terminal_width, timestamp, write_json
+from onbeat.cli.output import TASK, dated, terminal_width, timestamp, write, write_json
+from onbeat.cli.run_json import runs_as_json
 from onbeat.cli.tables import Row, write_table
+from onbeat.model.options import checked_choice, checked_count
 from onbeat.model.records import RUN_STATES, RunState
 from onbeat.triggers.zones import read_zone
 
 T = TypeVar("T")
+
+_DEAD = ("failed", "lost")
 
 
 def jobs(store: Store = None, namespace: Namespace = None, as_json: AsJson = False) -> None:
@@ -50,6 +53,10 @@ def runs(
     as_json: AsJson = False,
 ) -> None:
     """List runs, the latest first, with the reason for each that did not succeed."""
+    # Checked here too, since `Admin` is not asked about a file that is missing.
+    checked_count(limit, "--limit", most=10_000_000)
+    if state is not None:
+        checked_choice(state, "--state", RUN_STATES)
     records = _read(
         store,
         namespace,
@@ -57,10 +64,13 @@ def runs(
         lambda admin: _why_no_runs(admin, job, state),
     )
     if as_json:
-        write_json(records)
+        write(runs_as_json(records))
     elif records:
-        rows = [_run_row(run, tracebacks) for run in records]
-        write_table(rows, remarks="REASON", spare=["ID", "ATTEMPT", "TOOK"])
+        keys = any(run.key is not None for run in records)
+        rows = [_run_row(run, keys, tracebacks) for run in records]
+        # Whoever asks for dead letters needs their ids, to retry or discard them.
+        spare = ["ATTEMPT", "TOOK", "NODE"] if state in _DEAD else ["ID", "ATTEMPT", "TOOK"]
+        write_table(rows, remarks="REASON", spare=spare)
         if terminal_width() and not tracebacks and any(run.error for run in records):
             tell("add --tracebacks to see where the failed runs went wrong")
 
@@ -96,11 +106,8 @@ def _read(
     """If nothing is found, `explain` says what is missing and what to do."""
     with Admin(store, namespace=namespace) as admin:
         choice = admin._choice
-        # Looking from the wrong folder should not leave an empty database in it.
-        if not (store or os.environ.get("ONBEAT_STORE") or Path("onbeat.db").exists()):
-            tell(
-                "there is no onbeat.db in this folder; name the store with --store or ONBEAT_STORE"
-            )
+        if problem := missing_file(choice):
+            tell(problem)
             return []
         records = read(admin)
         if not records:
@@ -110,12 +117,15 @@ def _read(
 
 
 def _why_no_runs(admin: Admin, job: str | None, state: str | None) -> tuple[str, str]:
-    if job is not None and job not in (names := [known.name for known in admin.jobs()]):
-        near = get_close_matches(job, names, n=1)
+    schedules = {known.name: known.schedule for known in admin.jobs()}
+    if job is not None and job not in schedules:
+        near = get_close_matches(job, schedules, n=1)
         return f"job {job!r}", f"did you mean {near[0]!r}?" if near else "`onbeat jobs` lists them"
     missing = (f"{state} runs" if state else "runs") + (f" of {job!r}" if job else "")
     if state:
         return missing, "leave out --state to see any others"
+    if ({schedules[job]} if job else set(schedules.values())) == {TASK}:
+        return missing, "a task runs once it is enqueued, by the application or `onbeat enqueue`"
     return missing, "`onbeat jobs` shows when each job is next due"
 
 
@@ -124,18 +134,19 @@ def _job_row(job: JobRecord) -> Row:
         "NAME": job.name,
         "STATE": job.state,
         "SCHEDULE": job.schedule,
-        "TIMEZONE": job.timezone,
+        "TIMEZONE": None if job.schedule == TASK else job.timezone,
         "NEXT": dated(job.next and job.next.astimezone(read_zone(job.timezone))),
         "NODES": job.nodes,
     }
     return Row(cells, "; ".join(job.problems))
 
 
-def _run_row(run: RunRecord, tracebacks: bool) -> Row:
+def _run_row(run: RunRecord, keys: bool, tracebacks: bool) -> Row:
     took = run.finished - run.started if run.finished and run.started else None
     cells = {
         "DUE": timestamp(run.due),
         "JOB": run.job,
+        **({"KEY": run.key} if keys else {}),
         "STATE": run.state,
         "ATTEMPT": run.attempt or None,
         "NODE": run.node,

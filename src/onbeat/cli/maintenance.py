@@ -5,6 +5,7 @@ from typing import Annotated
 import typer
 
 from onbeat.admin import Admin
+from onbeat.cli.existing import existing_admin
 from onbeat.cli.options import Namespace, Store
 from onbeat.cli.output import write
 from onbeat.cli.text import inert
@@ -38,7 +39,7 @@ def reset_cursor(
 
     Windows that ran while the clock was ahead will run again.
     """
-    with Admin(store, namespace=namespace) as admin:
+    with existing_admin(store, namespace) as admin:
         if admin.reset_cursor(job):
             write(f"The cursor of {job!r} is back at the present.\n")
         else:

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
-from datetime import UTC, datetime, tzinfo
+from datetime import UTC, datetime
 from itertools import islice
 from typing import Annotated
 
@@ -13,13 +13,14 @@ import typer
 from msgspec import Struct
 
 from onbeat.cli.errors import tell
+from onbeat.cli.inputs import read_instant
 from onbeat.cli.options import AsJson, Namespace, Store, Target
-from onbeat.cli.output import dated, timestamp, weekday, write, write_json
+from onbeat.cli.output import TASK, dated, timestamp, weekday, write, write_json
 from onbeat.cli.tables import Row, write_table
 from onbeat.cli.targets import load_scheduler, no_jobs_warning
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, decode
-from onbeat.model.errors import ConfigError, shown
+from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.options import checked_count
 from onbeat.triggers import Cron
@@ -64,7 +65,8 @@ def next_(
     """Show when a cron expression fires."""
     zone = read_zone(timezone)
     cron = Cron(_expression(words), dialect and dialect.lower(), zone)
-    start = datetime.now(UTC).replace(microsecond=0) if after is None else _instant(after, zone)
+    now = datetime.now(UTC).replace(microsecond=0)
+    start = now if after is None else read_instant(after, "--after", zone)
     times = list(islice(_firings(cron, start), checked_count(count, "--count", most=100_000)))
     if as_json:
         write_json([Firing(at, weekday(at), zone.key, cron.dialect) for at in times])
@@ -87,20 +89,6 @@ def _expression(words: list[str]) -> str:
             'put it in quotes: onbeat next "0 8 * * MON-FRI"'
         )
     return " ".join(words)
-
-
-def _instant(text: str, zone: tzinfo) -> datetime:
-    try:
-        instant = datetime.fromisoformat(text.strip())
-    except ValueError:
-        raise ConfigError(
-            f"--after {shown(text)} is not an instant; "
-            "write it like 2030-01-31T08:00:00Z or 2030-01-31T08:00:00+01:00"
-        ) from None
-    if instant.tzinfo is None:
-        meant = instant.replace(tzinfo=zone).isoformat()
-        raise ConfigError(f"--after {shown(text)} has no offset; for {zone}, write {meant}")
-    return instant
 
 
 def _firings(cron: Cron, after: datetime) -> Iterator[datetime]:
@@ -127,7 +115,9 @@ def check(
 
 
 def _checked(name: str, definition: str, now: int) -> CheckedJob:
-    schedule = schedule_from_data(decode(definition, Definition).schedule)
+    if not (data := decode(definition, Definition).schedule):
+        return CheckedJob(name, TASK, "UTC", None)
+    schedule = schedule_from_data(data)
     following = schedule.next_after(now)
     due = None if following is None else from_epoch(following, schedule.zone)
     return CheckedJob(name, schedule.text, schedule.timezone, due)
@@ -138,7 +128,7 @@ def _row(job: CheckedJob) -> Row:
         {
             "NAME": job.name,
             "SCHEDULE": job.schedule,
-            "TIMEZONE": job.timezone,
+            "TIMEZONE": None if job.schedule == TASK else job.timezone,
             "NEXT": dated(job.next),
         }
     )

@@ -43,7 +43,7 @@ def load_scheduler(
 def no_jobs_warning(target: str) -> str:
     return (
         f"the scheduler in {target} has no jobs; "
-        "declare some with @app.cron or @app.every, or import the modules that do"
+        "declare some with @app.cron, @app.every or @app.task, or import the modules that do"
     )
 
 

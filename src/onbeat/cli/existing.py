@@ -1,0 +1,36 @@
+"""Keeps a mistyped path, or the wrong folder, from leaving an empty database behind."""
+
+from typing import Any
+
+from onbeat.admin import Admin
+from onbeat.model.errors import ConfigError
+from onbeat.stores import Choice
+
+
+def missing_file(choice: Choice[Any]) -> str | None:
+    """What to tell the user, if the store is an SQLite file that does not exist."""
+    if choice.url.scheme != "sqlite":
+        return None
+    # Here, because the other stores' commands may have no use for SQLAlchemy.
+    from onbeat.stores.sql.sqlite import _path_of
+
+    path = _path_of(choice.url)
+    try:
+        path.stat()
+    except FileNotFoundError:
+        if choice.fallback:
+            return (
+                "there is no onbeat.db in this folder; name the store with --store or ONBEAT_STORE"
+            )
+        return f"there is no file {path}; check the store's URL, or create it with `onbeat migrate`"
+    except OSError:
+        pass  # The store says what is wrong when it is opened.
+    return None
+
+
+def existing_admin(store: str | None, namespace: str | None) -> Admin:
+    """For a command that changes what a store already holds."""
+    admin = Admin(store, namespace=namespace)
+    if problem := missing_file(admin._choice):
+        raise ConfigError(problem)
+    return admin
