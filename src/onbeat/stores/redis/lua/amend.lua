@@ -11,6 +11,7 @@ for _, id in ipairs(request.drop) do
   if in_use[id] then return 0 end
 end
 
+allow_when_full(nodes)
 local revision = redis.call('HINCRBY', meta, 'revision', 1)
 for i = first_manifest, #KEYS do redis.call('DEL', KEYS[i]) end
 batch('SREM', manifests, request.drop)

@@ -4,7 +4,7 @@ local meta, live, live_index, live_counts, queue, keys,
 local RUN, MILLIS, IS_DELAY, KEEP = 1, 2, 3, 4
 local submissions, replaced_reason = request[1], request[2]
 
--- A server that is out of memory refuses only a script's first write, and only if that one adds.
+-- The first write adds, so that a server that is out of memory refuses the whole script.
 redis.call('HINCRBY', meta, 'enqueued', #submissions)
 
 local ids = {}

@@ -36,6 +36,7 @@ for i, stored in ipairs(batch('HMGET', cursors, names)) do
     end
   end
 end
+allow_when_full(nodes)
 batch('HSET', cursors, new_cursors)
 batch('ZADD', wake, wakes)
 batch('ZREM', wake, over)

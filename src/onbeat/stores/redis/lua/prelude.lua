@@ -24,6 +24,12 @@ local function batch(command, key, items)
   return replies
 end
 
+-- A server that is out of memory refuses only a script's first write, and only if that one adds.
+-- Nodes must go on, or nothing would empty the queue, so they start by deleting nothing from a hash.
+local function allow_when_full(hash)
+  redis.call('HDEL', hash, '')
+end
+
 local function live_node(nodes, id)
   local record = redis.call('HGET', nodes, id)
   local node = record and cjson.decode(record)

@@ -3,5 +3,6 @@ local nodes = unpack(KEYS)
 local node = live_node(nodes, request[1])
 if not node then return {now, 0} end
 node.seen, node.skew = now, request[2]
+allow_when_full(nodes)
 redis.call('HSET', nodes, node.id, cjson.encode(node))
 return {now, 1}

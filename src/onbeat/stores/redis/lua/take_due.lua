@@ -21,5 +21,6 @@ while #names < limit and (offset < due or not earliest) do
   end
   offset = offset + #page
 end
+allow_when_full(nodes)
 batch('ZADD', wake, holds)
 return {now, earliest, names, batch('HMGET', plans, names), batch('HMGET', cursors, names)}
