@@ -1,5 +1,7 @@
 """Creating and upgrading the tables, by numbered steps."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 
 from sqlalchemy import Connection, inspect, select, text
@@ -15,10 +17,14 @@ _FORMAT_TABLE = """CREATE TABLE IF NOT EXISTS onbeat_format (
     oldest_reader integer NOT NULL
 )"""
 _VERSIONS = select(tables.formats)
-_NO_GRANTS = (
-    "grant this account SELECT, INSERT, UPDATE and DELETE on the onbeat_* tables, "
-    "and USAGE on the sequence onbeat_tokens"
-)
+_LOCK_NAME = "LEFT(CONCAT('onbeat_format:', COALESCE(DATABASE(), '')), 64)"
+_LOCK_SECONDS = 600
+_NO_GRANTS = "grant this account SELECT, INSERT, UPDATE and DELETE on the onbeat_* tables"
+_ALSO = {
+    "postgresql": ", and USAGE on the sequence onbeat_tokens",
+    # It answers alike for a table that is forbidden and one that is absent.
+    "mysql": "; if they do not exist yet, have their owner run `onbeat migrate`",
+}
 _NO_RIGHTS = (
     "if this account may not create tables, have one that may run `onbeat migrate`, "
     "or the output of `onbeat migrate --sql`"
@@ -27,17 +33,17 @@ _NO_RIGHTS = (
 
 def migrate(database: Database) -> int:
     """Bring the tables up to this release's format. An up-to-date store is only read."""
-    version, oldest_reader = database.call(_read_versions, if_denied=_NO_GRANTS)
+    remedy = _NO_GRANTS + _ALSO.get(database.name, "")
+    version, oldest_reader = database.call(_read_versions, if_denied=remedy)
     formats.refuse_if_too_new(database.url, version, oldest_reader)
     if version >= formats.FORMAT:
         return version
 
-    return database.call(
-        lambda connection: upgrade(database, CoreSession(connection)),
-        atomic=True,
-        bulk=True,
-        if_denied=_NO_RIGHTS,
-    )
+    def write(connection: Connection) -> int:
+        with _in_turn(database, connection):
+            return upgrade(database, CoreSession(connection))
+
+    return database.call(write, atomic=True, bulk=True, if_denied=_NO_RIGHTS)
 
 
 def upgrade(database: Database, session: Session) -> int:
@@ -54,6 +60,19 @@ def upgrade(database: Database, session: Session) -> int:
 def script(database: Database) -> str:
     statements = ["BEGIN", *_preamble(database), *_steps(database.name, 0), "COMMIT"]
     return "\n".join(f"{statement};\n" for statement in statements)
+
+
+@contextmanager
+def _in_turn(database: Database, connection: Connection) -> Iterator[None]:
+    """MySQL commits at each DDL statement, which frees a row's lock but not a named one."""
+    if database.name != "mysql":
+        yield
+        return
+    if not connection.scalar(text(f"SELECT GET_LOCK({_LOCK_NAME}, {_LOCK_SECONDS})")):
+        raise TimeoutError("another client is still migrating the tables")
+    # After a failure the connection is closed, which frees the lock.
+    yield
+    connection.execute(text(f"DO RELEASE_LOCK({_LOCK_NAME})"))
 
 
 def _preamble(database: Database) -> list[str]:
