@@ -9,7 +9,13 @@ from collections.abc import Iterator
 import pytest
 from hypothesis import HealthCheck, settings
 
-from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
+from tests.support.servers import (
+    GivenMysql,
+    MariadbServer,
+    PostgresServer,
+    RedisServer,
+    ZookeeperServer,
+)
 
 SERVER_CLASSES = (MariadbServer, PostgresServer, RedisServer, ZookeeperServer)
 SERVER_FIXTURE_BY_STORE = {
@@ -21,6 +27,8 @@ SERVER_FIXTURE_BY_STORE = {
 JOB_STORE_SERVERS = ("postgresql", "mysql", "redis")
 URL_FIXTURES = ("any_store_url", "store_url", "server_url", "lock_url", "shared_lock_url")
 THREAD_EXIT_SECONDS = 5
+# Read on import, because tests run with every ONBEAT_ variable cleared.
+GIVEN_MYSQL_URL = os.environ.get("ONBEAT_TEST_MYSQL_URL")
 
 settings.register_profile(
     "onbeat",
@@ -64,8 +72,11 @@ def redis_server() -> Iterator[RedisServer]:
 
 
 @pytest.fixture(scope="session")
-def mariadb() -> Iterator[MariadbServer]:
+def mariadb() -> Iterator[MariadbServer | GivenMysql]:
     """Shared between tests: a test that stops a server starts its own."""
+    if GIVEN_MYSQL_URL:
+        yield GivenMysql(GIVEN_MYSQL_URL)
+        return
     with MariadbServer() as server:
         yield server
 
@@ -92,6 +103,17 @@ def any_store_url(request: pytest.FixtureRequest) -> str:
 def store_url(request: pytest.FixtureRequest) -> str:
     """Each store that several processes can share."""
     return _url_of_store(request)
+
+
+@pytest.fixture
+def sql_server(
+    store_url: str, request: pytest.FixtureRequest
+) -> PostgresServer | MariadbServer | GivenMysql | None:
+    """The SQL server behind `store_url`, if it has one."""
+    scheme = store_url.partition(":")[0]
+    if scheme not in ("postgresql", "mysql"):
+        return None
+    return request.getfixturevalue(SERVER_FIXTURE_BY_STORE[scheme])
 
 
 @pytest.fixture(params=JOB_STORE_SERVERS)

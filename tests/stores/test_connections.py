@@ -13,12 +13,12 @@ import pytest
 from sqlalchemy import create_engine, event
 
 from onbeat import Scheduler, StoreError
-from onbeat.model.operations import Amendment, Firing, HistoryGroup, Want
+from onbeat.model.operations import Amendment, Firing, HistoryGroup, Submission, Want, When
 from onbeat.model.records import Node, Run
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions
 from tests.support.proxy import Proxy
-from tests.support.servers import PostgresServer, RedisServer
+from tests.support.servers import MariadbServer, PostgresServer, RedisServer
 from tests.support.waiting import wait_for
 
 DEADLINE = 0.5
@@ -32,9 +32,11 @@ RUN = Run("run", "job", 1, "lane", 1)
 CALLS = {
     "amend": [Amendment(0)],
     "catalog": [],
-    "claim": [NODE, [Want(["lane"], 1)]],
+    "claim": [NODE, [Want("lane", 1)]],
     "compact": [],
+    "delete_history": [[RUN.id]],
     "end_node": [NODE.id, "left", None],
+    "enqueue": [[Submission(RUN, When(0))], True],
     "fire": [NODE, [Firing("job", 1, 0, 1, 2, [RUN])], "blocked"],
     "forget_nodes": [[NODE.id]],
     "jobs": ["", 1],
@@ -44,11 +46,22 @@ CALLS = {
     "migrate": [],
     "prune_history": [1, 1],
     "renew": [NODE],
+    "reschedule": ["job", "key", When(0)],
+    "revive": [[RUN]],
+    "run": [RUN.id],
     "running": [[NODE.id]],
     "runs": [None, None, None, 1],
     "settle": [[RUN]],
     "take_due": [NODE, 1, 1],
+    "transaction": [1],
     "trim_history": [[HistoryGroup("job", "failed")], 1, 1],
+    "withdraw": ["job", "key"],
+}
+# Calls that a store has no need to pass on to its server.
+LOCAL_CALLS = {
+    "postgresql": set(),
+    "mysql": {"compact", "listen"},
+    "redis": {"compact", "transaction"},
 }
 
 
@@ -60,7 +73,7 @@ def store_on(namespace):
         )
 
 
-@pytest.fixture(scope="module", params=[PostgresServer, RedisServer])
+@pytest.fixture(scope="module", params=[PostgresServer, MariadbServer, RedisServer])
 def own_server(request):
     """A server that these tests may freeze and restart."""
     with request.param() as server:
@@ -93,10 +106,17 @@ def connected(store):
     return store
 
 
+def make_call(store, call):
+    result = getattr(store, call)(*CALLS[call])
+    if call == "transaction":
+        with result as transaction:
+            transaction.complete(RUN)
+
+
 def seconds_to_fail(store, call="members"):
     began = time.monotonic()
     with pytest.raises(StoreError):
-        getattr(store, call)(*CALLS[call])
+        make_call(store, call)
     return time.monotonic() - began
 
 
@@ -129,9 +149,7 @@ class TestDeadlines:
 
     @pytest.mark.parametrize("fault", ["go_silent", "drop_replies"])
     def test_every_call_ends_when_the_network_goes_silent(self, fault, server_url, store_on):
-        # Redis has nothing to compact, so it makes no call.
-        elsewhere = {"compact"} if server_url.startswith("redis") else set()
-        calls = sorted(CALLS.keys() - elsewhere)
+        calls = sorted(CALLS.keys() - LOCAL_CALLS[server_url.partition(":")[0]])
         with ThreadPoolExecutor(len(calls)) as threads, Proxy(server_url) as proxy:
             stores = [connected(store_on(proxy.url, DEADLINE)) for _ in calls]
             getattr(proxy, fault)()
@@ -269,6 +287,12 @@ class TestCleanUp:
                     f"{server_url}?client_name={namespace}",
                     lambda: sum(each["name"] == namespace for each in client.client_list()),
                 )
+        elif server_url.startswith("mysql"):
+            server = request.getfixturevalue("mariadb")
+            url = server.create_database()
+            ours = "SELECT id FROM information_schema.processlist WHERE db = %s"
+            with server.connect() as connection, connection.cursor() as cursor:
+                yield url, lambda: cursor.execute(ours, [url.rpartition("/")[2]])
         else:
             ours = "SELECT FROM pg_stat_activity WHERE application_name = %s"
             with request.getfixturevalue("postgres").connect() as connection:
@@ -300,8 +324,10 @@ class TestCleanUp:
     def test_a_stopped_scheduler_keeps_no_connection(self, tagged, namespace):
         url, connections = tagged
         app = Scheduler(url, namespace=namespace)
+        # MySQL has no listener.
+        least = 1 if url.startswith("mysql") else 2
         with app:
-            wait_for(lambda: connections() > 1, "the node's connections and its listener")
+            wait_for(lambda: connections() >= least, "the node's connections and its listener")
         wait_for(lambda: connections() == 0, "the connections to close")
 
     def test_dropping_a_sqlite_store_closes_its_file(self, tmp_path):

@@ -1,9 +1,11 @@
 """Creating a store, upgrading it, and refusing one that is too new."""
 
 import sqlite3
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from threading import Barrier
+from urllib.parse import urlsplit
 
 import psycopg
 import pytest
@@ -15,51 +17,83 @@ from onbeat.model.errors import FormatTooNew
 from onbeat.stores import formats, open_store
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import schema, tables
+from scripts import system_packages
+from tests.support.servers import HOST, mysql
 from tests.support.waiting import wait_for
 
 RACERS = 12
 FORMAT = formats.FORMAT
-GRANTS = """
+GRANTS = {
+    "postgresql": """
 GRANT SELECT ON onbeat_format TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_namespaces, onbeat_nodes, onbeat_manifests,
     onbeat_declarations, onbeat_jobs, onbeat_runs, onbeat_history TO {role};
 GRANT USAGE ON SEQUENCE onbeat_tokens TO {role};
-"""
+""",
+    "mysql": """
+GRANT SELECT ON onbeat_format TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_namespaces TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_nodes TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_manifests TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_declarations TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_jobs TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_runs TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_counters TO {role};
+""",
+}
 
-on_sql_stores = pytest.mark.parametrize("store_url", ["sqlite", "postgresql"], indirect=True)
+on_sql_servers = pytest.mark.parametrize("store_url", ["postgresql", "mysql"], indirect=True)
+on_sql_stores = pytest.mark.parametrize(
+    "store_url", ["sqlite", "postgresql", "mysql"], indirect=True
+)
 
 
 @pytest.fixture
-def empty_url(store_url, request):
+def empty_url(store_url, sql_server):
     """A store that nothing has used. On Redis, each namespace has a format of its own."""
-    if store_url.startswith("postgresql:"):
-        return request.getfixturevalue("postgres").create_database()
-    return store_url
+    return sql_server.create_database() if sql_server else store_url
 
 
 def connect(url):
     if url.startswith("sqlite:"):
         return closing(sqlite3.connect(url.removeprefix("sqlite:///"), isolation_level=None))
+    if url.startswith("mysql:"):
+        return mysql.connect(url)
     return psycopg.connect(url, autocommit=True)
 
 
 def query(url, statement):
-    with connect(url) as connection:
-        return connection.execute(statement).fetchall()
+    with connect(url) as connection, closing(connection.cursor()) as cursor:
+        cursor.execute(statement)
+        return list(cursor.fetchall())
 
 
 def run_script(url, script):
+    if url.startswith("mysql:"):
+        run_mariadb_client(urlsplit(url), script)
+        return
     with connect(url) as connection:
         getattr(connection, "executescript", connection.execute)(script)
+
+
+def run_mariadb_client(url, script):
+    command = [
+        system_packages.locate_mariadb_tool("mariadb"),
+        *("--no-defaults", f"--host={url.hostname}", f"--port={url.port or 3306}"),
+        *(f"--user={url.username}", f"--password={url.password}", url.path[1:]),
+    ]
+    subprocess.run(command, input=script, text=True, check=True)
 
 
 def columns(url):
     if url.startswith("sqlite:"):
         listing = "SELECT t.name, c.name FROM sqlite_master t, pragma_table_info(t.name) c"
     else:
+        here = "database()" if url.startswith("mysql:") else "'public'"
         listing = (
             "SELECT table_name, column_name FROM information_schema.columns "
-            "WHERE table_schema = 'public'"
+            f"WHERE table_schema = {here}"
         )
     return set(query(url, listing))
 
@@ -105,6 +139,18 @@ def run_a_job(url, namespace):
         wait_for(lambda: app.admin.runs(state="succeeded", limit=1) != earlier, "a run to succeed")
 
 
+def run_a_task(url, namespace):
+    app = Scheduler(url, namespace=namespace)
+    task = app.task(name="task", concurrency=1)(lambda: "done")
+    with app:
+        for key in ("moved", "moved", "cancelled"):
+            task.using(key=key, delay="1h").enqueue()
+        handle = task.using(key="moved", on_conflict="keep").enqueue()
+        assert task.cancel("cancelled")
+        assert task.reschedule("moved", delay=0)
+        assert handle.result(30) == "done"
+
+
 class TestCreation:
     def test_many_connections_may_race(self, empty_url, namespace):
         assert migrate_together(empty_url, namespace) == {FORMAT}
@@ -127,25 +173,48 @@ class TestCreation:
         assert versions == [(FORMAT, formats.OLDEST_READER)]
         run_a_job(empty_url, namespace)
 
+    @on_sql_stores
+    def test_the_scripts_tables_tell_similar_keys_apart(self, empty_url, namespace):
+        run_script(empty_url, script_for(empty_url))
+        app, keys = Scheduler(empty_url, namespace=namespace), ["cafe", "Cafe", "café", "cafe "]
+        task = app.task(name="task")(lambda: None)
+        with app.admin as admin:
+            for key in keys:
+                task.using(key=key).enqueue()
+            assert sorted(run.key for run in admin.runs(state="pending")) == sorted(keys)
 
+
+@on_sql_servers
 class TestAnAccountThatMayNotCreateTables:
     @pytest.fixture
-    def owner_url(self, postgres):
-        return postgres.create_database()
+    def owner_url(self, empty_url):
+        return empty_url
 
     @pytest.fixture
-    def limited_url(self, postgres, owner_url, namespace):
-        run_script(
-            owner_url,
-            f"CREATE ROLE {namespace} LOGIN PASSWORD '{postgres.password}';"
-            "REVOKE CREATE ON SCHEMA public FROM PUBLIC",
-        )
-        return owner_url.replace(f"//{postgres.user}:", f"//{namespace}:")
+    def role(self, owner_url, namespace):
+        return f"{namespace}@'{HOST}'" if owner_url.startswith("mysql:") else namespace
+
+    @pytest.fixture
+    def limited_url(self, sql_server, owner_url, role, namespace):
+        if owner_url.startswith("mysql:"):
+            # Without any right in a database, an account cannot even connect to it.
+            script = (
+                f"CREATE USER {role} IDENTIFIED BY '{sql_server.password}';"
+                f"GRANT EXECUTE ON * TO {role}"
+            )
+        else:
+            script = (
+                f"CREATE ROLE {role} LOGIN PASSWORD '{sql_server.password}';"
+                "REVOKE CREATE ON SCHEMA public FROM PUBLIC"
+            )
+        run_script(owner_url, script)
+        return owner_url.replace(f"//{sql_server.user}:", f"//{namespace}:")
 
     def test_it_is_told_how_to_get_them(self, limited_url, owner_url):
         with Admin(limited_url) as admin, pytest.raises(StoreError) as caught:
             admin.jobs()
-        assert "permission denied" in str(caught.value)
+        denial = "command denied" if owner_url.startswith("mysql:") else "permission denied"
+        assert denial in str(caught.value)
         assert "`onbeat migrate`" in str(caught.value)
         assert columns(owner_url) == set()
 
@@ -154,12 +223,15 @@ class TestAnAccountThatMayNotCreateTables:
         with Admin(limited_url) as admin, pytest.raises(StoreError) as caught:
             admin.jobs()
         assert "SELECT, INSERT, UPDATE and DELETE" in str(caught.value)
+        assert ("sequence" in str(caught.value)) == owner_url.startswith("postgresql:")
 
     def test_plain_rights_are_enough_once_they_exist(
-        self, limited_url, owner_url, namespace, caplog
+        self, limited_url, owner_url, role, namespace, caplog
     ):
-        run_script(owner_url, script_for(owner_url) + GRANTS.format(role=namespace))
+        grants = GRANTS[urlsplit(owner_url).scheme].format(role=role)
+        run_script(owner_url, script_for(owner_url) + grants)
         run_a_job(limited_url, namespace)
+        run_a_task(limited_url, namespace)
         with closing(open_store(limited_url, StoreOptions(namespace))) as store:
             store.compact()
             store.forget_nodes([node.id for node in store.members().nodes])
@@ -185,7 +257,6 @@ class TestALaterFormat:
         assert migrate(empty_url, namespace) == FORMAT + 1
 
 
-@on_sql_stores
 class TestALaterStep:
     @pytest.fixture
     def add_step(self, monkeypatch):
@@ -200,6 +271,7 @@ class TestALaterStep:
 
         return add
 
+    @on_sql_stores
     def test_it_applies_once_and_keeps_the_data(self, empty_url, namespace, add_step, monkeypatch):
         run_a_job(empty_url, namespace)
         history = query(empty_url, "SELECT * FROM onbeat_history ORDER BY id")
@@ -217,6 +289,7 @@ class TestALaterStep:
         monkeypatch.undo()
         run_a_job(empty_url, namespace)
 
+    @pytest.mark.parametrize("store_url", ["sqlite", "postgresql"], indirect=True)
     def test_one_that_fails_changes_nothing(self, empty_url, namespace, add_step):
         migrate(empty_url, namespace)
         before = columns(empty_url)
@@ -227,3 +300,14 @@ class TestALaterStep:
 
         assert columns(empty_url) == before
         assert query(empty_url, "SELECT version FROM onbeat_format") == [(FORMAT,)]
+
+    @pytest.mark.parametrize("store_url", ["mysql"], indirect=True)
+    def test_where_ddl_commits_one_that_fails_is_repeated(self, empty_url, namespace, add_step):
+        migrate(empty_url, namespace)
+        add_step("CREATE TABLE IF NOT EXISTS onbeat_notes (id integer); SELECT * FROM absent;")
+        with pytest.raises(StoreError, match="absent"):
+            migrate(empty_url, namespace)
+        assert query(empty_url, "SELECT version FROM onbeat_format") == [(FORMAT,)]
+
+        run_script(empty_url, "CREATE TABLE absent (id integer)")
+        assert migrate(empty_url, namespace) == FORMAT + 1

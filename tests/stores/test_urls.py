@@ -291,7 +291,7 @@ class TestBadUrls:
             (f"host=db user=me password={SECRET}", "write it like postgresql://"),
             (f"postgresql:/me:{SECRET}@db/shop", "write it like postgresql://"),
             (f"postgress://me:{SECRET}@db/shop", "use postgres://"),
-            (f"oracle://me:{SECRET}@db/shop", "use memory://, postgres://"),
+            (f"oracle://me:{SECRET}@db/shop", "use mariadb://, memory://, mysql://, postgres://"),
             (f"postgresql://me:{SECRET}@db:port/shop", "write host:port"),
             (f"postgresql://me:{SECRET}@db:65536/shop", "a port up to 65535"),
             (f"postgresql://me:{SECRET}/shop", "write host:port"),

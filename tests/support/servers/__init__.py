@@ -7,6 +7,7 @@ in tests/conftest.py.
 from tests.support.servers.base import HOST, SCRIPTS, Server
 from tests.support.servers.faketime import faketime_environment
 from tests.support.servers.mariadb import MariadbServer
+from tests.support.servers.mysql import GivenMysql
 from tests.support.servers.postgres import PostgresServer
 from tests.support.servers.redis import RedisServer
 from tests.support.servers.zookeeper import ZookeeperServer
@@ -14,6 +15,7 @@ from tests.support.servers.zookeeper import ZookeeperServer
 __all__ = [
     "HOST",
     "SCRIPTS",
+    "GivenMysql",
     "MariadbServer",
     "PostgresServer",
     "RedisServer",

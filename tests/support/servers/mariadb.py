@@ -1,13 +1,13 @@
-import secrets
 import signal
 import subprocess
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlsplit
+from urllib.parse import quote
 
 import pymysql
 
 from scripts import system_packages
+from tests.support.servers import mysql
 from tests.support.servers.base import HOST, SqlServer
 
 # Loading every zone would add seconds to each start.
@@ -27,27 +27,14 @@ class MariadbServer(SqlServer):
         return self._url_of(self._default_database)
 
     def connect(self, url: str | None = None) -> "pymysql.Connection[Any]":
-        parts = urlsplit(url or self.url)
         tls: dict[str, Any] = {"ssl_disabled": True}
         if self.tls:
             tls = {"ssl_ca": str(self.certificate), "ssl_verify_cert": True}
-        return pymysql.connect(
-            host=parts.hostname,
-            port=parts.port or self.port,
-            user=unquote(parts.username or ""),
-            password=unquote(parts.password or ""),
-            database=parts.path.lstrip("/"),
-            autocommit=True,
-            connect_timeout=10,
-            **tls,
-        )
+        return mysql.connect(url or self.url, **tls)
 
     def create_database(self) -> str:
         """Return the URL of a new, empty database."""
-        name = f"test_{secrets.token_hex(6)}"
-        with self.connect() as connection, connection.cursor() as cursor:
-            cursor.execute(f"CREATE DATABASE {name}")
-        return self._url_of(name)
+        return mysql.create_database(self.connect(), self.url)
 
     def _url_of(self, database: str) -> str:
         url = f"mysql://{self.user}:{self.password}@{HOST}:{self.port}/{database}"
