@@ -58,6 +58,7 @@ class RunContext:
     __slots__ = (
         "_clock",
         "_completed",
+        "_completing",
         "_run",
         "_skip_reason",
         "_stop",
@@ -75,7 +76,7 @@ class RunContext:
         self._run = run
         self._stop = stop
         self._transact = transact
-        self._transacted = self._completed = False
+        self._transacted = self._completing = self._completed = False
         self._clock = clock
         # Set when the job's lock was held elsewhere, so that the handler did nothing.
         self._skip_reason: str | None = None

@@ -145,7 +145,8 @@ def test_nobody_is_reaped_after_an_outage_longer_than_the_lease(cluster, caplog)
     nodes[1].link.down = False
     cluster.advance("5s")
     nodes[0].link.down = False
-    cluster.advance("20s")
+    # The third window waits for A's outcome, and then takes twenty seconds.
+    cluster.advance("25s")
     assert [node.state for node in cluster.admin.nodes(ended=True)] == ["alive", "alive"]
     # The handler never heard of the doubt and did all its work.
     assert cluster.history()[:3] == [(30, "succeeded"), (60, "skipped"), (90, "succeeded")]

@@ -360,3 +360,23 @@ def test_a_task_that_becomes_a_job_runs_no_old_window(cluster):
     cluster.start(app)
     cluster.advance("5s")
     assert cluster.history() == [(40, "succeeded")]
+
+
+def test_a_retried_window_waits_for_its_lock(memory_cluster):
+    cluster = memory_cluster
+    app, attempts = cluster.app(), []
+
+    @app.every("1h", retries=1, backoff="1m", lock=app.lock("report", at_most="30m"))
+    def report():
+        attempts.append(current_run().attempt)
+        if len(attempts) == 1:
+            raise OSError("no mail")
+
+    cluster.start(app)
+    cluster.advance("1h")
+    lease = app.lock("report").try_acquire()
+    cluster.advance("5m")
+    assert cluster.history() == [(3600, "pending")]
+    lease.release()
+    cluster.advance("11s")
+    assert (cluster.history(), attempts) == ([(3600, "succeeded")], [1, 2])

@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 from uuid import UUID, uuid4
 
 import msgspec
+import pydantic
 import pytest
 
 from onbeat import ConfigError, RunFailed, Scheduler
@@ -23,6 +24,11 @@ class Payment:
     amount: Decimal
     currency: Currency
     note: Any = None
+
+
+class Invoice(pydantic.BaseModel):
+    total: Decimal
+    due_on: date = pydantic.Field(alias="dueOn")
 
 
 @pytest.fixture
@@ -42,6 +48,7 @@ def echo_of(app, kind):
     ("kind", "value"),
     [
         (Payment, Payment(Decimal("0.10"), Currency.EUR)),
+        (list[Invoice], [Invoice(total=Decimal("0.10"), dueOn=date(2030, 1, 7))]),
         (list[Payment] | None, [Payment(Decimal("1E+30"), Currency.EUR, {"a": [1]})]),
         (datetime, datetime(2030, 1, 2, 3, 4, 5, 6, tzinfo=UTC)),
         (dict[UUID, date], {uuid4(): date(2030, 1, 2)}),

@@ -390,3 +390,29 @@ def test_a_store_that_is_not_sql_refuses(any_store_url, namespace):
             with pytest.raises(ConfigError, match="SQL"):
                 call()
     assert pending(app) == {}
+
+
+@on("postgresql", "mysql")
+def test_an_open_enqueue_of_a_retried_key_holds_up_no_other_run(shop, app):
+    started, enqueued, failed = Event(), Event(), Event()
+
+    @app.task(retries=1, backoff=0)
+    def flaky(version: int):
+        if version == 1:
+            started.set()
+            enqueued.wait(30)
+            failed.set()
+            raise OSError("declined")
+
+    other = app.task(lambda: None, name="other")
+    with app, shop.engine.connect() as connection:
+        first = flaky.using(key="k").enqueue(1)
+        assert started.wait(30)
+        second = flaky.using(key="k", connection=connection).enqueue(2)
+        enqueued.set()
+        assert failed.wait(30)
+        for _ in range(3):
+            other.enqueue().result(30)
+        connection.commit()
+        second.result(30)
+        assert first.status() == "cancelled"

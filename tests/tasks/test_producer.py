@@ -138,8 +138,14 @@ def test_a_lock_can_name_a_tasks_argument():
 
     with app:
         assert settle.enqueue(7).result(30) == ["order-7"]
-        with app.lock("order-7"), pytest.raises(RunFailed, match="skipped: the lock 'order-7'"):
-            settle.enqueue(7).result(30)
+        with app.lock("order-7"):
+            waiting = settle.enqueue(7)
+            wait_for(
+                lambda: "the lock 'order-7'" in (app.admin.runs(limit=1)[0].reason or ""),
+                "it to wait",
+            )
+        assert waiting.result(30) == ["order-7"]
+    assert [run.attempt for run in app.admin.runs()] == [1, 1]
 
 
 @pytest.mark.parametrize(

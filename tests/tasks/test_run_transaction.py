@@ -78,6 +78,27 @@ def test_an_exception_after_the_block_neither_undoes_nor_repeats_it(shop, cluste
 
 
 @on(*DATABASES)
+def test_a_failed_commit_that_the_handler_swallows_is_no_success(shop, cluster):
+    def charge():
+        with suppress(Exception), current_run().transaction() as connection:
+            shop.add(connection, current_run().attempt)
+            if current_run().attempt == 1:
+                connection.rollback()
+
+    assert (perform(cluster, charge, retries=1).state, shop.orders()) == ("succeeded", [2])
+
+
+@on(*DATABASES)
+def test_a_handler_may_roll_back_by_raising_and_still_succeed(shop, cluster):
+    def charge():
+        with suppress(KeyError), current_run().transaction() as connection:
+            shop.add(connection, 1)
+            raise KeyError("already paid")
+
+    assert (perform(cluster, charge).state, shop.orders()) == ("succeeded", [])
+
+
+@on(*DATABASES)
 def test_an_attempt_has_one_transaction(shop, cluster, caplog):
     def charge():
         for order in (1, 2):

@@ -15,7 +15,7 @@ def checked_payload(text: str, task: str, definition: Definition) -> str:
     if not isinstance(text, str):
         raise ConfigError(f"arguments={shown(text)} is not JSON text; {_EXAMPLE}")
     try:
-        checked_size(text.encode(), DEFAULT_MAX_PAYLOAD, task)
+        checked_size(text.encode(), DEFAULT_MAX_PAYLOAD, task, adjustable=False)
         given = msgspec.json.decode(text, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConfigError(f"the arguments cannot be read ({error}); {_EXAMPLE}") from None

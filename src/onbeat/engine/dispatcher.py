@@ -28,12 +28,14 @@ class Dispatcher(Service):
         self,
         presence: Presence,
         outbox: Outbox,
+        returns: Outbox,
         executor: Executor,
         on_drained: Callable[[], None],
     ) -> None:
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._outbox = outbox
+        self._returns = returns
         self._executor = executor
         self._on_drained = on_drained
         self._lanes = LaneBook()
@@ -130,6 +132,7 @@ class Dispatcher(Service):
         """Give back runs that the store says are ours, but whose claim's reply never came."""
         # In this order, a run that is known here is either still active or already settled.
         known = {(each.run.id, each.run.token) for each in self._executor.active()}
+        known |= {(run.id, run.token) for run in self._returns.unwritten()}
         self._outbox.flush()
         for run in self._presence.store.running([lease.node.id]):
             if (run.id, run.token) not in known:
@@ -147,6 +150,7 @@ class Dispatcher(Service):
         if presence.lease and self._doubt_until > -math.inf:
             self._hand_back_strays(presence.lease)
         self._outbox.flush()
+        self._returns.flush()
         presence.drained = True
         self._on_drained()
         return IDLE

@@ -6,14 +6,16 @@ from random import Random
 from onbeat.engine.pools import Execution
 from onbeat.handlers.failures import Failure, describe, storable
 from onbeat.model.durations import format_millis
-from onbeat.model.errors import ConfigError
+from onbeat.model.errors import ConfigError, OnbeatError
 from onbeat.model.instants import from_epoch
 from onbeat.model.records import Run
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.policies import outcomes
-from onbeat.policies.retries import retry_delay
+from onbeat.policies.retries import lock_delay, retry_delay
 
 log = logging.getLogger("onbeat.runs")
+
+_SWALLOWED = "its transaction() did not commit, and the handler went on as if it had"
 
 
 def ending_of(
@@ -35,9 +37,10 @@ def ending_of(
         return outcomes.postponed(run, now, error._millis, describe(error).summary)
     if error is not None:
         return _failure(execution, error, now, random)
+    if context._completing:
+        return _failure(execution, OnbeatError(_SWALLOWED), now, random)
     if context._skip_reason:
-        log.info("%s was skipped: %s", label(run), context._skip_reason)
-        return outcomes.skipped(run, now, context._skip_reason)
+        return _locked_out(run, context._skip_reason, now, random)
     if log.isEnabledFor(logging.INFO):
         log.info("%s succeeded in %.3f s", label(run), (now - (run.started or now)) / 1000)
     return _success(execution, result, now)
@@ -45,6 +48,16 @@ def ending_of(
 
 def label(run: Run) -> str:
     return f"{run.job} (due {from_epoch(run.due).isoformat()}, run {run.id})"
+
+
+def _locked_out(run: Run, reason: str, now: int, random: Random) -> Run:
+    """Whoever holds the lock is serving a fresh window, but not a task or a second attempt."""
+    if run.payload is None and run.attempt == 1:
+        log.info("%s was skipped: %s", label(run), reason)
+        return outcomes.skipped(run, now, reason)
+    log.debug("%s waits: %s", label(run), reason)
+    delay = lock_delay(now - run.due, random.random())
+    return outcomes.deferred(run, now + delay, reason)
 
 
 def _success(execution: Execution, result: object, now: int) -> Run:

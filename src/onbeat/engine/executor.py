@@ -125,6 +125,7 @@ class Executor:
         context._transacted = True
         with presence.store.transaction(presence.settings.longest_write_lock) as transaction:
             yield transaction.connection
+            context._completing = True
             outcome = outcomes.succeeded(run, presence.time.now())
             if not transaction.complete(outcome):
                 raise LeaseLost(f"{label(run)} no longer belongs to this node; nothing was written")

@@ -12,6 +12,7 @@ from onbeat.engine.outbox import Outbox
 from onbeat.engine.planner import Planner
 from onbeat.engine.presence import Presence
 from onbeat.engine.pruner import Pruner
+from onbeat.engine.returner import Returner
 from onbeat.engine.service import Service
 from onbeat.engine.settings import Roster, Settings
 from onbeat.engine.wakeups import WakeUps
@@ -35,12 +36,15 @@ class EngineNode:
     ) -> None:
         self.presence = presence = Presence(store, settings, clock or Clock(), random or Random())
         self._pruner = Pruner(presence)
-        self.outbox = Outbox(store, self._on_written)
+        self.returner = Returner(presence, self._on_written)
+        self.outbox = Outbox(store, self._on_written, self.returner.divert)
         self.executor = Executor(presence, self.outbox, self._on_free, self._on_written, loop)
         self.heartbeat = Heartbeat(presence, roster, self._wake_followers)
         self.watchdog = Watchdog(presence, self.executor)
         self.planner = Planner(presence, self.outbox, self._on_written)
-        self.dispatcher = Dispatcher(presence, self.outbox, self.executor, self.heartbeat.alarm.set)
+        self.dispatcher = Dispatcher(
+            presence, self.outbox, self.returner.outbox, self.executor, self.heartbeat.alarm.set
+        )
         self.janitor = Janitor(presence, self._pruner, self._on_written)
         self.wake_ups = WakeUps(presence, self._on_topic)
         self.services: list[Service] = [
@@ -48,6 +52,7 @@ class EngineNode:
             self.watchdog,
             self.planner,
             self.dispatcher,
+            self.returner,
             self.janitor,
             self.wake_ups,
         ]

@@ -13,8 +13,14 @@ _BATCH_BYTES = 4 * 1024 * 1024
 
 
 class Outbox:
-    def __init__(self, store: Store, on_written: Callable[[Iterable[Run]], None]) -> None:
+    def __init__(
+        self,
+        store: Store,
+        on_written: Callable[[Iterable[Run]], None],
+        divert: Callable[[Run], bool] = lambda run: False,
+    ) -> None:
         self._store = store
+        self._divert = divert
         self._on_written = on_written
         self._arrivals: deque[Run] = deque()
         # Taken from the arrivals, and kept until the store has answered.
@@ -22,7 +28,12 @@ class Outbox:
         self._flushing = Lock()
 
     def put(self, run: Run) -> None:
-        self._arrivals.append(run)
+        if not self._divert(run):
+            self._arrivals.append(run)
+
+    def unwritten(self) -> list[Run]:
+        # In the order in which they move, so that none is missed.
+        return [*self._arrivals, *self._batch]
 
     def __bool__(self) -> bool:
         return bool(self._arrivals or self._batch)
@@ -49,8 +60,8 @@ class Outbox:
     def _fill(self, count: int) -> None:
         size = 0
         while len(self._batch) < count and size < _BATCH_BYTES:
+            self._batch.append(self._arrivals[0])
             run = self._arrivals.popleft()
-            self._batch.append(run)
             size += len(run.payload or "") + len(run.result or "") + len(run.error or "")
 
     def _write(self) -> list[Run]:

@@ -82,7 +82,8 @@ class NodeThreads:
             self._wind_up()
 
     def _wind_up(self) -> None:
-        if not self._node.heartbeat.left.wait(_LAST_WRITES) and self._node.outbox:
+        node = self._node
+        if not node.heartbeat.left.wait(_LAST_WRITES) and (node.outbox or node.returner.outbox):
             log.error(
                 "the store is away, so some outcomes were not written; their runs will "
                 "be treated as if this node had died"

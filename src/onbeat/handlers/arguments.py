@@ -111,11 +111,12 @@ class Codec:
             ) from None
 
 
-def checked_size(payload: bytes, limit: int, task: str) -> str:
+def checked_size(payload: bytes, limit: int, task: str, *, adjustable: bool = True) -> str:
     if len(payload) > limit:
         raise ConfigError(
             f"{len(payload):,} bytes of JSON for task {task!r} are over the limit of {limit:,}; "
-            "pass an id or a file's name in place of the data, or raise max_payload"
+            "pass an id or a file's name in place of the data"
+            + (", or raise max_payload" if adjustable else "")
         )
     return payload.decode()
 

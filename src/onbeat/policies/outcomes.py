@@ -60,6 +60,11 @@ def unstarted(run: Run) -> Run:
     return replace(_pending(run, run.ready_at), attempt=run.attempt - 1)
 
 
+def deferred(run: Run, ready_at: int, reason: str) -> Run:
+    """Its handler could not begin, which is no attempt."""
+    return replace(unstarted(run), ready_at=ready_at, reason=reason)
+
+
 def orphaned(run: Run, now: int) -> Run:
     """Its node ended without a word about it."""
     run = replace(run, deaths=run.deaths + 1)

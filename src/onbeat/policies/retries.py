@@ -15,3 +15,9 @@ def retry_delay(definition: Definition, failures: int, chance: float) -> int | N
         return definition.backoff
     longest: int = min(SECOND * 2 ** min(failures - 1, 20), HOUR)
     return round(longest * (1 + chance) / 2)
+
+
+def lock_delay(waited: int, chance: float) -> int:
+    """Milliseconds until a run asks again for a lock: soon at first, and less often with time."""
+    longest = min(max(waited // 2, SECOND // 5), 10 * SECOND)
+    return round(longest * (1 + chance) / 2)
