@@ -53,6 +53,7 @@ def test_a_skip_is_silent_unless_asked(onbeat, locks):
     assert "skipped: the lock 'a' is held by" in result.refusal(status=9)
 
 
+@pytest.mark.slow
 def test_it_waits_when_asked(onbeat, locks):
     with locks.lock("a", at_least="500ms"):
         pass
@@ -93,6 +94,7 @@ def test_bad_usage(onbeat, locks, arguments):
     onbeat("lock", *arguments.split()).refusal()
 
 
+@pytest.mark.slow
 @pytest.mark.slow
 def test_streams_and_environment_pass_through_but_for_secrets():
     secret = {"ONBEAT_STORE": STORE, "ONBEAT_TOKEN": "a", "ONBEAT_VIEWER_TOKEN": "b"}

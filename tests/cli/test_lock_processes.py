@@ -18,6 +18,9 @@ pytestmark = pytest.mark.slow
 STORE = "sqlite:///locks.db"
 # Three processes that ignore SIGTERM, one of them in another group.
 STUBBORN = "trap '' TERM; sleep 100 & a=$!; setsid sleep 100 & echo $$ $a $! ready; wait"
+# The shell dies of any signal, and leaves behind the group that `timeout` made.
+UNDER_TIMEOUT = """timeout 100 sh -c '
+trap "echo told" TERM; echo $$ ready; until [ -e go ]; do sleep 0.02; done' 2>/dev/null; exit"""
 LISTENER = """
 import signal, sys
 names = ["SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2"]
@@ -94,6 +97,41 @@ def test_the_lease_is_kept_until_the_group_has_ended(wrap, locks, folder):
     wait_for(lambda: locks.records()[0].lock_until > beyond, "a renewal")
     (folder / "go").touch()
     assert (wrapper.result(), locks.records()) == ((3, "ready\n", ""), [])
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1])
+def test_after_a_signal_the_lease_is_kept_until_other_groups_end(wrap, locks, folder, number):
+    wrapper = wrap("sh", "-c", UNDER_TIMEOUT, at_most="3s")
+    wrapper.send_signal(number)
+    beyond = datetime.now(UTC) + timedelta(seconds=3.5)
+    wait_for(lambda: locks.records()[0].lock_until > beyond, "a renewal")
+    if number == signal.SIGTERM:
+        wait_for(lambda: "told" in wrapper.out(), "the signal to reach the other group")
+    (folder / "go").touch()
+    assert (wrapper.result().status, survivors(wrapper), locks.records()) == (128 + number, [], [])
+
+
+@pytest.mark.parametrize("ending", ["loss", "kill"])
+def test_groups_that_a_signal_orphaned_are_still_ended(wrap, locks, ending):
+    wrapper = wrap("sh", "-c", UNDER_TIMEOUT, at_most="3s")
+    wrapper.terminate()
+    wait_for(lambda: "told" in wrapper.out(), "the signal to reach the other group")
+    if ending == "loss":
+        locks.force_open("a")
+    else:
+        wrapper.kill()
+    wait_for(lambda: not survivors(wrapper), "the other group to end")
+
+
+def test_a_signal_that_the_command_handles_leaves_its_daemon_alone(wrap, locks):
+    script = "trap 'exit 0' USR1; setsid sh -c 'echo $$ ready; exec sleep 100' & wait"
+    wrapper = wrap("sh", "-c", script)
+    (daemon,) = survivors(wrapper)
+    try:
+        wrapper.send_signal(signal.SIGUSR1)
+        assert (wrapper.result().status, survivors(wrapper), locks.records()) == (0, [daemon], [])
+    finally:
+        os.kill(int(daemon), signal.SIGKILL)
 
 
 def test_a_lost_lease_ends_every_process(wrap, locks):

@@ -63,5 +63,6 @@ if __name__ == "__main__":
     # systemd signals every process of a service.
     for _number in FORWARDED:
         signal.signal(_number, signal.SIG_IGN)
-    if _leader := sys.stdin.read():
-        send(with_offshoots({int(_leader)}), signal.SIGKILL)
+    # Each line lists the groups as they then were. An id in an older one may have been reused.
+    if _lines := sys.stdin.read().splitlines():
+        send(with_offshoots(set(map(int, _lines[-1].split()))), signal.SIGKILL)

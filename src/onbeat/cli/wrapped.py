@@ -22,7 +22,7 @@ class Wrapped:
     """Building it starts the command, or raises `OSError`. `cleanup` undoes the rest."""
 
     def __init__(self, words: Sequence[str], cleanup: ExitStack) -> None:
-        line = cleanup.enter_context(_watchdog())
+        line = self._line = cleanup.enter_context(_watchdog())
         self._process = subprocess.Popen(
             words,
             env=_environment(),
@@ -30,10 +30,15 @@ class Wrapped:
             close_fds=False,
             process_group=0,
             # Before the exec, so that the command never runs unwatched.
-            preexec_fn=lambda: os.write(line, b"%d" % os.getpid()),
+            preexec_fn=lambda: os.write(line, b"%d\n" % os.getpid()),
         )
         self._group = self._process.pid
         self._stopped_by: int | None = None
+        # Other groups, noted at a signal: once it has killed their parents, nothing leads to them.
+        self._offshoots: set[int] = set()
+        self._watched = {self._group}
+        self._told_to_end = False
+        self._owed_to_offshoots: list[int] = []
         # A suspended wrapper would renew nothing. Set only now, or the command would inherit it.
         for number in (signal.SIGTSTP, *_WANTS_TERMINAL):
             previous = signal.signal(number, signal.SIG_IGN)
@@ -41,10 +46,21 @@ class Wrapped:
         cleanup.callback(_pass_terminal, self._group, os.getpgrp())
 
     def status(self) -> int | None:
-        """The command's status as a shell gives it, once its whole group has ended."""
+        """The command's status as a shell gives it, once its whole group has ended.
+
+        If a signal cut it short, so must the groups that it had started.
+        """
         self._reap()
+        if self._offshoots:
+            self._note_offshoots(self._offshoots)
         code = self._process.returncode
         if code is None or process_groups.is_alive(self._group):
+            return None
+        if self._offshoots and (self._told_to_end or code < 0):
+            # Only now, because a command that passes signals on would have doubled them.
+            while self._owed_to_offshoots:
+                process_groups.send(self._offshoots, self._owed_to_offshoots.pop(0))
+                process_groups.send(self._offshoots, signal.SIGCONT)
             return None
         return code if code >= 0 else 128 - code
 
@@ -59,8 +75,12 @@ class Wrapped:
             self._continue()
 
     def forward(self, number: int) -> None:
+        self._note_offshoots(self._groups())
         if number not in (signal.SIGUSR1, signal.SIGUSR2):
-            process_groups.send({self._group}, number)
+            self._told_to_end = True
+            if number not in self._owed_to_offshoots:
+                self._owed_to_offshoots.append(number)
+            process_groups.send(self._groups() - self._offshoots, number)
             if self._stopped_by:
                 self._continue()
         # These mean something to the command alone, and would kill its children.
@@ -71,12 +91,24 @@ class Wrapped:
     def stop(self, grace: float) -> bool:
         """End it with all its children: by force after `grace` seconds. False if any is left."""
         kill_at = time.monotonic() + grace
-        groups = process_groups.with_offshoots({self._group})
+        groups = process_groups.with_offshoots(self._groups())
         process_groups.send(groups, signal.SIGTERM)
         process_groups.send(groups, signal.SIGCONT)
         groups = process_groups.with_offshoots(self._survivors(groups, kill_at))
         process_groups.send(groups, signal.SIGKILL)
         return not self._survivors(groups, time.monotonic() + _TIME_TO_DIE)
+
+    def _groups(self) -> set[int]:
+        """The command's own is left out once it has ended, because its id may be reused."""
+        return set(filter(process_groups.is_alive, {self._group})) | self._offshoots
+
+    def _note_offshoots(self, groups: set[int]) -> None:
+        found = process_groups.with_offshoots(groups) - {self._group}
+        self._offshoots = set(filter(process_groups.is_alive, found))
+        if (groups := self._groups()) != self._watched:
+            self._watched = groups
+            with suppress(BrokenPipeError):
+                os.write(self._line, " ".join(map(str, groups)).encode() + b"\n")
 
     def _survivors(self, groups: set[int], until: float) -> set[int]:
         while groups and (left := until - time.monotonic()) > 0:
@@ -102,7 +134,7 @@ class Wrapped:
 
 @contextmanager
 def _watchdog() -> Iterator[int]:
-    """A descriptor to write a group's id to. If this process is killed, so is that group.
+    """A descriptor for lines of group ids. If this process is killed, so are the last line's.
 
     Linux's parent-death signal would reach only the command, and not its children.
     """
