@@ -1,10 +1,7 @@
 """The jobs that an application declares."""
 
-import inspect
 import threading
-import warnings
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
@@ -12,6 +9,7 @@ from msgspec.structs import replace
 from onbeat.engine.settings import Roster
 from onbeat.handlers.function import Handler
 from onbeat.locks import Lock, guards
+from onbeat.locks.sites import warn_caller
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Missed, Overlap, encode
 from onbeat.model.durations import Duration, to_millis
@@ -134,10 +132,13 @@ class Registry:
             self._definitions[name] = definition
             self._schedules[name] = schedule
             self._roster = None
-        guards.watch(function, self._add_lock, name)
+        guards.watch(function, self, name)
         self._adopt_locks(name)
 
-    def _add_lock(self, name: str, decorate: guards.Decorator) -> None:
+    def call_of(self, name: str) -> guards.Function:
+        return self._handlers[name].call
+
+    def add_lock(self, name: str, decorate: guards.Decorator) -> None:
         with self._mutex:
             handler = self._handlers[name]
             self._handlers[name] = handler._replace(call=decorate(handler.call))
@@ -151,7 +152,7 @@ class Registry:
             guard.jobs.add(name)
             schedule, terms, now = self._schedules[name], guard.terms, Clock().wall()
             if schedule and (mistake := advice(schedule, now, terms.at_most, terms.at_least)):
-                _warn_at_declaration(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
+                warn_caller(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
 
     def roster(self) -> Roster:
         with self._mutex:
@@ -162,11 +163,3 @@ class Registry:
 
     def _after_fork(self) -> None:
         self._mutex = threading.Lock()
-
-
-def _warn_at_declaration(message: str) -> None:
-    package, level = Path(__file__).parent, 1
-    frame = inspect.currentframe()
-    while frame and Path(frame.f_code.co_filename).is_relative_to(package):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, stacklevel=level)

@@ -133,6 +133,49 @@ def test_blocks_are_re_entrant_within_a_task_only(locks):
     assert asyncio.run(main()) == ("ran", None)
 
 
+def test_a_loop_started_inside_a_block_does_not_re_enter(locks):
+    @locks.lock("a")
+    async def inner():
+        return "ran"
+
+    with locks.lock("a"):
+        assert asyncio.run(inner()) is None
+
+
+def test_re_entered_blocks_may_be_left_in_any_order(locks):
+    def rows():
+        with locks.lock("a"):
+            yield
+
+    first = rows()
+    next(first)
+    with locks.lock("a") as lease:
+        first.close()
+        assert_locked("a")
+        assert (held(locks), lease.lost) == (["a"], False)
+    assert held(locks) == []
+
+
+def test_re_entered_async_blocks_may_be_left_in_any_order(locks):
+    async def rows():
+        async with locks.lock("a"):
+            yield
+
+    async def main():
+        first = rows()
+        await anext(first)
+        async with locks.lock("a"):
+            await first.aclose()
+            return held(locks)
+
+    assert (asyncio.run(main()), held(locks)) == (["a"], [])
+
+
+def test_a_prefix_may_end_with_a_space(locks):
+    with locks.lock("a b"), locks.lock("ab"):
+        assert [record.name for record in locks.records(prefix="a ")] == ["a b"]
+
+
 def test_the_same_name_in_another_store_is_another_lock(locks):
     other = Locks("memory://")
     with other.lock("a").try_acquire(), locks.lock("a"), pytest.raises(LockHeld), other.lock("a"):
@@ -201,7 +244,8 @@ def test_outliving_at_most_is_a_warning_and_keeps_the_result(locks, caplog):
         return "result"
 
     assert slow() == "result"
-    assert "outlived at_most=200ms; raise it, or set keep_alive=True" in caplog.text
+    warning = "outlived at_most=200ms; raise it, or set keep_alive=True"
+    wait_for(lambda: warning in caplog.text, "the warning")
     assert held(locks) == ["a"]
 
 
@@ -234,6 +278,9 @@ async def nothing():
     [
         (lambda locks: locks.lock(""), "not a name"),
         (lambda locks: locks.lock(print), "not a name"),
+        (lambda locks: locks.lock("a "), "ends with a space"),
+        (lambda locks: locks.lock("{a}")(lambda a: 0)("a "), "ends with a space"),
+        (lambda locks: locks.force_open("a "), "ends with a space"),
         (lambda locks: locks.lock("x" * 256), "255 or fewer"),
         (lambda locks: locks.lock("a", at_most="1m", at_least="2m"), "at_least=2m is above"),
         (lambda locks: locks.lock("a", at_least="11m"), "above at_most=10m"),
@@ -304,6 +351,34 @@ def test_a_cancellation_during_the_acquisition_strands_no_lock(locks):
 
     asyncio.run(main())
     assert held(locks) == []
+
+
+def test_coroutines_do_not_need_the_default_executor(locks):
+    async def main():
+        loop, done = asyncio.get_running_loop(), threading.Event()
+        loop.set_default_executor(ThreadPoolExecutor(1))
+        busy = loop.run_in_executor(None, done.wait, 30)
+        async with locks.lock("a") as lease:
+            assert await lease.aextend("1m")
+            assert await locks.lock("a").atry_acquire() is None
+        leases = await asyncio.gather(*(locks.lock(f"b{n}").atry_acquire() for n in range(50)))
+        assert all(await asyncio.gather(*(lease.arelease() for lease in leases)))
+        done.set()
+        assert await busy
+
+    asyncio.run(main())
+
+
+def test_a_coroutine_locks_and_releases_when_no_thread_can_start(locks, monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    async def main():
+        async with locks.lock("a"):
+            return held(locks)
+
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    assert (asyncio.run(main()), held(locks)) == (["a"], [])
 
 
 def test_a_cancelled_coroutine_releases(locks):

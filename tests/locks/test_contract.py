@@ -9,5 +9,9 @@ class TestEveryProvider(LockContract):
         return lock_url
 
     @pytest.mark.slow
+    def test_an_extended_lease_outlives_its_first_deadline(self, rig):
+        super().test_an_extended_lease_outlives_its_first_deadline(rig)
+
+    @pytest.mark.slow
     def test_locked_counters_lose_no_increment(self, rig):
         super().test_locked_counters_lose_no_increment(rig)

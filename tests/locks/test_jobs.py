@@ -6,7 +6,7 @@ import secrets
 import pytest
 
 from onbeat import ConfigError, Locks, Scheduler, assert_locked
-from onbeat.events import LockSkipped
+from onbeat.events import LockAcquired, LockSkipped
 from tests.support.waiting import wait_for
 
 
@@ -50,9 +50,70 @@ def test_a_window_is_skipped_while_the_lock_is_held_elsewhere(declare, kind):
     assert app.locks.records() == []
 
 
+def locks_of_a_run(app, job="job"):
+    taken = []
+    app.on(LockAcquired)(lambda event: taken.append(event.name))
+    app._registry.roster().handlers[job].invoke(None)
+    return taken
+
+
+def test_lock_decorators_above_the_job_lock_it_even_through_helpers():
+    app = Scheduler("memory://")
+
+    def daily_and_locked(function):
+        app.cron("@daily")(function)
+        return app.lock("c")(function)
+
+    @app.lock("a")
+    @logged
+    @app.lock("b")
+    @daily_and_locked
+    def job():
+        pass
+
+    assert locks_of_a_run(app) == ["a", "b", "c"]
+
+
+def test_a_later_lock_guards_only_direct_calls_and_warns():
+    app = Scheduler("memory://")
+
+    @app.cron("@daily")
+    def job():
+        return [record.name for record in app.locks.records()]
+
+    with pytest.warns(UserWarning, match="job 'job' is already declared.*lock=") as caught:
+        assert app.lock("a")(job)() == ["a"]
+    assert [each.filename for each in caught] == [__file__]
+    assert locks_of_a_run(app) == []
+
+
+def test_a_lock_that_the_job_already_has_changes_nothing():
+    app = Scheduler("memory://")
+
+    @app.cron("@daily", lock=app.lock("a"))
+    def job():
+        pass
+
+    roster = app._registry.roster()
+    app.lock("a")(job)()
+    assert app._registry.roster() is roster
+
+
+@pytest.mark.parametrize("between", [lambda task: task, logged])
+def test_a_lock_above_a_task_is_refused(between):
+    app = Scheduler("memory://")
+    with pytest.raises(ConfigError, match=r"write @app\.task\(lock=app\.lock\('a'\)\)"):
+
+        @app.lock("a")
+        @between
+        @app.task
+        def task():
+            pass
+
+
 def test_a_skipped_helper_does_not_make_the_job_skipped():
     app = Scheduler("memory://")
-    helper = app.lock("helper")(print)
+    helper = app.lock("helper")(lambda: None)
     app.lock("helper").try_acquire()
 
     @app.every("20ms")

@@ -6,7 +6,7 @@ import time
 import pytest
 
 from onbeat import Locks, StoreError
-from onbeat.events import LockLost
+from onbeat.events import LockAcquired, LockLost
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -59,6 +59,19 @@ def test_a_forced_lock_is_noticed_at_the_next_renewal(name):
         wait_for(lambda: losses, "the loss")
         assert "forced open" in losses[0].reason
         assert lease.lost
+
+
+def test_the_lease_is_renewed_during_a_slow_listener(name):
+    with Locks("memory://") as locks:
+        renewed = []
+
+        @locks.on(LockAcquired)
+        def slow(_):
+            first = locks.records()[0].lock_until
+            renewed.append(wait_for(lambda: locks.records()[0].lock_until > first, "a renewal"))
+
+        with locks.lock(name, at_most="1500ms", keep_alive=True):
+            assert renewed
 
 
 def test_renewals_do_not_shorten_at_least(name):

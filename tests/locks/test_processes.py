@@ -97,6 +97,62 @@ def test_exiting_releases_and_honours_at_least(shared_lock_url, spawn, name):
         assert [record.name for record in locks.records(prefix=name)] == [f"{name}-kept"]
 
 
+HANDLERS = {
+    "plain": """
+        def handler():
+            started.set()
+            threading.Event().wait()
+    """,
+    "coroutine": """
+        async def handler():
+            started.set()
+            while True:
+                with contextlib.suppress(asyncio.CancelledError):
+                    await asyncio.Event().wait()
+    """,
+}
+EXITING_NODE = """
+import asyncio, atexit, contextlib, threading
+from onbeat import Scheduler
+from onbeat.events import LockLost, LockReleased
+app, started = Scheduler("memory://", locks=locks, shutdown_grace={grace!r}), threading.Event()
+app.on(LockLost)(lambda event: print("lost:", event.reason))
+app.on(LockReleased)(lambda event: print("released"))
+release = locks._provider.release
+locks._provider.release = lambda grant, keep: print("kept:", keep > 500) or release(grant, keep)
+{handler}
+task = app.task(handler, lock=app.lock(name))
+app.start()
+task.enqueue()
+started.wait()
+{last}
+"""
+
+
+@pytest.mark.parametrize("handler", HANDLERS.values(), ids=HANDLERS)
+def test_a_handler_that_outlasts_the_exit_keeps_its_lock_a_moment(spawn, name, tmp_path, handler):
+    url = f"sqlite:///{tmp_path}/locks.db"
+    code = EXITING_NODE.format(grace=0, handler=textwrap.dedent(handler), last="")
+    out, _ = spawn(url, code).communicate(timeout=60)
+    assert out == "lost: the process is exiting\nkept: True\n"
+    with Locks(url) as locks:
+        assert locks.lock(name, wait="30s").try_acquire()
+
+
+def test_a_coroutine_that_ends_during_the_exit_releases_its_own_lock(spawn):
+    handler = """
+        exiting = threading.Event()
+        async def handler():
+            started.set()
+            while not exiting.is_set():
+                await asyncio.sleep(0.01)
+    """
+    code = EXITING_NODE.format(
+        grace=30, handler=textwrap.dedent(handler), last="atexit.register(exiting.set)"
+    )
+    assert spawn("memory://", code).communicate(timeout=60)[0] == "kept: False\nreleased\n"
+
+
 def test_a_forked_child_neither_holds_nor_releases_its_parents_lock(shared_lock_url, spawn):
     code = """
         import os, warnings

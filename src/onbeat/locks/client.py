@@ -1,5 +1,6 @@
 """`Locks`: the way to one store's locks."""
 
+import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -9,7 +10,8 @@ from zoneinfo import ZoneInfo
 from onbeat.locks import holdings
 from onbeat.locks.lease import Lease, log, release_all
 from onbeat.locks.lock import Lock
-from onbeat.locks.names import checked_lock_name
+from onbeat.locks.names import checked_lock_name, checked_prefix
+from onbeat.locks.offloading import Offloader
 from onbeat.locks.terms import Terms
 from onbeat.model.durations import Duration, to_millis
 from onbeat.model.errors import ConfigError, LockHeld, StoreError, shown
@@ -61,6 +63,7 @@ class Locks:
             base_path=checked_name(base_path, "base_path"),
         )
         self._events = Emitter()
+        self._offloader = Offloader()
         self._quiet_until = 0.0
         self._redirect(store)
 
@@ -104,7 +107,7 @@ class Locks:
     ) -> list[LockRecord]:
         """Locks in order of name, whoever took them."""
         if prefix:
-            checked_lock_name(prefix)
+            checked_prefix(prefix)
         checked_count(limit, "limit", most=10_000_000)
         return self._provider.records(prefix, held_only=held_only, limit=limit)
 
@@ -146,7 +149,7 @@ class Locks:
     def _check_name(self, name: str) -> None:
         self._choice.opened.check_name(checked_lock_name(name))
 
-    def _try(self, name: str, terms: Terms) -> Lease | None:
+    def _try(self, name: str, terms: Terms, holder: threading.Thread) -> Lease | None:
         self._check_name(name)
         provider, asked_at = self._provider, time.monotonic()
         grant = provider.acquire(name, terms.at_most)
@@ -158,7 +161,7 @@ class Locks:
                 grant = provider.acquire(name, terms.at_most)
         if not grant:
             return None
-        lease = Lease(provider, grant, terms, asked_at, self._events)
+        lease = Lease(provider, grant, terms, asked_at, self._events, self._offloader, holder)
         lease._begin()
         return lease
 

@@ -7,7 +7,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from onbeat.locks.lease import Lease
-from onbeat.model.errors import LeaseLost, NotLocked
+from onbeat.model.errors import NotLocked
 
 
 @dataclass(eq=False)
@@ -17,8 +17,6 @@ class Holding:
     locks: object
     lease: Lease
     owner: object
-    # A re-entry borrows the lease of an outer block, and does not release it.
-    borrowed: bool
     closed: bool = False
 
 
@@ -35,13 +33,17 @@ def current_owner() -> object:
 
 
 def enter(holding: Holding) -> None:
+    holding.lease._count_blocks(+1)
+    holding.lease._watch()
     _holdings.set((*_open(), holding))
 
 
-def leave(holding: Holding) -> None:
+def leave(holding: Holding) -> bool:
+    """True if it was the lease's last block. Generators can leave theirs in any order."""
     # Frameworks may leave a block in another context than they entered it in, hence the mark.
     holding.closed = True
     _holdings.set(_open())
+    return holding.lease._count_blocks(-1) == 0
 
 
 def owned(locks: object, name: str) -> Lease | None:
@@ -68,8 +70,8 @@ def assert_locked(name: str | None = None) -> None:
     """Raise unless the caller is inside a locked block whose lease is still good."""
     lease = current_lease(name)
     if lease.lost:
-        raise LeaseLost(f"the lock {lease.name!r} was lost: {lease._loss}")
+        raise lease._lost_error()
 
 
 def _open() -> tuple[Holding, ...]:
-    return tuple(each for each in _holdings.get() if not each.closed and not each.lease._given_up)
+    return tuple(each for each in _holdings.get() if not each.closed and not each.lease._disowned)

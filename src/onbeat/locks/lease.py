@@ -6,14 +6,17 @@ import math
 import os
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Self
 
-from onbeat.locks.offloading import offloaded
+from onbeat.locks.expiry import ExpiryWatch
+from onbeat.locks.offloading import Offloader
 from onbeat.locks.terms import Terms
 from onbeat.model.durations import Duration, format_millis, to_millis
-from onbeat.model.errors import StoreError
+from onbeat.model.errors import LeaseLost, StoreError
 from onbeat.model.events import Emitter, LockAcquired, LockLost, LockReleased
 from onbeat.stores.lock_protocol import Grant, LockProvider
 
@@ -26,29 +29,48 @@ _LONGEST_RETRY = 1.0
 # Time for an exiting process to be gone, with its threads, before their locks are free.
 _EXIT_ALLOWANCE = 1.0
 _TAKEN = "another holder has it, or it was forced open"
+_UNCONFIRMED = "a release that was not confirmed may have taken effect"
+
+_expiry = ExpiryWatch()
 
 
 class Lease:
     """A held lock. As a context manager it releases on the way out."""
 
     def __init__(
-        self, provider: LockProvider, grant: Grant, terms: Terms, asked_at: float, events: Emitter
+        self,
+        provider: LockProvider,
+        grant: Grant,
+        terms: Terms,
+        asked_at: float,
+        events: Emitter,
+        offloader: Offloader,
+        thread: threading.Thread,
     ) -> None:
         self._provider = provider
         self._grant = grant
         self._terms = terms
         self._events = events
+        self._offloader = offloader
         self._pid = os.getpid()
-        self._thread = threading.current_thread()
+        # The holder's, which for a coroutine is not the one that called the store.
+        self._thread = thread
         # Each bound errs on the safe side of the request: the store acted somewhere in between.
         self._acquired_at = time.monotonic()
         self._keep_until = self._acquired_at + terms.at_least / 1000
         self._renewed_at = asked_at
         self._trusted_until = asked_at + self._trust(terms)
+        # From the first try at a release: when that may have freed the lock, answered or not.
+        self._freed_at: float | None = None
         self._loss: str | None = None
+        self._loss_told = False
+        # Why it was released by someone other than its holder.
+        self._revoked: str | None = None
         self._ended = False
+        self._blocks = 0
+        self._watched = False
         self._calling = threading.RLock()
-        self._marking = threading.Lock()
+        self._marking = threading.RLock()
         self._changed = threading.Event() if terms.keep_alive else None
 
     def __repr__(self) -> str:
@@ -61,15 +83,10 @@ class Lease:
 
     @property
     def lost(self) -> bool:
-        """Whether the lock may have passed to another holder. It asks no store, and stays true."""
-        if not self._loss and not self._ended and time.monotonic() >= self._trusted_until:
-            at_most = format_millis(self._terms.at_most)
-            self._lose(
-                f"it could not be renewed within at_most={at_most}"
-                if self._terms.keep_alive
-                else f"the work outlived at_most={at_most}; raise it, or set keep_alive=True"
-            )
-        return self._loss is not None
+        """Whether the lock may have passed to another holder. It asks no store."""
+        self._notice_loss()
+        unconfirmed = self._freed_at is not None and self._freed_at <= time.monotonic()
+        return bool(self._loss or self._revoked) or (unconfirmed and not self._ended)
 
     def extend(self, at_most: Duration, *, at_least: Duration | None = None) -> bool:
         """Hold it for `at_most` from now. False if the lease was lost or released."""
@@ -80,7 +97,7 @@ class Lease:
         )
         if self._given_up:
             return False
-        with self._calling:
+        with self._call():
             extended = self._renew(terms)
             if extended and at_least is not None:
                 self._keep_until = time.monotonic() + terms.at_least / 1000
@@ -92,20 +109,22 @@ class Lease:
         """Free the lock, but not before `at_least`. False if the lease was lost or released."""
         if self._given_up:
             return False
-        with self._calling:
+        with self._call():
             if self._ended:
                 return False
-            was_lost = self.lost
+            self._check_deadline()
+            _expiry.discard(self)
+            retried = self._freed_at is not None
+            if not retried:
+                self._freed_at = max(self._keep_until, time.monotonic())
             # Whatever the store says next, a lease that its holder is done with must run out.
             if self._changed:
-                self._terms = replace(self._terms, keep_alive=False)
                 self._changed.set()
-            released = self._provider.release(self._grant, self._millis_to_keep())
-            if not released:
-                self._lose(_TAKEN)
+            if not self._provider.release(self._grant, self._millis_to_keep()):
+                self._lose(_UNCONFIRMED if retried else _TAKEN)
             self._ended = True
             _unreleased.discard(self)
-        if not released or was_lost:
+        if self._loss:
             return False
         held_for = self._held_for()
         log.info("released lock %r after %.3f s", self.name, held_for.total_seconds())
@@ -113,41 +132,94 @@ class Lease:
         return True
 
     async def aextend(self, at_most: Duration, *, at_least: Duration | None = None) -> bool:
-        return await offloaded(lambda: self.extend(at_most, at_least=at_least))
+        return await self._offloader.run(lambda: self.extend(at_most, at_least=at_least))
 
     async def arelease(self) -> bool:
-        return await offloaded(self.release)
+        return await self._offloader.run(self.release)
 
     def __enter__(self) -> Self:
+        self._watch()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._finish()
 
     async def __aenter__(self) -> Self:
+        self._watch()
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        await offloaded(self._finish)
+        await self._offloader.run(self._finish)
+
+    @property
+    def _inherited(self) -> bool:
+        """A forked child has a copy of the lease, but it stays the parent's."""
+        return self._pid != os.getpid()
 
     @property
     def _given_up(self) -> bool:
-        """A forked child has a copy of the lease, but it stays the parent's."""
-        return self._ended or self._pid != os.getpid()
+        return self._ended or self._inherited
 
     @property
-    def _live(self) -> bool:
-        return not self._given_up and not self.lost
+    def _disowned(self) -> bool:
+        """Its blocks count as locked no longer. A revoked lease's do, so that they see the loss."""
+        return self._inherited or (self._ended and not self._revoked)
+
+    @property
+    def _renewable(self) -> bool:
+        self._check_deadline()
+        return self._freed_at is None and not (self._loss or self._revoked or self._inherited)
 
     def _begin(self) -> None:
         _remember(self)
         at_most = self._terms.at_most
-        log.info("acquired lock %r for at most %s", self.name, format_millis(at_most))
-        self._events.emit(LockAcquired(name=self.name, at_most=timedelta(milliseconds=at_most)))
-        if self._changed:
-            threading.Thread(
-                target=self._keep_alive, args=[self._changed], name="onbeat-keep-alive", daemon=True
-            ).start()
+        try:
+            # First, because a listener may take longer than the lease lasts.
+            if self._changed:
+                threading.Thread(
+                    target=self._keep_alive,
+                    args=[self._changed],
+                    name="onbeat-keep-alive",
+                    daemon=True,
+                ).start()
+            log.info("acquired lock %r for at most %s", self.name, format_millis(at_most))
+            self._events.emit(LockAcquired(name=self.name, at_most=timedelta(milliseconds=at_most)))
+        except BaseException:
+            # Nobody gets this lease, so it would be renewed for ever.
+            self._abandon()
+            raise
+
+    def _count_blocks(self, change: int) -> int:
+        """How many blocks are now inside the lease."""
+        if self._inherited:
+            return 0
+        with self._marking:
+            self._blocks += change
+            return self._blocks
+
+    def _watch(self) -> None:
+        """Only for a block: a bare lease may be meant to run out."""
+        self._watched = True
+        if self._renewable:
+            _expiry.add(self)
+
+    def _abandon(self) -> None:
+        """No work began, so `at_least` has nothing to protect."""
+        self._keep_until = 0
+        self._finish()
+
+    def _revoke(self, reason: str) -> None:
+        """Release it in its holder's place. That is reported as a loss if the work may go on."""
+        if self._inherited:
+            return
+        if self._freed_at is None:
+            self._check_deadline()
+            self._revoked = reason
+            elsewhere = self._thread is not threading.current_thread() and self._thread.is_alive()
+            if self._watched or elsewhere:
+                self._lose(reason)
+            self._notice_loss()
+        self._finish()
 
     def _finish(self) -> None:
         """Release without raising, which would hide the result of the work."""
@@ -157,46 +229,80 @@ class Lease:
             _unreleased.discard(self)
             log.warning("lock %r was not released, and will expire: %s", self.name, error)
 
+    @contextmanager
+    def _call(self) -> Iterator[None]:
+        """One store call at a time. Listeners run afterwards, because they may use the lease."""
+        try:
+            with self._calling:
+                yield
+        finally:
+            self._notice_loss()
+
     def _renew(self, terms: Terms) -> bool:
-        if not self._live:
+        if not self._renewable:
             return False
         asked_at = time.monotonic()
         trusted_until = asked_at + self._trust(terms)
         # An extension can also shorten the lease, and does so even if its reply is lost.
-        self._trusted_until = min(self._trusted_until, trusted_until)
+        self._trust_until(min(self._trusted_until, trusted_until))
         if not self._provider.extend(self._grant, max(terms.at_most, self._millis_to_keep())):
             self._lose(_TAKEN)
             return False
-        self._terms = replace(terms, keep_alive=self._terms.keep_alive)
-        self._renewed_at, self._trusted_until = asked_at, trusted_until
+        self._terms, self._renewed_at = terms, asked_at
+        self._trust_until(trusted_until)
         return self._loss is None
+
+    def _trust_until(self, deadline: float) -> None:
+        self._trusted_until = deadline
+        if self._watched:
+            _expiry.add(self)
 
     def _keep_alive(self, changed: threading.Event) -> None:
         retry_at, warned = 0.0, False
-        while self._terms.keep_alive and self._live:
+        while self._renewable:
             seconds = self._terms.at_most / 1000
             due = min(max(self._renewed_at + seconds * _RENEW_AFTER, retry_at), self._trusted_until)
             if changed.wait(max(due - time.monotonic(), 0)):
                 changed.clear()
                 continue
             try:
-                with self._calling:
-                    if self._terms.keep_alive:
-                        self._renew(self._terms)
+                with self._call():
+                    self._renew(self._terms)
                 warned = False
             except StoreError as error:
                 retry_at = time.monotonic() + min(seconds * _MARGIN, _LONGEST_RETRY)
                 if not warned:
                     log.warning("lock %r was not renewed; retrying: %s", self.name, error)
                 warned = True
+        self._notice_loss()
+
+    def _check_deadline(self) -> None:
+        if not self._loss and self._freed_at is None and time.monotonic() >= self._trusted_until:
+            at_most = format_millis(self._terms.at_most)
+            self._lose(
+                f"it could not be renewed within at_most={at_most}"
+                if self._terms.keep_alive
+                else f"the work outlived at_most={at_most}; raise it, or set keep_alive=True"
+            )
 
     def _lose(self, reason: str) -> None:
         with self._marking:
-            if self._loss:
-                return
-            self._loss = reason
-        log.warning("lost lock %r: %s", self.name, reason)
-        self._events.emit(LockLost(name=self.name, held_for=self._held_for(), reason=reason))
+            self._loss = self._loss or reason
+
+    def _notice_loss(self) -> None:
+        """Report a loss, once. It runs listeners, so it is never called under `_calling`."""
+        self._check_deadline()
+        if not (reason := self._loss):
+            return
+        with self._marking:
+            told, self._loss_told = self._loss_told, True
+        if not told:
+            log.warning("lost lock %r: %s", self.name, reason)
+            self._events.emit(LockLost(name=self.name, held_for=self._held_for(), reason=reason))
+
+    def _lost_error(self) -> LeaseLost:
+        reason = self._loss or self._revoked or _UNCONFIRMED
+        return LeaseLost(f"the lock {self.name!r} was lost: {reason}")
 
     def _millis_to_keep(self) -> int:
         return max(math.ceil((self._keep_until - time.monotonic()) * 1000), 0)
@@ -229,7 +335,7 @@ def release_all(events: Emitter) -> None:
     """Release the leases of the one `Locks` that these events belong to."""
     for lease in list(_unreleased):
         if lease._events is events:
-            lease._finish()
+            lease._revoke("its `Locks` was closed")
 
 
 # Registered on import, and so run after any node has drained its handlers.
@@ -240,4 +346,4 @@ def _release_at_exit() -> None:
         if lease._trusted_until > now:
             if lease._thread.daemon and lease._thread.is_alive():
                 lease._keep_until = max(lease._keep_until, time.monotonic() + _EXIT_ALLOWANCE)
-            lease._finish()
+            lease._revoke("the process is exiting")

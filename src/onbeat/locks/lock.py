@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import inspect
 import random
+import threading
 import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
-from functools import wraps
+from functools import partial, wraps
 from typing import TYPE_CHECKING, Any, ParamSpec, TypeVar, overload
 
 from onbeat.handlers.function import body_of
@@ -16,9 +17,8 @@ from onbeat.locks import guards, holdings
 from onbeat.locks.holdings import Holding
 from onbeat.locks.lease import Lease
 from onbeat.locks.names import Template
-from onbeat.locks.offloading import offloaded
 from onbeat.locks.terms import Terms
-from onbeat.model.errors import ConfigError, LeaseLost, LockHeld, shown
+from onbeat.model.errors import ConfigError, LockHeld, shown
 
 if TYPE_CHECKING:
     from onbeat.locks.client import Locks
@@ -77,13 +77,21 @@ class Lock:
 
     def __call__(self, function: guards.Function) -> guards.Function:
         """Hold the lock during each call. If it is held elsewhere, skip the call: return None."""
+        if guards.is_task(function):
+            raise ConfigError(
+                f"the lock {self.name!r} is above @app.task, where it would hide `enqueue`; "
+                f"write @app.task(lock=app.lock({self.name!r}))"
+            )
         locked = self._decorate(function)
-        guards.lock_declared_jobs(function, self._decorate)
+        guards.lock_declared_jobs(function, self._guard(), self._decorate)
         return locked
+
+    def _guard(self) -> guards.Guard:
+        return guards.Guard(self._locks, self.name, self._terms)
 
     def _decorate(self, function: guards.Function) -> guards.Function:
         body = body_of(function, f"the lock {self.name!r}")
-        template, guard = Template(self.name, function), guards.Guard(self.name, self._terms)
+        template, guard = Template(self.name, function), self._guard()
         if template.fixed is not None:
             self._locks._check_name(template.fixed)
 
@@ -113,16 +121,24 @@ class Lock:
 
     def _enter(self, name: str) -> Holding:
         outer = holdings.owned(self._locks, name)
-        return self._hold(outer or self._acquire(name), borrowed=bool(outer))
+        lease = outer or self._acquire(name)
+        if lease.lost:
+            if not outer:
+                lease._abandon()
+            raise lease._lost_error()
+        return self._hold(lease)
 
     async def _aenter(self, name: str) -> Holding:
         outer = holdings.owned(self._locks, name)
-        return self._hold(outer or await self._aacquire(name), borrowed=bool(outer))
-
-    def _hold(self, lease: Lease, *, borrowed: bool) -> Holding:
+        lease = outer or await self._aacquire(name)
         if lease.lost:
-            raise LeaseLost(f"the lock {lease.name!r} was lost: {lease._loss}")
-        holding = Holding(self._locks, lease, holdings.current_owner(), borrowed)
+            if not outer:
+                await lease._offloader.run(lease._abandon)
+            raise lease._lost_error()
+        return self._hold(lease)
+
+    def _hold(self, lease: Lease) -> Holding:
+        holding = Holding(self._locks, lease, holdings.current_owner())
         holdings.enter(holding)
         return holding
 
@@ -135,7 +151,7 @@ class Lock:
 
     def _acquire(self, name: str) -> Lease:
         pauses = self._pauses()
-        while not (lease := self._locks._try(name, self._terms)):
+        while not (lease := self._locks._try(name, self._terms, threading.current_thread())):
             if (pause := next(pauses, None)) is None:
                 raise self._locks._refusal(name)
             time.sleep(pause)
@@ -143,9 +159,10 @@ class Lock:
 
     async def _aacquire(self, name: str) -> Lease:
         locks, pauses = self._locks, self._pauses()
-        while not (lease := await offloaded(lambda: locks._try(name, self._terms), _abandon)):
+        attempt = partial(locks._try, name, self._terms, threading.current_thread())
+        while not (lease := await locks._offloader.run(attempt, _abandon)):
             if (pause := next(pauses, None)) is None:
-                raise await offloaded(lambda: locks._refusal(name))
+                raise await locks._offloader.run(lambda: locks._refusal(name))
             await asyncio.sleep(pause)
         return lease
 
@@ -163,22 +180,18 @@ class Lock:
 
 
 def _leave(holding: Holding) -> None:
-    holdings.leave(holding)
-    if not holding.borrowed:
+    if holdings.leave(holding):
         holding.lease._finish()
 
 
 async def _aleave(holding: Holding) -> None:
-    holdings.leave(holding)
-    if not holding.borrowed:
-        await offloaded(holding.lease._finish)
+    if holdings.leave(holding):
+        await holding.lease._offloader.run(holding.lease._finish)
 
 
 def _abandon(lease: Lease | None) -> None:
-    """Its caller was cancelled before any work began, so `at_least` has nothing to protect."""
     if lease:
-        lease._keep_until = 0
-        lease._finish()
+        lease._abandon()
 
 
 def _refuse_coroutine(result: object, function: guards.Function) -> object:

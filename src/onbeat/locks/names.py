@@ -14,7 +14,16 @@ _DEFAULT_REPR = re.compile(r" at 0x[0-9a-fA-F]+>")
 
 
 def checked_lock_name(name: object) -> str:
-    return checked_name(name, "name", _LONGEST)
+    text = checked_name(name, "name", _LONGEST)
+    if text.endswith(" "):
+        raise ConfigError(
+            f"name={shown(name)} ends with a space, which MySQL and MariaDB ignore; remove it"
+        )
+    return text
+
+
+def checked_prefix(prefix: object) -> str:
+    return checked_name(prefix, "prefix", _LONGEST)
 
 
 class Template:

@@ -1,0 +1,76 @@
+"""Notices a lease that runs out while its holder is too busy, or too stuck, to look."""
+
+import math
+import threading
+import time
+from contextlib import suppress
+from typing import Protocol
+
+from onbeat.stores.forks import reset_after_fork
+
+# Seconds. The thread lingers so that blocks in quick succession share it.
+_LINGER = 0.05
+_LONGEST_WAIT = 3600.0
+
+
+class Expiring(Protocol):
+    _trusted_until: float
+
+    def _notice_loss(self) -> None: ...
+
+
+class ExpiryWatch:
+    """One thread for all the leases, which lasts only while there are any."""
+
+    _thread: threading.Thread | None
+
+    def __init__(self) -> None:
+        self._after_fork()
+        reset_after_fork(self)
+
+    def add(self, lease: Expiring) -> None:
+        """Call it again whenever the lease's deadline moves."""
+        with self._changed:
+            self._leases.add(lease)
+            if not (self._thread and self._thread.is_alive()):
+                self._thread = threading.Thread(
+                    target=self._watch, name="onbeat-lock-expiry", daemon=True
+                )
+                # Without a thread, the loss is still noticed at the release.
+                with suppress(RuntimeError):
+                    self._thread.start()
+            elif lease._trusted_until < self._wake_at:
+                self._changed.notify()
+
+    def discard(self, lease: Expiring) -> None:
+        with self._changed:
+            self._leases.discard(lease)
+            if not self._leases:
+                self._changed.notify()
+
+    def _watch(self) -> None:
+        while expired := self._next_expired():
+            for lease in expired:
+                lease._notice_loss()
+
+    def _next_expired(self) -> list[Expiring]:
+        with self._changed:
+            while self._leases or self._linger():
+                now, leases = time.monotonic(), list(self._leases)
+                if expired := [lease for lease in leases if lease._trusted_until <= now]:
+                    self._leases.difference_update(expired)
+                    return expired
+                self._wake_at = min(lease._trusted_until for lease in leases)
+                self._changed.wait(min(self._wake_at - now, _LONGEST_WAIT))
+            self._thread = None
+            return []
+
+    def _linger(self) -> bool:
+        self._wake_at = math.inf
+        return self._changed.wait_for(lambda: bool(self._leases), _LINGER)
+
+    def _after_fork(self) -> None:
+        self._changed = threading.Condition()
+        self._leases: set[Expiring] = set()
+        self._thread = None
+        self._wake_at = math.inf
