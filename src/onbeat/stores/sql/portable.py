@@ -64,9 +64,14 @@ class PortableStore(SqlSettling):
         return self._call(take, atomic=True)
 
     def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        # Not a task, which fires with no runs and whose backlog could take too long to count.
+        guarded = [
+            each.job for each in firings if each.only_if_idle or (each.most_live and each.runs)
+        ]
+
         def write(connection: Connection) -> Fired:
             alive = self._is_alive(connection, node)
-            live = self._live_counts(connection, [firing.job for firing in firings])
+            live = self._live_counts(connection, guarded)
             busy = {job for job, _ in live}
             ready = [each for each in firings if not (each.only_if_idle and each.job in busy)]
             won = self._move_cursors(connection, ready) if alive else []
