@@ -95,6 +95,8 @@ def test_a_block_that_ends_as_it_expires_is_all_or_nothing(shop):
         with current_run().transaction() as connection:
             shop.add(connection, order)
             time.sleep(0.392 + order * 0.002)
+            if order == 5:
+                await_write_lock(shop)
 
     with app:
         handles = [charge.enqueue(order) for order in range(6)]
