@@ -51,6 +51,7 @@ def _uses_server(test: pytest.Function) -> bool:
     parameters = test.callspec.params if hasattr(test, "callspec") else {}
     return (
         any(fixture in test.fixturenames for fixture in SERVER_FIXTURE_BY_STORE.values())
+        or "local_mariadb" in test.fixturenames
         or any(parameters.get(fixture) in SERVER_FIXTURE_BY_STORE for fixture in URL_FIXTURES)
         or any(value is cls for value in parameters.values() for cls in SERVER_CLASSES)
         or any(cls.__name__ in test.function.__code__.co_names for cls in SERVER_CLASSES)
@@ -72,11 +73,16 @@ def redis_server() -> Iterator[RedisServer]:
 
 
 @pytest.fixture(scope="session")
-def mariadb() -> Iterator[MariadbServer | GivenMysql]:
+def mariadb(request: pytest.FixtureRequest) -> MariadbServer | GivenMysql:
     """Shared between tests: a test that stops a server starts its own."""
     if GIVEN_MYSQL_URL:
-        yield GivenMysql(GIVEN_MYSQL_URL)
-        return
+        return GivenMysql(GIVEN_MYSQL_URL)
+    return request.getfixturevalue("local_mariadb")
+
+
+@pytest.fixture(scope="session")
+def local_mariadb() -> Iterator[MariadbServer]:
+    """Never a given server, for tests that rely on its socket, its zones or its lack of TLS."""
     with MariadbServer() as server:
         yield server
 

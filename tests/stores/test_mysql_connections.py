@@ -77,9 +77,9 @@ def test_any_scheme_connects_in_utf8mb4(mariadb, scheme):
     assert value(database(url), "SELECT CHAR_LENGTH('🔒')") == 1
 
 
-def test_a_unix_socket_and_a_password_beyond_latin_1(mariadb, namespace):
-    run(database(mariadb.url), f"CREATE USER {namespace}@localhost IDENTIFIED BY 'pä✓'")
-    url = f"mysql://{namespace}:pä✓@/?unix_socket={mariadb.folder}/server.sock"
+def test_a_unix_socket_and_a_password_beyond_latin_1(local_mariadb, namespace):
+    run(database(local_mariadb.url), f"CREATE USER {namespace}@localhost IDENTIFIED BY 'pä✓'")
+    url = f"mysql://{namespace}:pä✓@/?unix_socket={local_mariadb.folder}/server.sock"
     assert value(database(url), "SELECT CURRENT_USER()") == f"{namespace}@localhost"
 
 
@@ -90,7 +90,7 @@ def test_a_wrong_password_is_not_shown(mariadb):
     assert mariadb.password not in "".join(traceback.format_exception(caught.value))
 
 
-def test_tls_verifies_as_much_as_was_asked(mariadb):
+def test_tls_verifies_as_much_as_was_asked(local_mariadb):
     with MariadbServer(tls=True) as server:
         bare = server.url.partition("?")[0]
         assert value(database(server.url)) == 1
@@ -103,7 +103,7 @@ def test_tls_verifies_as_much_as_was_asked(mariadb):
             with pytest.raises(StoreError, match=complaint):
                 value(database(f"{bare}?{options}"))
     with pytest.raises(StoreError, match="SSL is required"):
-        value(database(f"{mariadb.url}?ssl-mode=REQUIRED"))
+        value(database(f"{local_mariadb.url}?ssl-mode=REQUIRED"))
 
 
 def test_an_engine_lends_its_way_of_connecting_but_not_its_settings(mariadb):
@@ -113,7 +113,8 @@ def test_an_engine_lends_its_way_of_connecting_but_not_its_settings(mariadb):
     )
     opened = database(engine)
     assert value(opened, "SELECT @mine") == 7
-    assert value(opened, "SELECT @@tx_isolation") == "READ-COMMITTED"
+    isolation = "SELECT /*M! @@tx_isolation */ /*!80000 @@transaction_isolation */"
+    assert value(opened, isolation) == "READ-COMMITTED"
     run(opened, "CREATE TABLE t (v varchar(1))")
     run(opened, "INSERT INTO t VALUES ('🔒')")
     assert run(opened, "UPDATE t SET v = v") == 1
@@ -128,14 +129,14 @@ def test_an_engine_that_counts_changed_rows_is_refused(mariadb):
 
 
 @pytest.mark.parametrize("zone", ["UTC", "Asia/Kathmandu", "-03:30", "Europe/Berlin"])
-def test_the_clock_ignores_the_connections_zone(mariadb, zone):
-    opened = database(mariadb.url, timezone=zone)
+def test_the_clock_ignores_the_connections_zone(local_mariadb, zone):
+    opened = database(local_mariadb.url, timezone=zone)
     assert value(opened, f"SELECT {opened.now}") == pytest.approx(time.time() * 1000, abs=30_000)
 
 
-def test_a_zone_that_the_server_lacks_is_explained(mariadb):
+def test_a_zone_that_the_server_lacks_is_explained(local_mariadb):
     with pytest.raises(ConfigError, match="mysql_tzinfo_to_sql"):
-        value(database(mariadb.url, timezone="Pacific/Chatham"))
+        value(database(local_mariadb.url, timezone="Pacific/Chatham"))
 
 
 def test_a_silent_server_costs_one_deadline(mariadb):

@@ -1,31 +1,61 @@
-"""A backlog of tasks must not make MySQL read rows that a call has no use for."""
+"""MySQL must not read, and so wait for, rows that a call has no use for."""
 
 from contextlib import closing
 
 import pytest
 
+from onbeat.model.operations import CancelResult, When
 from onbeat.testing.store_contract.rig import BLOCKED, Rig
-from tests.support.servers import MariadbServer
 
-BACKLOG = 1000
+BACKLOG = 2000
+HOUR = 3_600_000
 
 
-@pytest.mark.slow
-def test_firing_a_task_does_not_read_its_backlog():
-    with (
-        MariadbServer() as server,
-        closing(Rig(server.url)) as rig,
-        server.connect() as connection,
-        connection.cursor() as cursor,
-    ):
+@pytest.fixture
+def rig(mariadb):
+    with closing(Rig(mariadb.create_database())) as rig:
+        yield rig
 
-        def rows_read():
-            cursor.execute("SHOW GLOBAL STATUS LIKE 'Rows_read'")
-            return int(cursor.fetchone()[1])
 
-        node = rig.node("task", "job")
-        rig.store.enqueue([rig.submission("task", None) for _ in range(BACKLOG)], False)
-        firings = [rig.firing("task", [], 1), rig.firing("job", [rig.run("job")], 1)]
-        before = rows_read()
-        assert rig.store.fire(node, firings, BLOCKED).jobs == ["task", "job"]
-        assert 0 < rows_read() - before < BACKLOG / 10
+def rows_read(store):
+    """So far, on the one connection that a store with one caller has."""
+    status = "SHOW SESSION STATUS LIKE 'Handler_read%%'"
+    rows = store._database.call(lambda connection: connection.exec_driver_sql(status).all())
+    return sum(int(count) for _, count in rows)
+
+
+def test_firing_a_task_does_not_read_its_backlog(rig):
+    node = rig.node("task", "job")
+    rig.store.enqueue([rig.submission("task", None) for _ in range(BACKLOG)], False)
+    firings = [rig.firing("task", [], 1), rig.firing("job", [rig.run("job")], 1)]
+    before = rows_read(rig.store)
+    assert rig.store.fire(node, firings, BLOCKED).jobs == ["task", "job"]
+    assert 0 < rows_read(rig.store) - before < BACKLOG / 10
+
+
+@pytest.mark.parametrize("job", ["task", None])
+def test_a_page_of_history_does_not_read_the_pages_before_it(rig, job):
+    node = rig.node("task")
+    rig.fire(node, *(rig.finished(rig.run("task", due)) for due in range(BACKLOG)))
+    for due in range(BACKLOG // 4, BACKLOG, BACKLOG // 4):
+        before = rows_read(rig.store)
+        page = rig.store.runs(job, "succeeded", (due, ""), 10)
+        assert [run.due for run in page] == list(range(due - 1, due - 11, -1))
+        assert 0 < rows_read(rig.store) - before < BACKLOG / 10
+
+
+@pytest.mark.parametrize("batch", [1, 3, 30, pytest.param(1000, marks=pytest.mark.slow)])
+def test_in_a_small_table_nobody_waits_for_a_callers_open_enqueue(mariadb, rig, batch):
+    node, keys = rig.node("task"), [str(number) for number in range(batch)]
+    rig.store.enqueue([rig.submission("task", key) for key in [*keys, "later"]], False)
+    with mariadb.connect(rig.url) as caller, caller.cursor() as cursor:
+        cursor.execute("ANALYZE TABLE onbeat_runs")
+        caller.begin()
+        rig.store.enqueue([rig.submission("task", "open", HOUR)], False, caller)
+
+        assert rig.store.reschedule("task", "later", When(HOUR))
+        assert rig.store.withdraw("task", "later") is CancelResult.CANCELLED
+        rig.store.enqueue([rig.submission("task", key) for key in keys], False)
+        runs = rig.claim(node, batch)
+        assert len(runs) == batch
+        assert rig.store.settle([rig.finished(run) for run in runs]) == []

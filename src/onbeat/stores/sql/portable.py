@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    TableClause,
     func,
     literal_column,
     select,
@@ -18,7 +17,7 @@ from sqlalchemy import (
 from onbeat.model.operations import Claimed, Fired, Firing, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
 from onbeat.stores.protocols import Listener
-from onbeat.stores.sql.reader import Query
+from onbeat.stores.sql.reader import along
 from onbeat.stores.sql.sessions import CoreSession, Session
 from onbeat.stores.sql.settling import SqlSettling
 from onbeat.stores.sql.tables import counters, declarations, history, jobs, nodes, of_jobs, runs
@@ -31,7 +30,7 @@ _LISTENER_POLL = 0.05
 class PortableStore(SqlSettling):
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         waiting = (
-            _along(self._records(jobs), jobs, "onbeat_jobs_waking")
+            along(self._records(jobs), jobs, "onbeat_jobs_waking")
             .where(jobs.c.wake_at.is_not(None), self._declares(node, jobs.c.name))
             .order_by(jobs.c.wake_at)
         )
@@ -206,7 +205,7 @@ class PortableStore(SqlSettling):
             twin.c.state == "running",
         )
         rows = connection.execute(
-            _along(self._records(runs), runs, "onbeat_runs_waiting")
+            along(self._records(runs), runs, "onbeat_runs_waiting")
             .where(_PENDING, runs.c.lane == want.lane, runs.c.ready_at <= now)
             .where(self._declares(node, runs.c.job))
             .where(runs.c["key"].is_(None) | running_twin.scalar_subquery().is_(None))
@@ -219,7 +218,7 @@ class PortableStore(SqlSettling):
     def _heads(self, connection: Connection, now: int) -> list[Head]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
         front = (
-            _along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
+            along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
             .where(runs.c.namespace == self._namespace, _PENDING)
             .order_by(runs.c.lane, runs.c.ready_at)
             .limit(1)
@@ -232,11 +231,6 @@ class PortableStore(SqlSettling):
             upcoming = row if first > now else connection.execute(future).first()
             heads.append(Head(lane, first, upcoming.ready_at if upcoming else None))
         return heads
-
-
-def _along(query: Query, table: TableClause, index: str) -> Query:
-    """MySQL locks the rows that it reads, so it must read them in order and stop at the limit."""
-    return query.with_hint(table, f"FORCE INDEX ({index})", "mysql")
 
 
 class _CounterListener:

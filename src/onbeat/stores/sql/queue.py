@@ -12,11 +12,14 @@ from onbeat.model.errors import OnbeatError
 from onbeat.model.operations import CancelResult, Submission, When
 from onbeat.stores.protocols import REPLACED, WITHDRAWN
 from onbeat.stores.sql import schema
+from onbeat.stores.sql.reader import along
 from onbeat.stores.sql.sessions import CoreSession, Session, callers_session
 from onbeat.stores.sql.store import SqlStore
 from onbeat.stores.sql.tables import history, runs
 
 T = TypeVar("T")
+
+_BY_KEY = "onbeat_runs_by_key"
 
 
 class SqlQueue(SqlStore):
@@ -66,7 +69,8 @@ class SqlQueue(SqlStore):
                 session, connection, job, key
             ):
                 return False
-            moved = session.execute(runs.update().where(*pending).values(due=due, ready_at=due))
+            move = along(runs.update(), runs, _BY_KEY).where(*pending)
+            moved = session.execute(move.values(due=due, ready_at=due))
             if moved.changed:
                 self._signal(session, "runs")
                 return True
@@ -174,7 +178,7 @@ class SqlQueue(SqlStore):
             keys = [key for key, state in rows if state == "pending"]
             if not keys:
                 return False
-        ending = runs.update().where(*self._keyed(job, keys, "pending"))
+        ending = along(runs.update(), runs, _BY_KEY).where(*self._keyed(job, keys, "pending"))
         ending = ending.values(state="cancelled", reason=reason, finished=self._clock_sql())
         if not session.execute(ending).changed:
             return False
@@ -183,11 +187,13 @@ class SqlQueue(SqlStore):
 
     def _archive(self, session: Session, job: str, keys: list[str]) -> None:
         ended = self._keyed(job, keys, "cancelled")
-        copy = (
-            select(runs).where(*ended).suffix_with(self._database.or_nothing("onbeat_history.id"))
-        )
+        copy = along(select(runs), runs, _BY_KEY).where(*ended)
+        copy = copy.suffix_with(self._database.or_nothing("onbeat_history.id"))
         session.execute(history.insert().from_select(runs.c.keys(), copy))
-        session.execute(runs.delete().where(*ended))
+        self._delete_keyed(session, ended)
+
+    def _delete_keyed(self, session: Session, keyed: list[ColumnElement[bool]]) -> None:
+        session.execute(runs.delete().where(*keyed))
 
     def _keyed(self, job: str, keys: list[str], *state: str) -> list[ColumnElement[bool]]:
         return [

@@ -8,6 +8,7 @@ from sqlalchemy import (
     Connection,
     Select,
     TableClause,
+    Update,
     literal,
     literal_column,
     select,
@@ -33,6 +34,14 @@ from onbeat.stores.sql.tables import (
 
 T = TypeVar("T")
 Query: TypeAlias = "Select[*tuple[Any, ...]]"
+Hinted = TypeVar("Hinted", Query, Update)
+
+
+def along(statement: Hinted, table: TableClause, index: str) -> Hinted:
+    """Left to choose, MySQL may read rows beyond those wanted, and it locks what it reads."""
+    return statement.with_hint(
+        selectable=table, text=f"FORCE INDEX ({index})", dialect_name="mysql"
+    )
 
 
 class SqlReader:
@@ -101,8 +110,9 @@ class SqlReader:
             pages.append(page(runs, runs.c.node.is_(None)))
         # One page for each state, because that is the order of the indexes.
         across_jobs = [history.c.windows > literal_column("0")] if job is None else []
+        index = "onbeat_history_by_state" if job is None else "onbeat_history_by_job"
         pages += [
-            page(history, history.c.state == final, *across_jobs)
+            along(page(history, history.c.state == final, *across_jobs), history, index)
             for final in FINAL_STATES
             if state in (None, final)
         ]

@@ -1,6 +1,6 @@
 """The SQL store's ways out of `running` and out of the history, as ordinary transactions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
@@ -10,7 +10,8 @@ from onbeat.model.operations import Want
 from onbeat.model.records import Run
 from onbeat.stores.protocols import SUPERSEDED, Transaction
 from onbeat.stores.sql.queue import SqlQueue
-from onbeat.stores.sql.sessions import CoreSession
+from onbeat.stores.sql.reader import along
+from onbeat.stores.sql.sessions import CoreSession, Session
 from onbeat.stores.sql.tables import history, jobs, runs
 from onbeat.stores.sql.transactions import HandlerTransaction
 
@@ -36,7 +37,7 @@ class SqlSettling(SqlQueue):
                     taken.add((run.job, run.key))
                     accepted.append(run)
             ids = [run.id for run in accepted]
-            connection.execute(history.delete().where(history.c.id.in_(ids)))
+            self._delete(CoreSession(connection), history, ids)
             self._insert(connection, accepted)
             return ids
 
@@ -51,7 +52,7 @@ class SqlSettling(SqlQueue):
     def _settle(self, connection: Connection, settled: Sequence[Run]) -> list[str]:
         accepted = self._lock_matching(connection, runs, settled)
         ids = {run.id for run in accepted}
-        connection.execute(runs.delete().where(runs.c.id.in_(ids)))
+        self._delete(CoreSession(connection), runs, ids)
         # A key that becomes pending after this read fails the insert, and the call is made again.
         if taken := self._pending_keys(connection, accepted):
             now = self._now(connection)
@@ -64,12 +65,15 @@ class SqlSettling(SqlQueue):
         self._insert(connection, accepted)
         return [run.id for run in settled if run.id not in ids]
 
+    def _delete(self, session: Session, table: TableClause, ids: Collection[str]) -> None:
+        session.execute(table.delete().where(table.c.id.in_(ids)))
+
     def _lock_matching(
         self, connection: Connection, table: TableClause, given: Sequence[Run]
     ) -> list[Run]:
         """Those that the table has under the same token, and not as pending."""
         rows = connection.execute(
-            select(table.c.id, table.c.token, table.c.state)
+            along(select(table.c.id, table.c.token, table.c.state), table, "PRIMARY")
             .where(table.c.id.in_([run.id for run in given]))
             .order_by(table.c.id)
             .with_for_update()

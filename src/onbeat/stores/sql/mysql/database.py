@@ -70,6 +70,8 @@ class MysqlDatabase(NetworkedDatabase):
         if _is_mariadb(connection):
             # Frees the locks of a client that freezes in the middle of a transaction.
             set_up += f", idle_transaction_timeout = {ceil(self.deadline)}"
+            # Or a list of 1,000 ids becomes a join, which may scan the table and lock its rows.
+            set_up += ", in_predicate_conversion_threshold = 0"
         with connection.cursor() as cursor:
             cursor.execute(set_up)
             cursor.execute("SET SESSION TRANSACTION ISOLATION LEVEL READ COMMITTED")

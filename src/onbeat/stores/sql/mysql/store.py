@@ -1,13 +1,34 @@
 """The store on MySQL and MariaDB, where nodes poll."""
 
+from collections.abc import Collection
+
+from sqlalchemy import ColumnElement, TableClause, bindparam, select, text
+
 from onbeat.model.operations import Topic
 from onbeat.stores.sql.portable import PortableStore
 from onbeat.stores.sql.sessions import Session
+from onbeat.stores.sql.tables import runs
+
+# A plain DELETE scans a small table, and then waits for callers' uncommitted rows. It takes no
+# FORCE INDEX, so MariaDB and MySQL each read their own comment, which keeps them to the index.
+_DELETION = (
+    "/*M! SET STATEMENT sql_safe_updates = 1 FOR */ "
+    "DELETE /*+ INDEX({table} PRIMARY) */ FROM {table} WHERE id IN :ids"
+)
 
 
 class MysqlStore(PortableStore):
     def listen(self) -> None:
         return None
+
+    def _delete(self, session: Session, table: TableClause, ids: Collection[str]) -> None:
+        if ids:
+            deletion = text(_DELETION.format(table=table.name))
+            session.execute(deletion.bindparams(bindparam("ids", list(ids), expanding=True)))
+
+    def _delete_keyed(self, session: Session, keyed: list[ColumnElement[bool]]) -> None:
+        rows = session.execute(select(runs.c.id).where(*keyed)).rows
+        self._delete(session, runs, [run_id for (run_id,) in rows])
 
     def _signal(self, session: Session, topic: Topic) -> None:
         """There is no NOTIFY, and a counter's row would stay locked until each caller commits."""
