@@ -43,6 +43,8 @@ class Handlers:
 
 
 def build(settings):
+    if settings["python_clock"]:
+        skew_python_clock(Path(settings["python_clock"]))
     logging.basicConfig(level=logging.INFO, format="%(levelname)s %(message)s")
     handlers = Handlers(Path(settings["folder"]))
     app = Scheduler(**settings["scheduler"])
@@ -58,14 +60,15 @@ def skew_python_clock(offset_file):
     time.time = lambda: time.time_ns() / 10**9
 
 
-def main(settings):
-    if settings["python_clock"]:
-        skew_python_clock(Path(settings["python_clock"]))
-    app = build(settings)
+def serve(app, settings):
     if settings["held"]:
         print("ready", flush=True)
         sys.stdin.readline()
     app.run()
+
+
+def main(settings):
+    serve(build(settings), settings)
 
 
 if __name__ == "__main__":

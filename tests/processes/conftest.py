@@ -2,7 +2,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
+from onbeat import Scheduler
 from tests.processes.cluster import Cluster
+from tests.processes.queueing import Tasks
 
 
 @pytest.fixture
@@ -16,3 +18,16 @@ def cluster_on(namespace, tmp_path):
 def cluster(cluster_on, store_url):
     """A cluster with no nodes yet, on each store in turn."""
     return cluster_on(store_url)
+
+
+@pytest.fixture
+def tasks_of(namespace, tmp_path):
+    """Declares the tasks of `queueing.py` in this process, as a producer for a cluster."""
+    with ExitStack() as admins:
+
+        def declare(cluster, **options):
+            app = Scheduler(cluster.url, namespace=namespace, **options)
+            admins.enter_context(app.admin)
+            return Tasks(app, tmp_path)
+
+        yield declare
