@@ -6,10 +6,10 @@ from typing import Literal, TypeAlias
 from msgspec import Struct
 
 from onbeat.model.definitions import Manifest
-from onbeat.model.records import Job, Node, Run, RunState
+from onbeat.model.records import Job, Node, Note, Run, RunState
 
-# What a wake-up is about: runs became pending, or the catalog changed.
-Topic: TypeAlias = Literal["runs", "jobs"]
+# What a wake-up is about: runs became pending, a job needs a planner, or the revision rose.
+Topic: TypeAlias = Literal["runs", "jobs", "revision"]
 
 # Where a run stands in a listing: its `due` and its `id`.
 Position: TypeAlias = tuple[int, str]
@@ -19,6 +19,8 @@ class Pulse(Struct, frozen=True):
     now: int
     # Whether the lease was granted.
     alive: bool
+    # The catalog's.
+    revision: int
 
 
 class Members(Struct, frozen=True):
@@ -31,6 +33,8 @@ class Catalog(Struct, frozen=True):
     now: int
     revision: int
     manifests: dict[str, Manifest]
+    # Encoded `Controls`, which stores do not read. Empty at first.
+    controls: str
 
 
 class JobChange(Struct, frozen=True):
@@ -39,6 +43,8 @@ class JobChange(Struct, frozen=True):
     wake_at: int | None
     # Required for a new job. For an existing one, None leaves the cursor where it is.
     cursor: int | None = None
+    # An existing job whose cursor, as it was before the amendment, is taken in place of `cursor`.
+    cursor_from: str | None = None
 
 
 class Amendment(Struct, frozen=True):
@@ -48,6 +54,34 @@ class Amendment(Struct, frozen=True):
     jobs: list[JobChange] = []
     add: dict[str, Manifest] = {}
     drop: list[str] = []
+    # None leaves them as they are.
+    controls: str | None = None
+    # Jobs to delete, with their run-time schedules.
+    delete: list[str] = []
+
+
+class Standing(Struct, frozen=True, gc=False):
+    """A task's run-time schedule, as a producer gives it."""
+
+    job: str
+    key: str
+    plan: str
+    payload: str
+
+
+class Post(Struct, frozen=True, gc=False):
+    """Text for the end of a job's memo. It raises the version, and sets `wake_at` to now."""
+
+    job: str
+    line: str
+    key: str = ""
+
+
+class Effects(Struct, frozen=True):
+    """What is written in one atomic step with a run's outcome."""
+
+    posts: tuple[Post, ...] = ()
+    notes: tuple[Note, ...] = ()
 
 
 class Taken(Struct, frozen=True):
@@ -69,13 +103,21 @@ class Firing(Struct, frozen=True, gc=False):
     runs: list[Run]
     # A pending run is blocked if its job and shard already had this many live runs.
     most_live: int | None = None
-    # Change nothing at all while the job has a live run.
+    # While the job has a live run, change nothing, except `wake_at` to any `busy_wake_at`.
     only_if_idle: bool = False
+    busy_wake_at: int | None = None
+    # Replaces the memo and raises the version. None leaves both as they are.
+    memo: str | None = None
+    # For a run-time schedule. Only live runs with this key then count, above. It has at most one
+    # pending run, with this key, which is also blocked if the key already has a pending run.
+    key: str = ""
+    # Delete the run-time schedule, which is over.
+    last: bool = False
 
 
 class Fired(Struct, frozen=True):
-    # The jobs whose cursors moved.
-    jobs: list[str]
+    # The positions of the firings that were applied, in any order.
+    applied: list[int]
     # The ids of the runs that were blocked.
     blocked: list[str]
 
@@ -88,6 +130,8 @@ class Want(Struct, frozen=True):
     # For a lane of one job: the most runs of that job that may then be running, on all nodes.
     job: str | None = None
     most_running: int | None = None
+    # Other jobs whose running runs count as that job's.
+    aliases: tuple[str, ...] = ()
 
 
 class Head(Struct, frozen=True):

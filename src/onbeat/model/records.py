@@ -45,20 +45,39 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False):
     result: str | None = None
     # Pruning spares it.
     dead_letter: bool = False
+    # Encoded `Terms`, which stores do not read.
+    terms: str | None = None
+    # How far its handler says that it has got. Stores do not read it.
+    progress: str | None = None
+    # Set while it is running, once an operator has cancelled it.
+    cancel_reason: str | None = None
 
 
 class Job(Struct, frozen=True, gc=False):
-    """A job's position in its schedule."""
+    """A job's position in its schedule, or with a `key`, that of a task's run-time schedule."""
 
     name: str
     # An encoded `Plan`, which stores do not read.
     plan: str
-    # The catalog revision that last changed this job.
+    # Starts at the store's time, and grows with each write of `plan`, `memo` or `payload`.
     version: int
     # Every window up to here is accounted for.
     cursor: int
     # When a planner should next look at it; None is never.
     wake_at: int | None
+    # The planner's own text, followed by the lines that others have posted since.
+    memo: str = ""
+    key: str = ""
+    # A run-time schedule's arguments.
+    payload: str | None = None
+
+
+class Note(Struct, frozen=True, gc=False):
+    """Text that stores do not read. Writing None deletes it."""
+
+    topic: str
+    key: str
+    text: str | None
 
 
 class Node(Struct, frozen=True):

@@ -5,7 +5,7 @@ first call creates or migrates what it needs. Any call may raise `StoreError`, w
 and a write may then have happened or not. `onbeat.testing.StoreContract` checks all of this.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -16,19 +16,22 @@ from onbeat.model.operations import (
     CancelResult,
     Catalog,
     Claimed,
+    Effects,
     Fired,
     Firing,
     HistoryGroup,
     Members,
     Position,
+    Post,
     Pulse,
+    Standing,
     Submission,
     Taken,
     Topic,
     Want,
     When,
 )
-from onbeat.model.records import Job, Node, NodeState, Run, RunState
+from onbeat.model.records import Job, Node, NodeState, Note, Run, RunState
 
 # Why a store ends a pending run as `cancelled`.
 REPLACED = "replaced by a later enqueue of its key"
@@ -61,7 +64,7 @@ class Transaction(Protocol):
     def connection(self) -> Any:
         """An SQLAlchemy connection."""
 
-    def complete(self, run: Run) -> bool:
+    def complete(self, run: Run, effects: Effects | None = None) -> bool:
         """Settle the run and commit, or return False if its token is stale."""
 
 
@@ -72,10 +75,22 @@ class Reader(Protocol):
         """Every node on record, and the ids of the manifests, each in order of id."""
 
     def catalog(self) -> Catalog:
-        """The manifests. They are no older than the revision."""
+        """The manifests and the controls. They are no older than the revision."""
+
+    def controls(self) -> str:
+        """The catalog's controls alone."""
 
     def jobs(self, after: str, limit: int) -> list[Job]:
-        """Jobs whose names come after `after`, in order of code points."""
+        """Jobs whose names come after `after`, in order of code points. None has a key."""
+
+    def schedules(self, job: str, first: str, limit: int) -> list[Job]:
+        """The job's records from the key `first` on, in order of code points.
+
+        The empty key is the job itself, and the others are its run-time schedules.
+        """
+
+    def notes(self, topic: str, first: str, limit: int) -> list[Note]:
+        """A topic's notes from the key `first` on, in order of code points."""
 
     def runs(
         self, job: str | None, state: RunState | None, before: Position | None, limit: int
@@ -116,20 +131,35 @@ class Store(Reader, Protocol):
         """Delete the records of those of these nodes that have ended."""
 
     def amend(self, amendment: Amendment) -> bool:
-        """Apply it whole and raise the revision by one, which becomes each changed job's version.
+        """Apply it whole and raise the revision by one. Memos stay as they are.
 
         Nothing changes if the revision has moved, or if a live node has a manifest to be dropped.
         """
 
-    def take_due(self, node: Node, limit: int, hold: int) -> Taken:
-        """Take jobs in the node's manifest whose `wake_at` has come, earliest first.
+    def put_schedules(self, schedules: Sequence[Standing]) -> None:
+        """Create or replace them, with `wake_at` now. A job and key appear at most once.
 
-        Their `wake_at` moves `hold` ahead, so that other planners take other jobs. This only
-        shares out the work: it is `fire` that decides. A node that has ended takes nothing.
+        One that is new, or whose plan differs, gets an empty memo and a cursor no earlier than now.
         """
 
-    def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
-        """Apply each firing whose version and cursor still hold, whole, if the node is alive.
+    def drop_schedule(self, job: str, key: str) -> bool:
+        """Delete a run-time schedule, if there is one. No firing of it commits afterwards."""
+
+    def post(self, posts: Sequence[Post]) -> None:
+        """Add each, in order, to its job's memo. One for a job that does not exist is dropped."""
+
+    def write_notes(self, notes: Sequence[Note]) -> None:
+        """Write or delete them all. Of two with one topic and key, the later one holds."""
+
+    def take_due(self, node: Node, limit: int, hold: int) -> Taken:
+        """Take jobs in the node's manifest, and their run-time schedules, whose `wake_at` has come.
+
+        The earliest go first. Their `wake_at` moves `hold` ahead, so that other planners take other
+        jobs. This only shares out the work: `fire` decides. A node that has ended takes nothing.
+        """
+
+    def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        """Apply each firing whose version and cursor still hold, whole, unless the node has ended.
 
         A blocked run goes to the history as `skipped`, with `blocked_reason`.
         """
@@ -141,11 +171,25 @@ class Store(Reader, Protocol):
         earlier claims. A run waits while another of its job and key is running.
         """
 
-    def settle(self, runs: Sequence[Run], /) -> list[str]:
+    def settle(
+        self, runs: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
+    ) -> list[str]:
         """Replace each run that is running under the same token; return the ids of the others.
 
-        A pending replacement goes back to its lane, and a final one moves to the history. If its
-        key has a newer pending run, a pending replacement ends as `SUPERSEDED` instead.
+        A final replacement moves to the history, and a pending one goes back to its lane. But that
+        one ends as `cancelled` if the stored run has a `cancel_reason`, which becomes its reason,
+        or else as `SUPERSEDED` if its key has a newer pending run. `effects` are by run id, and
+        are written only for the runs that are accepted.
+        """
+
+    def annotate(self, runs: Sequence[Run], /) -> None:
+        """Copy `reason` and `progress` to each run that is running under the same token."""
+
+    def cancel(self, run_id: str, reason: str, effects: Effects | None = None) -> CancelResult:
+        """End a pending run as `cancelled`, and write the effects.
+
+        A running one only gets `reason` as its `cancel_reason`, and the revision rises, so that
+        its node looks.
         """
 
     def transaction(self, limit: float) -> AbstractContextManager[Transaction]:

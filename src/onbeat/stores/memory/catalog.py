@@ -1,0 +1,184 @@
+"""The memory store's nodes, jobs and notes."""
+
+import time
+from collections.abc import Sequence
+from heapq import nsmallest
+from itertools import islice
+
+from msgspec.structs import replace
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.operations import (
+    Amendment,
+    Catalog,
+    JobChange,
+    Members,
+    Post,
+    Pulse,
+    Standing,
+    Taken,
+)
+from onbeat.model.records import Job, Node, NodeState, Note
+from onbeat.stores.memory.data import Data, MemoryListener
+from onbeat.stores.protocols import StoreOptions
+
+
+class MemoryCatalog:
+    def __init__(self, data: Data, options: StoreOptions) -> None:
+        self._data = data
+        self._lock = data.lock
+        self._now = options.clock or (lambda: time.time_ns() // 1_000_000)
+
+    def migrate(self) -> int:
+        return 1
+
+    def migration_script(self) -> None:
+        return None
+
+    def members(self) -> Members:
+        with self._lock:
+            nodes = [node for _, node in sorted(self._data.nodes.items())]
+            return Members(self._now(), nodes, sorted(self._data.manifests))
+
+    def catalog(self) -> Catalog:
+        with self._lock:
+            data = self._data
+            return Catalog(self._now(), data.revision, dict(data.manifests), data.controls)
+
+    def controls(self) -> str:
+        return self._data.controls
+
+    def jobs(self, after: str, limit: int) -> list[Job]:
+        with self._lock:
+            names = sorted(name for name in self._data.jobs if name > after)
+            return [job for name in names if (job := self._data.job(name))][:limit]
+
+    def schedules(self, job: str, first: str, limit: int) -> list[Job]:
+        with self._lock:
+            records = self._data.jobs.get(job, {})
+            return [records[key] for key in nsmallest(limit, (k for k in records if k >= first))]
+
+    def notes(self, topic: str, first: str, limit: int) -> list[Note]:
+        with self._lock:
+            notes = self._data.notes.get(topic, {})
+            keys = nsmallest(limit, (key for key in notes if key >= first))
+            return [Note(topic, key, notes[key]) for key in keys]
+
+    def join(self, node: Node) -> Pulse:
+        with self._lock:
+            now = self._now()
+            stored = self._data.nodes.setdefault(node.id, replace(node, started=now))
+            if stored.state == "alive":
+                self._data.nodes[node.id] = replace(node, started=stored.started, seen=now)
+            return Pulse(now, stored.state == "alive", self._data.revision)
+
+    def renew(self, node: Node) -> Pulse:
+        with self._lock:
+            now, nodes = self._now(), self._data.nodes
+            if alive := self._is_alive(node.id):
+                nodes[node.id] = replace(nodes[node.id], seen=now, skew=node.skew)
+            return Pulse(now, alive, self._data.revision)
+
+    def end_node(self, node_id: str, state: NodeState, seen: int | None) -> bool:
+        with self._lock:
+            nodes = self._data.nodes
+            if not self._is_alive(node_id) or seen not in (None, nodes[node_id].seen):
+                return False
+            nodes[node_id] = replace(nodes[node_id], state=state)
+            return True
+
+    def forget_nodes(self, node_ids: Sequence[str]) -> None:
+        with self._lock:
+            for node_id in node_ids:
+                if not self._is_alive(node_id):
+                    self._data.nodes.pop(node_id, None)
+
+    def amend(self, amendment: Amendment) -> bool:
+        with self._lock:
+            data = self._data
+            in_use = {node.manifest for node in data.nodes.values() if node.state == "alive"}
+            if data.revision != amendment.revision or in_use.intersection(amendment.drop):
+                return False
+            data.revision += 1
+            for manifest in amendment.drop:
+                data.manifests.pop(manifest, None)
+            data.manifests.update(amendment.add)
+            if amendment.controls is not None:
+                data.controls = amendment.controls
+            for job in [self._changed(change) for change in amendment.jobs]:
+                data.put_job(job)
+            for name in amendment.delete:
+                for key in list(data.jobs.get(name, ())):
+                    data.remove_job(name, key)
+            data.signal("jobs", "revision")
+            return True
+
+    def put_schedules(self, schedules: Sequence[Standing]) -> None:
+        with self._lock:
+            now = self._now()
+            for each in schedules:
+                job = self._next_version(each.job, each.key)
+                if job.plan != each.plan:
+                    job = replace(job, plan=each.plan, memo="", cursor=max(job.cursor, now))
+                self._data.put_job(replace(job, payload=each.payload, wake_at=now))
+            self._data.signal("jobs")
+
+    def drop_schedule(self, job: str, key: str) -> bool:
+        with self._lock:
+            return self._data.remove_job(job, key)
+
+    def post(self, posts: Sequence[Post]) -> None:
+        with self._lock:
+            for post in posts:
+                if job := self._data.job(post.job, post.key):
+                    job = replace(job, memo=job.memo + post.line, version=job.version + 1)
+                    self._data.put_job(replace(job, wake_at=self._now()))
+                    self._data.signal("jobs")
+
+    def write_notes(self, notes: Sequence[Note]) -> None:
+        with self._lock:
+            for note in notes:
+                if note.text is None:
+                    self._data.notes[note.topic].pop(note.key, None)
+                else:
+                    self._data.notes[note.topic][note.key] = note.text
+
+    def take_due(self, node: Node, limit: int, hold: int) -> Taken:
+        with self._lock:
+            data, now, declared = self._data, self._now(), self._declared(node)
+            first = list(islice((each for each in data.waking if each[1] in declared), limit))
+            taken = [
+                replace(data.jobs[name][key], wake_at=now + hold)
+                for wake_at, name, key in first
+                if wake_at <= now
+            ]
+            for job in taken:
+                data.put_job(job)
+            return Taken(now, taken, first[0][0] if first else None)
+
+    def compact(self) -> None:
+        pass
+
+    def listen(self) -> MemoryListener:
+        return MemoryListener(self._data)
+
+    def close(self) -> None:
+        pass
+
+    def _is_alive(self, node_id: str) -> bool:
+        return node_id in self._data.nodes and self._data.nodes[node_id].state == "alive"
+
+    def _declared(self, node: Node) -> Manifest:
+        return self._data.manifests.get(node.manifest, {}) if self._is_alive(node.id) else {}
+
+    def _changed(self, change: JobChange) -> Job:
+        job = self._next_version(change.name, "")
+        cursor = job.cursor if change.cursor is None else change.cursor
+        if change.cursor_from is not None:
+            cursor = self._data.jobs[change.cursor_from][""].cursor
+        return replace(job, plan=change.plan, wake_at=change.wake_at, cursor=cursor)
+
+    def _next_version(self, name: str, key: str) -> Job:
+        if job := self._data.job(name, key):
+            return replace(job, version=job.version + 1)
+        return Job(name, "", self._now(), self._now(), None, key=key)

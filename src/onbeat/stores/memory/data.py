@@ -1,0 +1,106 @@
+"""One namespace's records and their indexes. Callers hold its lock."""
+
+from bisect import bisect_left, insort
+from collections import Counter, defaultdict
+from dataclasses import dataclass, field
+from threading import Condition
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.operations import Head, Topic
+from onbeat.model.records import Job, Node, Run, RunState
+
+
+@dataclass
+class Data:
+    lock: Condition = field(default_factory=Condition)
+    revision: int = 0
+    controls: str = ""
+    token: int = 0
+    nodes: dict[str, Node] = field(default_factory=dict)
+    manifests: dict[str, Manifest] = field(default_factory=dict)
+    # By name, then by key.
+    jobs: dict[str, dict[str, Job]] = field(default_factory=dict)
+    # Each (wake_at, name, key), sorted.
+    waking: list[tuple[int, str, str]] = field(default_factory=list)
+    notes: defaultdict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
+    live: dict[str, Run] = field(default_factory=dict)
+    # By job, then by shard.
+    live_counts: defaultdict[str, Counter[int]] = field(
+        default_factory=lambda: defaultdict(Counter)
+    )
+    # The id of the live run of each job, key and state.
+    keys: dict[tuple[str, str | None, RunState], str] = field(default_factory=dict)
+    running: dict[str, Run] = field(default_factory=dict)
+    # Each lane's pending runs as (ready_at, id), sorted.
+    lanes: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+    history: dict[str, Run] = field(default_factory=dict)
+    signals: Counter[Topic] = field(default_factory=Counter)
+
+    def job(self, name: str, key: str = "") -> Job | None:
+        return self.jobs.get(name, {}).get(key)
+
+    def put_job(self, job: Job) -> None:
+        self.remove_job(job.name, job.key)
+        self.jobs.setdefault(job.name, {})[job.key] = job
+        if job.wake_at is not None:
+            insort(self.waking, (job.wake_at, job.name, job.key))
+
+    def remove_job(self, name: str, key: str) -> bool:
+        job = self.jobs.get(name, {}).pop(key, None)
+        if job and job.wake_at is not None:
+            del self.waking[bisect_left(self.waking, (job.wake_at, name, key))]
+        return job is not None
+
+    def keyed(self, job: str, key: str | None, state: RunState) -> Run | None:
+        run_id = self.keys.get((job, key, state))
+        return self.live[run_id] if run_id else None
+
+    def head(self, lane: str, now: int) -> Head:
+        entries = self.lanes[lane]
+        future = bisect_left(entries, (now + 1,))
+        return Head(lane, entries[0][0], entries[future][0] if future < len(entries) else None)
+
+    def put(self, run: Run) -> None:
+        if run.state not in ("pending", "running"):
+            self.history[run.id] = run
+            return
+        self.live[run.id] = run
+        self.live_counts[run.job][run.shard] += 1
+        if run.key is not None:
+            self.keys[run.job, run.key, run.state] = run.id
+        if run.state == "pending":
+            insort(self.lanes.setdefault(run.lane, []), (run.ready_at, run.id))
+            self.signal("runs")
+        else:
+            self.running[run.id] = run
+
+    def remove(self, run: Run) -> None:
+        del self.live[run.id]
+        self.live_counts[run.job][run.shard] -= 1
+        self.keys.pop((run.job, run.key, run.state), None)
+        self.running.pop(run.id, None)
+        if run.state == "pending":
+            entries = self.lanes[run.lane]
+            del entries[bisect_left(entries, (run.ready_at, run.id))]
+            if not entries:
+                del self.lanes[run.lane]
+
+    def signal(self, *topics: Topic) -> None:
+        self.signals.update(topics)
+        self.lock.notify_all()
+
+
+class MemoryListener:
+    def __init__(self, data: Data) -> None:
+        self._data = data
+        self._heard = data.signals.copy()
+
+    def wait(self, seconds: float) -> set[Topic]:
+        data = self._data
+        with data.lock:
+            data.lock.wait_for(lambda: data.signals != self._heard, seconds)
+            topics, self._heard = set(data.signals - self._heard), data.signals.copy()
+        return topics
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,253 @@
+"""The memory store's runs."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Mapping, Sequence
+from itertools import chain, islice
+from typing import NoReturn
+
+from msgspec.structs import replace
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.operations import (
+    CancelResult,
+    Claimed,
+    Effects,
+    Fired,
+    Firing,
+    HistoryGroup,
+    Position,
+    Submission,
+    Want,
+    When,
+)
+from onbeat.model.records import LIVE_STATES, Job, Node, Run, RunState
+from onbeat.stores.memory.catalog import MemoryCatalog
+from onbeat.stores.protocols import REPLACED, SUPERSEDED, WITHDRAWN, highest, not_sql
+
+
+class MemoryStore(MemoryCatalog):
+    def runs(
+        self, job: str | None, state: RunState | None, before: Position | None, limit: int
+    ) -> list[Run]:
+        with self._lock:
+            matching = [
+                run
+                for run in chain(self._data.live.values(), self._data.history.values())
+                if job in (None, run.job)
+                and state in (None, run.state)
+                and (before is None or (run.due, run.id) < before)
+            ]
+        return highest(matching, limit)
+
+    def run(self, run_id: str) -> Run | None:
+        with self._lock:
+            return self._data.live.get(run_id) or self._data.history.get(run_id)
+
+    def running(self, node_ids: Sequence[str]) -> list[Run]:
+        with self._lock:
+            return [run for run in self._data.running.values() if run.node in node_ids]
+
+    def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        with self._lock:
+            data, fired = self._data, Fired([], [])
+            for position, firing in enumerate(
+                firings if not node or self._is_alive(node.id) else ()
+            ):
+                job = data.job(firing.job, firing.key)
+                if not job or (job.version, job.cursor) != (firing.version, firing.expected):
+                    continue
+                if firing.only_if_idle and self._live_counts(job).total():
+                    if firing.busy_wake_at is not None:
+                        data.put_job(replace(job, wake_at=firing.busy_wake_at))
+                    continue
+                fired.applied.append(position)
+                fired.blocked.extend(self._apply(job, firing, blocked_reason))
+            return fired
+
+    def claim(self, node: Node, wants: Sequence[Want]) -> Claimed:
+        with self._lock:
+            data, now, declared = self._data, self._now(), self._declared(node)
+            heads = [self._data.head(lane, now) for lane in sorted(data.lanes)]
+            data.token += 1
+            claimed = []
+            for want in wants:
+                for run in self._claimable(want, declared, now):
+                    self._data.remove(run)
+                    run = replace(run, state="running", node=node.id, started=now)
+                    claimed.append(replace(run, token=data.token, attempt=run.attempt + 1))
+                    self._data.put(claimed[-1])
+            return Claimed(now, claimed, heads)
+
+    def settle(
+        self, runs: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
+    ) -> list[str]:
+        with self._lock:
+            refused = []
+            for run in runs:
+                if not (held := self._held(run)):
+                    refused.append(run.id)
+                    continue
+                self._data.remove(held)
+                superseded = self._data.keyed(run.job, run.key, "pending") and SUPERSEDED
+                if run.state == "pending" and (reason := held.cancel_reason or superseded):
+                    run = self._ended(run, "cancelled", reason)
+                self._data.put(run)
+                self._write(effects.get(run.id) if effects else None)
+            return refused
+
+    def annotate(self, runs: Sequence[Run], /) -> None:
+        with self._lock:
+            for run in runs:
+                if held := self._held(run):
+                    self._data.remove(held)
+                    self._data.put(replace(held, reason=run.reason, progress=run.progress))
+
+    def cancel(self, run_id: str, reason: str, effects: Effects | None = None) -> CancelResult:
+        with self._lock:
+            data = self._data
+            if not (run := data.live.get(run_id)):
+                return CancelResult.NOT_FOUND
+            if run.state == "pending":
+                self._cancel(run, reason)
+                self._write(effects)
+                return CancelResult.CANCELLED
+            data.remove(run)
+            data.put(replace(run, cancel_reason=reason))
+            data.revision += 1
+            data.signal("revision")
+            return CancelResult.STARTED
+
+    def transaction(self, limit: float) -> NoReturn:
+        raise not_sql("transaction()")
+
+    def enqueue(
+        self, submissions: Sequence[Submission], wake: bool, connection: object = None
+    ) -> list[str]:
+        _refuse(connection)
+        with self._lock:
+            ids = []
+            for submission in submissions:
+                run, due = submission.run, submission.when.resolve(self._now())
+                waiting = self._data.keyed(run.job, run.key, "pending")
+                if waiting and submission.keep:
+                    ids.append(waiting.id)
+                    continue
+                if waiting:
+                    self._cancel(waiting, REPLACED)
+                self._data.put(replace(run, due=due, ready_at=due))
+                ids.append(run.id)
+            return ids
+
+    def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
+        _refuse(connection)
+        with self._lock:
+            if waiting := self._data.keyed(job, key, "pending"):
+                self._cancel(waiting, WITHDRAWN)
+                return CancelResult.CANCELLED
+            running = self._data.keyed(job, key, "running")
+            return CancelResult.STARTED if running else CancelResult.NOT_FOUND
+
+    def reschedule(self, job: str, key: str, when: When, connection: object = None) -> bool:
+        _refuse(connection)
+        with self._lock:
+            if waiting := self._data.keyed(job, key, "pending"):
+                due = when.resolve(self._now())
+                self._data.remove(waiting)
+                self._data.put(replace(waiting, due=due, ready_at=due))
+            return waiting is not None
+
+    def revive(self, runs: Sequence[Run], /) -> list[str]:
+        with self._lock:
+            revived = []
+            for run in runs:
+                old = self._data.history.get(run.id)
+                if (
+                    old
+                    and old.token == run.token
+                    and not self._data.keyed(run.job, run.key, "pending")
+                ):
+                    self._delete([old])
+                    self._data.put(run)
+                    revived.append(run.id)
+            return revived
+
+    def delete_history(self, run_ids: Sequence[str]) -> int:
+        with self._lock:
+            history = self._data.history
+            return self._delete([history[run_id] for run_id in history.keys() & set(run_ids)])
+
+    def prune_history(self, before: int, limit: int) -> int:
+        with self._lock:
+            old = [run for run in self._data.history.values() if (run.finished or 0) < before]
+            return self._delete([run for run in old if not run.dead_letter][:limit])
+
+    def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
+        with self._lock:
+            grouped = defaultdict(list)
+            for run in self._data.history.values():
+                grouped[HistoryGroup(run.job, run.state)].append(run)
+            excess = (highest(grouped[group], len(grouped[group]))[keep:] for group in groups)
+            return self._delete(list(chain.from_iterable(excess))[:limit])
+
+    def _apply(self, job: Job, firing: Firing, blocked_reason: str) -> list[str]:
+        data, live, blocked = self._data, self._live_counts(job).copy(), []
+        if firing.memo is not None:
+            job = replace(job, memo=firing.memo, version=job.version + 1)
+        data.put_job(replace(job, cursor=firing.cursor, wake_at=firing.wake_at))
+        if firing.last:
+            data.remove_job(job.name, job.key)
+        for run in firing.runs:
+            full = firing.most_live is not None and live[run.shard] >= firing.most_live
+            if run.state == "pending" and (full or data.keyed(run.job, run.key, "pending")):
+                blocked.append(run.id)
+                run = self._ended(run, "skipped", blocked_reason)
+            data.put(run)
+        return blocked
+
+    def _live_counts(self, job: Job) -> Counter[int]:
+        """By shard."""
+        if not job.key:
+            return self._data.live_counts[job.name]
+        runs = (self._data.keyed(job.name, job.key, state) for state in LIVE_STATES)
+        return Counter(run.shard for run in runs if run)
+
+    def _held(self, run: Run) -> Run | None:
+        held = self._data.running.get(run.id)
+        return held if held and held.token == run.token else None
+
+    def _write(self, effects: Effects | None) -> None:
+        if effects:
+            self.post(effects.posts)
+            self.write_notes(effects.notes)
+
+    def _claimable(self, want: Want, declared: Manifest, now: int) -> list[Run]:
+        data, limit = self._data, want.limit
+        if want.most_running is not None:
+            running = sum(run.job in (want.job, *want.aliases) for run in data.running.values())
+            limit = max(min(limit, want.most_running - running), 0)
+        entries = data.lanes.get(want.lane, [])
+        ready = (
+            data.live[run_id] for _, run_id in islice(entries, bisect_left(entries, (now + 1,)))
+        )
+        free = (
+            r for r in ready if r.job in declared and not self._data.keyed(r.job, r.key, "running")
+        )
+        return list(islice(free, limit))
+
+    def _ended(self, run: Run, state: RunState, reason: str) -> Run:
+        return replace(run, state=state, reason=reason, finished=self._now())
+
+    def _cancel(self, run: Run, reason: str) -> None:
+        self._data.remove(run)
+        self._data.put(self._ended(run, "cancelled", reason))
+
+    def _delete(self, runs: list[Run]) -> int:
+        for run in runs:
+            del self._data.history[run.id]
+        return len(runs)
+
+
+def _refuse(connection: object) -> None:
+    if connection is not None:
+        raise not_sql("connection=")
