@@ -3,9 +3,10 @@
 from abc import ABC, abstractmethod
 from datetime import UTC, datetime, timedelta, timezone, tzinfo
 from functools import cache
-from typing import Any
+from typing import Any, ClassVar
 
 from onbeat.model.instants import from_epoch, to_epoch
+from onbeat.triggers.bitmaps import Firings, midnight_of
 
 # A day inside datetime's range at each end, so that every firing can be shown in every zone.
 EARLIEST = to_epoch(datetime(1, 1, 2, tzinfo=UTC), "earliest")
@@ -17,6 +18,15 @@ class Schedule(ABC):
 
     Any integer is a valid argument. Firings lie between `EARLIEST` and `LATEST`.
     """
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schedule) and self.data == other.data
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.text!r} in {self.timezone}>"
 
     @abstractmethod
     def next_after(self, ms: int) -> int | None:
@@ -42,6 +52,11 @@ class Schedule(ABC):
 
     @property
     @abstractmethod
+    def words(self) -> str:
+        """The schedule in plain English."""
+
+    @property
+    @abstractmethod
     def zone(self) -> tzinfo:
         """The zone in which the schedule is read."""
 
@@ -49,6 +64,47 @@ class Schedule(ABC):
     def timezone(self) -> str:
         """The IANA name of `zone`."""
         return str(self.zone)
+
+    @property
+    def expires(self) -> bool:
+        """Whether `At`, `end` or `times` bounds the schedule, or any part of it."""
+        return False
+
+    def anchored(self, since: int) -> "Schedule":
+        """The schedule as first stored at `since`, with the same `data`.
+
+        With `times` and no `start`, its firings are the first `times` that are later than `since`.
+        Until it is anchored, such a schedule ignores `times`.
+        """
+        return self
+
+    def firings_on(self, day: int) -> Firings:
+        """All the firings of a UTC day. A schedule that can fire often has a quicker way."""
+        midnight, firings = midnight_of(day), Firings()
+        firing = self.next_after(midnight - 1)
+        while firing is not None and firing < midnight_of(day + 1):
+            second, millisecond = divmod(firing - midnight, 1000)
+            firings.add(millisecond, 1 << second)
+            firing = self.next_after(firing)
+        return firings
+
+
+class Rhythm(Schedule):
+    """The schedule of one trigger before `start`, `end`, `times` and `exclude` cut it down."""
+
+    # Whether the firings depend on `zone`.
+    local: ClassVar[bool] = True
+    # Quartz lets only its daily trigger fire exactly at `end`.
+    includes_end: ClassVar[bool] = False
+
+    @property
+    @abstractmethod
+    def phrase(self) -> str:
+        """`words` without the zone."""
+
+    @property
+    def words(self) -> str:
+        return f"{self.phrase}, {self.timezone}" if self.local else self.phrase
 
 
 class Trigger(ABC):
@@ -73,6 +129,10 @@ class Trigger(ABC):
         """Whether a firing falls exactly on `instant`."""
         ms = to_epoch(instant, "instant")
         return _is_whole_millisecond(instant) and self._schedule("UTC").count(ms - 1, ms) == 1
+
+    @abstractmethod
+    def describe(self) -> str:
+        """The trigger in plain English."""
 
     @abstractmethod
     def _schedule(self, default_timezone: str) -> Schedule:

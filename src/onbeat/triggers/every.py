@@ -1,75 +1,76 @@
-"""Fixed intervals, on a grid that no restart moves."""
+"""The `Every` trigger."""
 
 from dataclasses import dataclass
-from datetime import UTC, timedelta, tzinfo
-from typing import Any, Literal, Self
+from datetime import timedelta
+from typing import Any, Literal, Self, TypeAlias, get_args
 
 from onbeat.model.durations import Duration, format_millis, to_millis
 from onbeat.model.errors import ConfigError, shown
-from onbeat.triggers.base import EARLIEST, LATEST, Schedule, Trigger
-from onbeat.triggers.stored import check_fields
+from onbeat.triggers.base import Rhythm, Schedule
+from onbeat.triggers.grid import GridSchedule
+from onbeat.triggers.inputs import Instant
+from onbeat.triggers.limited import LimitedTrigger
+from onbeat.triggers.limits import Exclude, Limits, stored_limits
+from onbeat.triggers.paced import PacedSchedule
 
 SHORTEST_INTERVAL_MS = 10
 
+Mode: TypeAlias = Literal["grid", "after-start", "after-finish"]
+
 
 @dataclass(frozen=True, init=False, repr=False)
-class Every(Trigger):
-    """Fires at each multiple of `interval`, counted from 1970-01-01 00:00 UTC.
+class Every(LimitedTrigger):
+    """Fires each `interval` of elapsed time, which must be 10 ms or longer.
 
-    `Every("5m")` fires at :00, :05, :10 and so on, whenever the application started. The interval
-    is elapsed time, so time zones play no part. It must be 10 ms or longer.
+    In the "grid" mode it counts from `start`, or else from 1970-01-01 00:00 UTC: `Every("5m")`
+    fires at :00, :05, :10 and so on, whenever the application started. In the modes "after-start"
+    and "after-finish" it counts from the start or the finish of the last run.
     """
 
     interval: timedelta
-    mode: Literal["grid"]
+    mode: Mode
 
-    def __init__(self, interval: Duration, *, mode: Literal["grid"] = "grid") -> None:
+    def __init__(
+        self,
+        interval: Duration,
+        *,
+        mode: Mode = "grid",
+        start: Instant | None = None,
+        end: Instant | None = None,
+        times: int | None = None,
+        exclude: Exclude = None,
+    ) -> None:
         millis = to_millis(interval, "interval", at_least=SHORTEST_INTERVAL_MS)
-        if mode != "grid":
-            raise ConfigError(f'mode={shown(mode)} is not a mode of Every; use "grid"')
-        object.__setattr__(self, "interval", timedelta(milliseconds=millis))
-        object.__setattr__(self, "mode", mode)
+        if mode not in get_args(Mode):
+            raise ConfigError(
+                f"mode={shown(mode)} is not a mode of Every; "
+                'use "grid", "after-start" or "after-finish"'
+            )
+        limits = Limits.read(start, end, times, exclude)
+        super().__init__(limits, interval=timedelta(milliseconds=millis), mode=mode)
+
+    @classmethod
+    def _from_data(cls, data: dict[str, Any]) -> Self:
+        limits = stored_limits(data, interval_ms=int, mode=str)
+        return cls(f"{data['interval_ms']}ms", mode=data["mode"], **limits)
 
     def __repr__(self) -> str:
-        return f"Every({format_millis(self._interval_ms)!r})"
+        mode = None if self.mode == "grid" else self.mode
+        return self._call(format_millis(self._interval_ms), mode=mode)
+
+    def describe(self) -> str:
+        if self.mode == "grid":
+            return super().describe()
+        return PacedSchedule(self.mode, self._interval_ms, self._limits).words
 
     @property
     def _interval_ms(self) -> int:
         return self.interval // timedelta(milliseconds=1)
 
+    def _rhythm(self, timezone: str) -> Rhythm:
+        return GridSchedule(self._interval_ms, self._limits.start or 0)
+
     def _schedule(self, default_timezone: str) -> Schedule:
-        return GridSchedule(self._interval_ms)
-
-
-@dataclass(frozen=True)
-class GridSchedule(Schedule):
-    interval_ms: int
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Self:
-        check_fields(data, interval_ms=int, mode=str)
-        return cls(Every(f"{data['interval_ms']}ms", mode=data["mode"])._interval_ms)
-
-    def next_after(self, ms: int) -> int | None:
-        firing = (max(ms, EARLIEST - 1) // self.interval_ms + 1) * self.interval_ms
-        return firing if firing <= LATEST else None
-
-    def last_until(self, ms: int) -> int | None:
-        firing = min(ms, LATEST) // self.interval_ms * self.interval_ms
-        return firing if firing >= EARLIEST else None
-
-    def count(self, after: int, until: int) -> int:
-        after, until = max(after, EARLIEST - 1), min(until, LATEST)
-        return max(0, until // self.interval_ms - after // self.interval_ms)
-
-    @property
-    def data(self) -> dict[str, Any]:
-        return {"kind": "every", "interval_ms": self.interval_ms, "mode": "grid"}
-
-    @property
-    def text(self) -> str:
-        return f"every {format_millis(self.interval_ms)}"
-
-    @property
-    def zone(self) -> tzinfo:
-        return UTC
+        if self.mode == "grid":
+            return super()._schedule(default_timezone)
+        return PacedSchedule(self.mode, self._interval_ms, self._limits.settled(default_timezone))

@@ -4,6 +4,7 @@ An *instant* counts seconds from the epoch. A *wall* time is an instant plus the
 """
 
 from collections.abc import Iterator
+from datetime import date
 from functools import lru_cache
 from typing import NamedTuple
 from zoneinfo import ZoneInfo
@@ -14,8 +15,10 @@ from onbeat.triggers.base import EARLIEST, LATEST
 DAY = 86_400
 # Offsets are under a day either way, so no clock change is as large as this.
 LARGEST_SHIFT = 2 * DAY
+EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
 
 _BLOCK = 366 * DAY
+_LAST_ORDINAL = date.max.toordinal()
 
 
 class Span(NamedTuple):
@@ -29,6 +32,11 @@ class Span(NamedTuple):
     first_new_wall: int
 
 
+def date_of(day: int) -> date:
+    """The date of a day counted from 1970-01-01, or the nearest that Python has."""
+    return date.fromordinal(min(max(day + EPOCH_ORDINAL, 1), _LAST_ORDINAL))
+
+
 def span_at(zone: ZoneInfo, instant: int) -> Span:
     """The span that holds `instant`. Spans are also cut about once a year, to bound the search."""
     spans = _spans_of_block(zone, instant // _BLOCK)
@@ -36,6 +44,26 @@ def span_at(zone: ZoneInfo, instant: int) -> Span:
         if instant <= span.last:
             return span
     raise AssertionError("the spans of a block cover it")
+
+
+def spans_between(zone: ZoneInfo, first: int, last: int) -> Iterator[tuple[Span, int, int]]:
+    """Each span that meets these instants, with the first and last of them that it holds."""
+    while first <= last:
+        span = span_at(zone, first)
+        yield span, first, min(last, span.last)
+        first = span.last + 1
+
+
+def first_reaching(zone: ZoneInfo, wall_ms: int) -> int:
+    """When the clock first reaches or passes a wall time. Both are in milliseconds.
+
+    So a skipped time falls at the end of its gap, and a repeated one on the first pass.
+    """
+    wall = wall_ms // 1000
+    span = span_at(zone, wall - DAY)
+    while wall - span.offset > span.last:
+        span = span_at(zone, span.last + 1)
+    return max(wall_ms - span.offset * 1000, span.first * 1000)
 
 
 @lru_cache(maxsize=4096)

@@ -1,38 +1,61 @@
-"""Where the engine gets a `Schedule`: from a declared trigger, or from the store."""
+"""Where the engine gets a `Schedule`: from declared triggers, or from the store."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from onbeat.model.errors import ConfigError, shown
+from onbeat.triggers.at import At
 from onbeat.triggers.base import Schedule, Trigger
-from onbeat.triggers.cron.schedule import CronSchedule
-from onbeat.triggers.every import GridSchedule
+from onbeat.triggers.cron.trigger import Cron
+from onbeat.triggers.every import Every
+from onbeat.triggers.paced import PacedSchedule
+from onbeat.triggers.stored import check_fields, reader_for
+from onbeat.triggers.union import UnionSchedule
 
-__all__ = ["Schedule", "schedule_from_data", "schedule_of"]
+__all__ = ["PacedSchedule", "Schedule", "schedule_from_data", "schedule_of"]
 
-_READERS: dict[str, Callable[[dict[str, Any]], Schedule]] = {
-    "cron": CronSchedule.from_data,
-    "every": GridSchedule.from_data,
+_READERS: dict[str, Callable[[dict[str, Any]], Trigger]] = {
+    "at": At._from_data,
+    "cron": Cron._from_data,
+    "every": Every._from_data,
 }
 
 
-def schedule_of(trigger: Trigger, default_timezone: str) -> Schedule:
-    """The trigger's schedule. `default_timezone` applies if the trigger has no zone."""
-    if not isinstance(trigger, Trigger):
-        raise ConfigError(
-            f'{shown(trigger)} is not a trigger; give one such as Cron("0 8 * * *") or Every("5m")'
-        )
-    return trigger._schedule(default_timezone)
+def schedule_of(triggers: Trigger | Sequence[Trigger], default_timezone: str) -> Schedule:
+    """The schedule of one trigger, several or none. `default_timezone` fills in for a zone."""
+    if not isinstance(triggers, Sequence) or isinstance(triggers, str | bytes):
+        triggers = [triggers]
+    parts = []
+    for trigger in triggers:
+        if not isinstance(trigger, Trigger):
+            raise ConfigError(
+                f"{shown(trigger)} is not a trigger; "
+                'give one such as Cron("0 8 * * *") or Every("5m")'
+            )
+        parts.append(trigger._schedule(default_timezone))
+    if len(parts) == 1:
+        return parts[0]
+    for part in parts:
+        if isinstance(part, PacedSchedule):
+            raise ConfigError(
+                f'Every with mode="{part.mode}" cannot be combined with other triggers; '
+                'use mode="grid", or declare a second job'
+            )
+    return UnionSchedule(parts)
 
 
 def schedule_from_data(data: dict[str, Any]) -> Schedule:
     """Read back `Schedule.data`. Anything else is a `ConfigError`."""
     kind = data.get("kind") if isinstance(data, dict) else None
-    if not isinstance(kind, str):
-        raise ConfigError(f"the stored schedule {shown(data)} has no kind; declare the job again")
-    if kind not in _READERS:
-        raise ConfigError(
-            f"the stored schedule is of the unknown kind {shown(kind)}; "
-            "upgrade onbeat if a later release wrote it"
-        )
-    return _READERS[kind](data)
+    if kind == "none":
+        check_fields(data)
+        parts = []
+    elif kind == "union":
+        check_fields(data, parts=list)
+        parts = data["parts"]
+        if len(parts) < 2:
+            raise ConfigError("the stored union has fewer than two parts; declare the job again")
+    else:
+        parts = [data]
+    # Stored data names every zone, so the default is never used.
+    return schedule_of([reader_for(part, _READERS, "schedule")(part) for part in parts], "UTC")

@@ -1,11 +1,38 @@
 """Checks on a schedule's stored form, which another release or a person may have written."""
 
-from typing import Any
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, TypeVar
 
 from onbeat.model.errors import ConfigError, shown
+from onbeat.model.instants import from_epoch
+from onbeat.triggers.base import EARLIEST, LATEST
+
+_Reader = TypeVar("_Reader")
 
 
-def check_fields(data: dict[str, Any], **types: type) -> None:
+def reader_for(data: object, readers: Mapping[str, _Reader], noun: str) -> _Reader:
+    """The reader of the data's `kind`. `noun` names the data in errors."""
+    kind = data.get("kind") if isinstance(data, dict) else None
+    if not isinstance(kind, str):
+        raise ConfigError(f"the stored {noun} {shown(data)} has no kind; declare the job again")
+    if kind not in readers:
+        raise ConfigError(
+            f"the stored {noun} is of the unknown kind {shown(kind)}; "
+            "upgrade onbeat if a later release wrote it"
+        )
+    return readers[kind]
+
+
+def stored_instant(ms: int, name: str) -> datetime:
+    if not EARLIEST <= ms <= LATEST:
+        raise ConfigError(
+            f"the stored schedule has {name}={ms}, which is out of range; declare the job again"
+        )
+    return from_epoch(ms)
+
+
+def check_fields(data: dict[str, Any], /, **types: type) -> None:
     """Require exactly these fields besides `kind`, each of its type."""
     subject = f"the stored {data['kind']} schedule"
     for name in data:

@@ -29,6 +29,11 @@ def read_zone(value: object) -> ZoneInfo:
     return _load(name)
 
 
+def zone_name(value: object) -> str | None:
+    """The IANA name of an optional `timezone` setting."""
+    return None if value is None else read_zone(value).key
+
+
 @cache
 def _load(name: str) -> ZoneInfo:
     # ZoneInfo's own cache keeps only the last few zones alive.

@@ -25,7 +25,7 @@ class Field:
         return f"use {self.low} to {self.high}{self.hint}"
 
 
-_MONTH_NAMES = (
+MONTH_NAMES = (
     *("January", "February", "March", "April", "May", "June"),
     *("July", "August", "September", "October", "November", "December"),
 )
@@ -33,7 +33,7 @@ _MONTH_NAMES = (
 SECOND = Field("second", 0, 59, 60)
 MINUTE = Field("minute", 0, 59, 60)
 HOUR = Field("hour", 0, 23, 24)
-MONTH = Field("month", 1, 12, 12, _MONTH_NAMES, " or JAN to DEC")
+MONTH = Field("month", 1, 12, 12, MONTH_NAMES, " or JAN to DEC")
 YEAR = Field("year", 1970, 2199, None)
 _DAY_OF_MONTH = Field("day of month", 1, 31, 31, hint=", L, L-2, LW or 15W")
 _DAY_OF_WEEK = Field("day of week", 0, 7, 7, WEEKDAY_NAMES, " (both Sunday) or SUN to SAT")

@@ -5,12 +5,11 @@ from calendar import isleap
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import MAXYEAR, MINYEAR, date
+from functools import lru_cache
 
 from onbeat.triggers.cron.days import DayRule
-from onbeat.triggers.offsets import DAY
+from onbeat.triggers.offsets import DAY, EPOCH_ORDINAL, date_of
 
-_EPOCH_ORDINAL = date(1970, 1, 1).toordinal()
-_LAST_ORDINAL = date.max.toordinal()
 _MONTH_LENGTHS = (31, 28, 31, 30, 31, 30, 31, 31, 30, 31, 30, 31)
 # The rarest day, 29 February on a given weekday, comes round within 40 years. A pattern that has
 # no match in a longer stretch has none at all.
@@ -44,6 +43,13 @@ class Times:
             if minute in self.minutes:
                 seconds = bisect_left(self.seconds, second)
         return whole_minutes * len(self.seconds) + seconds
+
+
+@lru_cache(maxsize=256)
+def bitmap_of(times: Times) -> int:
+    minute = sum(1 << second for second in times.seconds)
+    hour = sum(minute << 60 * number for number in times.minutes)
+    return sum(hour << 3600 * number for number in times.hours)
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,21 +86,21 @@ class Pattern:
         first_day, first_second = divmod(first, DAY)
         last_day, last_second = divmod(last, DAY)
         total = self._count_days(first_day, last_day) * len(self.times)
-        if self._matches_day(first_day):
+        if self.matches_day(first_day):
             total -= self.times.count_before(first_second)
-        if self._matches_day(last_day):
+        if self.matches_day(last_day):
             total -= len(self.times) - self.times.count_before(last_second + 1)
         return total
 
-    def _matches_day(self, day: int) -> bool:
-        today = _date(day)
+    def matches_day(self, day: int) -> bool:
+        today = date_of(day)
         if today.month not in self.months or (self.years and today.year not in self.years):
             return False
-        first_weekday = (day + _EPOCH_ORDINAL - today.day + 1) % 7
+        first_weekday = (day + EPOCH_ORDINAL - today.day + 1) % 7
         return today.day in self.days.select(_length(today.year, today.month), first_weekday)
 
     def _first_day_from(self, day: int) -> int | None:
-        if self._matches_day(day):  # The usual case, and quicker than a search.
+        if self.matches_day(day):  # The usual case, and quicker than a search.
             return day
         for eve, days in self._months_from(day):
             index = bisect_left(days, day - eve)
@@ -109,7 +115,7 @@ class Pattern:
         return None
 
     def _count_days(self, first: int, last: int) -> int:
-        start, end = _date(first), _date(last)
+        start, end = date_of(first), date_of(last)
         total = 0
         for year in self._years_between(start.year, end.year):
             for month in self.months:
@@ -119,7 +125,7 @@ class Pattern:
         return total
 
     def _months_from(self, day: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-        start = _date(day)
+        start = date_of(day)
         horizon = MAXYEAR if self.years else start.year + _YEARS_TO_SEARCH
         for year in self._years_between(start.year, horizon):
             skipped = bisect_left(self.months, start.month) if year == start.year else 0
@@ -127,7 +133,7 @@ class Pattern:
                 yield self._month(year, month)
 
     def _months_back_from(self, day: int) -> Iterator[tuple[int, tuple[int, ...]]]:
-        end = _date(day)
+        end = date_of(day)
         horizon = MINYEAR if self.years else end.year - _YEARS_TO_SEARCH
         for year in reversed(self._years_between(horizon, end.year)):
             kept = bisect_right(self.months, end.month) if year == end.year else None
@@ -142,12 +148,8 @@ class Pattern:
     def _month(self, year: int, month: int) -> tuple[int, tuple[int, ...]]:
         """The number of the day before the month begins, and the month's matching days."""
         ordinal = date(year, month, 1).toordinal()
-        return ordinal - _EPOCH_ORDINAL - 1, self.days.select(_length(year, month), ordinal % 7)
+        return ordinal - EPOCH_ORDINAL - 1, self.days.select(_length(year, month), ordinal % 7)
 
 
 def _length(year: int, month: int) -> int:
     return 29 if month == 2 and isleap(year) else _MONTH_LENGTHS[month - 1]
-
-
-def _date(day: int) -> date:
-    return date.fromordinal(min(max(day + _EPOCH_ORDINAL, 1), _LAST_ORDINAL))

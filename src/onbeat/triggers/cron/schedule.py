@@ -1,18 +1,18 @@
 """A wall-clock pattern placed in a time zone: the daylight-saving rule lives here."""
 
-from typing import Any, Self
+from typing import Any
 from zoneinfo import ZoneInfo
 
-from onbeat.triggers.base import EARLIEST, LATEST, Schedule
-from onbeat.triggers.cron.dialects import Reading, read_cron
-from onbeat.triggers.offsets import DAY, LARGEST_SHIFT, Span, span_at
-from onbeat.triggers.stored import check_fields
-from onbeat.triggers.zones import read_zone
+from onbeat.triggers.base import EARLIEST, LATEST, Rhythm
+from onbeat.triggers.bitmaps import Firings, repeated_daily
+from onbeat.triggers.cron.dialects import Reading
+from onbeat.triggers.cron.pattern import bitmap_of
+from onbeat.triggers.offsets import DAY, LARGEST_SHIFT, Span, span_at, spans_between
 
 _FIRST_SECOND, _LAST_SECOND = EARLIEST // 1000, LATEST // 1000
 
 
-class CronSchedule(Schedule):
+class CronSchedule(Rhythm):
     """Searches one span of constant offset at a time, in whole seconds.
 
     A pattern that follows elapsed time fires whenever the clock shows a match. One with fixed times
@@ -24,20 +24,6 @@ class CronSchedule(Schedule):
         self._reading = reading
         self._pattern = reading.pattern
         self._zone = zone
-
-    @classmethod
-    def from_data(cls, data: dict[str, Any]) -> Self:
-        check_fields(data, expression=str, dialect=str, timezone=str)
-        return cls(read_cron(data["expression"], data["dialect"]), read_zone(data["timezone"]))
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, CronSchedule) and self.data == other.data
-
-    def __hash__(self) -> int:
-        return hash(tuple(self.data.values()))
-
-    def __repr__(self) -> str:
-        return f"<CronSchedule {self.text!r} in {self.timezone}>"
 
     def next_after(self, ms: int) -> int | None:
         start = max(ms // 1000 + 1, _FIRST_SECOND)
@@ -87,6 +73,18 @@ class CronSchedule(Schedule):
             start = span.last + 1
         return total
 
+    def firings_on(self, day: int) -> Firings:
+        pattern, midnight, bitmap = self._pattern, day * DAY, 0
+        times = bitmap_of(pattern.times)
+        for span, first, last in spans_between(self._zone, midnight, midnight + DAY - 1):
+            first_wall, start_wall = self._first_wall(span, first), first + span.offset
+            if first_wall < start_wall and pattern.count(first_wall, start_wall):
+                bitmap |= 1 << first - midnight
+            first_wall = max(first_wall, start_wall)
+            matches = repeated_daily(times, pattern.matches_day, first_wall, last + span.offset)
+            bitmap |= matches << first_wall - span.offset - midnight
+        return Firings({0: bitmap})
+
     def _first_wall(self, span: Span, start: int) -> int:
         """The earliest wall time that can fire in this span at `start` or later."""
         if not self._pattern.fixed_time:
@@ -107,6 +105,10 @@ class CronSchedule(Schedule):
     @property
     def text(self) -> str:
         return self._reading.expression
+
+    @property
+    def phrase(self) -> str:
+        return self.text
 
     @property
     def zone(self) -> ZoneInfo:

@@ -2,16 +2,20 @@
 
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from typing import Any, Self
 
-from onbeat.triggers.base import Schedule, Trigger
+from onbeat.triggers.base import Rhythm
 from onbeat.triggers.cron.dialects import Reading, read_cron
 from onbeat.triggers.cron.fields import Dialect
 from onbeat.triggers.cron.schedule import CronSchedule
-from onbeat.triggers.zones import read_zone
+from onbeat.triggers.inputs import Instant
+from onbeat.triggers.limited import LimitedTrigger
+from onbeat.triggers.limits import Exclude, Limits, stored_limits
+from onbeat.triggers.zones import read_zone, zone_name
 
 
 @dataclass(frozen=True, init=False, repr=False)
-class Cron(Trigger):
+class Cron(LimitedTrigger):
     """Fires at the times that a Unix, Spring or Quartz cron expression matches.
 
     `dialect` is "unix", "spring" or "quartz", and is detected if left out. `timezone` is an IANA
@@ -23,21 +27,35 @@ class Cron(Trigger):
 
     expression: str
     dialect: Dialect
-    timezone: str | None
     _reading: Reading = field(compare=False)
 
     def __init__(
-        self, expression: str, dialect: str | None = None, timezone: str | tzinfo | None = None
+        self,
+        expression: str,
+        dialect: str | None = None,
+        timezone: str | tzinfo | None = None,
+        *,
+        start: Instant | None = None,
+        end: Instant | None = None,
+        times: int | None = None,
+        exclude: Exclude = None,
     ) -> None:
         reading = read_cron(expression, dialect)
-        object.__setattr__(self, "expression", reading.expression)
-        object.__setattr__(self, "dialect", reading.dialect)
-        object.__setattr__(self, "timezone", None if timezone is None else read_zone(timezone).key)
-        object.__setattr__(self, "_reading", reading)
+        super().__init__(
+            Limits.read(start, end, times, exclude),
+            zone_name(timezone),
+            expression=reading.expression,
+            dialect=reading.dialect,
+            _reading=reading,
+        )
+
+    @classmethod
+    def _from_data(cls, data: dict[str, Any]) -> Self:
+        limits = stored_limits(data, expression=str, dialect=str, timezone=str)
+        return cls(data["expression"], data["dialect"], data["timezone"], **limits)
 
     def __repr__(self) -> str:
-        zone = f", timezone={self.timezone!r}" if self.timezone else ""
-        return f"Cron({self.expression!r}, dialect={self.dialect!r}{zone})"
+        return self._call(self.expression, dialect=self.dialect)
 
-    def _schedule(self, default_timezone: str) -> Schedule:
-        return CronSchedule(self._reading, read_zone(self.timezone or default_timezone))
+    def _rhythm(self, timezone: str) -> Rhythm:
+        return CronSchedule(self._reading, read_zone(timezone))

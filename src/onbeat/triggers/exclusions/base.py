@@ -1,0 +1,204 @@
+"""What every exclusion does, and how exclusions combine."""
+
+import copy
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from datetime import tzinfo
+from functools import reduce
+from operator import and_, or_
+from typing import Any, ClassVar, Self
+
+from onbeat.model.errors import ConfigError, shown
+from onbeat.triggers.bitmaps import WHOLE_DAY, repeated_daily
+from onbeat.triggers.offsets import DAY, spans_between
+from onbeat.triggers.zones import read_zone, zone_name
+
+DEEPEST = 20
+
+
+class Exclusion(ABC):
+    """Time in which a trigger does not fire. Exclusions are immutable, and equal by settings.
+
+    `a | b` is the time in either, `a & b` the time in both, and `~a` all other time.
+    """
+
+    def describe(self) -> str:
+        """The excluded time in plain English."""
+        return self._words(None)
+
+    def __or__(self, other: "Exclusion") -> "Exclusion":
+        return AnyOf.of(self, other)
+
+    def __and__(self, other: "Exclusion") -> "Exclusion":
+        return AllOf.of(self, other)
+
+    def __invert__(self) -> "Exclusion":
+        return self.part if isinstance(self, Not) else _shallow(Not(self))
+
+    @abstractmethod
+    def _settled(self, default_timezone: str) -> "Exclusion":
+        """The same, read in `default_timezone` wherever it has no zone of its own."""
+
+    @abstractmethod
+    def _seconds_on(self, day: int) -> int:
+        """The bitmap of the excluded seconds of a UTC day."""
+
+    @abstractmethod
+    def _words(self, known_timezone: str | None) -> str:
+        """The description for a reader who assumes this zone."""
+
+    @property
+    @abstractmethod
+    def _data(self) -> dict[str, Any]:
+        """The stored form of a settled exclusion."""
+
+    @property
+    def _depth(self) -> int:
+        return 0
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class ClockExclusion(Exclusion):
+    """Certain times of certain days, whenever a zone's clock shows them."""
+
+    _kind: ClassVar[str]
+
+    timezone: str | None
+
+    def __init__(self, timezone: str | tzinfo | None, **fields: object) -> None:
+        for name, value in {"timezone": zone_name(timezone), **fields}.items():
+            object.__setattr__(self, name, value)
+
+    def __repr__(self) -> str:
+        zone = [f"timezone={self.timezone!r}"] if self.timezone else []
+        return f"{type(self).__name__}({', '.join([*map(repr, self._arguments), *zone])})"
+
+    def _settled(self, default_timezone: str) -> Self:
+        settled = copy.copy(self)
+        object.__setattr__(settled, "timezone", zone_name(self.timezone or default_timezone))
+        return settled
+
+    def _seconds_on(self, day: int) -> int:
+        midnight, bitmap, times = day * DAY, 0, self._times
+        zone = read_zone(self.timezone)
+        for span, first, last in spans_between(zone, midnight, midnight + DAY - 1):
+            part = repeated_daily(times, self._covers, first + span.offset, last + span.offset)
+            bitmap = part if first == midnight else bitmap | part << first - midnight
+        return bitmap
+
+    def _words(self, known_timezone: str | None) -> str:
+        if self.timezone in (None, known_timezone):
+            return self._phrase
+        return f"{self._phrase} ({self.timezone})"
+
+    @property
+    def _data(self) -> dict[str, Any]:
+        return {"kind": self._kind, "values": self._arguments, "timezone": self.timezone}
+
+    def _covers(self, day: int) -> bool:
+        """Whether `_times` are excluded on this local day, counted from 1970-01-01."""
+        return True
+
+    @property
+    def _times(self) -> int:
+        return WHOLE_DAY
+
+    @property
+    @abstractmethod
+    def _arguments(self) -> list[Any]:
+        """Positional arguments, in plain JSON, that build this exclusion again."""
+
+    @property
+    @abstractmethod
+    def _phrase(self) -> str:
+        """The description without the zone."""
+
+
+@dataclass(frozen=True, repr=False)
+class _Combination(Exclusion):
+    _kind: ClassVar[str]
+    _operator: ClassVar[str]
+    _joiner: ClassVar[str]
+
+    parts: tuple[Exclusion, ...]
+
+    @classmethod
+    def of(cls, *operands: Exclusion) -> Self:
+        parts: list[Exclusion] = []
+        for operand in operands:
+            if not isinstance(operand, Exclusion):
+                raise ConfigError(
+                    f"{shown(operand)} is not an exclusion; "
+                    f'put one such as Dates("2027-12-24") on each side of {cls._operator}'
+                )
+            parts.extend(operand.parts if isinstance(operand, cls) else [operand])
+        combination = cls(tuple(parts))
+        _shallow(combination)
+        return combination
+
+    def __repr__(self) -> str:
+        return f"({f' {self._operator} '.join(map(repr, self.parts))})"
+
+    def _settled(self, default_timezone: str) -> Self:
+        return type(self)(tuple(part._settled(default_timezone) for part in self.parts))
+
+    def _words(self, known_timezone: str | None) -> str:
+        return self._joiner.join(_grouped(part, known_timezone) for part in self.parts)
+
+    @property
+    def _data(self) -> dict[str, Any]:
+        return {"kind": self._kind, "parts": [part._data for part in self.parts]}
+
+    @property
+    def _depth(self) -> int:
+        return 1 + max(part._depth for part in self.parts)
+
+
+class AnyOf(_Combination):
+    _kind, _operator, _joiner = "any", "|", " or "
+
+    def _seconds_on(self, day: int) -> int:
+        return reduce(or_, (part._seconds_on(day) for part in self.parts))
+
+
+class AllOf(_Combination):
+    _kind, _operator, _joiner = "all", "&", " when also "
+
+    def _seconds_on(self, day: int) -> int:
+        return reduce(and_, (part._seconds_on(day) for part in self.parts))
+
+
+@dataclass(frozen=True, repr=False)
+class Not(Exclusion):
+    part: Exclusion
+
+    def __repr__(self) -> str:
+        return f"~{self.part!r}"
+
+    def _settled(self, default_timezone: str) -> Exclusion:
+        return Not(self.part._settled(default_timezone))
+
+    def _seconds_on(self, day: int) -> int:
+        return WHOLE_DAY ^ self.part._seconds_on(day)
+
+    def _words(self, known_timezone: str | None) -> str:
+        return f"not {_grouped(self.part, known_timezone)}"
+
+    @property
+    def _data(self) -> dict[str, Any]:
+        return {"kind": "not", "part": self.part._data}
+
+    @property
+    def _depth(self) -> int:
+        return 1 + self.part._depth
+
+
+def _grouped(part: Exclusion, known_timezone: str | None) -> str:
+    words = part._words(known_timezone)
+    return f"({words})" if isinstance(part, _Combination) else words
+
+
+def _shallow(exclusion: Exclusion) -> Exclusion:
+    if exclusion._depth > DEEPEST:
+        raise ConfigError(f"exclusions are nested over {DEEPEST} deep; give a list of simpler ones")
+    return exclusion
