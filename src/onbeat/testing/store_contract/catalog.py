@@ -1,9 +1,18 @@
 """Manifests and jobs."""
 
-from onbeat.model.operations import Amendment, JobChange
+from msgspec.structs import replace
+
+from onbeat.model.operations import Amendment, JobChange, Post
 from onbeat.model.records import Job
-from onbeat.stores.protocols import all_jobs
-from onbeat.testing.store_contract.rig import AWKWARD_NAMES, START, Rig, Rigged
+from onbeat.stores.protocols import Store, all_jobs
+from onbeat.testing.store_contract.rig import (
+    AWKWARD_NAMES,
+    AWKWARD_TEXT,
+    BLOCKED,
+    START,
+    Rig,
+    Rigged,
+)
 
 
 class CatalogContract(Rigged):
@@ -14,8 +23,8 @@ class CatalogContract(Rigged):
         assert (rig.store.catalog().revision, rig.store.catalog().manifests) == (1, manifests)
         assert rig.store.members().manifests == ["empty", "m1"]
         assert rig.store.jobs("", 10) == [
-            Job("a", "plan a", 1, 5, START),
-            Job("b", "plan b", 1, START, None),
+            Job("a", "plan a", START, 5, START),
+            Job("b", "plan b", START, START, None),
         ]
 
     def test_a_stale_amendment_changes_nothing(self, rig: Rig) -> None:
@@ -30,11 +39,68 @@ class CatalogContract(Rigged):
     def test_changing_a_job_keeps_its_cursor_unless_one_is_given(self, rig: Rig) -> None:
         rig.amend(jobs=[JobChange(name, "old", 1, START) for name in "abc"])
         rig.amend(jobs=[JobChange("a", "new", None), JobChange("b", "new", 9, 7)])
-        assert rig.store.jobs("", 10) == [
-            Job("a", "new", 2, START, None),
-            Job("b", "new", 2, 7, 9),
-            Job("c", "old", 1, START, 1),
+        a, b, c = rig.store.jobs("", 10)
+        assert min(a.version, b.version) > START
+        assert [a, b, c] == [
+            Job("a", "new", a.version, START, None),
+            Job("b", "new", b.version, 7, 9),
+            Job("c", "old", START, START, 1),
         ]
+
+    def test_a_cursor_is_taken_from_a_job_as_it_was_before_the_amendment(self, rig: Rig) -> None:
+        rig.amend(jobs=[JobChange(name, "plan", None, at) for at, name in enumerate("abc", 1)])
+        sources = {"a": "b", "b": "a", "new": "a", "heir": "c"}
+        jobs = [JobChange(name, "plan", None, 9, source) for name, source in sources.items()]
+        assert rig.amend(jobs=jobs, delete=["c"])
+        cursors = {job.name: job.cursor for job in all_jobs(rig.store)}
+        assert cursors == {"a": 2, "b": 1, "new": 1, "heir": 3}
+
+    def test_a_renamed_job_repeats_no_window_that_was_fired_meanwhile(self, rig: Rig) -> None:
+        names = [f"old {number:02}" for number in range(20)]
+        rig.node(*names)
+        firings, revision = [rig.firing(name, []) for name in names], rig.store.catalog().revision
+
+        def fire(store: Store) -> None:
+            for firing in firings:
+                for at in range(3):
+                    store.fire(None, [replace(firing, expected=at, cursor=at + 1)], BLOCKED)
+
+        def rename(store: Store) -> None:
+            for at, name in enumerate(names):
+                jobs = [JobChange(f"new {name}", "plan", 1, 0, name), JobChange(name, "over", None)]
+                assert store.amend(Amendment(revision + at, jobs))
+
+        rig.race([fire, rename])
+        cursors = [job.cursor for job in all_jobs(rig.store)]
+        assert cursors[:20] == cursors[20:]
+
+    def test_deleting_a_job_deletes_its_schedules_and_spares_its_runs(self, rig: Rig) -> None:
+        node = rig.node("a", "ab")
+        for job in ("a", "ab"):
+            rig.schedule(job, "x", "y")
+        run_id = rig.enqueue("a", "x")
+        rig.store.post([Post("a", "line"), Post("a", "line", "x")])
+        firings = rig.firing("a", []), rig.firing("a", [], key="x")
+        assert not rig.store.amend(Amendment(0, delete=["ab"]))
+        assert rig.amend(delete=["a", "unknown"])
+        assert (rig.keys("a"), rig.keys("ab")) == ([], ["", "x", "y"])
+        assert [job.name for job in all_jobs(rig.store)] == ["ab"]
+        assert [job.name for job in rig.store.take_due(node, 9, 500).jobs] == ["ab"] * 3
+        assert (rig.apply(*firings).applied, rig.fate(run_id)) == ([], ("pending", None))
+        rig.now += 100
+        rig.amend(jobs=[JobChange("a", "plan", None, 0)])
+        assert rig.store.schedules("a", "", 9) == [Job("a", "plan", rig.now, 0, None)]
+        assert rig.apply(*firings).applied == []
+
+    def test_controls_stay_until_they_are_replaced(self, rig: Rig) -> None:
+        controls = AWKWARD_TEXT * 3000
+        assert rig.amend(controls=controls)
+        assert rig.amend()
+        assert not rig.store.amend(Amendment(0, controls="stale"))
+        assert rig.store.controls() == rig.store.catalog().controls == controls
+        assert rig.open("elsewhere").controls() == ""
+        assert rig.amend(controls="")
+        assert rig.store.controls() == ""
 
     def test_a_manifest_is_dropped_only_when_no_live_node_has_it(self, rig: Rig) -> None:
         node, other = rig.node("a"), rig.node("a")
@@ -53,19 +119,3 @@ class CatalogContract(Rigged):
         node = rig.node(*names)
         assert sorted(rig.store.catalog().manifests[node.manifest]) == names
         assert [job.name for job in rig.store.jobs("", 5000)] == names
-
-    def test_listeners_hear_of_amendments_and_of_pending_runs(self, rig: Rig) -> None:
-        listener = rig.open().listen()
-        if listener is None:
-            return
-        try:
-            node = rig.node("job")
-            assert listener.wait(30) == {"jobs"}
-            rig.fire(node, rig.run("job"))
-            assert listener.wait(30) == {"runs"}
-            (run,) = rig.claim(node)
-            assert listener.wait(0) == set()
-            rig.store.settle([rig.run("job", id=run.id, token=run.token)])
-            assert listener.wait(30) == {"runs"}
-        finally:
-            listener.close()

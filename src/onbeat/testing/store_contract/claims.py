@@ -4,10 +4,10 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from onbeat.model.operations import Head, Want
+from onbeat.model.operations import Head, Submission, Want, When
 from onbeat.model.records import Node, Run
 from onbeat.stores.protocols import Store
-from onbeat.testing.store_contract.rig import LANE, START, Rig, Rigged
+from onbeat.testing.store_contract.rig import AWKWARD_TEXT, LANE, START, Rig, Rigged
 
 
 class ClaimsContract(Rigged):
@@ -99,6 +99,40 @@ class ClaimsContract(Rigged):
         )
         assert rig.store.settle([outcome]) == []
         assert (rig.runs(), rig.store.running([node.id])) == ([outcome], [])
+
+    def test_terms_and_progress_stay_with_the_run(self, rig: Rig) -> None:
+        node, texts = rig.node("job"), {"terms": AWKWARD_TEXT, "progress": AWKWARD_TEXT * 2}
+        fired, enqueued = rig.run("job", START - 1, **texts), rig.run("job", None, **texts)
+        rig.fire(node, fired)
+        rig.store.enqueue([Submission(enqueued, When(0))], True)
+        assert rig.runs() == [enqueued, fired]
+        first, second = rig.claim(node)
+        assert {(run.terms, run.progress) for run in (first, second)} == {tuple(texts.values())}
+        outcomes = [
+            rig.handed_back(second, terms="other", progress=None),
+            replace(rig.finished(first, "cancelled"), cancel_reason=AWKWARD_TEXT),
+        ]
+        rig.store.settle(outcomes)
+        assert rig.runs() == outcomes
+
+    def test_annotating_copies_only_reason_and_progress_under_the_token(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, *(rig.run("job", due, reason="old", progress="0") for due in (1, 2, 3, 4)))
+        held, stale, returned, ended = rig.claim(node)
+        others = [rig.finished(ended), rig.handed_back(returned), stale]
+        rig.store.settle(others[:2])
+        batch = [held, replace(stale, token=stale.token + 1), returned, ended, rig.run("job")]
+        for reason, progress in ((AWKWARD_TEXT, AWKWARD_TEXT * 2), ("", None), (None, None)):
+            rig.store.annotate(
+                [replace(run, reason=reason, progress=progress, error="no") for run in batch]
+            )
+            expected = replace(held, reason=reason, progress=progress)
+            assert rig.runs() == [*others, expected]
+            assert rig.store.run(held.id) == expected
+            assert set(rig.store.running([node.id])) == {stale, expected}
+        rig.store.settle([rig.handed_back(held)])
+        assert [run.progress for run in rig.claim(node)] == ["0", "0"]
+        assert {run.reason for run in rig.store.running([node.id])} == {"old"}
 
     def test_a_repeated_outcome_changes_nothing(self, rig: Rig) -> None:
         node = rig.node("job")

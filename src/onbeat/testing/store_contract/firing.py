@@ -51,7 +51,7 @@ class FiringContract(Rigged):
         pending = rig.run("job", shard=2, shards=3, key="k", failover=True)
         missed = rig.run("job", 5, state="skipped", finished=START, reason="why", windows=2**33)
         firing = Firing("job", rig.job("job").version, 0, START, START + 1000, [pending, missed])
-        assert rig.store.fire(node, [firing], BLOCKED) == Fired(["job"], [])
+        assert rig.store.fire(node, [firing], BLOCKED) == Fired([0], [])
         assert (rig.job("job").cursor, rig.job("job").wake_at) == (START, START + 1000)
         assert rig.runs() == [pending, missed]
 
@@ -70,7 +70,7 @@ class FiringContract(Rigged):
         firings = [rig.firing(job, [rig.run(job)]) for job in ("changed", "same")]
         rig.amend(jobs=[JobChange("changed", "new plan", 7)])
         firings.append(replace(firings[0], job="unknown"))
-        assert rig.store.fire(node, firings, BLOCKED) == Fired(["same"], [])
+        assert rig.store.fire(node, firings, BLOCKED) == Fired([1], [])
         assert [run.job for run in rig.runs()] == ["same"]
         assert (rig.job("changed").cursor, rig.job("changed").wake_at) == (0, 7)
 
@@ -79,7 +79,7 @@ class FiringContract(Rigged):
         node = rig.node(*names)
 
         def fire(firings: list[Firing], store: Store) -> list[str]:
-            return store.fire(node, firings, BLOCKED).jobs
+            return [firings[at].job for at in store.fire(node, firings, BLOCKED).applied]
 
         batches = [
             [rig.firing(name, [rig.run(name)]) for name in names[::order]] for order in (1, -1) * 2
@@ -95,13 +95,21 @@ class FiringContract(Rigged):
         assert rig.fire(node, rig.run("job")) == Fired([], [])
         assert (rig.runs(), rig.job("job").cursor) == ([], 0)
 
+    def test_a_firing_needs_no_node(self, rig: Rig) -> None:
+        rig.amend(jobs=[JobChange("job", "plan", None, 0)])
+        run = rig.run("job")
+        firing = rig.firing("job", [run])
+        assert rig.store.fire(None, [firing], BLOCKED) == Fired([0], [])
+        assert rig.store.fire(None, [firing], BLOCKED) == Fired([], [])
+        assert (rig.runs(), rig.job("job").cursor) == ([run], 1)
+
     def test_a_live_run_blocks_the_next_of_its_shard_only(self, rig: Rig) -> None:
         node = rig.node("job", "other")
         rig.fire(node, rig.run("job"), most_live=1)
         for _ in ("while it is pending", "while it is running"):
             rig.now += 1
             run = rig.run("job")
-            assert rig.fire(node, run, most_live=1) == Fired(["job"], [run.id])
+            assert rig.fire(node, run, most_live=1) == Fired([0], [run.id])
             assert rig.runs()[0] == replace(run, state="skipped", reason=BLOCKED, finished=rig.now)
             held = rig.claim(node) or rig.store.running([node.id])
         others = rig.run("job", shard=1), rig.run("other")
@@ -122,17 +130,32 @@ class FiringContract(Rigged):
         firings = [
             replace(rig.firing(j, [rig.run(j)]), only_if_idle=True) for j in ("job", "job 2")
         ]
-        assert rig.store.fire(node, firings, BLOCKED) == Fired(["job 2"], [])
+        assert rig.store.fire(node, firings, BLOCKED) == Fired([1], [])
         held = rig.claim(node)
         assert rig.store.fire(node, firings[:1], BLOCKED) == Fired([], [])
         rig.store.settle([rig.finished(run) for run in held])
-        assert rig.store.fire(node, firings[:1], BLOCKED) == Fired(["job"], [])
+        assert rig.store.fire(node, firings[:1], BLOCKED) == Fired([0], [])
+
+    def test_a_busy_job_changes_only_when_it_wakes(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, rig.run("job"), most_live=1)
+        rig.amend(jobs=[JobChange("job", "plan", 5)])
+        before = rig.job("job")
+        firing = rig.firing("job", [rig.run("job")], only_if_idle=True, memo="new", wake_at=7)
+        assert rig.apply(firing) == Fired([], [])
+        assert rig.apply(replace(firing, expected=99, busy_wake_at=8)) == Fired([], [])
+        assert rig.job("job") == before
+        firing = replace(firing, busy_wake_at=9)
+        assert rig.apply(firing) == Fired([], [])
+        assert (rig.job("job"), len(rig.runs())) == (replace(before, wake_at=9), 1)
+        rig.store.settle([rig.finished(run) for run in rig.claim(node)])
+        assert (rig.apply(firing), rig.job("job").wake_at) == (Fired([0], []), 7)
 
     def test_names_are_only_text(self, rig: Rig) -> None:
         node = rig.node(*AWKWARD_NAMES)
         assert len(rig.store.take_due(node, 99, 500).jobs) == len(AWKWARD_NAMES)
         fired = rig.fire(node, *map(rig.run, AWKWARD_NAMES), most_live=1)
-        assert (sorted(fired.jobs), fired.blocked) == (sorted(AWKWARD_NAMES), [])
+        assert (sorted(fired.applied), fired.blocked) == (list(range(13)), [])
         assert len(rig.fire(node, *map(rig.run, AWKWARD_NAMES), most_live=1).blocked) == 13
         assert rig.store.settle([rig.finished(run) for run in rig.claim(node)]) == []
         for name in AWKWARD_NAMES:

@@ -17,6 +17,7 @@ class NodesContract(Rigged):
         members, catalog = rig.store.members(), rig.store.catalog()
         assert (members.now, members.nodes, members.manifests) == (START, [], [])
         assert (catalog.now, catalog.revision, catalog.manifests) == (START, 0, {})
+        assert catalog.controls == rig.store.controls() == ""
         assert (rig.store.jobs("", 10), rig.runs(), rig.store.running([])) == ([], [], [])
         assert rig.store.migrate() == rig.store.migrate() == FORMAT
 
@@ -34,10 +35,19 @@ class NodesContract(Rigged):
         assert all(type(now) is int and abs(now - time.time() * 1000) < 600_000 for now in readings)
 
     def test_joining_records_the_node_and_renewing_moves_its_lease(self, rig: Rig) -> None:
-        assert rig.store.join(NODE) == Pulse(START, True)
+        assert rig.store.join(NODE) == Pulse(START, True, 0)
         rig.now += 5
-        assert rig.store.renew(replace(NODE, skew=7)) == Pulse(START + 5, True)
+        assert rig.store.renew(replace(NODE, skew=7)) == Pulse(START + 5, True, 0)
         assert rig.store.members().nodes == [replace(NODE, started=START, seen=START + 5, skew=7)]
+
+    def test_every_pulse_has_the_revision(self, rig: Rig) -> None:
+        rig.amend()
+        assert rig.store.renew(NODE) == Pulse(START, False, 1)
+        assert rig.store.join(NODE) == Pulse(START, True, 1)
+        rig.amend()
+        assert rig.store.renew(NODE) == Pulse(START, True, 2)
+        rig.store.end_node(NODE.id, "dead", None)
+        assert rig.store.join(NODE) == rig.store.renew(NODE) == Pulse(START, False, 2)
 
     def test_joining_again_changes_the_manifest_and_keeps_the_start(self, rig: Rig) -> None:
         rig.store.join(NODE)
@@ -56,7 +66,7 @@ class NodesContract(Rigged):
         assert rig.store.renew(NODE).alive
 
     def test_an_unknown_node_cannot_renew(self, rig: Rig) -> None:
-        assert rig.store.renew(NODE) == Pulse(START, False)
+        assert rig.store.renew(NODE) == Pulse(START, False, 0)
         assert rig.store.members().nodes == []
 
     def test_a_dead_node_is_dead_for_good(self, rig: Rig) -> None:

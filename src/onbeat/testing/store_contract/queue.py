@@ -10,12 +10,6 @@ from onbeat.stores.protocols import REPLACED, SUPERSEDED, WITHDRAWN, Store
 from onbeat.testing.store_contract.rig import AWKWARD_NAMES, LANE, START, Rig, Rigged
 
 
-def _fate(rig: Rig, run_id: str) -> tuple[str, str | None]:
-    run = rig.store.run(run_id)
-    assert run
-    return run.state, run.reason
-
-
 class QueueContract(Rigged):
     def test_the_store_sets_when_a_run_is_due(self, rig: Rig) -> None:
         node = rig.node("task")
@@ -69,7 +63,7 @@ class QueueContract(Rigged):
         assert rig.store.withdraw("other", "key") is CancelResult.NOT_FOUND
         assert rig.store.withdraw("task", "key") is CancelResult.CANCELLED
         assert rig.store.withdraw("task", "key") is CancelResult.NOT_FOUND
-        assert (_fate(rig, run_id), rig.claim(node)) == (("cancelled", WITHDRAWN), [])
+        assert (rig.fate(run_id), rig.claim(node)) == (("cancelled", WITHDRAWN), [])
         rig.enqueue("task", "key")
         (run,) = rig.claim(node)
         assert rig.store.withdraw("task", "key") is CancelResult.STARTED
@@ -121,7 +115,7 @@ class QueueContract(Rigged):
         (first,) = rig.claim(node)
         second = rig.enqueue("task", "key")
         assert rig.store.settle([rig.handed_back(first, reason="it raised")]) == []
-        assert _fate(rig, first.id) == ("cancelled", SUPERSEDED)
+        assert rig.fate(first.id) == ("cancelled", SUPERSEDED)
         assert [run.id for run in rig.claim(node)] == [second]
 
     def test_a_limit_counts_the_jobs_runs_on_all_nodes_and_lanes(self, rig: Rig) -> None:
@@ -137,6 +131,24 @@ class QueueContract(Rigged):
             held = [run for runs in rig.race([partial(claim, n) for n in nodes]) for run in runs]
             assert len(held) == 5
             rig.store.settle([rig.finished(run) for run in held])
+
+    def test_a_limit_counts_the_runs_of_aliases(self, rig: Rig) -> None:
+        jobs = ["old", "older", "other"]
+        node = rig.node("task", *jobs)
+        rig.fire(node, *(rig.run(job, lane="apart") for job in jobs))
+        rig.store.claim(node, [Want("apart", 9)])
+        rig.store.enqueue([rig.submission("task", None) for _ in range(5)], True)
+        want = Want(LANE, 9, "task", 3, aliases=("old", "older", "unknown"))
+        assert [len(rig.store.claim(node, [want]).runs) for _ in range(2)] == [1, 0]
+        assert len(rig.store.claim(node, [replace(want, aliases=())]).runs) == 2
+
+    def test_a_limit_counts_what_the_same_claim_has_taken(self, rig: Rig) -> None:
+        node = rig.node("task", "old")
+        lanes = {"a": "old", "b": "task", "c": "task"}
+        rig.fire(node, *(rig.run(job, lane=lane) for lane, job in lanes.items() for _ in range(2)))
+        wants = [Want("a", 9, "old", 3, ("task",))]
+        wants += [Want(lane, 9, "task", 3, ("old",)) for lane in "bc"]
+        assert len(rig.store.claim(node, wants).runs) == 3
 
     def test_a_dead_letter_outlasts_pruning_until_it_is_revived_or_deleted(self, rig: Rig) -> None:
         node = rig.node("task")

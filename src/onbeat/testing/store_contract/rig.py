@@ -11,7 +11,16 @@ import pytest
 from msgspec.structs import replace
 
 from onbeat.model.names import new_run_id
-from onbeat.model.operations import Amendment, Fired, Firing, JobChange, Submission, Want, When
+from onbeat.model.operations import (
+    Amendment,
+    Fired,
+    Firing,
+    JobChange,
+    Standing,
+    Submission,
+    Want,
+    When,
+)
 from onbeat.model.records import Job, Node, Run, RunState
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions, all_jobs
@@ -37,6 +46,7 @@ AWKWARD_NAMES = [
     "%(x)s",
     "报告🕗",
 ]
+AWKWARD_TEXT = " \t'\"\\ \\u0000 %(x)s :x {a} NULL é🕗\r\n "
 
 
 class Rig:
@@ -71,18 +81,37 @@ class Rig:
     def amend(self, **changes: Any) -> bool:
         return self.store.amend(Amendment(self.store.catalog().revision, **changes))
 
-    def job(self, name: str) -> Job:
-        return next(job for job in all_jobs(self.store) if job.name == name)
+    def job(self, name: str, key: str = "") -> Job:
+        (job,) = self.store.schedules(name, key, 1)
+        assert job.key == key
+        return job
+
+    def schedule(self, job: str, *keys: str, plan: str = "plan", payload: str = "{}") -> None:
+        self.store.put_schedules([Standing(job, key, plan, payload) for key in keys])
+
+    def keys(self, job: str) -> list[str]:
+        return [each.key for each in self.store.schedules(job, "", 10_000)]
+
+    def notes(self, topic: str) -> dict[str, str | None]:
+        return {note.key: note.text for note in self.store.notes(topic, "", 10_000)}
 
     def run(self, job: str, due: int | None = None, **fields: Any) -> Run:
         due = self.now if due is None else due
         return replace(Run(new_run_id(self.now, self._random), job, due, LANE, due), **fields)
 
-    def firing(self, job: str, runs: Sequence[Run], most_live: int | None = None) -> Firing:
-        stored = self.job(job)
-        return Firing(
+    def firing(
+        self, job: str, runs: Sequence[Run], most_live: int | None = None, **fields: Any
+    ) -> Firing:
+        stored = self.job(job, fields.get("key", ""))
+        firing = Firing(
             job, stored.version, stored.cursor, stored.cursor + 1, None, list(runs), most_live
         )
+        return replace(firing, **fields)
+
+    def apply(self, *firings: Firing) -> Fired:
+        """Fire without a node. The answer is sorted."""
+        fired = self.store.fire(None, firings, BLOCKED)
+        return Fired(sorted(fired.applied), sorted(fired.blocked))
 
     def fire(self, node: Node, *runs: Run, most_live: int | None = None) -> Fired:
         firings = [
@@ -113,6 +142,11 @@ class Rig:
 
     def runs(self, job: str | None = None, state: RunState | None = None) -> list[Run]:
         return self.store.runs(job, state, None, 10_000)
+
+    def fate(self, run_id: str) -> tuple[str, str | None]:
+        run = self.store.run(run_id)
+        assert run
+        return run.state, run.reason
 
     def race(self, contenders: Sequence[Callable[[Store], T]]) -> list[T]:
         """Call each at the same moment, with a connected client of its own."""

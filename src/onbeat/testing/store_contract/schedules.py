@@ -1,0 +1,205 @@
+"""Run-time schedules."""
+
+from msgspec.structs import replace
+
+from onbeat.model.operations import Fired, JobChange, Post, Standing, Taken
+from onbeat.model.records import Job
+from onbeat.stores.protocols import REPLACED, Store
+from onbeat.testing.store_contract.rig import (
+    AWKWARD_NAMES,
+    AWKWARD_TEXT,
+    BLOCKED,
+    START,
+    Rig,
+    Rigged,
+)
+
+
+class SchedulesContract(Rigged):
+    def test_a_new_schedule_starts_now_and_is_not_a_job(self, rig: Rig) -> None:
+        rig.node("task")
+        rig.now += 5
+        for job in ("task", "undeclared"):
+            rig.schedule(job, "key", plan=AWKWARD_TEXT, payload=AWKWARD_TEXT * 2)
+        task = Job("task", "plan", START, 0, START)
+        schedule = Job("task", AWKWARD_TEXT, rig.now, rig.now, rig.now, "", "key", AWKWARD_TEXT * 2)
+        assert rig.store.schedules("task", "", 9) == [task, schedule]
+        assert rig.store.schedules("undeclared", "", 9) == [replace(schedule, name="undeclared")]
+        assert rig.store.jobs("", 9) == [task]
+        assert rig.store.catalog().revision == 1
+        assert rig.open("elsewhere").schedules("task", "", 9) == []
+
+    def test_a_schedule_keeps_its_place_unless_its_plan_differs(self, rig: Rig) -> None:
+        cursors = {"ahead": START + 99, "behind": START + 1, "same": START + 1}
+        rig.schedule("task", *cursors)
+        rig.apply(
+            *(rig.firing("task", [], key=k, cursor=at, memo="m") for k, at in cursors.items())
+        )
+        planned = [rig.firing("task", [], key=key) for key in cursors]
+        rig.now += 10
+        plans = {"ahead": "Plan", "behind": "plan ", "same": "plan"}
+        rig.store.put_schedules([Standing("task", key, plan, "[]") for key, plan in plans.items()])
+        assert [replace(job, version=0) for job in rig.store.schedules("task", "", 9)] == [
+            Job("task", "Plan", 0, START + 99, rig.now, "", "ahead", "[]"),
+            Job("task", "plan ", 0, rig.now, rig.now, "", "behind", "[]"),
+            Job("task", "plan", 0, START + 1, rig.now, "m", "same", "[]"),
+        ]
+        assert all(rig.job("task", firing.key).version > firing.version for firing in planned)
+        assert rig.apply(*planned).applied == []
+
+    def test_schedules_are_paged_in_order_of_code_points(self, rig: Rig) -> None:
+        rig.node("a", "a ", "ab")
+        for job in ("a", "a ", "ab"):
+            rig.schedule(job, *AWKWARD_NAMES)
+        keys = ["", *sorted(AWKWARD_NAMES)]
+        for at, first in enumerate(keys):
+            page = rig.store.schedules("a", first, 3)
+            assert [(job.name, job.key) for job in page] == [("a", k) for k in keys[at : at + 3]]
+        assert [job.key for job in rig.store.schedules("a", "~", 9)] == ["á", "报告🕗"]
+        assert [job.name for job in rig.store.jobs("a", 1)] == ["a "]
+        fired = rig.apply(*(rig.firing("a", [rig.run("a", key=k)], 1, key=k) for k in keys[1:]))
+        assert fired == Fired(list(range(13)), [])
+
+    def test_a_dropped_schedule_fires_no_more(self, rig: Rig) -> None:
+        node = rig.node("task")
+        rig.schedule("task", "a", "A")
+        rig.store.post([Post("task", "line", "a")])
+        firing = rig.firing("task", [rig.run("task", key="a")], key="a")
+        assert not rig.open("elsewhere").drop_schedule("task", "a")
+        assert [rig.store.drop_schedule("task", key) for key in "aab"] == [True, False, False]
+        assert (rig.apply(firing), rig.keys("task")) == (Fired([], []), ["", "A"])
+        assert sorted(job.key for job in rig.store.take_due(node, 9, 500).jobs) == ["", "A"]
+        rig.now += 100
+        rig.schedule("task", "a")
+        assert rig.job("task", "a") == Job("task", "plan", rig.now, rig.now, rig.now, "", "a", "{}")
+        assert (rig.apply(firing), rig.runs()) == (Fired([], []), [])
+
+    def test_schedules_are_taken_with_their_task_earliest_first(self, rig: Rig) -> None:
+        node = rig.node("a", "b", "job")
+        wakes = {"a": None, "b": START + 4, "job": START + 2}
+        rig.amend(jobs=[JobChange(name, "plan", at) for name, at in wakes.items()])
+        rig.schedule("foreign", *map(str, range(30)))
+        for at, job, key in [(1, "a", "z"), (3, "b", "y"), (5, "a", "x"), (6, "b", "w")]:
+            rig.now = START + at
+            rig.schedule(job, key)
+        rig.store.post([Post("b", "line", "w")])
+        rig.now += 1
+        rig.apply(rig.firing("a", [], key="x", wake_at=START + 99))
+
+        def take(limit: int) -> tuple[set[Job], int | None]:
+            taken = rig.store.take_due(node, limit, 500)
+            return set(taken.jobs), taken.earliest
+
+        assert take(3) == ({rig.job("a", "z"), rig.job("job"), rig.job("b", "y")}, START + 1)
+        assert take(9) == ({rig.job("b"), rig.job("b", "w")}, START + 4)
+        assert take(9) == (set(), START + 99)
+        assert rig.job("b", "w").wake_at == rig.now + 500
+        rig.store.drop_schedule("a", "x")
+        assert take(9) == (set(), rig.now + 500)
+        assert rig.store.take_due(rig.node(), 9, 500) == Taken(rig.now, [], None)
+
+    def test_a_batch_may_have_thousands_of_schedules(self, rig: Rig) -> None:
+        node, keys = rig.node("task"), [f"{number:04}" for number in range(2100)]
+        rig.schedule("task", *keys)
+        assert len(rig.store.take_due(node, 5000, 500).jobs) == 2101
+        assert rig.amend(delete=["task"])
+        assert rig.keys("task") == []
+
+    def test_a_firing_changes_only_its_own_schedule(self, rig: Rig) -> None:
+        rig.node("task")
+        rig.schedule("task", "a", "b", "c")
+        task, a, b, c = rig.store.schedules("task", "", 9)
+        run = rig.run("task", key="c")
+        firings = [
+            rig.firing("task", [], key="a", expected=5),
+            rig.firing("task", [run], key="c", wake_at=7),
+            rig.firing("task", [], key="b"),
+        ]
+        assert (rig.apply(*firings), rig.runs()) == (Fired([1, 2], []), [run])
+        assert rig.store.schedules("task", "", 9) == [
+            task,
+            a,
+            replace(b, cursor=START + 1, wake_at=None),
+            replace(c, cursor=START + 1, wake_at=7),
+        ]
+
+    def test_the_last_firing_deletes_the_schedule(self, rig: Rig) -> None:
+        node, run = rig.node("task"), rig.run("task", key="key")
+        rig.schedule("task", "key")
+        firing = rig.firing("task", [run], key="key", last=True, memo="m", wake_at=START)
+        assert (rig.apply(replace(firing, version=1)).applied, rig.keys("task")) == (
+            [],
+            ["", "key"],
+        )
+        assert [rig.apply(firing).applied for _ in range(2)] == [[0], []]
+        assert (rig.keys("task"), rig.runs()) == ([""], [run])
+        assert [job.key for job in rig.store.take_due(node, 9, 500).jobs] == [""]
+
+    def test_only_runs_of_its_key_block_a_schedule(self, rig: Rig) -> None:
+        node = rig.node("task")
+        rig.schedule("task", "key")
+        for job, key in [("task", None), ("task", "other"), ("foreign", "key")]:
+            rig.enqueue(job, key, 99)
+
+        def is_blocked(most_live: int | None) -> bool:
+            run = rig.run("task", key="key")
+            missed = rig.finished(rig.run("task", key="key"), "skipped")
+            fired = rig.apply(rig.firing("task", [missed, run], most_live, key="key"))
+            assert fired in (Fired([0], []), Fired([0], [run.id]))
+            assert rig.fate(run.id) == (
+                ("skipped", BLOCKED) if fired.blocked else ("pending", None)
+            )
+            return bool(fired.blocked)
+
+        assert [is_blocked(most) for most in (1, 1, 2, None)] == [False, True, True, True]
+        (running,) = rig.claim(node)
+        assert [is_blocked(most) for most in (1, 2, None)] == [True, False, True]
+        rig.store.withdraw("task", "key")
+        rig.store.settle([rig.finished(running)])
+        assert not is_blocked(1)
+
+    def test_a_schedule_can_wait_for_its_key_to_be_idle(self, rig: Rig) -> None:
+        node = rig.node("task")
+        rig.schedule("task", "busy", "idle")
+        rig.enqueue("task", "busy")
+        busy, idle = (
+            rig.firing("task", [], key=key, only_if_idle=True, busy_wake_at=9, last=True)
+            for key in ("busy", "idle")
+        )
+        assert (rig.apply(busy, idle).applied, rig.job("task", "busy").wake_at) == ([1], 9)
+        (run,) = rig.claim(node)
+        assert rig.apply(busy).applied == []
+        rig.store.settle([rig.finished(run)])
+        assert rig.apply(busy).applied == [0]
+
+    def test_a_firing_and_an_enqueue_of_its_key_leave_one_pending_run(self, rig: Rig) -> None:
+        keys = [f"{number:02}" for number in range(30)]
+        rig.schedule("task", *keys)
+        firings = [rig.firing("task", [rig.run("task", key=key)], key=key) for key in keys]
+        submissions = [rig.submission("task", key, keep=int(key) % 2 == 0) for key in keys]
+
+        def fire(store: Store) -> list[str]:
+            answers = [store.fire(None, [firing], BLOCKED) for firing in firings]
+            assert all(fired.applied for fired in answers)
+            return [run_id for fired in answers for run_id in fired.blocked]
+
+        def enqueue(store: Store) -> list[str]:
+            return [store.enqueue([each], True)[0] for each in submissions]
+
+        blocked, standing = rig.race([fire, enqueue])
+        pending = sorted((run.key, run.id) for run in rig.runs(state="pending"))
+        assert pending == list(zip(keys, standing, strict=True))
+        for run_id in {firing.runs[0].id for firing in firings} - set(standing):
+            fate = ("skipped", BLOCKED) if run_id in blocked else ("cancelled", REPLACED)
+            assert rig.fate(run_id) == fate
+
+    def test_the_longest_names_fit(self, rig: Rig) -> None:
+        job, keys = "🕗" * 200, ["🕘" * 199 + last for last in "🕙🕚"]
+        node = rig.node(job)
+        rig.schedule(job, *keys)
+        rig.store.post([Post(job, "line", keys[1])])
+        assert rig.keys(job) == ["", *keys]
+        taken = {each.key: each.memo for each in rig.store.take_due(node, 9, 500).jobs}
+        assert taken == {"": "", keys[0]: "", keys[1]: "line"}
+        rig.apply(*(rig.firing(job, [rig.run(job, key=key)], 1, key=key) for key in keys))
+        assert {run.key for run in rig.claim(node)} == set(keys)
