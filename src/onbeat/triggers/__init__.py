@@ -2,7 +2,28 @@
 
 from onbeat.triggers.at import At
 from onbeat.triggers.base import Trigger
+from onbeat.triggers.calendar_every import CalendarEvery
 from onbeat.triggers.cron.trigger import Cron
+from onbeat.triggers.daily_every import DailyEvery
 from onbeat.triggers.every import Every
+from onbeat.triggers.exclusions.base import Exclusion
+from onbeat.triggers.exclusions.dates import DateRange, Dates
+from onbeat.triggers.exclusions.days import AnnualDays, MonthDays, Weekdays
+from onbeat.triggers.exclusions.times import CronPattern, TimeRange
 
-__all__ = ["At", "Cron", "Every", "Trigger"]
+__all__ = [
+    "AnnualDays",
+    "At",
+    "CalendarEvery",
+    "Cron",
+    "CronPattern",
+    "DailyEvery",
+    "DateRange",
+    "Dates",
+    "Every",
+    "Exclusion",
+    "MonthDays",
+    "TimeRange",
+    "Trigger",
+    "Weekdays",
+]

@@ -37,6 +37,11 @@ def date_of(day: int) -> date:
     return date.fromordinal(min(max(day + EPOCH_ORDINAL, 1), _LAST_ORDINAL))
 
 
+def weekday_of(day: int) -> int:
+    """From 0, Sunday, to 6."""
+    return (day + EPOCH_ORDINAL) % 7
+
+
 def span_at(zone: ZoneInfo, instant: int) -> Span:
     """The span that holds `instant`. Spans are also cut about once a year, to bound the search."""
     spans = _spans_of_block(zone, instant // _BLOCK)

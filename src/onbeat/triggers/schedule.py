@@ -6,7 +6,9 @@ from typing import Any
 from onbeat.model.errors import ConfigError, shown
 from onbeat.triggers.at import At
 from onbeat.triggers.base import Schedule, Trigger
+from onbeat.triggers.calendar_every import CalendarEvery
 from onbeat.triggers.cron.trigger import Cron
+from onbeat.triggers.daily_every import DailyEvery
 from onbeat.triggers.every import Every
 from onbeat.triggers.paced import PacedSchedule
 from onbeat.triggers.stored import check_fields, reader_for
@@ -16,7 +18,9 @@ __all__ = ["PacedSchedule", "Schedule", "schedule_from_data", "schedule_of"]
 
 _READERS: dict[str, Callable[[dict[str, Any]], Trigger]] = {
     "at": At._from_data,
+    "calendar": CalendarEvery._from_data,
     "cron": Cron._from_data,
+    "daily": DailyEvery._from_data,
     "every": Every._from_data,
 }
 

@@ -32,9 +32,9 @@ def stored_instant(ms: int, name: str) -> datetime:
     return from_epoch(ms)
 
 
-def check_fields(data: dict[str, Any], /, **types: type) -> None:
+def check_fields(data: dict[str, Any], noun: str = "schedule", /, **types: type) -> None:
     """Require exactly these fields besides `kind`, each of its type."""
-    subject = f"the stored {data['kind']} schedule"
+    subject = f"the stored {data['kind']} {noun}"
     for name in data:
         # Ignoring a later release's field, such as an end date, would fire at the wrong times.
         if name != "kind" and name not in types:

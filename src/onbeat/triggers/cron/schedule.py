@@ -7,6 +7,7 @@ from onbeat.triggers.base import EARLIEST, LATEST, Rhythm
 from onbeat.triggers.bitmaps import Firings, repeated_daily
 from onbeat.triggers.cron.dialects import Reading
 from onbeat.triggers.cron.pattern import bitmap_of
+from onbeat.triggers.cron.words import pattern_words
 from onbeat.triggers.offsets import DAY, LARGEST_SHIFT, Span, span_at, spans_between
 
 _FIRST_SECOND, _LAST_SECOND = EARLIEST // 1000, LATEST // 1000
@@ -108,7 +109,7 @@ class CronSchedule(Rhythm):
 
     @property
     def phrase(self) -> str:
-        return self.text
+        return pattern_words(self._pattern)
 
     @property
     def zone(self) -> ZoneInfo:

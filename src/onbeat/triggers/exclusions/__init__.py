@@ -1,1 +1,1 @@
-"""Time in which a trigger does not fire: whole `days`, `times` of day, and their combinations."""
+"""Time in which a trigger does not fire: `dates`, recurring `days` and `times` of day."""
