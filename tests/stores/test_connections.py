@@ -13,8 +13,17 @@ import pytest
 from sqlalchemy import create_engine, event
 
 from onbeat import Scheduler, StoreError
-from onbeat.model.operations import Amendment, Firing, HistoryGroup, Submission, Want, When
-from onbeat.model.records import Node, Run
+from onbeat.model.operations import (
+    Amendment,
+    Firing,
+    HistoryGroup,
+    Post,
+    Standing,
+    Submission,
+    Want,
+    When,
+)
+from onbeat.model.records import Node, Note, Run
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions
 from tests.support.proxy import Proxy
@@ -31,10 +40,14 @@ NODE = Node("node/1", "manifest", 10_000)
 RUN = Run("run", "job", 1, "lane", 1)
 CALLS = {
     "amend": [Amendment(0)],
+    "annotate": [[RUN]],
+    "cancel": [RUN.id, "reason"],
     "catalog": [],
     "claim": [NODE, [Want("lane", 1)]],
     "compact": [],
+    "controls": [],
     "delete_history": [[RUN.id]],
+    "drop_schedule": ["job", "key"],
     "end_node": [NODE.id, "left", None],
     "enqueue": [[Submission(RUN, When(0))], True],
     "fire": [NODE, [Firing("job", 1, 0, 1, 2, [RUN])], "blocked"],
@@ -44,18 +57,23 @@ CALLS = {
     "listen": [],
     "members": [],
     "migrate": [],
+    "notes": ["topic", "", 1],
+    "post": [[Post("job", "line")]],
     "prune_history": [1, 1],
+    "put_schedules": [[Standing("job", "key", "plan", "{}")]],
     "renew": [NODE],
     "reschedule": ["job", "key", When(0)],
     "revive": [[RUN]],
     "run": [RUN.id],
     "running": [[NODE.id]],
     "runs": [None, None, None, 1],
+    "schedules": ["job", "", 1],
     "settle": [[RUN]],
     "take_due": [NODE, 1, 1],
     "transaction": [1],
     "trim_history": [[HistoryGroup("job", "failed")], 1, 1],
     "withdraw": ["job", "key"],
+    "write_notes": [[Note("topic", "key", "text")]],
 }
 # Calls that a store has no need to pass on to its server.
 LOCAL_CALLS = {

@@ -27,7 +27,7 @@ GRANTS = {
     "postgresql": """
 GRANT SELECT ON onbeat_format TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_namespaces, onbeat_nodes, onbeat_manifests,
-    onbeat_declarations, onbeat_jobs, onbeat_runs, onbeat_history TO {role};
+    onbeat_declarations, onbeat_jobs, onbeat_notes, onbeat_runs, onbeat_history TO {role};
 GRANT USAGE ON SEQUENCE onbeat_tokens TO {role};
 """,
     "mysql": """
@@ -37,6 +37,7 @@ GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_nodes TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_manifests TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_declarations TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_jobs TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_notes TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_runs TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_counters TO {role};
@@ -304,7 +305,7 @@ class TestALaterStep:
     @pytest.mark.parametrize("store_url", ["mysql"], indirect=True)
     def test_where_ddl_commits_one_that_fails_is_repeated(self, empty_url, namespace, add_step):
         migrate(empty_url, namespace)
-        add_step("CREATE TABLE IF NOT EXISTS onbeat_notes (id integer); SELECT * FROM absent;")
+        add_step("CREATE TABLE IF NOT EXISTS onbeat_extras (id integer); SELECT * FROM absent;")
         with pytest.raises(StoreError, match="absent"):
             migrate(empty_url, namespace)
         assert query(empty_url, "SELECT version FROM onbeat_format") == [(FORMAT,)]

@@ -1,89 +1,63 @@
 """The hot path as ordinary transactions, for databases that cannot do each in one statement."""
 
 import time
-from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 from typing import get_args
 
 from msgspec.structs import replace
-from sqlalchemy import (
-    ColumnElement,
-    Connection,
-    TableClause,
-    func,
-    literal_column,
-    select,
-)
+from sqlalchemy import ColumnElement, Connection, literal_column, select
 
-from onbeat.model.operations import Claimed, Fired, Firing, Head, HistoryGroup, Taken, Topic, Want
+from onbeat.model.operations import Claimed, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
 from onbeat.stores.protocols import Listener
-from onbeat.stores.sql.reader import Query
+from onbeat.stores.sql.firing import SqlFiring
+from onbeat.stores.sql.limits import within_limit
 from onbeat.stores.sql.sessions import CoreSession, Session
-from onbeat.stores.sql.settling import SqlSettling
-from onbeat.stores.sql.tables import counters, declarations, history, jobs, nodes, of_jobs, runs
+from onbeat.stores.sql.tables import (
+    Query,
+    along,
+    counters,
+    declarations,
+    history,
+    jobs,
+    of_jobs,
+    runs,
+)
 
 # A literal, because a partial index is used only when the statement repeats its condition.
 _PENDING = runs.c.state == literal_column("'pending'")
 _LISTENER_POLL = 0.05
 
 
-class PortableStore(SqlSettling):
+class PortableStore(SqlFiring):
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
-        waiting = (
-            _along(self._records(jobs), jobs, "onbeat_jobs_waking")
-            .where(jobs.c.wake_at.is_not(None), self._declares(node, jobs.c.name))
-            .order_by(jobs.c.wake_at)
-        )
+        # The earliest `wake_at` of the node's jobs, and that of each of its tasks' schedules.
+        fronts: list[tuple[int, str]] = []
 
         def look(connection: Connection) -> Taken:
-            first = (
-                self._is_alive(connection, node) and connection.execute(waiting.limit(1)).first()
-            )
-            return Taken(self._now(connection), [], first.wake_at if first else None)
+            fronts[:] = self._fronts(connection, node) if self._is_alive(connection, node) else []
+            return Taken(self._now(connection), [], fronts[0][0] if fronts else None)
 
         def take(connection: Connection) -> Taken:
-            now = self._now(connection)
-            due = (
-                waiting.where(jobs.c.wake_at <= now).limit(limit).with_for_update(skip_locked=True)
-            )
-            rows = connection.execute(due) if self._is_alive(connection, node) else ()
-            taken = [replace(Job(*row), wake_at=now + hold) for row in rows]
-            connection.execute(
-                jobs.update()
-                .where(jobs.c.namespace == self._namespace)
-                .where(jobs.c.name.in_([job.name for job in taken]))
-                .values(wake_at=now + hold)
-            )
-            return Taken(now, taken, before.earliest)
+            now = latest = self._now(connection)
+            due: list[Job] = []
+            for first, task in fronts if self._is_alive(connection, node) else ():
+                if first > latest:
+                    break
+                query = self._waking(node, task).where(jobs.c.wake_at <= latest).limit(limit)
+                rows = connection.execute(query.with_for_update(skip_locked=True))
+                due = sorted([*due, *(Job(*row) for row in rows)], key=_wake_at)[:limit]
+                if due and len(due) == limit:
+                    latest = _wake_at(due[-1]) - 1
+            for part in self._batches.matching(jobs, [(job.name, job.key) for job in due]):
+                connection.execute(jobs.update().where(part).values(wake_at=now + hold))
+            return Taken(now, [replace(job, wake_at=now + hold) for job in due], before.earliest)
 
         # An idle node looks without taking the write lock.
         before = self._call(look)
         if before.earliest is None or before.earliest > before.now:
             return before
         return self._call(take, atomic=True)
-
-    def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
-        def write(connection: Connection) -> Fired:
-            alive = self._is_alive(connection, node)
-            live = self._live_counts(connection, [firing.job for firing in firings])
-            busy = {job for job, _ in live}
-            ready = [each for each in firings if not (each.only_if_idle and each.job in busy)]
-            won = self._move_cursors(connection, ready) if alive else []
-            fired = Fired([firing.job for firing in won], [])
-            now = self._now(connection)
-            created = []
-            for firing in won:
-                for run in firing.runs:
-                    most = firing.most_live
-                    if run.state == "pending" and most and live[run.job, run.shard] >= most:
-                        fired.blocked.append(run.id)
-                        run = replace(run, state="skipped", reason=blocked_reason, finished=now)
-                    created.append(run)
-            self._insert(connection, created)
-            return fired
-
-        return self._call(write, atomic=True)
 
     def claim(self, node: Node, wants: Sequence[Want]) -> Claimed:
         def look(connection: Connection) -> Claimed:
@@ -93,9 +67,13 @@ class PortableStore(SqlSettling):
         def take(connection: Connection) -> Claimed:
             now = self._now(connection)
             # The lock makes a reaper wait for this claim, or this claim see the mark.
-            alive = self._is_alive(connection, node, hold=True)
-            allowed = self._within_limits(connection, wants) if alive else []
-            found = [run for want in allowed for run in self._ready(connection, node, want, now)]
+            if not self._is_alive(connection, node, hold=True):
+                return Claimed(now, [], before.heads)
+            running, found = self._running_counts(connection, wants), []
+            for want in wants:
+                ready = self._ready(connection, node, within_limit(want, running), now)
+                running.update(run.job for run in ready)
+                found += ready
             if not found:
                 return Claimed(now, [], before.heads)
             self._count_up(CoreSession(connection), "token")
@@ -152,10 +130,6 @@ class PortableStore(SqlSettling):
     def _counter(self, name: str) -> tuple[ColumnElement[bool], ...]:
         return counters.c.namespace == self._namespace, counters.c.name == name
 
-    def _is_alive(self, connection: Connection, node: Node, *, hold: bool = False) -> bool:
-        alive = select(nodes.c.id).where(*self._live_node(node.id))
-        return bool(connection.scalar(alive.with_for_update(read=True) if hold else alive))
-
     def _declares(self, node: Node, job: ColumnElement[str]) -> ColumnElement[bool]:
         """Not an EXISTS, which MySQL may turn into a join that starts from the wrong side."""
         declaration = select(declarations.c.job).where(
@@ -165,32 +139,28 @@ class PortableStore(SqlSettling):
         )
         return declaration.scalar_subquery().is_not(None)
 
-    def _move_cursors(self, connection: Connection, firings: Sequence[Firing]) -> list[Firing]:
-        mine = jobs.c.namespace == self._namespace
-        rows = connection.execute(
-            select(jobs.c.name, jobs.c.version, jobs.c.cursor)
-            .where(mine, jobs.c.name.in_([firing.job for firing in firings]))
-            .order_by(jobs.c.name)
-            .with_for_update()
+    def _waking(self, node: Node, task: str) -> Query:
+        """A task's schedules, or with no task the node's jobs, earliest first."""
+        query = (
+            along(self._records(jobs), jobs, "onbeat_jobs_waking")
+            .where(jobs.c.schedule_of == task, jobs.c.wake_at.is_not(None))
+            .order_by(jobs.c.wake_at)
         )
-        current = set(map(tuple, rows))
-        won = [each for each in firings if (each.job, each.version, each.expected) in current]
-        # Jobs that are due together mostly move to the same place.
-        moves = defaultdict(list)
-        for each in won:
-            moves[each.cursor, each.wake_at].append(each.job)
-        for (cursor, wake_at), names in moves.items():
-            move = jobs.update().where(mine, jobs.c.name.in_(names))
-            connection.execute(move.values(cursor=cursor, wake_at=wake_at))
-        return won
+        return query if task else query.where(self._declares(node, jobs.c.name))
 
-    def _live_counts(self, connection: Connection, names: list[str]) -> Counter[tuple[str, int]]:
-        rows = connection.execute(
-            select(runs.c.job, runs.c.shard, func.count())
-            .where(runs.c.namespace == self._namespace, of_jobs(runs, *names))
-            .group_by(runs.c.job, runs.c.shard)
-        )
-        return Counter({(job, shard): count for job, shard, count in rows})
+    def _fronts(self, connection: Connection, node: Node) -> list[tuple[int, str]]:
+        """Hop from task to task along the index, so the cost does not grow with the schedules."""
+        hop = select(jobs.c.schedule_of, self._declares(node, jobs.c.schedule_of))
+        hop = along(hop, jobs, "onbeat_jobs_listed").where(jobs.c.namespace == self._namespace)
+        hop = hop.order_by(jobs.c.schedule_of).limit(1)
+        fronts, task, declared = [], "", True
+        while True:
+            earliest = self._waking(node, task).with_only_columns(jobs.c.wake_at).limit(1)
+            if declared and (first := connection.scalar(earliest)) is not None:
+                fronts.append((first, task))
+            if not (following := connection.execute(hop.where(jobs.c.schedule_of > task)).first()):
+                return sorted(fronts)
+            task, declared = following
 
     def _ready(self, connection: Connection, node: Node, want: Want, now: int) -> list[Run]:
         twin = runs.alias("twin")
@@ -201,7 +171,7 @@ class PortableStore(SqlSettling):
             twin.c.state == "running",
         )
         rows = connection.execute(
-            _along(self._records(runs), runs, "onbeat_runs_waiting")
+            along(self._records(runs), runs, "onbeat_runs_waiting")
             .where(_PENDING, runs.c.lane == want.lane, runs.c.ready_at <= now)
             .where(self._declares(node, runs.c.job))
             .where(runs.c["key"].is_(None) | running_twin.scalar_subquery().is_(None))
@@ -214,7 +184,7 @@ class PortableStore(SqlSettling):
     def _heads(self, connection: Connection, now: int) -> list[Head]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
         front = (
-            _along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
+            along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
             .where(runs.c.namespace == self._namespace, _PENDING)
             .order_by(runs.c.lane, runs.c.ready_at)
             .limit(1)
@@ -229,9 +199,8 @@ class PortableStore(SqlSettling):
         return heads
 
 
-def _along(query: Query, table: TableClause, index: str) -> Query:
-    """MySQL locks the rows that it reads, so it must read them in order and stop at the limit."""
-    return query.with_hint(table, f"FORCE INDEX ({index})", "mysql")
+def _wake_at(job: Job) -> int:
+    return job.wake_at or 0
 
 
 class _CounterListener:

@@ -1,12 +1,11 @@
 """The listings of the SQL store."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import TypeVar
 
 from sqlalchemy import (
     ColumnElement,
     Connection,
-    Select,
     TableClause,
     literal,
     literal_column,
@@ -16,23 +15,26 @@ from sqlalchemy import (
 
 from onbeat.model.definitions import Manifest
 from onbeat.model.operations import Catalog, Members, Position
-from onbeat.model.records import FINAL_STATES, Job, Node, Run, RunState
+from onbeat.model.records import FINAL_STATES, Job, Node, Note, Run, RunState
 from onbeat.stores.protocols import StoreOptions, highest
 from onbeat.stores.sql import schema
+from onbeat.stores.sql.batches import Batches
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.tables import (
+    Query,
+    along,
     declarations,
     history,
     jobs,
     manifests,
     namespaces,
     nodes,
+    notes,
     of_jobs,
     runs,
 )
 
 T = TypeVar("T")
-Query: TypeAlias = "Select[*tuple[Any, ...]]"
 
 
 class SqlReader:
@@ -40,6 +42,7 @@ class SqlReader:
         self._database = database
         self._namespace = options.namespace
         self._clock = options.clock
+        self._batches = Batches(database, options.namespace)
         self._migrated = False
 
     def migrate(self) -> int:
@@ -64,19 +67,34 @@ class SqlReader:
 
     def catalog(self) -> Catalog:
         def read(connection: Connection) -> Catalog:
-            revision = connection.scalar(
-                select(namespaces.c.revision).where(namespaces.c.name == self._namespace)
-            )
+            row = self._of_catalog("revision", "controls")
+            revision, controls = connection.execute(row).first() or (0, "")
             found: dict[str, dict[str, str]] = {key: {} for key in self._manifest_ids(connection)}
             for manifest, job, definition in connection.execute(self._records(declarations)):
                 found.setdefault(manifest, {})[job] = definition
-            return Catalog(self._now(connection), revision or 0, dict[str, Manifest](found))
+            return Catalog(self._now(connection), revision, dict[str, Manifest](found), controls)
 
         return self._call(read, bulk=True)
 
+    def controls(self) -> str:
+        return self._call(lambda connection: connection.scalar(self._of_catalog("controls")) or "")
+
     def jobs(self, after: str, limit: int) -> list[Job]:
-        page = self._records(jobs).where(jobs.c.name > after).order_by(jobs.c.name).limit(limit)
+        page = (
+            along(self._records(jobs), jobs, "onbeat_jobs_listed")
+            .where(jobs.c.schedule_of == "", jobs.c.name > after)
+            .order_by(jobs.c.name)
+            .limit(limit)
+        )
         return self._call(lambda connection: [Job(*row) for row in connection.execute(page)])
+
+    def schedules(self, job: str, first: str, limit: int) -> list[Job]:
+        page = self._from_key(jobs, first, limit).where(jobs.c.name == job)
+        return self._call(lambda connection: [Job(*row) for row in connection.execute(page)])
+
+    def notes(self, topic: str, first: str, limit: int) -> list[Note]:
+        page = self._from_key(notes, first, limit).where(notes.c.topic == topic)
+        return self._call(lambda connection: [Note(*row) for row in connection.execute(page)])
 
     def runs(
         self, job: str | None, state: RunState | None, before: Position | None, limit: int
@@ -143,8 +161,17 @@ class SqlReader:
 
     def _records(self, table: TableClause) -> Query:
         """This namespace's rows, with the columns in the order of their record's fields."""
-        namespace, *fields = table.c
+        namespace, *fields = (column for column in table.c if column.name != "schedule_of")
         return select(*fields).where(namespace == self._namespace)
+
+    def _from_key(self, table: TableClause, first: str, limit: int) -> Query:
+        key = table.c["key"]
+        page = self._records(table).where(key >= first).order_by(key).limit(limit)
+        return along(page, table, "PRIMARY")
+
+    def _of_catalog(self, *columns: str) -> Query:
+        found = select(*(namespaces.c[name] for name in columns))
+        return found.where(namespaces.c.name == self._namespace)
 
     def _manifest_ids(self, connection: Connection) -> list[str]:
         return list(connection.scalars(self._records(manifests).order_by(manifests.c.id)))

@@ -1,14 +1,17 @@
 """The SQL store's ways out of `running` and out of the history, as ordinary transactions."""
 
-from collections.abc import Iterator, Sequence
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, TableClause, func, select
+from sqlalchemy import Connection, TableClause, case, func, select
 
-from onbeat.model.operations import Want
-from onbeat.model.records import Run
+from onbeat.model.operations import CancelResult, Effects, Want
+from onbeat.model.records import LIVE_STATES, Run
 from onbeat.stores.protocols import SUPERSEDED, Transaction
+from onbeat.stores.sql.batches import chunks
+from onbeat.stores.sql.limits import counted_jobs
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import CoreSession
 from onbeat.stores.sql.tables import history, jobs, runs
@@ -16,10 +19,54 @@ from onbeat.stores.sql.transactions import HandlerTransaction
 
 
 class SqlSettling(SqlQueue):
-    """A subclass adds `take_due`, `fire`, `claim`, `trim_history` and the wake-ups."""
+    def settle(
+        self, settled: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
+    ) -> list[str]:
+        return self._call(lambda own: self._settle(own, settled, effects or {}), atomic=True)
 
-    def settle(self, settled: Sequence[Run], /) -> list[str]:
-        return self._call(lambda connection: self._settle(connection, settled), atomic=True)
+    def annotate(self, annotated: Sequence[Run], /) -> None:
+        def write(connection: Connection) -> None:
+            held = self._lock_matching(connection, runs, annotated)
+            for some in chunks((run for run, _ in held), 200):
+                connection.execute(
+                    runs.update()
+                    .where(runs.c.id.in_([run.id for run in some]))
+                    .values(
+                        reason=case({run.id: run.reason for run in some}, value=runs.c.id),
+                        progress=case({run.id: run.progress for run in some}, value=runs.c.id),
+                    )
+                )
+
+        self._call(write, atomic=True)
+
+    def cancel(self, run_id: str, reason: str, effects: Effects | None = None) -> CancelResult:
+        this_run = runs.c.id == run_id
+        look = select(runs.c.state).where(this_run, runs.c.namespace == self._namespace)
+        written = [effects] if effects else []
+
+        def end(connection: Connection) -> bool:
+            memos = self._lock_memos(connection, written)
+            row = connection.execute(self._records(runs).where(this_run).with_for_update()).first()
+            if not row or row.state != "pending":
+                return False
+            connection.execute(runs.delete().where(this_run))
+            self._insert(connection, [_cancelled(Run(*row), reason, self._now(connection))])
+            self._write_effects(connection, written, memos)
+            return True
+
+        def mark(connection: Connection) -> bool:
+            self._lock_catalog(connection)
+            marking = runs.update().where(this_run, runs.c.state == "running")
+            if not connection.execute(marking.values(cancel_reason=reason)).rowcount:
+                return False
+            self._raise_revision(connection)
+            return True
+
+        # A miss proves nothing: the run may have been claimed, or be back in its lane as a new row.
+        while (state := self._call(lambda connection: connection.scalar(look))) in LIVE_STATES:
+            if self._call(end if state == "pending" else mark, atomic=True):
+                return CancelResult.CANCELLED if state == "pending" else CancelResult.STARTED
+        return CancelResult.NOT_FOUND
 
     @contextmanager
     def transaction(self, limit: float) -> Iterator[Transaction]:
@@ -31,7 +78,7 @@ class SqlSettling(SqlQueue):
     def revive(self, revived: Sequence[Run], /) -> list[str]:
         def write(connection: Connection) -> list[str]:
             taken, accepted = self._pending_keys(connection, revived), []
-            for run in self._lock_matching(connection, history, revived):
+            for run, _ in self._lock_matching(connection, history, revived):
                 if run.key is None or (run.job, run.key) not in taken:
                     taken.add((run.job, run.key))
                     accepted.append(run)
@@ -48,34 +95,37 @@ class SqlSettling(SqlQueue):
         )
         return self._call(lambda connection: connection.execute(deletion).rowcount)
 
-    def _settle(self, connection: Connection, settled: Sequence[Run]) -> list[str]:
-        accepted = self._lock_matching(connection, runs, settled)
-        ids = {run.id for run in accepted}
+    def _settle(
+        self, connection: Connection, settled: Sequence[Run], effects: Mapping[str, Effects]
+    ) -> list[str]:
+        memos = self._lock_memos(connection, (effects[r.id] for r in settled if r.id in effects))
+        held = self._lock_matching(connection, runs, settled)
+        ids = {run.id for run, _ in held}
         connection.execute(runs.delete().where(runs.c.id.in_(ids)))
         # A key that becomes pending after this read fails the insert, and the call is made again.
-        if taken := self._pending_keys(connection, accepted):
-            now = self._now(connection)
-            accepted = [
-                replace(run, state="cancelled", reason=SUPERSEDED, finished=now)
-                if run.state == "pending" and (run.job, run.key) in taken
-                else run
-                for run in accepted
-            ]
+        taken = self._pending_keys(connection, [run for run, _ in held])
+        accepted, now = [], None
+        for run, reason in held:
+            if run.state == "pending" and (reason is not None or (run.job, run.key) in taken):
+                now = now or self._now(connection)
+                run = _cancelled(run, SUPERSEDED if reason is None else reason, now)
+            accepted.append(run)
         self._insert(connection, accepted)
+        self._write_effects(connection, [effects[r.id] for r in accepted if r.id in effects], memos)
         return [run.id for run in settled if run.id not in ids]
 
     def _lock_matching(
         self, connection: Connection, table: TableClause, given: Sequence[Run]
-    ) -> list[Run]:
-        """Those that the table has under the same token, and not as pending."""
+    ) -> list[tuple[Run, str | None]]:
+        """Those that it has under the same token, and not as pending, with its `cancel_reason`."""
         rows = connection.execute(
-            select(table.c.id, table.c.token, table.c.state)
+            select(table.c.id, table.c.token, table.c.state, table.c.cancel_reason)
             .where(table.c.id.in_([run.id for run in given]))
             .order_by(table.c.id)
             .with_for_update()
         )
-        tokens = {run_id: token for run_id, token, state in rows if state != "pending"}
-        return [run for run in given if tokens.get(run.id) == run.token]
+        found = {(run_id, token): why for run_id, token, state, why in rows if state != "pending"}
+        return [(run, found[run.id, run.token]) for run in given if (run.id, run.token) in found]
 
     def _pending_keys(
         self, connection: Connection, given: Sequence[Run]
@@ -93,21 +143,19 @@ class SqlSettling(SqlQueue):
 
     def _insert(self, connection: Connection, records: list[Run]) -> None:
         if pending := [self._row(run) for run in records if run.state == "pending"]:
-            connection.execute(runs.insert(), pending)
+            self._batches.insert(connection, runs, pending)
             self._signal(CoreSession(connection), "runs")
         if final := [self._row(run) for run in records if run.state != "pending"]:
-            connection.execute(history.insert(), final)
+            self._batches.insert(connection, history, final)
 
-    def _within_limits(self, connection: Connection, wants: Sequence[Want]) -> list[Want]:
-        """Cut wants to the room that their jobs have, which stays so until the commit."""
-        limited = [want.job for want in wants if want.most_running is not None]
+    def _running_counts(self, connection: Connection, wants: Sequence[Want]) -> Counter[str]:
+        """By job. For those with a limit, no other claim adds to it until the commit."""
+        limited = [want for want in wants if want.most_running is not None]
         if not limited:
-            return list(wants)
-        connection.execute(
-            select(jobs.c.name)
-            .where(jobs.c.namespace == self._namespace, jobs.c.name.in_(limited))
-            .order_by(jobs.c.name)
-            .with_for_update()
+            return Counter()
+        # The aliases too, since a node of an older release locks the job under its old name.
+        self._batches.lock(
+            connection, jobs, [(name, "") for want in limited for name in counted_jobs(want)]
         )
         # A statement of its own, so that it sees the claims that it has just waited for.
         rows = connection.execute(
@@ -115,12 +163,8 @@ class SqlSettling(SqlQueue):
             .where(runs.c.namespace == self._namespace, runs.c.node.is_not(None))
             .group_by(runs.c.job)
         )
-        running: dict[str | None, int] = {job: count for job, count in rows}  # noqa: C416
-        return [
-            want
-            if want.most_running is None
-            else replace(
-                want, limit=max(min(want.limit, want.most_running - running.get(want.job, 0)), 0)
-            )
-            for want in wants
-        ]
+        return Counter({job: count for job, count in rows})  # noqa: C416
+
+
+def _cancelled(run: Run, reason: str, now: int) -> Run:
+    return replace(run, state="cancelled", reason=reason, finished=now)

@@ -1,23 +1,21 @@
 """The SQL store's writes about nodes, the catalog and old history."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from msgspec import Struct
 from msgspec.structs import asdict, replace
-from sqlalchemy import ColumnElement, Connection, bindparam, false, func, select, text
+from sqlalchemy import ColumnElement, Connection, false, func, select, text
 
-from onbeat.model.operations import Amendment, JobChange, Pulse, Topic
+from onbeat.model.operations import Amendment, Pulse
 from onbeat.model.records import Node, NodeState
-from onbeat.stores.sql.reader import SqlReader
-from onbeat.stores.sql.sessions import CoreSession, Session
-from onbeat.stores.sql.tables import declarations, history, jobs, manifests, namespaces, nodes
+from onbeat.stores.sql.jobs import SqlJobs
+from onbeat.stores.sql.sessions import CoreSession
+from onbeat.stores.sql.tables import declarations, history, manifests, namespaces, nodes
 
 
-class SqlStore(SqlReader, ABC):
+class SqlStore(SqlJobs):
     def join(self, node: Node) -> Pulse:
         def write(connection: Connection) -> Pulse:
-            self._lock_catalog(connection)
+            revision = self._lock_catalog(connection)
             now = self._now(connection)
             state = connection.scalar(
                 select(nodes.c.state).where(*self._node(node.id)).with_for_update()
@@ -29,18 +27,21 @@ class SqlStore(SqlReader, ABC):
                 row = asdict(replace(node, seen=now))
                 del row["started"]
                 connection.execute(nodes.update().where(*self._node(node.id)).values(row))
-            return Pulse(now, state in (None, "alive"))
+            return Pulse(now, state in (None, "alive"), revision)
 
         return self._call(write, atomic=True)
 
     def renew(self, node: Node) -> Pulse:
+        renewal = nodes.update().where(*self._live_node(node.id)).values(skew=node.skew)
+        revision = func.coalesce(self._of_catalog("revision").scalar_subquery(), 0)
+
         def write(connection: Connection) -> Pulse:
-            renewal = nodes.update().where(*self._live_node(node.id)).values(skew=node.skew)
-            if not connection.dialect.update_returning:
-                now = self._now(connection)
-                return Pulse(now, connection.execute(renewal.values(seen=now)).rowcount == 1)
-            seen = connection.scalar(renewal.values(seen=self._clock_sql()).returning(nodes.c.seen))
-            return Pulse(self._now(connection), False) if seen is None else Pulse(seen, True)
+            if connection.dialect.update_returning:
+                at_once = renewal.values(seen=self._clock_sql()).returning(nodes.c.seen, revision)
+                if renewed := connection.execute(at_once).first():
+                    return Pulse(renewed[0], True, renewed[1])
+            now, current = map(int, connection.execute(select(self._clock_sql(), revision)).one())
+            return Pulse(now, connection.execute(renewal.values(seen=now)).rowcount == 1, current)
 
         return self._call(write)
 
@@ -57,7 +58,7 @@ class SqlStore(SqlReader, ABC):
         self._call(lambda connection: connection.execute(deletion))
 
     def amend(self, amendment: Amendment) -> bool:
-        namespace, revision = self._namespace, amendment.revision + 1
+        controls = {} if amendment.controls is None else {"controls": amendment.controls}
         in_use = self._records(nodes).where(
             nodes.c.state == "alive", nodes.c.manifest.in_(amendment.drop)
         )
@@ -67,11 +68,9 @@ class SqlStore(SqlReader, ABC):
                 return False
             if connection.execute(in_use).first():
                 return False
-            connection.execute(
-                namespaces.update().where(namespaces.c.name == namespace).values(revision=revision)
-            )
+            self._raise_revision(connection, **controls)
             self._change_manifests(connection, amendment)
-            self._change_jobs(connection, amendment.jobs, revision)
+            self._change_jobs(connection, amendment)
             self._signal(CoreSession(connection), "jobs")
             return True
 
@@ -111,50 +110,25 @@ class SqlStore(SqlReader, ABC):
             if rows:
                 connection.execute(declarations.insert(), rows)
 
-    def _change_jobs(self, connection: Connection, changes: list[JobChange], version: int) -> None:
-        stored = set(
-            connection.scalars(select(jobs.c.name).where(jobs.c.namespace == self._namespace))
-        )
-        new = [self._row(job) | {"version": version} for job in changes if job.name not in stored]
-        if new:
-            connection.execute(jobs.insert(), new)
-        # In order of name, as `fire` locks them, so that the two cannot deadlock.
-        changed = [
-            {"job": job.name, "new_plan": job.plan, "wake": job.wake_at, "moved": job.cursor}
-            for job in sorted(changes, key=lambda job: job.name)
-            if job.name in stored
-        ]
-        if changed:
-            connection.execute(
-                jobs.update()
-                .where(jobs.c.namespace == self._namespace, jobs.c.name == bindparam("job"))
-                .values(
-                    plan=bindparam("new_plan"),
-                    version=version,
-                    wake_at=bindparam("wake"),
-                    cursor=func.coalesce(bindparam("moved"), jobs.c.cursor),
-                ),
-                changed,
-            )
-
     def _lock_catalog(self, connection: Connection) -> int:
         """Hold the namespace's row until the transaction ends, and return its revision."""
-        addition = "INSERT INTO onbeat_namespaces (name, revision) VALUES (:name, 0) "
+        addition = "INSERT INTO onbeat_namespaces (name, revision, controls) VALUES (:name, 0, '') "
         connection.execute(
             text(addition + self._database.or_nothing("name")), {"name": self._namespace}
         )
-        row = select(namespaces.c.revision).where(namespaces.c.name == self._namespace)
-        return int(connection.execute(row.with_for_update()).scalar_one())
+        return int(connection.execute(self._of_catalog("revision").with_for_update()).scalar_one())
 
-    def _row(self, record: Struct) -> dict[str, object]:
-        return asdict(record) | {"namespace": self._namespace}
+    def _raise_revision(self, connection: Connection, **also: str) -> None:
+        row = namespaces.update().where(namespaces.c.name == self._namespace)
+        connection.execute(row.values(revision=namespaces.c.revision + 1, **also))
+        self._signal(CoreSession(connection), "revision")
+
+    def _is_alive(self, connection: Connection, node: Node, *, hold: bool = False) -> bool:
+        alive = select(nodes.c.id).where(*self._live_node(node.id))
+        return bool(connection.scalar(alive.with_for_update(read=True) if hold else alive))
 
     def _node(self, node_id: str) -> tuple[ColumnElement[bool], ...]:
         return nodes.c.namespace == self._namespace, nodes.c.id == node_id
 
     def _live_node(self, node_id: str) -> tuple[ColumnElement[bool], ...]:
         return *self._node(node_id), nodes.c.state == "alive"
-
-    @abstractmethod
-    def _signal(self, session: Session, topic: Topic) -> None:
-        """Wake the listeners when the transaction commits."""

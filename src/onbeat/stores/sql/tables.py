@@ -1,8 +1,12 @@
 """The tables, for building statements. The files in `migrations/` create them."""
 
-from sqlalchemy import Boolean, ColumnElement, TableClause, column, literal_column, table
+from typing import Any, TypeAlias
 
-from onbeat.model.records import Job, Node, Run
+from sqlalchemy import Boolean, ColumnElement, Select, TableClause, column, literal_column, table
+
+from onbeat.model.records import Job, Node, Note, Run
+
+Query: TypeAlias = "Select[*tuple[Any, ...]]"
 
 
 def _table(name: str, *columns: str) -> TableClause:
@@ -20,12 +24,20 @@ def of_jobs(table: TableClause, *names: str) -> ColumnElement[bool]:
     return table.c.job.in_(names) & (table.c.shards > literal_column("0"))
 
 
+def along(query: Query, table: TableClause, index: str) -> Query:
+    """MySQL locks the rows that it reads, so it must read them in order and stop at the limit."""
+    return query.with_hint(table, f"FORCE INDEX ({index})", "mysql")
+
+
 formats = _table("format", "version", "oldest_reader")
-namespaces = _table("namespaces", "name", "revision")
+namespaces = _table("namespaces", "name", "revision", "controls")
 nodes = _table("nodes", "namespace", *Node.__struct_fields__)
 manifests = _table("manifests", "namespace", "id")
 declarations = _table("declarations", "namespace", "manifest", "job", "definition")
-jobs = _table("jobs", "namespace", *Job.__struct_fields__)
+# `schedule_of` is a run-time schedule's name, and empty for a job. In an index it keeps each task's
+# schedules together, so that a statement can step over all of them at once.
+jobs = _table("jobs", "namespace", *Job.__struct_fields__, "schedule_of")
+notes = _table("notes", "namespace", *Note.__struct_fields__)
 runs = _table("runs", "namespace", *Run.__struct_fields__)
 history = _table("history", "namespace", *Run.__struct_fields__)
 # For databases without sequences and notifications.

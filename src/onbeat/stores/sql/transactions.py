@@ -1,12 +1,13 @@
 """A handler's own transaction, which commits only together with its run."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from sqlalchemy import Connection, event
 
 from onbeat.model.errors import ConfigError
+from onbeat.model.operations import Effects
 from onbeat.model.records import Run
 from onbeat.stores.sql.database import Database
 
@@ -23,7 +24,7 @@ class HandlerTransaction:
         self,
         database: Database,
         connection: Connection,
-        settle: Callable[[Connection, Sequence[Run]], list[str]],
+        settle: Callable[[Connection, Sequence[Run], Mapping[str, Effects]], list[str]],
     ) -> None:
         self.connection = connection
         self._database = database
@@ -35,22 +36,22 @@ class HandlerTransaction:
         with database.guarding(connection):
             connection.exec_driver_sql("SAVEPOINT onbeat_run")
 
-    def complete(self, run: Run) -> bool:
+    def complete(self, run: Run, effects: Effects | None = None) -> bool:
         self._require_open()
         self._completing = True
         try:
-            return self._commit_with(run)
+            return self._commit_with(run, {run.id: effects} if effects else {})
         except BaseException:
             # It may still have the idle limit, which the next handler must not inherit.
             self._discard()
             raise
 
-    def _commit_with(self, run: Run) -> bool:
+    def _commit_with(self, run: Run, effects: Mapping[str, Effects]) -> bool:
         connection = self.connection
         with self._database.guarding(connection), self._database.idle_limited(connection):
             # Fails if the server has ended the transaction meanwhile, as MySQL does on a deadlock.
             connection.exec_driver_sql("RELEASE SAVEPOINT onbeat_run")
-            if self._settle(connection, [run]):
+            if self._settle(connection, [run], effects):
                 connection.rollback()
                 return False
             connection.commit()

@@ -3,7 +3,8 @@
 
 CREATE TABLE IF NOT EXISTS onbeat_namespaces (
     name varchar(64) NOT NULL PRIMARY KEY,
-    revision bigint NOT NULL
+    revision bigint NOT NULL,
+    controls mediumtext NOT NULL
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE /*M! utf8mb4_nopad_bin */ /*!80017 utf8mb4_0900_bin */;
 
 CREATE TABLE IF NOT EXISTS onbeat_nodes (
@@ -40,8 +41,21 @@ CREATE TABLE IF NOT EXISTS onbeat_jobs (
     version bigint NOT NULL,
     `cursor` bigint NOT NULL,
     wake_at bigint,
-    PRIMARY KEY (namespace, name),
-    KEY onbeat_jobs_waking (namespace, wake_at)
+    memo mediumtext NOT NULL,
+    `key` varchar(200) NOT NULL,
+    payload mediumtext,
+    schedule_of varchar(200) NOT NULL,
+    PRIMARY KEY (namespace, name, `key`),
+    KEY onbeat_jobs_waking (namespace, schedule_of, wake_at),
+    KEY onbeat_jobs_listed (namespace, schedule_of, name)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE /*M! utf8mb4_nopad_bin */ /*!80017 utf8mb4_0900_bin */;
+
+CREATE TABLE IF NOT EXISTS onbeat_notes (
+    namespace varchar(64) NOT NULL,
+    topic varchar(255) NOT NULL,
+    `key` varchar(255) NOT NULL,
+    `text` mediumtext NOT NULL,
+    PRIMARY KEY (namespace, topic, `key`)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE /*M! utf8mb4_nopad_bin */ /*!80017 utf8mb4_0900_bin */;
 
 CREATE TABLE IF NOT EXISTS onbeat_runs (
@@ -69,6 +83,9 @@ CREATE TABLE IF NOT EXISTS onbeat_runs (
     payload mediumtext,
     result mediumtext,
     dead_letter boolean NOT NULL,
+    terms mediumtext,
+    progress mediumtext,
+    cancel_reason text,
     KEY onbeat_runs_waiting (namespace, state, lane, ready_at),
     KEY onbeat_runs_held (namespace, node),
     KEY onbeat_runs_by_job (namespace, job, due, id),
@@ -100,6 +117,9 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     payload mediumtext,
     result mediumtext,
     dead_letter boolean NOT NULL,
+    terms mediumtext,
+    progress mediumtext,
+    cancel_reason text,
     KEY onbeat_history_by_job (namespace, job, state, due, id),
     KEY onbeat_history_by_state (namespace, state, due, id),
     KEY onbeat_history_by_age (namespace, dead_letter, finished)

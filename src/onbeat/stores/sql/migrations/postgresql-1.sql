@@ -5,7 +5,8 @@
 
 CREATE TABLE IF NOT EXISTS onbeat_namespaces (
     name text COLLATE "C" NOT NULL PRIMARY KEY,
-    revision bigint NOT NULL
+    revision bigint NOT NULL,
+    controls text NOT NULL
 );
 
 CREATE TABLE IF NOT EXISTS onbeat_nodes (
@@ -42,11 +43,23 @@ CREATE TABLE IF NOT EXISTS onbeat_jobs (
     version bigint NOT NULL,
     "cursor" bigint NOT NULL,
     wake_at bigint,
-    PRIMARY KEY (name, namespace)
+    memo text NOT NULL,
+    "key" text COLLATE "C" NOT NULL,
+    payload text,
+    schedule_of text COLLATE "C" NOT NULL,
+    PRIMARY KEY (name, namespace, "key")
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 
-CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, wake_at)
+CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, schedule_of, wake_at)
     WHERE wake_at IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS onbeat_notes (
+    namespace text COLLATE "C" NOT NULL,
+    topic text COLLATE "C" NOT NULL,
+    "key" text COLLATE "C" NOT NULL,
+    "text" text NOT NULL,
+    PRIMARY KEY (namespace, topic, "key")
+);
 
 CREATE TABLE IF NOT EXISTS onbeat_runs (
     namespace text COLLATE "C" NOT NULL,
@@ -72,7 +85,10 @@ CREATE TABLE IF NOT EXISTS onbeat_runs (
     failures integer NOT NULL,
     payload text,
     result text,
-    dead_letter boolean NOT NULL
+    dead_letter boolean NOT NULL,
+    terms text,
+    progress text,
+    cancel_reason text
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 
 CREATE INDEX IF NOT EXISTS onbeat_runs_waiting ON onbeat_runs (namespace, lane, ready_at)
@@ -112,7 +128,10 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     failures integer NOT NULL,
     payload text,
     result text,
-    dead_letter boolean NOT NULL
+    dead_letter boolean NOT NULL,
+    terms text,
+    progress text,
+    cancel_reason text
 );
 
 CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id)

@@ -4,7 +4,8 @@
 
 CREATE TABLE IF NOT EXISTS onbeat_namespaces (
     name text NOT NULL PRIMARY KEY,
-    revision integer NOT NULL
+    revision integer NOT NULL,
+    controls text NOT NULL
 ) WITHOUT ROWID;
 
 CREATE TABLE IF NOT EXISTS onbeat_nodes (
@@ -41,11 +42,26 @@ CREATE TABLE IF NOT EXISTS onbeat_jobs (
     version integer NOT NULL,
     "cursor" integer NOT NULL,
     wake_at integer,
-    PRIMARY KEY (namespace, name)
+    memo text NOT NULL,
+    "key" text NOT NULL,
+    payload text,
+    schedule_of text NOT NULL,
+    PRIMARY KEY (namespace, name, "key")
 );
 
-CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, wake_at)
+CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, schedule_of, wake_at)
     WHERE wake_at IS NOT NULL;
+
+CREATE INDEX IF NOT EXISTS onbeat_jobs_listed ON onbeat_jobs (namespace, schedule_of, name)
+    WHERE schedule_of IS NOT NULL;
+
+CREATE TABLE IF NOT EXISTS onbeat_notes (
+    namespace text NOT NULL,
+    topic text NOT NULL,
+    "key" text NOT NULL,
+    "text" text NOT NULL,
+    PRIMARY KEY (namespace, topic, "key")
+);
 
 CREATE TABLE IF NOT EXISTS onbeat_runs (
     namespace text NOT NULL,
@@ -71,7 +87,10 @@ CREATE TABLE IF NOT EXISTS onbeat_runs (
     failures integer NOT NULL,
     payload text,
     result text,
-    dead_letter boolean NOT NULL
+    dead_letter boolean NOT NULL,
+    terms text,
+    progress text,
+    cancel_reason text
 );
 
 CREATE INDEX IF NOT EXISTS onbeat_runs_waiting ON onbeat_runs (namespace, lane, ready_at)
@@ -111,7 +130,10 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     failures integer NOT NULL,
     payload text,
     result text,
-    dead_letter boolean NOT NULL
+    dead_letter boolean NOT NULL,
+    terms text,
+    progress text,
+    cancel_reason text
 );
 
 CREATE INDEX IF NOT EXISTS onbeat_history_by_job ON onbeat_history (namespace, job, state, due, id)

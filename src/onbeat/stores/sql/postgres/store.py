@@ -4,7 +4,7 @@ A batch travels as one JSON document each way. The statements look rows up by ke
 which leaves the planner no way to be quadratic when its statistics are stale.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from typing import TypeVar, cast, get_args
@@ -16,6 +16,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, text
 from onbeat.model.definitions import fingerprint
 from onbeat.model.operations import (
     Claimed,
+    Effects,
     Fired,
     Firing,
     HistoryGroup,
@@ -24,12 +25,14 @@ from onbeat.model.operations import (
     Topic,
     Want,
 )
-from onbeat.model.records import Node, Run
+from onbeat.model.records import Job, Node, Run
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import tables
+from onbeat.stores.sql.firing import SqlFiring
+from onbeat.stores.sql.limits import in_rounds, within_limit
+from onbeat.stores.sql.postgres.batches import PostgresBatches
 from onbeat.stores.sql.postgres.database import Driver, PostgresDatabase, driver_of
 from onbeat.stores.sql.sessions import Session
-from onbeat.stores.sql.settling import SqlSettling
 from onbeat.stores.urls import StoreUrl
 
 T = TypeVar("T")
@@ -40,6 +43,7 @@ _WHEN_BLOCKED = {"state": "'skipped'", "reason": "%(reason)s", "finished": _NOW}
 _FRAGMENTS = {
     "now": _NOW,
     "fields": ", ".join(Run.__struct_fields__),
+    "job_fields": ", ".join(Job.__struct_fields__),
     "columns": ", ".join(_COLUMNS),
     "blocked_columns": ", ".join(_WHEN_BLOCKED.get(name, name) for name in _COLUMNS),
     "defaults": "(SELECT jsonb_populate_record(NULL::onbeat_runs, %(defaults)s::jsonb))",
@@ -51,6 +55,8 @@ _FRAGMENTS = {
         "SELECT true FROM onbeat_declarations "
         "WHERE namespace = %(namespace)s AND manifest = %(manifest)s"
     ),
+    "firing": "%(firings)s::jsonb -> name",
+    "is_busy": "(SELECT jobs FROM busy) ? name",
     "held": (
         "id = ANY (ARRAY(SELECT jsonb_object_keys(%(runs)s::jsonb))) AND state = 'running' "
         "AND token = (%(runs)s::jsonb -> id -> 'token')::bigint"
@@ -82,38 +88,91 @@ SELECT CAST(pg_notify(CAST(:channel AS text), 'runs') AS text) WHERE CAST(:chann
 _VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs"
 
 
-class PostgresStore(SqlSettling):
+class PostgresStore(SqlFiring):
     _adds_at_once = True
 
     def __init__(self, database: PostgresDatabase, options: StoreOptions) -> None:
         super().__init__(database, options)
+        self._batches = PostgresBatches(database, options.namespace)
         self._subscribe = database.subscribe
         self._channel = f"onbeat_{fingerprint(options.namespace)}"
         self._defaults = _json(self._row(Run("", "", 0, "", 0)))
+
+    def jobs(self, after: str, limit: int) -> list[Job]:
+        return self._execute("jobs", list[Job], after=after, limit=limit)
 
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         return self._execute(
             "take_due", Taken, node=node.id, manifest=node.manifest, limit=limit, hold=hold
         )
 
-    def fire(self, node: Node, firings: Sequence[Firing], blocked_reason: str) -> Fired:
-        by_job = _json({firing.job: firing for firing in firings})
-        return self._execute("fire", Fired, node=node.id, firings=by_job, reason=blocked_reason)
+    def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        plain: dict[str, int] = {}
+        others = []
+        for position, firing in enumerate(firings):
+            keyed = firing.key or any(run.key is not None for run in firing.runs)
+            if keyed or firing.last or firing.job in plain:
+                others.append(position)
+            else:
+                plain[firing.job] = position
+        fired = Fired([], [])
+        # These go first, because a key may have to wait for an application's open transaction.
+        if plain or not others:
+            moved, blocked = self._execute(
+                "fire",
+                tuple[list[str], list[str]],
+                node=node.id if node else None,
+                firings=_json({job: firings[position] for job, position in plain.items()}),
+                if_idle=_json([job for job, at in plain.items() if firings[at].only_if_idle]),
+                reason=blocked_reason,
+            )
+            fired = Fired([plain[job] for job in moved], blocked)
+        if others:
+            rest = super().fire(node, [firings[position] for position in others], blocked_reason)
+            fired.applied.extend(others[position] for position in rest.applied)
+            fired.blocked.extend(rest.blocked)
+        return fired
 
     def claim(self, node: Node, wants: Sequence[Want]) -> Claimed:
         def take(connection: Connection) -> Claimed:
-            allowed = _json(self._within_limits(connection, wants))
-            return self._run(
-                connection, "claim", Claimed, node=node.id, manifest=node.manifest, wants=allowed
-            )
+            running = self._running_counts(connection, wants)
+
+            def ask(some: list[Want]) -> Claimed:
+                allowed = _json([within_limit(want, running) for want in some])
+                return self._run(
+                    connection,
+                    "claim",
+                    Claimed,
+                    node=node.id,
+                    manifest=node.manifest,
+                    wants=allowed,
+                )
+
+            first, *later = in_rounds(wants)
+            claimed = latest = ask(first)
+            for some in later:
+                running.update(run.job for run in latest.runs)
+                latest = ask(some)
+                claimed.runs.extend(latest.runs)
+            return claimed
 
         return self._call(take, atomic=any(want.most_running is not None for want in wants))
 
-    def settle(self, runs: Sequence[Run], /) -> list[str]:
-        final = {run.id: run for run in runs if run.state != "pending"}
+    def settle(
+        self, runs: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
+    ) -> list[str]:
+        effects = {key: each for key, each in (effects or {}).items() if each.posts or each.notes}
+        final = {run.id: run for run in runs if run.state != "pending" and run.id not in effects}
         finished = set(self._execute("finish", list[str], runs=_json(final)) if final else ())
-        pending = [run for run in runs if run.state == "pending"]
-        return [*(final.keys() - finished), *(super().settle(pending) if pending else ())]
+        others = [run for run in runs if run.state == "pending" or run.id in effects]
+        return [*(final.keys() - finished), *(super().settle(others, effects) if others else ())]
+
+    def annotate(self, runs: Sequence[Run], /) -> None:
+        notes = {
+            run.id: {"token": run.token, "reason": run.reason, "progress": run.progress}
+            for run in runs
+        }
+        self._execute("annotate", int, runs=_json(notes))
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
         return self._execute("trim_history", int, groups=_json(groups), keep=keep, limit=limit)

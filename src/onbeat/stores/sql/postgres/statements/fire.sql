@@ -1,17 +1,25 @@
-WITH moved AS (
+WITH busy AS MATERIALIZED (
+    SELECT coalesce(jsonb_object_agg(name, true), '{{}}') AS jobs
+    FROM json_array_elements_text(%(if_idle)s::json) AS name
+    WHERE (
+        SELECT true FROM onbeat_runs
+        WHERE namespace = %(namespace)s AND job = name AND shards > 0 LIMIT 1
+    )
+), written AS (
     UPDATE onbeat_jobs SET
-        cursor = (%(firings)s::jsonb -> name -> 'cursor')::bigint,
-        wake_at = (%(firings)s::jsonb -> name ->> 'wake_at')::bigint
-    WHERE namespace = %(namespace)s
+        cursor = CASE WHEN {is_busy} THEN cursor ELSE ({firing} -> 'cursor')::bigint END,
+        wake_at = ({firing} ->> CASE WHEN {is_busy} THEN 'busy_wake_at' ELSE 'wake_at' END)::bigint,
+        memo = CASE WHEN {is_busy} THEN memo ELSE coalesce({firing} ->> 'memo', memo) END,
+        version = version + CASE WHEN {is_busy} OR {firing} ->> 'memo' IS NULL THEN 0 ELSE 1 END
+    WHERE namespace = %(namespace)s AND key = ''
         AND name = ANY (ARRAY(SELECT jsonb_object_keys(%(firings)s::jsonb)))
-        AND version = (%(firings)s::jsonb -> name -> 'version')::bigint
-        AND cursor = (%(firings)s::jsonb -> name -> 'expected')::bigint
-        AND EXISTS ({live_node})
-        AND (NOT (%(firings)s::jsonb -> name -> 'only_if_idle')::boolean OR (
-            SELECT true FROM onbeat_runs
-            WHERE namespace = %(namespace)s AND job = onbeat_jobs.name AND shards > 0 LIMIT 1
-        ) IS NULL)
-    RETURNING name, %(firings)s::jsonb -> name AS firing
+        AND version = ({firing} -> 'version')::bigint
+        AND cursor = ({firing} -> 'expected')::bigint
+        AND (%(node)s::text IS NULL OR EXISTS ({live_node}))
+        AND (NOT {is_busy} OR {firing} ->> 'busy_wake_at' IS NOT NULL)
+    RETURNING name
+), moved AS (
+    SELECT name, {firing} AS firing FROM written WHERE NOT {is_busy}
 ), created AS MATERIALIZED (
     SELECT run.*, run.state = 'pending' AND most_live IS NOT NULL AND most_live <= (
         SELECT count(*) FROM onbeat_runs
@@ -30,7 +38,7 @@ WITH moved AS (
     UNION ALL
     SELECT {blocked_columns} FROM created WHERE blocked
 )
-SELECT json_build_object(
-    'jobs', ARRAY(SELECT name FROM moved),
-    'blocked', ARRAY(SELECT id FROM created WHERE blocked)
+SELECT json_build_array(
+    ARRAY(SELECT name FROM moved),
+    ARRAY(SELECT id FROM created WHERE blocked)
 )::text, (SELECT pg_notify(%(channel)s, 'runs') FROM queued LIMIT 1)

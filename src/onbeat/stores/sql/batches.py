@@ -1,0 +1,113 @@
+"""Writing and locking many rows in few statements."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, TypeAlias, TypeVar
+
+from sqlalchemy import ColumnElement, Connection, TableClause, select, text
+
+from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.tables import along
+
+T = TypeVar("T")
+# A row of the jobs or of the notes: its name or topic, and its key.
+Address: TypeAlias = tuple[str, str]
+Rows: TypeAlias = Iterable[Mapping[str, object]]
+
+ROWS_AT_ONCE = 5000
+# MariaDB turns a list of a thousand values into a join, which locks in an order of its own.
+_LONGEST_LIST = 900
+
+
+def chunks(items: Iterable[T], size: int = _LONGEST_LIST) -> Iterator[list[T]]:
+    rest = iter(items)
+    while chunk := list(islice(rest, size)):
+        yield chunk
+
+
+def lock_order(address: Address) -> tuple[bool, Address]:
+    """Jobs before run-time schedules. Writers that keep to it cannot deadlock each other."""
+    return address[1] != "", address
+
+
+class Batches:
+    def __init__(self, database: Database, namespace: str) -> None:
+        self._is_mysql = database.name == "mysql"
+        self._quote = database.engine.dialect.identifier_preparer.quote
+        self._namespace = namespace
+
+    def insert(self, connection: Connection, table: TableClause, rows: Rows) -> None:
+        for chunk in chunks(rows, ROWS_AT_ONCE):
+            connection.execute(table.insert(), chunk)
+
+    def upsert(
+        self, connection: Connection, table: TableClause, rows: Rows, changes: Mapping[str, str]
+    ) -> None:
+        """Insert each row, or else make `changes`, which are SQL over `old.x` and `new.x`.
+
+        MySQL makes them in order, so none may read a column that an earlier one has set.
+        """
+        values = ", ".join(f":{column.name}" for column in table.c)
+        ending = self._on_conflict(table, changes)
+        statement = text(f"{self._into(table)} VALUES ({values}) {ending}")
+        for chunk in chunks(rows, ROWS_AT_ONCE):
+            connection.execute(statement, chunk)
+
+    def lock(
+        self,
+        connection: Connection,
+        table: TableClause,
+        addresses: Iterable[Address],
+        *columns: str,
+    ) -> dict[Address, tuple[Any, ...]]:
+        """Hold those that exist until the transaction ends, and read these columns of them."""
+        address = table.c[1], table.c["key"]
+        query = along(select(*address, *(table.c[name] for name in columns)), table, "PRIMARY")
+        return {
+            (row[0], row[1]): tuple(row[2:])
+            for part in self.matching(table, addresses)
+            for row in connection.execute(query.where(part).order_by(*address).with_for_update())
+        }
+
+    def delete(
+        self, connection: Connection, table: TableClause, addresses: Iterable[Address]
+    ) -> None:
+        """The transaction must hold these rows already."""
+        for part in self.matching(table, addresses):
+            connection.execute(table.delete().where(part))
+
+    def matching(
+        self, table: TableClause, addresses: Iterable[Address]
+    ) -> Iterator[ColumnElement[bool]]:
+        """Conditions that together find these rows by primary key, in the order of locking."""
+        mine, name, key = table.c.namespace == self._namespace, table.c[1], table.c["key"]
+        ordered = sorted(set(addresses))
+        for names in chunks(each for each, its_key in ordered if not its_key):
+            yield mine & name.in_(names) & (key == "")
+        keys_of = defaultdict(list)
+        for each, its_key in ordered:
+            if its_key:
+                keys_of[each].append(its_key)
+        for each, keys in keys_of.items():
+            for some in chunks(keys):
+                yield mine & (name == each) & key.in_(some)
+
+    def _into(self, table: TableClause) -> str:
+        return f"INSERT INTO {table.name} ({', '.join(map(self._quote, table.c.keys()))})"
+
+    def _on_conflict(self, table: TableClause, changes: Mapping[str, str]) -> str:
+        def spell(found: re.Match[str]) -> str:
+            column = self._quote(found[2])
+            if found[1] == "old":
+                return f"{table.name}.{column}"
+            return f"VALUES({column})" if self._is_mysql else f"excluded.{column}"
+
+        assignments = ", ".join(
+            f"{self._quote(name)} = " + re.sub(r"\b(old|new)\.(\w+)", spell, value)
+            for name, value in changes.items()
+        )
+        if self._is_mysql:
+            return f"ON DUPLICATE KEY UPDATE {assignments}"
+        return f'ON CONFLICT (namespace, {table.c[1].name}, "key") DO UPDATE SET {assignments}'

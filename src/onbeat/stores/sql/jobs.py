@@ -1,0 +1,138 @@
+"""The SQL store's writes to jobs, run-time schedules and notes.
+
+A transaction takes its locks in this order: the catalog, its node, jobs, schedules, runs, notes.
+"""
+
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeAlias
+
+from msgspec import Struct
+from msgspec.structs import asdict
+from sqlalchemy import Connection
+
+from onbeat.model.operations import Amendment, Effects, Post, Standing, Topic
+from onbeat.model.records import Job, Note
+from onbeat.stores.sql.batches import ROWS_AT_ONCE, Address, chunks, lock_order
+from onbeat.stores.sql.reader import SqlReader
+from onbeat.stores.sql.sessions import CoreSession, Session
+from onbeat.stores.sql.tables import jobs, notes
+
+# The version and memo of each job that is locked for a post.
+Memos: TypeAlias = dict[Address, tuple[Any, ...]]
+
+_REPLACE_SCHEDULE = {
+    "cursor": (
+        "CASE WHEN old.plan <> new.plan AND old.cursor < new.cursor "
+        "THEN new.cursor ELSE old.cursor END"
+    ),
+    "memo": "CASE WHEN old.plan = new.plan THEN old.memo ELSE '' END",
+    "plan": "new.plan",
+    "payload": "new.payload",
+    "version": "old.version + 1",
+    "wake_at": "new.wake_at",
+}
+
+
+class SqlJobs(SqlReader, ABC):
+    def put_schedules(self, schedules: Sequence[Standing]) -> None:
+        ordered = sorted(schedules, key=lambda each: (each.job, each.key))
+
+        def write(connection: Connection) -> None:
+            now = self._now(connection)
+            rows = (
+                self._job_row(Job(each.job, each.plan, now, now, now, "", each.key, each.payload))
+                for each in ordered
+            )
+            self._batches.upsert(connection, jobs, rows, _REPLACE_SCHEDULE)
+            self._signal(CoreSession(connection), "jobs")
+
+        self._call(write, atomic=True, bulk=len(ordered) > ROWS_AT_ONCE)
+
+    def drop_schedule(self, job: str, key: str) -> bool:
+        deletion = jobs.delete().where(
+            jobs.c.namespace == self._namespace, jobs.c.name == job, jobs.c["key"] == key
+        )
+        return self._call(lambda connection: connection.execute(deletion).rowcount == 1)
+
+    def post(self, posts: Sequence[Post]) -> None:
+        def write(connection: Connection) -> None:
+            memos = self._lock_memos(connection, [Effects(tuple(posts))])
+            self._post(connection, posts, memos)
+
+        self._call(write, atomic=True)
+
+    def write_notes(self, written: Sequence[Note], /) -> None:
+        self._call(lambda connection: self._write_notes(connection, written), atomic=True)
+
+    def _lock_memos(self, connection: Connection, effects: Iterable[Effects]) -> Memos:
+        """Before any run is locked: a firing holds its job while it waits for a key's run."""
+        targets = [(post.job, post.key) for each in effects for post in each.posts]
+        return self._batches.lock(connection, jobs, targets, "version", "memo")
+
+    def _write_effects(self, connection: Connection, effects: list[Effects], memos: Memos) -> None:
+        self._post(connection, [post for each in effects for post in each.posts], memos)
+        self._write_notes(connection, [note for each in effects for note in each.notes])
+
+    def _post(self, connection: Connection, posts: Sequence[Post], memos: Memos) -> None:
+        lines = defaultdict(list)
+        for post in posts:
+            if (post.job, post.key) in memos:
+                lines[post.job, post.key].append(post.line)
+        if not lines:
+            return
+        now, posted = self._now(connection), []
+        for (name, key), added in lines.items():
+            version, memo = memos[name, key]
+            posted.append(Job(name, "", version + len(added), 0, now, memo + "".join(added), key))
+        self._write_jobs(connection, posted, "version", "wake_at", "memo")
+        self._signal(CoreSession(connection), "jobs")
+
+    def _write_notes(self, connection: Connection, written: Sequence[Note]) -> None:
+        texts = {(note.topic, note.key): note.text for note in written}
+        # Those to be deleted are written too, so that one pass takes every lock in order.
+        rows = (
+            self._row(Note(*address, texts[address] or ""))
+            for address in sorted(texts, key=lock_order)
+        )
+        self._batches.upsert(connection, notes, rows, {"text": "new.text"})
+        self._batches.delete(connection, notes, [at for at, text in texts.items() if text is None])
+
+    def _change_jobs(self, connection: Connection, amendment: Amendment) -> None:
+        names = [*amendment.delete, *(change.name for change in amendment.jobs)]
+        names += [change.cursor_from for change in amendment.jobs if change.cursor_from]
+        # Locked, so that no firing moves a cursor between this read and the commit.
+        stored = self._batches.lock(
+            connection, jobs, [(name, "") for name in names], "version", "cursor"
+        )
+        now, changed = self._now(connection), {}
+        for change in amendment.jobs:
+            version, cursor = stored.get((change.name, ""), (now - 1, now))
+            if change.cursor_from and (source := stored.get((change.cursor_from, ""))):
+                _, cursor = source
+            elif change.cursor is not None:
+                cursor = change.cursor
+            changed[change.name] = Job(
+                change.name, change.plan, version + 1, cursor, change.wake_at
+            )
+        self._write_jobs(connection, changed.values(), "plan", "version", "cursor", "wake_at")
+        for some in chunks(sorted(amendment.delete)):
+            connection.execute(
+                jobs.delete().where(jobs.c.namespace == self._namespace, jobs.c.name.in_(some))
+            )
+
+    def _write_jobs(self, connection: Connection, records: Iterable[Job], *columns: str) -> None:
+        """Set only these columns of a job that exists, and create one that does not."""
+        changes = {name: f"new.{name}" for name in columns}
+        self._batches.upsert(connection, jobs, map(self._job_row, records), changes)
+
+    def _job_row(self, job: Job) -> dict[str, object]:
+        return self._row(job) | {"schedule_of": job.name if job.key else ""}
+
+    def _row(self, record: Struct) -> dict[str, object]:
+        return asdict(record) | {"namespace": self._namespace}
+
+    @abstractmethod
+    def _signal(self, session: Session, topic: Topic) -> None:
+        """Wake the listeners when the transaction commits."""
