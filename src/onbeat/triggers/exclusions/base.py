@@ -154,6 +154,7 @@ class _Combination(Exclusion):
         return 1 + max(part._depth for part in self.parts)
 
 
+@dataclass(frozen=True, repr=False)
 class AnyOf(_Combination):
     _kind, _operator, _joiner = "any", "|", " or "
 
@@ -161,6 +162,7 @@ class AnyOf(_Combination):
         return reduce(or_, (part._seconds_on(day) for part in self.parts))
 
 
+@dataclass(frozen=True, repr=False)
 class AllOf(_Combination):
     _kind, _operator, _joiner = "all", "&", " when also "
 
