@@ -3,7 +3,6 @@
 import time
 from collections.abc import Sequence
 from heapq import nsmallest
-from itertools import islice
 
 from msgspec.structs import replace
 
@@ -50,13 +49,11 @@ class MemoryCatalog:
 
     def jobs(self, after: str, limit: int) -> list[Job]:
         with self._lock:
-            names = sorted(name for name in self._data.jobs if name > after)
-            return [job for name in names if (job := self._data.job(name))][:limit]
+            return self._data.jobs.page(after, limit)
 
     def schedules(self, job: str, first: str, limit: int) -> list[Job]:
         with self._lock:
-            records = self._data.jobs.get(job, {})
-            return [records[key] for key in nsmallest(limit, (k for k in records if k >= first))]
+            return self._data.jobs.schedules(job, first, limit)
 
     def notes(self, topic: str, first: str, limit: int) -> list[Note]:
         with self._lock:
@@ -106,10 +103,9 @@ class MemoryCatalog:
             if amendment.controls is not None:
                 data.controls = amendment.controls
             for job in [self._changed(change) for change in amendment.jobs]:
-                data.put_job(job)
+                data.jobs.put(job)
             for name in amendment.delete:
-                for key in list(data.jobs.get(name, ())):
-                    data.remove_job(name, key)
+                data.jobs.delete(name)
             data.signal("jobs", "revision")
             return True
 
@@ -120,19 +116,19 @@ class MemoryCatalog:
                 job = self._next_version(each.job, each.key)
                 if job.plan != each.plan:
                     job = replace(job, plan=each.plan, memo="", cursor=max(job.cursor, now))
-                self._data.put_job(replace(job, payload=each.payload, wake_at=now))
+                self._data.jobs.put(replace(job, payload=each.payload, wake_at=now))
             self._data.signal("jobs")
 
     def drop_schedule(self, job: str, key: str) -> bool:
         with self._lock:
-            return self._data.remove_job(job, key)
+            return bool(key) and self._data.jobs.remove(job, key)
 
     def post(self, posts: Sequence[Post]) -> None:
         with self._lock:
             for post in posts:
-                if job := self._data.job(post.job, post.key):
+                if job := self._data.jobs.get(post.job, post.key):
                     job = replace(job, memo=job.memo + post.line, version=job.version + 1)
-                    self._data.put_job(replace(job, wake_at=self._now()))
+                    self._data.jobs.put(replace(job, wake_at=self._now()))
                     self._data.signal("jobs")
 
     def write_notes(self, notes: Sequence[Note]) -> None:
@@ -145,15 +141,11 @@ class MemoryCatalog:
 
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         with self._lock:
-            data, now, declared = self._data, self._now(), self._declared(node)
-            first = list(islice((each for each in data.waking if each[1] in declared), limit))
-            taken = [
-                replace(data.jobs[name][key], wake_at=now + hold)
-                for wake_at, name, key in first
-                if wake_at <= now
-            ]
+            jobs, now = self._data.jobs, self._now()
+            first = jobs.earliest(self._declared(node), limit)
+            taken = [replace(job, wake_at=now + hold) for at, job in first if at <= now]
             for job in taken:
-                data.put_job(job)
+                jobs.put(job)
             return Taken(now, taken, first[0][0] if first else None)
 
     def compact(self) -> None:
@@ -174,11 +166,11 @@ class MemoryCatalog:
     def _changed(self, change: JobChange) -> Job:
         job = self._next_version(change.name, "")
         cursor = job.cursor if change.cursor is None else change.cursor
-        if change.cursor_from is not None:
-            cursor = self._data.jobs[change.cursor_from][""].cursor
+        if change.cursor_from and (source := self._data.jobs.get(change.cursor_from, "")):
+            cursor = source.cursor
         return replace(job, plan=change.plan, wake_at=change.wake_at, cursor=cursor)
 
     def _next_version(self, name: str, key: str) -> Job:
-        if job := self._data.job(name, key):
+        if job := self._data.jobs.get(name, key):
             return replace(job, version=job.version + 1)
         return Job(name, "", self._now(), self._now(), None, key=key)

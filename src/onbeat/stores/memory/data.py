@@ -7,7 +7,8 @@ from threading import Condition
 
 from onbeat.model.definitions import Manifest
 from onbeat.model.operations import Head, Topic
-from onbeat.model.records import Job, Node, Run, RunState
+from onbeat.model.records import Node, Run, RunState
+from onbeat.stores.memory.jobs import Jobs
 
 
 @dataclass
@@ -18,10 +19,7 @@ class Data:
     token: int = 0
     nodes: dict[str, Node] = field(default_factory=dict)
     manifests: dict[str, Manifest] = field(default_factory=dict)
-    # By name, then by key.
-    jobs: dict[str, dict[str, Job]] = field(default_factory=dict)
-    # Each (wake_at, name, key), sorted.
-    waking: list[tuple[int, str, str]] = field(default_factory=list)
+    jobs: Jobs = field(default_factory=Jobs)
     notes: defaultdict[str, dict[str, str]] = field(default_factory=lambda: defaultdict(dict))
     live: dict[str, Run] = field(default_factory=dict)
     # By job, then by shard.
@@ -35,21 +33,6 @@ class Data:
     lanes: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
     history: dict[str, Run] = field(default_factory=dict)
     signals: Counter[Topic] = field(default_factory=Counter)
-
-    def job(self, name: str, key: str = "") -> Job | None:
-        return self.jobs.get(name, {}).get(key)
-
-    def put_job(self, job: Job) -> None:
-        self.remove_job(job.name, job.key)
-        self.jobs.setdefault(job.name, {})[job.key] = job
-        if job.wake_at is not None:
-            insort(self.waking, (job.wake_at, job.name, job.key))
-
-    def remove_job(self, name: str, key: str) -> bool:
-        job = self.jobs.get(name, {}).pop(key, None)
-        if job and job.wake_at is not None:
-            del self.waking[bisect_left(self.waking, (job.wake_at, name, key))]
-        return job is not None
 
     def keyed(self, job: str, key: str | None, state: RunState) -> Run | None:
         run_id = self.keys.get((job, key, state))

@@ -54,12 +54,12 @@ class MemoryStore(MemoryCatalog):
             for position, firing in enumerate(
                 firings if not node or self._is_alive(node.id) else ()
             ):
-                job = data.job(firing.job, firing.key)
+                job = data.jobs.get(firing.job, firing.key)
                 if not job or (job.version, job.cursor) != (firing.version, firing.expected):
                     continue
                 if firing.only_if_idle and self._live_counts(job).total():
                     if firing.busy_wake_at is not None:
-                        data.put_job(replace(job, wake_at=firing.busy_wake_at))
+                        data.jobs.put(replace(job, wake_at=firing.busy_wake_at))
                     continue
                 fired.applied.append(position)
                 fired.blocked.extend(self._apply(job, firing, blocked_reason))
@@ -194,9 +194,9 @@ class MemoryStore(MemoryCatalog):
         data, live, blocked = self._data, self._live_counts(job).copy(), []
         if firing.memo is not None:
             job = replace(job, memo=firing.memo, version=job.version + 1)
-        data.put_job(replace(job, cursor=firing.cursor, wake_at=firing.wake_at))
-        if firing.last:
-            data.remove_job(job.name, job.key)
+        data.jobs.put(replace(job, cursor=firing.cursor, wake_at=firing.wake_at))
+        if firing.last and firing.key:
+            data.jobs.remove(job.name, job.key)
         for run in firing.runs:
             full = firing.most_live is not None and live[run.shard] >= firing.most_live
             if run.state == "pending" and (full or data.keyed(run.job, run.key, "pending")):

@@ -1,0 +1,80 @@
+"""Jobs and their run-time schedules, indexed so that no listing or poll walks all the schedules."""
+
+from bisect import bisect_left, insort
+from collections.abc import Container
+from dataclasses import dataclass, field
+from heapq import merge
+from itertools import islice
+
+from onbeat.model.records import Job
+
+
+@dataclass
+class _Family:
+    """The records of one name."""
+
+    by_key: dict[str, Job] = field(default_factory=dict)
+    # Both are sorted. The second has each (wake_at, name, key).
+    keys: list[str] = field(default_factory=list)
+    waking: list[tuple[int, str, str]] = field(default_factory=list)
+
+
+class Jobs:
+    def __init__(self) -> None:
+        self._families: dict[str, _Family] = {}
+        # The first entry of each family's `waking`, sorted.
+        self._heads: list[tuple[int, str, str]] = []
+
+    def get(self, name: str, key: str) -> Job | None:
+        family = self._families.get(name)
+        return family.by_key.get(key) if family else None
+
+    def page(self, after: str, limit: int) -> list[Job]:
+        names = sorted(name for name in self._families if name > after)
+        return [job for name in names if (job := self.get(name, ""))][:limit]
+
+    def schedules(self, name: str, first: str, limit: int) -> list[Job]:
+        family = self._families.get(name) or _Family()
+        start = bisect_left(family.keys, first)
+        return [family.by_key[key] for key in family.keys[start : start + limit]]
+
+    def earliest(self, names: Container[str], limit: int) -> list[tuple[int, Job]]:
+        """The first records of these names to wake, each with its time."""
+        heads = islice((name for _, name, _ in self._heads if name in names), limit)
+        entries = islice(merge(*(self._families[name].waking for name in heads)), limit)
+        return [(at, self._families[name].by_key[key]) for at, name, key in entries]
+
+    def put(self, job: Job) -> None:
+        family = self._families.get(job.name) or self._families.setdefault(job.name, _Family())
+        if job.key not in family.by_key:
+            insort(family.keys, job.key)
+        self._move(family, family.by_key.get(job.key), job)
+        family.by_key[job.key] = job
+
+    def remove(self, name: str, key: str) -> bool:
+        if not self.get(name, key):
+            return False
+        family = self._families[name]
+        self._move(family, family.by_key.pop(key), None)
+        del family.keys[bisect_left(family.keys, key)]
+        if not family.keys:
+            del self._families[name]
+        return True
+
+    def delete(self, name: str) -> None:
+        """Remove a job and its schedules."""
+        if family := self._families.pop(name, None):
+            self._remove_head(family)
+
+    def _move(self, family: _Family, old: Job | None, new: Job | None) -> None:
+        self._remove_head(family)
+        if old and old.wake_at is not None:
+            del family.waking[bisect_left(family.waking, (old.wake_at, old.name, old.key))]
+        if new and new.wake_at is not None:
+            insort(family.waking, (new.wake_at, new.name, new.key))
+        if family.waking:
+            insort(self._heads, family.waking[0])
+
+    def _remove_head(self, family: _Family) -> None:
+        if family.waking:
+            del self._heads[bisect_left(self._heads, family.waking[0])]
