@@ -6,4 +6,4 @@ for i, id in ipairs(request) do
   if redis.call('SISMEMBER', manifests, id) == 0 then return false end
   entries[i] = redis.call('HGETALL', KEYS[2 + i])
 end
-return {now, tonumber(redis.call('HGET', meta, 'revision') or 0), entries}
+return {now, revision(meta), entries, redis.call('HGET', meta, 'controls') or ''}

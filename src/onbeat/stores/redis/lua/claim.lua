@@ -20,10 +20,15 @@ end
 
 local members, ids, owners = {}, {}, {}
 
-local function running(job)
-  local suffix, count = '\t' .. job, 0
+-- The running runs of the want's job and aliases, with those that this call has taken.
+local function running(want)
+  local counted, count = {[want.job or false] = true}, 0
+  for _, alias in ipairs(want.aliases) do counted[alias] = true end
   for _, claim in ipairs(redis.call('HVALS', claims)) do
-    if string.sub(claim, -#suffix) == suffix then count = count + 1 end
+    if counted[string.match(claim, '\t([^\t]*)')] then count = count + 1 end
+  end
+  for _, job in ipairs(owners) do
+    if counted[job] then count = count + 1 end
   end
   return count
 end
@@ -60,7 +65,7 @@ end
 
 for _, want in ipairs(live_node(nodes, node) and wants or {}) do
   local limit = want.limit
-  if want.most_running then limit = math.min(limit, want.most_running - running(want.job)) end
+  if want.most_running then limit = math.min(limit, want.most_running - running(want)) end
   take(want.lane, #ids + limit)
 end
 if #ids == 0 then return {now, 0, {}, heads} end
@@ -68,7 +73,10 @@ if #ids == 0 then return {now, 0, {}, heads} end
 -- First, because a server that is out of memory lets a script go on once it has freed some.
 batch('ZREM', queue, members)
 local token = redis.call('HINCRBY', meta, 'token', 1)
+-- `claiming.lua` describes a claim.
 local claim, new_claims = string.format('%.0f %.0f ', token, now) .. node .. '\t', {}
-for i, id in ipairs(ids) do new_claims[2 * i - 1], new_claims[2 * i] = id, claim .. owners[i] end
+for i, id in ipairs(ids) do
+  new_claims[2 * i - 1], new_claims[2 * i] = id, claim .. owners[i] .. '\t\t'
+end
 batch('HSET', claims, new_claims)
 return {now, token, batch('HMGET', live, ids), heads}

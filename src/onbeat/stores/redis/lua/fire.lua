@@ -1,44 +1,82 @@
-local nodes, cursors, wake, live, live_index, live_counts, queue, keys,
-  history, history_index, history_ages = unpack(KEYS)
+local nodes, schedules, plans, cursors, memos, payloads, wake, schedule_wake, schedule_times,
+  live, live_index, live_counts, queue, keys, history, history_index, history_ages = unpack(KEYS)
 --#include writing
-local JOB, EXPECTED, CURSOR, WAKE_AT, MOST_LIVE, RUNS, ONLY_IF_IDLE = 1, 2, 3, 4, 5, 6, 7
-local firings, blocked_reason = request[2], request[3]
+--#include waking
+--#include dropping
+-- JOB is an id, so that of a run-time schedule is also how `keys` names its runs.
+local JOB, EXPECTED, CURSOR, WAKE_AT, MOST_LIVE, RUNS = 1, 2, 3, 4, 5, 6
+local ONLY_IF_IDLE, BUSY_WAKE_AT, MEMO, IS_SCHEDULE, LAST = 7, 8, 9, 10, 11
+local node, firings, blocked_reason = request[1], request[2], request[3]
 
-if not live_node(nodes, request[1]) then return {{}, {}} end
+if node and not live_node(nodes, node) then return {{}, {}} end
+allow_when_full(nodes)
 
-local names, shards, counts = {}, {}, {}
+local ids, shards, counts = {}, {}, {}
 for i, firing in ipairs(firings) do
-  names[i] = firing[JOB]
+  ids[i] = firing[JOB]
   for _, run in ipairs(firing[RUNS]) do shards[#shards + 1] = run[SHARD] end
 end
 for i, count in ipairs(batch('HMGET', live_counts, shards)) do
   counts[shards[i]] = tonumber(count or 0)
 end
 
-local function is_idle(job)
-  return redis.call('ZLEXCOUNT', live_index, '[=' .. job .. '\t', '(=' .. job .. '\n') == 0
+local function live_with_key(key)
+  return redis.call('HEXISTS', keys, key .. '\tpending')
+    + redis.call('HEXISTS', keys, key .. '\trunning')
 end
 
-local fired, blocked, new_cursors, wakes, over = {}, {}, {}, {}, {}
-for i, stored in ipairs(batch('HMGET', cursors, names)) do
+local function is_idle(firing)
+  local id = firing[JOB]
+  if firing[IS_SCHEDULE] then return live_with_key(id) == 0 end
+  return redis.call('ZLEXCOUNT', live_index, '[=' .. id .. '\t', '(=' .. id .. '\n') == 0
+end
+
+local applied, blocked, new_cursors, new_memos, old_memos, wakes, over = {}, {}, {}, {}, {}, {}, {}
+
+local function create_runs(firing)
+  local most_live = firing[MOST_LIVE]
+  local of_key = most_live and firing[IS_SCHEDULE] and live_with_key(firing[JOB])
+  for _, run in ipairs(firing[RUNS]) do
+    local full = most_live and (of_key or counts[run[SHARD]]) >= most_live
+    if run[STATE] == 'pending' and (full or pending_id(run[KEY])) then
+      blocked[#blocked + 1] = run[ID]
+      ended(run, 'skipped', blocked_reason)
+    end
+    put(run)
+  end
+end
+
+local function advance(firing)
+  local id, memo = firing[JOB], firing[MEMO]
+  if firing[LAST] then
+    over[#over + 1] = id
+    return add_pair(wakes, false, id)
+  end
+  add_pair(new_cursors, id, firing[CURSOR])
+  add_pair(wakes, firing[WAKE_AT], id)
+  if memo == '' then
+    old_memos[#old_memos + 1] = id
+  elseif memo then
+    add_pair(new_memos, id, memo)
+  end
+end
+
+for i, stored in ipairs(batch('HMGET', cursors, ids)) do
   local firing = firings[i]
-  if stored == firing[EXPECTED] and (not firing[ONLY_IF_IDLE] or is_idle(firing[JOB])) then
-    local job, most_live = firing[JOB], firing[MOST_LIVE]
-    fired[#fired + 1] = job
-    add_pair(new_cursors, job, firing[CURSOR])
-    if firing[WAKE_AT] then add_pair(wakes, firing[WAKE_AT], job) else over[#over + 1] = job end
-    for _, run in ipairs(firing[RUNS]) do
-      if run[STATE] == 'pending' and most_live and counts[run[SHARD]] >= most_live then
-        blocked[#blocked + 1] = run[ID]
-        ended(run, 'skipped', blocked_reason)
-      end
-      put(run)
+  if stored == firing[EXPECTED] then
+    if not firing[ONLY_IF_IDLE] or is_idle(firing) then
+      applied[#applied + 1] = i - 1
+      advance(firing)
+      create_runs(firing)
+    elseif firing[BUSY_WAKE_AT] then
+      add_pair(wakes, firing[BUSY_WAKE_AT], firing[JOB])
     end
   end
 end
-allow_when_full(nodes)
 batch('HSET', cursors, new_cursors)
-batch('ZADD', wake, wakes)
-batch('ZREM', wake, over)
+batch('HSET', memos, new_memos)
+batch('HDEL', memos, old_memos)
+drop(over)
+set_wakes(wakes)
 write(true)
-return {fired, blocked}
+return {applied, blocked}

@@ -1,6 +1,5 @@
-local names, plans, cursors, wake = unpack(KEYS)
+local names, plans, cursors, memos, payloads, wake = unpack(KEYS)
+--#include reading
 
 local page = redis.call('ZRANGEBYLEX', names, '(' .. request[1], '+', 'LIMIT', 0, request[2])
-return {
-  page, batch('HMGET', plans, page), batch('HMGET', cursors, page), batch('ZMSCORE', wake, page),
-}
+return {read_jobs(page), batch('ZMSCORE', wake, page)}

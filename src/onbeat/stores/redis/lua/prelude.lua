@@ -11,6 +11,11 @@ local function signal(topic)
   redis.pcall('PUBLISH', ARGV[3], topic)
 end
 
+local function add_pair(list, first, second)
+  local length = #list
+  list[length + 1], list[length + 2] = first, second
+end
+
 -- One command for a whole list, in pieces that fit Lua's stack. Pairs stay together.
 local function batch(command, key, items)
   local count, replies = #items, {}
@@ -28,6 +33,10 @@ end
 -- Nodes must go on, or nothing would empty the queue, so they start by deleting nothing from a hash.
 local function allow_when_full(hash)
   redis.call('HDEL', hash, '')
+end
+
+local function revision(meta)
+  return tonumber(redis.call('HGET', meta, 'revision') or 0)
 end
 
 local function live_node(nodes, id)

@@ -1,8 +1,8 @@
-local nodes = unpack(KEYS)
+local meta, nodes = unpack(KEYS)
 
 local node = live_node(nodes, request[1])
-if not node then return {now, 0} end
+if not node then return {now, 0, revision(meta)} end
 node.seen, node.skew = now, request[2]
 allow_when_full(nodes)
 redis.call('HSET', nodes, node.id, cjson.encode(node))
-return {now, 1}
+return {now, 1, revision(meta)}

@@ -1,23 +1,41 @@
-local claims, live, live_index, live_counts, queue, keys,
-  history, history_index, history_ages = unpack(KEYS)
+local claims, live, live_index, live_counts, queue, keys, history, history_index, history_ages,
+  cursors, memos, wake, schedule_wake, schedule_times, notes, note_index = unpack(KEYS)
 --#include writing
-local runs, superseded_reason = request[1], request[2]
+--#include claiming
+--#include positions
+--#include waking
+--#include posting
+--#include noting
+local runs, superseded_reason, effects = request[1], request[2], request[3]
 
-local ids, refused, released = {}, {}, {}
+-- Why a run may not go back to its lane, if there is a reason.
+local function barred(run, claim)
+  local _, cancel_reason = read_claim(claim)
+  if cancel_reason ~= '' then return cjson.decode(cancel_reason) end
+  return pending_id(run[KEY]) and superseded_reason
+end
+
+local ids, refused, released, posts, changes = {}, {}, {}, {}, {}
 for i, run in ipairs(runs) do ids[i] = run[ID] end
 for i, claim in ipairs(batch('HMGET', claims, ids)) do
   local run = runs[i]
-  if claim and string.sub(claim, 1, #run[TOKEN]) == run[TOKEN] then
+  if is_held(claim, run[TOKEN]) then
     released[#released + 1] = run[ID]
     remove(run, 'running')
-    if run[STATE] == 'pending' and pending_id(run[KEY]) then
-      ended(run, 'cancelled', superseded_reason)
-    end
+    local reason = run[STATE] == 'pending' and barred(run, claim)
+    if reason then ended(run, 'cancelled', reason) end
     put(run)
+    local own = effects[run[ID]]
+    if own then
+      for _, each in ipairs(own[1]) do posts[#posts + 1] = each end
+      for _, each in ipairs(own[2]) do changes[#changes + 1] = each end
+    end
   else
     refused[#refused + 1] = run[ID]
   end
 end
 batch('HDEL', claims, released)
 write(true)
+post(posts)
+write_notes(changes)
 return refused

@@ -9,11 +9,6 @@ local ID, STATE, SCOPE, POSITION, SHARD, PLACE, RECORD, TOKEN, KEY = 1, 2, 3, 4,
 local new_live, new_listed, new_queue, new_history, new_index, new_ages = {}, {}, {}, {}, {}, {}
 local old_live, old_listed, old_queue, count_changes = {}, {}, {}, {}
 
-local function add_pair(list, first, second)
-  local length = #list
-  list[length + 1], list[length + 2] = first, second
-end
-
 local function pending_id(key)
   return key and redis.call('HGET', keys, key .. '\tpending')
 end
@@ -67,12 +62,12 @@ end
 local function take_pending(id)
   local record = redis.call('HGET', live, id)
   local stored = cjson.decode(record)
-  local key = stored.job .. '\t' .. stored.key
+  local key = stored.job .. '\t' .. (stored.key or '')
   local run = {
     id, 'pending', '=' .. stored.job .. '\t', string.format('%015.0f\t', stored.due) .. id,
     stored.job .. '\t' .. (stored.shard or 0),
     stored.lane .. string.format('\t%015.0f\t', stored.ready_at) .. id .. '\t' .. key,
-    record, false, key,
+    record, false, (stored.key or '') ~= '' and key,
   }
   remove(run, 'pending')
   return run

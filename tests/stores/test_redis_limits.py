@@ -1,0 +1,69 @@
+"""Redis with very many run-time schedules, and with no memory left."""
+
+from contextlib import closing
+
+import pytest
+from msgspec.structs import replace
+
+from onbeat.model.errors import StoreError
+from onbeat.model.operations import CancelResult, Effects, Post
+from onbeat.model.records import Note
+from onbeat.testing.store_contract.rig import Rig
+from tests.support.servers import RedisServer
+
+
+def test_no_poll_or_listing_does_more_work_for_more_schedules():
+    with RedisServer() as server, server.client() as client, closing(Rig(server.url)) as rig:
+        owner, other = rig.node("task"), rig.node("job")
+
+        def work():
+            client.config_resetstat()
+            assert rig.store.take_due(other, 5, 0).earliest == rig.now
+            assert len(rig.store.take_due(owner, 5, 0).jobs) == 5
+            assert len(rig.store.jobs("", 5)) == 2
+            assert rig.apply(rig.firing("task", [], key="0", wake_at=rig.now)).applied
+            stats = client.info("commandstats")
+            return sum(each["calls"] for name, each in stats.items() if "eval" not in name)
+
+        rig.now -= 10
+        rig.schedule("task", *map(str, range(10)))
+        rig.now += 10
+        few = work()
+        rig.now -= 10
+        rig.schedule("task", *map(str, range(20_000)))
+        rig.now += 10
+        assert work() < 2 * few
+
+        assert rig.amend(delete=["task", "job"])
+        left = {key.decode().split(":")[2] for key in client.keys()}
+        assert left == {"meta", "nodes", "manifests", "manifest"}
+
+
+def test_a_full_server_refuses_producers_whole_and_lets_the_others_go_on():
+    with RedisServer() as server, server.client() as client, closing(Rig(server.url)) as rig:
+        node = rig.node("task")
+        rig.schedule("task", "a", "b", "dropped")
+        waiting = rig.enqueue("task", None, 99)
+        effects = Effects((Post("task", "x", "a"),), (Note("topic", "key", "text"),))
+        client.config_set("maxmemory", 1, "maxmemory-policy", "noeviction")
+
+        before = rig.store.schedules("task", "", 9)
+        for produce in (lambda: rig.schedule("task", "a", "c"), lambda: rig.enqueue("task", "c")):
+            with pytest.raises(StoreError, match="maxmemory"):
+                produce()
+        assert rig.store.schedules("task", "", 9) == before
+
+        assert rig.store.renew(node).alive
+        assert rig.store.drop_schedule("task", "dropped")
+        assert len(rig.store.take_due(node, 9, 500).jobs) == 3
+        rig.apply(*(rig.firing("task", [rig.run("task", key=key)], key=key) for key in "ab"))
+        first, second = rig.claim(node)
+        rig.store.annotate([replace(first, progress="1")])
+        assert rig.store.cancel(second.id, "why") is CancelResult.STARTED
+        assert rig.store.cancel(waiting, "why", effects) is CancelResult.CANCELLED
+        outcomes = [rig.finished(first), rig.handed_back(second)]
+        assert rig.store.settle(outcomes, {first.id: effects}) == []
+        rig.store.post(effects.posts)
+        rig.store.write_notes(effects.notes)
+        assert rig.job("task", "a").memo == "xxx"
+        assert rig.amend(delete=["task"])
