@@ -35,7 +35,7 @@ def test_no_poll_or_listing_does_more_work_for_more_schedules():
         assert work() < 2 * few
 
         assert rig.amend(delete=["task", "job"])
-        left = {key.decode().split(":")[2] for key in client.keys()}
+        left = {key.decode().split(":")[2] for key in client.keys("*")}
         assert left == {"meta", "nodes", "manifests", "manifest"}
 
 
