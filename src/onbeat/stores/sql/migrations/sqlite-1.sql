@@ -52,8 +52,8 @@ CREATE TABLE IF NOT EXISTS onbeat_jobs (
 CREATE INDEX IF NOT EXISTS onbeat_jobs_waking ON onbeat_jobs (namespace, schedule_of, wake_at)
     WHERE wake_at IS NOT NULL;
 
-CREATE INDEX IF NOT EXISTS onbeat_jobs_listed ON onbeat_jobs (namespace, schedule_of, name)
-    WHERE schedule_of IS NOT NULL;
+-- The exception: every statement that it could serve has a better index, or is meant for this one.
+CREATE INDEX IF NOT EXISTS onbeat_jobs_listed ON onbeat_jobs (namespace, schedule_of, name);
 
 CREATE TABLE IF NOT EXISTS onbeat_notes (
     namespace text NOT NULL,
