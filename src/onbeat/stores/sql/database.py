@@ -119,6 +119,10 @@ class Database(ABC):
         """Within it, the server ends a handler's transaction if its client freezes."""
         return nullcontext()
 
+    def reading_the_present(self, connection: Connection) -> AbstractContextManager[None]:
+        """Within it, a handler's transaction may lock rows that changed after its snapshot."""
+        return nullcontext()
+
     def or_nothing(self, column: str) -> str:
         """The end of an INSERT that passes over rows with a duplicate key."""
         return "ON CONFLICT DO NOTHING"

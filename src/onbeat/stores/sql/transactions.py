@@ -47,8 +47,13 @@ class HandlerTransaction:
             raise
 
     def _commit_with(self, run: Run, effects: Mapping[str, Effects]) -> bool:
-        connection = self.connection
-        with self._database.guarding(connection), self._database.idle_limited(connection):
+        connection, database = self.connection, self._database
+        with (
+            database.guarding(connection),
+            database.idle_limited(connection),
+            # Progress, a cancellation or a post may have been written while the handler ran.
+            database.reading_the_present(connection),
+        ):
             # Fails if the server has ended the transaction meanwhile, as MySQL does on a deadlock.
             connection.exec_driver_sql("RELEASE SAVEPOINT onbeat_run")
             if self._settle(connection, [run], effects):

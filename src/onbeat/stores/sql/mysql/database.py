@@ -53,6 +53,7 @@ class MysqlDatabase(NetworkedDatabase):
         self, url: StoreUrl, deadline: float, connect: Callable[[], Any], timezone: str | None
     ) -> None:
         self._timezone = None if timezone is None else _zone_for_server(timezone)
+        self._checks_snapshots = False
         super().__init__(url, deadline, connect)
 
     def prepare(self, connection: Any) -> None:
@@ -79,6 +80,9 @@ class MysqlDatabase(NetworkedDatabase):
     def prepare_for_handler(self, connection: Any) -> None:
         connection._read_timeout = connection._write_timeout = _SOCKET_SECONDS
         connection.cursorclass = Cursor
+        with connection.cursor() as cursor:
+            cursor.execute("SHOW SESSION VARIABLES LIKE 'innodb_snapshot_isolation'")
+            self._checks_snapshots = any(value == "ON" for _, value in cursor)
         connection.autocommit(False)
         if connection.charset != "utf8mb4":
             connection.set_character_set("utf8mb4")
@@ -95,6 +99,16 @@ class MysqlDatabase(NetworkedDatabase):
         # The transaction is over, so a failure here must not look like its own.
         with suppress(DBAPIError):
             connection.exec_driver_sql("SET wait_timeout = DEFAULT")
+
+    @contextmanager
+    def reading_the_present(self, connection: Connection) -> Iterator[None]:
+        if not self._checks_snapshots:
+            yield
+            return
+        connection.exec_driver_sql("SET innodb_snapshot_isolation = OFF")
+        yield
+        with suppress(DBAPIError):
+            connection.exec_driver_sql("SET innodb_snapshot_isolation = ON")
 
     @staticmethod
     def descriptor_of(connection: Any) -> int | None:
