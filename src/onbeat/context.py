@@ -6,42 +6,50 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
 from threading import Event, Lock
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Protocol
 
 from onbeat.model.clock import Clock
 from onbeat.model.durations import Duration, to_millis
 from onbeat.model.errors import Cancelled, ConfigError, OnbeatError
 from onbeat.model.instants import from_epoch
 from onbeat.model.names import node_name
+from onbeat.model.options import checked_count
 from onbeat.model.records import Run
 from onbeat.policies.outcomes import Stop
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+_MOST_PROGRESS = 10**18
+
 
 class StopSignal:
     """The engine's request that a handler stop, and whether the handler has heard it."""
 
-    __slots__ = ("_event", "_lock", "cause", "interrupt", "noticed")
+    __slots__ = ("_event", "_lock", "cause", "interrupt", "noticed", "reason")
 
     def __init__(self) -> None:
         self.cause: Stop | None = None
+        self.reason = ""
         self.noticed = False
         # Set by a pool that can break into its handler.
         self.interrupt: Callable[[], object] | None = None
         self._event: Event | None = None
         self._lock = Lock()
 
-    def send(self, cause: Stop) -> None:
+    def send(self, cause: Stop, reason: str | None = None) -> bool:
+        """False if an earlier cause stands."""
         with self._lock:
-            if self.cause:
-                return
-            self.cause = cause
+            # A doubt about the lease, unheard, may come to nothing, and must not hide a real cause.
+            doubt = self.cause is Stop.LEASE and not self.noticed
+            if self.cause and not (doubt and cause in (Stop.TIMEOUT, Stop.OPERATOR)):
+                return False
+            self.reason, self.cause = reason or cause.value, cause
             if self._event:
                 self._event.set()
         if self.interrupt:
             self.interrupt()
+        return True
 
     def event(self) -> Event:
         """Made on demand: few handlers sleep, and an event costs more than the rest of a run."""
@@ -52,6 +60,15 @@ class StopSignal:
             return self._event
 
 
+class Host(Protocol):
+    """What a run needs from the node that runs it."""
+
+    def load_state(self, context: "RunContext", /) -> tuple[dict[str, Any], str]:
+        """The state, and the text that it need not be saved as."""
+
+    def transaction(self, context: "RunContext", /) -> AbstractContextManager["Connection"]: ...
+
+
 class RunContext:
     """The run in progress, as `current_run()` returns it."""
 
@@ -59,23 +76,33 @@ class RunContext:
         "_clock",
         "_completed",
         "_completing",
+        "_host",
+        "_names",
+        "_progress",
         "_run",
         "_skip_reason",
+        "_state",
         "_stop",
-        "_transact",
+        "_stored_state",
         "_transacted",
     )
 
     def __init__(
         self,
         run: Run,
+        names: tuple[str, ...],
         stop: StopSignal,
         clock: Clock,
-        transact: Callable[["RunContext"], AbstractContextManager["Connection"]],
+        host: Host,
     ) -> None:
+        """`names` are the job's name, and then its aliases."""
+        self._names = names
         self._run = run
         self._stop = stop
-        self._transact = transact
+        self._host = host
+        self._state: dict[str, Any] | None = None
+        self._stored_state = ""
+        self._progress: str | None = None
         self._transacted = self._completing = self._completed = False
         self._clock = clock
         # Set when the job's lock was held elsewhere, so that the handler did nothing.
@@ -91,7 +118,7 @@ class RunContext:
 
     @property
     def job(self) -> str:
-        return self._run.job
+        return self._names[0]
 
     @property
     def due(self) -> datetime:
@@ -126,6 +153,20 @@ class RunContext:
         return self._run.shards
 
     @property
+    def state(self) -> dict[str, Any]:
+        """JSON data that passes from one run to the next. Changes are saved if the run succeeds."""
+        if self._state is None:
+            self._state, self._stored_state = self._host.load_state(self)
+        return self._state
+
+    def progress(self, done: int, total: int | None = None) -> None:
+        """Tell operators how far the run has got. It is cheap: the store hears once a second."""
+        checked_count(done, "done", least=0, most=_MOST_PROGRESS)
+        if total is not None:
+            checked_count(total, "total", least=0, most=_MOST_PROGRESS)
+        self._progress = str(done) if total is None else f"{done}/{total}"
+
+    @property
     def cancelled(self) -> bool:
         """Whether the run has been told to stop."""
         if self._stop.cause is None:
@@ -135,15 +176,15 @@ class RunContext:
 
     def check(self) -> None:
         """Raise `Cancelled` if the run has been told to stop."""
-        if self.cancelled and self._stop.cause:
-            raise Cancelled(self._stop.cause.value)
+        if self.cancelled:
+            raise Cancelled(self._stop.reason)
 
     def transaction(self) -> AbstractContextManager["Connection"]:
         """A connection to the store's database, whose writes commit with the run's completion.
 
         Leaving the block commits both, or raises `LeaseLost` and writes nothing.
         """
-        return self._transact(self)
+        return self._host.transaction(self)
 
     def sleep(self, duration: Duration) -> None:
         """Wait, but raise `Cancelled` as soon as the run is told to stop."""

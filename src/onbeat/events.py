@@ -1,5 +1,49 @@
 """The events that `@app.on(...)` and `@locks.on(...)` can listen for."""
 
-from onbeat.model.events import Event, LockAcquired, LockEvent, LockLost, LockReleased, LockSkipped
+from onbeat.model.events import (
+    Event,
+    JobChanged,
+    LockAcquired,
+    LockEvent,
+    LockLost,
+    LockReleased,
+    LockSkipped,
+    NodeDied,
+    NodeEvent,
+    NodeJoined,
+    RunEvent,
+    RunFinished,
+    RunRetried,
+    RunSlow,
+    RunStarted,
+    RunStarting,
+    RunTimedOut,
+    WindowEvent,
+    WindowFired,
+    WindowMissed,
+    WindowSkipped,
+)
 
-__all__ = ["Event", "LockAcquired", "LockEvent", "LockLost", "LockReleased", "LockSkipped"]
+__all__ = [
+    "Event",
+    "JobChanged",
+    "LockAcquired",
+    "LockEvent",
+    "LockLost",
+    "LockReleased",
+    "LockSkipped",
+    "NodeDied",
+    "NodeEvent",
+    "NodeJoined",
+    "RunEvent",
+    "RunFinished",
+    "RunRetried",
+    "RunSlow",
+    "RunStarted",
+    "RunStarting",
+    "RunTimedOut",
+    "WindowEvent",
+    "WindowFired",
+    "WindowMissed",
+    "WindowSkipped",
+]

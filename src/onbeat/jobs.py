@@ -1,17 +1,14 @@
-"""The jobs that an application declares."""
+"""From the options of a job or a task to its definition."""
 
-import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from datetime import datetime
 from typing import Any, TypedDict, get_args
 
 from msgspec.structs import replace
 
-from onbeat.engine.settings import Roster
-from onbeat.handlers.function import Handler
-from onbeat.locks import Lock, guards
-from onbeat.locks.sites import warn_caller
+from onbeat.locks import Lock
 from onbeat.model.clock import Clock
-from onbeat.model.definitions import Definition, Missed, Overlap, encode
+from onbeat.model.definitions import Definition, Missed, Overlap
 from onbeat.model.durations import Duration, to_millis
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
@@ -22,46 +19,91 @@ from onbeat.model.options import (
     checked_switch,
     refuse_unknown,
 )
-from onbeat.policies.lock_advice import advice
-from onbeat.stores.forks import reset_after_fork
-from onbeat.triggers.schedule import Schedule
+from onbeat.policies.rules import is_empty
+from onbeat.triggers.base import EARLIEST
+from onbeat.triggers.limits import Exclude
+from onbeat.triggers.schedule import PacedSchedule, Schedule
 
 _LONGEST_DESCRIPTION = 1000
+_MOST_ALIASES = 10
 
 
 class TaskSettings(TypedDict, total=False):
     name: str
+    aliases: Iterable[str]
     group: str
     description: str
     failover: bool
     retries: int
     backoff: Duration
+    timeout: Duration | None
+    warn_after: Duration | None
+    isolate: bool
     priority: int
     concurrency: int | None
     lock: Lock
 
 
-class JobOptions(TaskSettings, total=False):
+class WindowOptions(TypedDict, total=False):
     missed: Missed
+    grace: Duration
     overlap: Overlap
 
 
-def job_definition(schedule: Schedule, options: JobOptions) -> Definition:
+class JobOptions(TaskSettings, WindowOptions, total=False):
+    after: str | Callable[..., Any] | None
+
+
+class TriggerOptions(TypedDict, total=False):
+    start: datetime | None
+    end: datetime | None
+    times: int | None
+    exclude: Exclude
+
+
+class ShorthandOptions(JobOptions, TriggerOptions, total=False):
+    """For `@app.cron` and `@app.every`, which build the trigger."""
+
+
+def split(options: ShorthandOptions) -> tuple[Any, Any]:
+    """The trigger's options, and the job's."""
+    refuse_unknown(options, ShorthandOptions.__annotations__)
+    limits = {key: value for key, value in options.items() if key in TriggerOptions.__annotations__}
+    return limits, {key: value for key, value in options.items() if key not in limits}
+
+
+def job_definition(schedule: Schedule, options: JobOptions, after: str | None) -> Definition:
     refuse_unknown(options, JobOptions.__annotations__)
-    if schedule.next_after(Clock().wall()) is None:
-        raise ConfigError(
-            f"{schedule.text!r} never fires from now on; check its day, month and year"
-        )
-    return replace(
-        _definition(schedule.data, options, failover=False),
-        missed=checked_choice(options.get("missed", "latest"), "missed", get_args(Missed)),
-        overlap=checked_choice(options.get("overlap", "skip"), "overlap", get_args(Overlap)),
-    )
+    # An application must still start after its one-off job has had its day.
+    since = EARLIEST if schedule.expires else Clock().wall()
+    if not is_empty(schedule) and schedule.next_after(since) is None:
+        raise never_fires(schedule)
+    definition = replace(_definition(schedule.data, options, failover=False), after=after)
+    return with_window_options(definition, schedule, options)
 
 
 def task_definition(options: TaskSettings) -> Definition:
     refuse_unknown(options, TaskSettings.__annotations__)
     return _definition({}, options, failover=True)
+
+
+def with_window_options(
+    definition: Definition, schedule: Schedule, options: WindowOptions
+) -> Definition:
+    missed = checked_choice(options.get("missed", "latest"), "missed", get_args(Missed))
+    overlap = checked_choice(options.get("overlap", "skip"), "overlap", get_args(Overlap))
+    if isinstance(schedule, PacedSchedule) and overlap == "allow":
+        raise ConfigError(
+            f'runs of mode="{schedule.mode}" never overlap; remove overlap=, or use mode="grid"'
+        )
+    grace = to_millis(options.get("grace", definition.grace / 1000), "grace", at_least=1)
+    return replace(definition, missed=missed, overlap=overlap, grace=grace)
+
+
+def never_fires(schedule: Schedule) -> ConfigError:
+    return ConfigError(
+        f"{schedule.text!r} never fires from now on; check its day, month, year and exclusions"
+    )
 
 
 def name_of(function: Callable[..., Any], options: TaskSettings) -> str:
@@ -75,7 +117,7 @@ def name_of(function: Callable[..., Any], options: TaskSettings) -> str:
 
 def _definition(schedule: dict[str, Any], options: TaskSettings, *, failover: bool) -> Definition:
     group, description = options.get("group"), options.get("description")
-    concurrency, backoff = options.get("concurrency"), options.get("backoff")
+    concurrency = options.get("concurrency")
     return Definition(
         schedule,
         failover=checked_switch(options.get("failover", failover), "failover"),
@@ -86,8 +128,25 @@ def _definition(schedule: dict[str, Any], options: TaskSettings, *, failover: bo
         if concurrency is None
         else checked_count(concurrency, "concurrency", most=10**6),
         retries=checked_count(options.get("retries", 0), "retries", least=0, most=10**6),
-        backoff=None if backoff is None else to_millis(backoff, "backoff"),
+        backoff=_optional_millis(options.get("backoff"), "backoff", 0),
+        timeout=_optional_millis(options.get("timeout"), "timeout", 1),
+        warn_after=_optional_millis(options.get("warn_after"), "warn_after", 1),
+        isolate=checked_switch(options.get("isolate", False), "isolate"),
+        aliases=_checked_aliases(options.get("aliases", ())),
     )
+
+
+def _optional_millis(duration: Duration | None, option: str, least: int) -> int | None:
+    return None if duration is None else to_millis(duration, option, at_least=least)
+
+
+def _checked_aliases(aliases: object) -> tuple[str, ...]:
+    given = [aliases] if isinstance(aliases, str) or not isinstance(aliases, Iterable) else aliases
+    # Sorted, because the order of a set would make each process's definition a new one.
+    names = sorted({checked_name(alias, "aliases") for alias in given})
+    if len(names) > _MOST_ALIASES:
+        raise ConfigError(f"{len(names)} aliases are too many; keep the last {_MOST_ALIASES}")
+    return tuple(names)
 
 
 def _checked_description(text: object) -> str:
@@ -97,69 +156,3 @@ def _checked_description(text: object) -> str:
             f"give text of up to {_LONGEST_DESCRIPTION:,} characters"
         )
     return text.encode(errors="backslashreplace").decode()
-
-
-class Registry:
-    """Jobs may be added while a node runs; it declares them at its next heartbeat."""
-
-    def __init__(self) -> None:
-        self._manifest: dict[str, str] = {}
-        self._handlers: dict[str, Handler] = {}
-        self._definitions: dict[str, Definition] = {}
-        self._schedules: dict[str, Schedule | None] = {}
-        self._roster: Roster | None = None
-        self._after_fork()
-        reset_after_fork(self)
-
-    def add(
-        self,
-        name: str,
-        handler: Handler,
-        definition: Definition,
-        lock: Lock | None,
-        schedule: Schedule | None = None,
-    ) -> None:
-        function = handler.call
-        if lock is not None and not isinstance(lock, Lock):
-            raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
-        if lock:
-            handler = handler._replace(call=lock._decorate(function))
-        with self._mutex:
-            if name in self._handlers:
-                raise ConfigError(f"two jobs are named {name!r}; give one of them another name=")
-            self._manifest[name] = encode(definition)
-            self._handlers[name] = handler
-            self._definitions[name] = definition
-            self._schedules[name] = schedule
-            self._roster = None
-        guards.watch(function, self, name)
-        self._adopt_locks(name)
-
-    def call_of(self, name: str) -> guards.Function:
-        return self._handlers[name].call
-
-    def add_lock(self, name: str, decorate: guards.Decorator) -> None:
-        with self._mutex:
-            handler = self._handlers[name]
-            self._handlers[name] = handler._replace(call=decorate(handler.call))
-            self._roster = None
-        self._adopt_locks(name)
-
-    def _adopt_locks(self, name: str) -> None:
-        for guard in guards.guards_of(self._handlers[name].call):
-            if name in guard.jobs:
-                continue
-            guard.jobs.add(name)
-            schedule, terms, now = self._schedules[name], guard.terms, Clock().wall()
-            if schedule and (mistake := advice(schedule, now, terms.at_most, terms.at_least)):
-                warn_caller(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
-
-    def roster(self) -> Roster:
-        with self._mutex:
-            self._roster = self._roster or Roster(
-                dict(self._manifest), dict(self._handlers), dict(self._definitions)
-            )
-            return self._roster
-
-    def _after_fork(self) -> None:
-        self._mutex = threading.Lock()

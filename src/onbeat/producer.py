@@ -1,6 +1,6 @@
 """From a call of a task to a pending run in the store."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from random import SystemRandom
 from typing import Literal, NamedTuple, TypeAlias, get_args
@@ -12,10 +12,11 @@ from onbeat.model.durations import Duration, to_millis
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import to_epoch
 from onbeat.model.names import checked_name, new_run_id
-from onbeat.model.operations import Submission, When
+from onbeat.model.operations import CancelResult, Submission, When
 from onbeat.model.options import checked_choice, checked_priority
 from onbeat.model.records import Run
-from onbeat.policies.lanes import HEAVY_PAYLOAD, Lane, lane_name
+from onbeat.policies.lanes import task_lane
+from onbeat.stores.protocols import Store
 
 Key: TypeAlias = str | int | UUID
 OnConflict: TypeAlias = Literal["replace", "keep"]
@@ -71,10 +72,43 @@ def checked_key(key: object) -> str:
 
 def submission(task: str, definition: Definition, payload: str, how: Delivery) -> Submission:
     priority = definition.priority if how.priority is None else how.priority
-    lane = lane_name(Lane("task", priority, task, heavy=len(payload) > HEAVY_PAYLOAD))
+    lane = task_lane(task, priority, payload)
     run_id = new_run_id(_clock.wall(), _random)
     run = Run(run_id, task, 0, lane, 0, key=how.key, failover=definition.failover, payload=payload)
     return Submission(run, how.when, how.keep)
+
+
+def submit(
+    store: Store,
+    submissions: list[Submission],
+    aliases: Mapping[str, tuple[str, ...]],
+    connection: object,
+) -> list[str]:
+    """Enqueue, with each key's rule also applied to what waits under its task's former names."""
+    former = [
+        (each, alias, each.run.key)
+        for each in submissions
+        for alias in aliases.get(each.run.job, ())
+        if each.run.key is not None
+    ]
+    standing = {
+        each.run.id: kept
+        for each, alias, key in former
+        if each.keep and (kept := store.pending_id(alias, key, connection))
+    }
+    if new := [each for each in submissions if each.run.id not in standing]:
+        ids = store.enqueue(new, any_due_soon(new), connection)
+        standing |= zip((each.run.id for each in new), ids, strict=True)
+    # Last, so that a failure in between loses nothing.
+    for each, alias, key in former:
+        if not each.keep:
+            store.withdraw(alias, key, connection)
+    return [standing[each.run.id] for each in submissions]
+
+
+def withdraw(store: Store, names: tuple[str, ...], key: str, connection: object) -> CancelResult:
+    results = {store.withdraw(name, key, connection) for name in names}
+    return next(each for each in CancelResult if each in results)
 
 
 def any_due_soon(submissions: Iterable[Submission]) -> bool:

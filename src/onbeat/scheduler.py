@@ -3,7 +3,8 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from queue import SimpleQueue
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
@@ -11,20 +12,31 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from onbeat.admin import Admin
-from onbeat.context import active_run
+from onbeat.context import RunContext, active_run
 from onbeat.engine.node import EngineNode
+from onbeat.engine.service import log
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
 from onbeat.handlers.arguments import Codec
 from onbeat.handlers.function import Handler, body_of, function_handler, pool_of
-from onbeat.jobs import JobOptions, Registry, TaskSettings, job_definition, name_of, task_definition
+from onbeat.jobs import (
+    JobOptions,
+    ShorthandOptions,
+    TaskSettings,
+    job_definition,
+    name_of,
+    split,
+    task_definition,
+)
 from onbeat.locks import Lock, Locks
 from onbeat.model.durations import SECOND, Duration, to_millis
+from onbeat.model.emitter import Emitter
 from onbeat.model.errors import ConfigError, shown
-from onbeat.model.events import Emitter, Event
+from onbeat.model.events import Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
+from onbeat.registry import Registry
 from onbeat.stores import StoreChoice, StoreTarget
 from onbeat.stores.forks import reset_after_fork
 from onbeat.tasks import Prepared, Task, bulk
@@ -32,6 +44,7 @@ from onbeat.tasks.queue import Queue, awaited
 from onbeat.tasks.task import TaskDecorator
 from onbeat.triggers import Cron, Every, Trigger
 from onbeat.triggers.cron.fields import Dialect
+from onbeat.triggers.every import Mode
 from onbeat.triggers.schedule import schedule_of
 from onbeat.triggers.zones import read_zone
 
@@ -39,6 +52,7 @@ E = TypeVar("E", bound=Event)
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
+M = TypeVar("M", bound=Callable[[RunContext], Iterator[object] | AbstractContextManager[object]])
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -80,7 +94,7 @@ class Scheduler:
         )
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
         self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
-        self._queue = Queue(lambda: self._choice.use(), self._nudge)
+        self._queue = Queue(lambda: self.admin, self._nudge, self._timezone)
         self._registry = Registry()
         self._events = Emitter()
         self._locks_follow_store = locks is None
@@ -126,10 +140,24 @@ class Scheduler:
         """Register the decorated function as a listener for an event from `onbeat.events`."""
         return self._events.on(kind)
 
-    def job(self, trigger: Trigger, **options: Unpack[JobOptions]) -> Callable[[F], F]:
-        """Declare the decorated function as a job. The function itself is returned unchanged."""
-        schedule = schedule_of(trigger, self._timezone)
-        definition = job_definition(schedule, options)
+    def middleware(self, function: M) -> M:
+        """Wrap every attempt in this function, which takes the run and yields once."""
+        self._events.add_middleware(function)
+        return function
+
+    def job(
+        self, *triggers: Trigger | Sequence[Trigger], **options: Unpack[JobOptions]
+    ) -> Callable[[F], F]:
+        """Declare the decorated function as a job. The function itself is returned unchanged.
+
+        With no trigger, only its upstream job or an operator starts it.
+        """
+        flat: list[Any] = [
+            one for each in triggers for one in (each if isinstance(each, list | tuple) else [each])
+        ]
+        schedule, after = schedule_of(flat, self._timezone), options.get("after")
+        upstream = None if after is None else self._registry.upstream_name(after)
+        definition = job_definition(schedule, options, upstream)
 
         def declare(function: F) -> F:
             name = name_of(function, options)
@@ -145,14 +173,18 @@ class Scheduler:
         *,
         timezone: str | ZoneInfo | None = None,
         dialect: Dialect | None = None,
-        **options: Unpack[JobOptions],
+        **options: Unpack[ShorthandOptions],
     ) -> Callable[[F], F]:
         """Declare a job that fires as a Unix, Spring or Quartz cron expression says."""
-        return self.job(Cron(expression, dialect=dialect, timezone=timezone), **options)
+        limits, rest = split(options)
+        return self.job(Cron(expression, dialect=dialect, timezone=timezone, **limits), **rest)
 
-    def every(self, interval: Duration, **options: Unpack[JobOptions]) -> Callable[[F], F]:
-        """Declare a job that fires at each multiple of `interval`."""
-        return self.job(Every(interval), **options)
+    def every(
+        self, interval: Duration, *, mode: Mode = "grid", **options: Unpack[ShorthandOptions]
+    ) -> Callable[[F], F]:
+        """Declare a job that fires each `interval`: on a grid, or after each run."""
+        limits, rest = split(options)
+        return self.job(Every(interval, mode=mode, **limits), **rest)
 
     @overload
     def task(
@@ -243,7 +275,11 @@ class Scheduler:
         with self._lifecycle:
             if self._threads:
                 raise ConfigError("this scheduler is already started; stop it first")
-            node = EngineNode(self._choice.use(), self._settings, self._registry.roster, loop=loop)
+            for warning in self._registry.unknown_upstreams():
+                log.warning("%s", warning)
+            node = EngineNode(
+                self._choice.use(), self._settings, self._registry.roster, self._events, loop=loop
+            )
             threads = self._threads = NodeThreads(node)
             threads.start()
         if node.heartbeat.refusal:

@@ -44,7 +44,7 @@ def test_an_instance_that_stalls_between_taking_and_firing(cluster):
     delayed = late.link.lose("request", "fire")
     cluster.advance("3s")
     assert cluster.started() == [2]
-    assert delayed[0]().jobs == []
+    assert delayed[0]().applied == []
     cluster.advance("2s")
     assert cluster.history() == [(2, "succeeded"), (4, "succeeded")]
 

@@ -58,6 +58,7 @@ CALLS = {
     "members": [],
     "migrate": [],
     "notes": ["topic", "", 1],
+    "pending_id": ["job", "key"],
     "post": [[Post("job", "line")]],
     "prune_history": [1, 1],
     "put_schedules": [[Standing("job", "key", "plan", "{}")]],
@@ -72,6 +73,7 @@ CALLS = {
     "take_due": [NODE, 1, 1],
     "transaction": [1],
     "trim_history": [[HistoryGroup("job", "failed")], 1, 1],
+    "pending_id": ["job", "key"],
     "withdraw": ["job", "key"],
     "write_notes": [[Note("topic", "key", "text")]],
 }

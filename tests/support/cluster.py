@@ -101,7 +101,12 @@ class SteppedNode:
         self.clock = NodeClock(cluster, skew)
         self.link = Link(cluster.store)
         self.engine = EngineNode(
-            self.link, app._settings, app._registry.roster, clock=self.clock, random=Random(seed)
+            self.link,
+            app._settings,
+            app._registry.roster,
+            app._events,
+            clock=self.clock,
+            random=Random(seed),
         )
         self.engine.wake_ups.patience = 0
         # A server's wake-ups arrive in real time, so on those stores the nodes only poll.

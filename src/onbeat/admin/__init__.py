@@ -1,6 +1,21 @@
 """What operators read and change."""
 
 from onbeat.admin.admin import Admin
-from onbeat.admin.records import JobRecord, NodeRecord, RunRecord
+from onbeat.admin.records import (
+    ChangeRecord,
+    Decision,
+    JobRecord,
+    NodeRecord,
+    RunRecord,
+    ScheduleRecord,
+)
 
-__all__ = ["Admin", "JobRecord", "NodeRecord", "RunRecord"]
+__all__ = [
+    "Admin",
+    "ChangeRecord",
+    "Decision",
+    "JobRecord",
+    "NodeRecord",
+    "RunRecord",
+    "ScheduleRecord",
+]

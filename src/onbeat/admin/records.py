@@ -8,21 +8,61 @@ from msgspec import Struct
 from onbeat.model.records import RunState
 
 
+class Decision(Struct, frozen=True, kw_only=True):
+    """Who made a standing decision, and when."""
+
+    by: str
+    at: datetime
+
+
 class JobRecord(Struct, frozen=True, kw_only=True):
     name: str
-    state: Literal["active", "retired"]
-    # "task" for a task.
-    schedule: str
-    timezone: str
+    state: Literal["active", "paused", "retired"] = "active"
+    # The one in force, in short and in words. "task" for a task.
+    schedule: str = ""
+    in_words: str = ""
+    timezone: str = "UTC"
     # The first window that has not been fired. It is in the past while the job is behind.
-    next: datetime | None
-    failover: bool
-    group: str | None
-    description: str | None
+    next: datetime | None = None
+    failover: bool = False
+    group: str | None = None
+    description: str | None = None
+    aliases: list[str] = []
+    after: str | None = None
+    paused: Decision | None = None
+    # Whose pause that is.
+    paused_as: Literal["job", "group", "everything"] | None = None
+    overridden: Decision | None = None
+    # The schedule in the code, which differs under an override.
+    declared_schedule: str = ""
+    # Backfills and single runs that wait their turn.
+    requests: list[str] = []
     # How many live nodes declare it.
     nodes: int
     # What keeps it from running as its owner would expect, with the remedy.
     problems: list[str]
+
+
+class ScheduleRecord(Struct, frozen=True, kw_only=True):
+    """A task's run-time schedule."""
+
+    task: str
+    key: str
+    schedule: str
+    in_words: str
+    timezone: str
+    next: datetime | None
+    # As JSON text.
+    arguments: str
+
+
+class ChangeRecord(Struct, frozen=True, kw_only=True):
+    at: datetime
+    by: str
+    action: str
+    # The name of a job, a group, a node or the namespace.
+    target: str
+    detail: str | None
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
@@ -46,6 +86,11 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # A task's, as JSON text.
     arguments: str | None
     result: str | None
+    # What its handler last gave to `progress()`.
+    done: int | None
+    total: int | None
+    # Who asked for it, if its schedule did not.
+    request: str | None
 
 
 class NodeRecord(Struct, frozen=True, kw_only=True):
@@ -62,3 +107,5 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     # Seconds by which its host's clock is ahead of the store's.
     clock_offset: float
     running: int
+    # Set while it takes no new work.
+    standby: Decision | None

@@ -1,74 +1,126 @@
 """From what the store keeps to what an operator reads."""
 
 from collections import Counter
+from collections.abc import Iterator
 
-from onbeat.admin.records import JobRecord, NodeRecord, RunRecord
-from onbeat.model.definitions import Definition, Plan, decode
+from msgspec.structs import replace
+
+from onbeat.admin.records import Decision, JobRecord, NodeRecord, RunRecord, ScheduleRecord
+from onbeat.model.controls import Controls, Stamp
+from onbeat.model.definitions import decode
 from onbeat.model.durations import MINUTE, format_millis
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
+from onbeat.model.memos import Backfill, RunNow
 from onbeat.model.names import node_name
 from onbeat.model.records import Job, Node, NodeDetails, Run
-from onbeat.triggers.schedule import schedule_from_data
+from onbeat.policies.memos import read_memo, read_terms
+from onbeat.policies.planning import next_window
+from onbeat.policies.rules import Rules, is_empty, read_rules, schedule_text
+from onbeat.triggers.schedule import PacedSchedule
+
+_NO_HANDLER = "no live node has a handler for it"
 
 
-def job_record(job: Job, declared: Counter[str], now: int) -> JobRecord:
+def job_record(
+    job: Job, declared: Counter[str], stranded: bool, controls: Controls, now: int
+) -> JobRecord:
     """`declared` counts the live nodes behind each definition of this job."""
-    problems = []
+    record = JobRecord(name=job.name, nodes=declared.total(), problems=[])
     try:
-        plan = decode(job.plan, Plan)
-        definition = decode(plan.definition, Definition)
-        schedule = schedule_from_data(definition.schedule) if definition.schedule else None
+        rules = read_rules(job.plan)
+        following = next_window(rules, job)
+        declared_schedule = schedule_text(rules.definition)
     except ConfigError as error:
-        return _unreadable(job, declared.total(), f"{error}; deploy the job again")
-    after = max(job.cursor, plan.gap.until if plan.gap else job.cursor)
-    following = schedule.next_after(after) if schedule else None
-    if schedule and following is None:
-        problems.append("its schedule never fires again")
-    if schedule and job.cursor > now + MINUTE:
-        ahead = format_millis((job.cursor - now) // MINUTE * MINUTE)
-        problems.append(
-            f"its cursor is {ahead} ahead of the store's clock; reset-cursor resumes it at once"
-        )
-    if outdated := declared.total() - declared[plan.definition]:
-        problems.append(f"{outdated} of its {declared.total()} nodes declare an older definition")
-    if not declared and not plan.retired:
-        problems.append("no live node declares it")
-    return JobRecord(
-        name=job.name,
-        state="retired" if plan.retired else "active",
-        schedule=schedule.text if schedule else "task",
+        return replace(record, problems=[f"{error}; deploy the job again"])
+    plan, definition, schedule, _ = rules
+    override = plan.choices.override
+    wider = "group" if definition.group in controls.groups else "everything"
+    return replace(
+        record,
+        state="retired" if plan.retired else "paused" if plan.paused else "active",
+        schedule=schedule.text if schedule and override else declared_schedule,
+        in_words=_in_words(rules),
         timezone=schedule.timezone if schedule else "UTC",
-        next=None if following is None or plan.retired else from_epoch(following),
+        next=None if following is None else from_epoch(following),
         failover=definition.failover,
         group=definition.group,
         description=definition.description,
-        nodes=declared.total(),
-        problems=problems,
+        aliases=list(definition.aliases),
+        after=definition.after,
+        paused=_decision(plan.paused),
+        paused_as=("job" if plan.choices.pause else wider) if plan.paused else None,
+        overridden=_decision(override.stamp if override else None),
+        declared_schedule=declared_schedule,
+        requests=[_request(each, rules) for each in read_memo(job.memo).requests],
+        problems=list(_problems(job, rules, following, declared, stranded, now)),
     )
 
 
-def _unreadable(job: Job, nodes: int, problem: str) -> JobRecord:
-    return JobRecord(
-        name=job.name,
-        state="active",
-        schedule="",
-        timezone="UTC",
-        next=None,
-        failover=False,
-        group=None,
-        description=None,
-        nodes=nodes,
-        problems=[problem],
+def names_of(job: Job) -> tuple[str, ...]:
+    return job.name, *read_rules(job.plan).definition.aliases
+
+
+def schedule_record(job: Job, task: str) -> ScheduleRecord:
+    rules = read_rules(job.plan)
+    following = next_window(rules, job)
+    return ScheduleRecord(
+        task=task,
+        key=job.key,
+        schedule=schedule_text(rules.definition),
+        in_words=_in_words(rules),
+        timezone=rules.schedule.timezone if rules.schedule else "UTC",
+        next=None if following is None else from_epoch(following),
+        arguments=job.payload or "{}",
     )
 
 
-def run_record(run: Run) -> RunRecord:
+def _in_words(rules: Rules) -> str:
+    schedule, after = rules.schedule, rules.definition.after
+    if not schedule:
+        return "when it is enqueued"
+    own = [] if after and is_empty(schedule) else [schedule.words]
+    return ", and ".join(own + ([f"after {after} succeeds"] if after else []))
+
+
+def _request(request: RunNow | Backfill, rules: Rules) -> str:
+    if isinstance(request, RunNow):
+        return request.request
+    left = rules.schedule.count(request.after, request.until) if rules.schedule else 0
+    return f"{request.request}: {left:,} to go"
+
+
+def _problems(
+    job: Job, rules: Rules, following: int | None, declared: Counter[str], stranded: bool, now: int
+) -> Iterator[str]:
+    plan, schedule = rules.plan, rules.schedule
+    timed = schedule and not is_empty(schedule) and not isinstance(schedule, PacedSchedule)
+    if timed and following is None and not (plan.paused or plan.retired):
+        yield "its schedule never fires again"
+    if schedule and job.cursor > now + MINUTE:
+        ahead = format_millis((job.cursor - now) // MINUTE * MINUTE)
+        yield f"its cursor is {ahead} ahead of the store's clock; reset-cursor resumes it at once"
+    if outdated := declared.total() - declared[plan.definition]:
+        yield f"{outdated} of its {declared.total()} nodes declare an older definition"
+    if not declared and not plan.retired:
+        yield "no live node declares it"
+    if stranded:
+        yield "its pending runs have no handler; declare it, or list it in another job's aliases"
+
+
+def _decision(stamp: Stamp | None) -> Decision | None:
+    return Decision(by=stamp.by, at=from_epoch(stamp.at)) if stamp else None
+
+
+def run_record(run: Run, unhandled: bool = False) -> RunRecord:
+    done, _, total = (run.progress or "").partition("/")
     return RunRecord(
         id=run.id,
         job=run.job,
         state=run.state,
-        reason=run.reason,
+        reason=_NO_HANDLER
+        if unhandled and run.state == "pending"
+        else run.reason or run.cancel_reason,
         due=from_epoch(run.due),
         windows=run.windows,
         shard=run.shard,
@@ -81,10 +133,13 @@ def run_record(run: Run) -> RunRecord:
         error=run.error,
         arguments=run.payload,
         result=run.result,
+        done=int(done) if done.isdecimal() else None,
+        total=int(total) if total.isdecimal() else None,
+        request=read_terms(run.terms).request,
     )
 
 
-def node_record(node: Node, running: int, now: int) -> NodeRecord:
+def node_record(node: Node, running: int, controls: Controls, now: int) -> NodeRecord:
     details = decode(node.details, NodeDetails)
     return NodeRecord(
         id=node.id,
@@ -98,6 +153,7 @@ def node_record(node: Node, running: int, now: int) -> NodeRecord:
         last_seen=from_epoch(node.seen),
         clock_offset=node.skew / 1000,
         running=running,
+        standby=_decision(controls.standby.get(node_name(node.id))),
     )
 
 

@@ -1,10 +1,11 @@
-"""Brings the store's jobs into line with the manifests, when one comes or goes."""
+"""Brings the store's jobs into line with the manifests and with operators' decisions."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from onbeat.model.definitions import Manifest
-from onbeat.model.operations import Amendment
-from onbeat.policies.deploys import job_changes
+from onbeat.model.controls import Choices, Controls
+from onbeat.model.definitions import Manifest, decode, encode
+from onbeat.model.operations import Amendment, Catalog
+from onbeat.policies.deploys import revise
 from onbeat.stores.protocols import Store, all_jobs
 
 
@@ -12,17 +13,33 @@ def declare(store: Store, manifest_id: str, manifest: Manifest) -> None:
     """Make sure that the store has this manifest. Call it after joining, so that it stays."""
     # A lost race means that another node got further, so this ends.
     while manifest_id not in store.members().manifests:
-        _amend(store, {manifest_id: manifest}, [])
+        if manifest_id not in (catalog := store.catalog()).manifests:
+            amend(store, catalog, add={manifest_id: manifest})
 
 
 def drop(store: Store, manifest_ids: Sequence[str]) -> bool:
-    return _amend(store, {}, list(manifest_ids))
-
-
-def _amend(store: Store, add: dict[str, Manifest], dropped: list[str]) -> bool:
     catalog = store.catalog()
-    if not add.keys() - catalog.manifests.keys() and not catalog.manifests.keys() & set(dropped):
-        return False
-    manifests = [each for key, each in (catalog.manifests | add).items() if key not in dropped]
-    changes = job_changes({job.name: job for job in all_jobs(store)}, manifests, catalog.now)
-    return store.amend(Amendment(catalog.revision, changes, add, dropped))
+    present = catalog.manifests.keys() & set(manifest_ids)
+    return bool(present) and amend(store, catalog, dropped=manifest_ids)
+
+
+def read_controls(text: str) -> Controls:
+    return decode(text or "{}", Controls)
+
+
+def amend(
+    store: Store,
+    catalog: Catalog,
+    *,
+    add: Mapping[str, Manifest] | None = None,
+    dropped: Sequence[str] = (),
+    controls: Controls | None = None,
+    chosen: Mapping[str, Choices] | None = None,
+) -> bool:
+    """False if the catalog has changed since it was read."""
+    added, before = dict(add or {}), read_controls(catalog.controls)
+    manifests = [each for key, each in (catalog.manifests | added).items() if key not in dropped]
+    jobs = {job.name: job for job in all_jobs(store)}
+    changes, after = revise(jobs, manifests, controls or before, chosen or {}, catalog.now)
+    text = None if after == before else encode(after)
+    return store.amend(Amendment(catalog.revision, changes, added, list(dropped), text))

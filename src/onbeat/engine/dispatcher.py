@@ -4,8 +4,10 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable
 
+from msgspec.structs import replace
+
 from onbeat.engine.executor import Executor
-from onbeat.engine.outbox import Outbox
+from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
 from onbeat.model.errors import StoreError
@@ -57,12 +59,12 @@ class Dispatcher(Service):
         lease = self._presence.lease
         limited = lease.roster.limited if lease else ()
         expected: dict[str, int] = {}
-        freed = set()
+        freed: set[str] = set()
         for run in runs:
             if run.state == "pending":
                 expected[run.lane] = min(run.ready_at, expected.get(run.lane, run.ready_at))
             if run.key is not None or run.job in limited:
-                freed.add(run.job)
+                freed.update(lease.roster.names.get(run.job, ()) if lease else ())
         if expected:
             self._expected.append(expected)
         if freed:
@@ -83,11 +85,30 @@ class Dispatcher(Service):
         if self._clock.monotonic() >= self._reconcile_at:
             self._hand_back_strays(lease)
         polling = self._read_news()
-        load = Load(self._executor.free(), deaths)
-        wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, load)
+        wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, self._load(deaths))
         if wants or polling:
             self._claim(lease, wants, polling)
+        if polling:
+            self._annotate()
         return 0 if self._outbox else self._delay(lease)
+
+    def _load(self, deaths: int) -> Load:
+        presence, free = self._presence, self._executor.free()
+        free = dict.fromkeys(free, 0) if presence.on_standby else free
+        return Load(free, deaths, presence.controls.held)
+
+    def _annotate(self) -> None:
+        """Show operators how the runs in progress are doing."""
+        notes = {each: (each.remark, each.context._progress) for each in self._executor.active()}
+        if changed := {each: note for each, note in notes.items() if note != each.shown}:
+            self._presence.store.annotate(
+                [
+                    replace(each.run, reason=why, progress=done)
+                    for each, (why, done) in changed.items()
+                ]
+            )
+        for execution, note in changed.items():
+            execution.shown = note
 
     def _read_news(self) -> bool:
         """Return whether it is time to look at all the lanes."""
@@ -123,7 +144,7 @@ class Dispatcher(Service):
         return _POLL_FOR_TASKS if lease.roster.tasks else _POLL_WITHOUT_WAKE_UPS
 
     def _delay(self, lease: Lease) -> float:
-        load = Load(self._executor.free(), self._executor.most_deaths())
+        load = self._load(self._executor.most_deaths())
         ask_at = self._lanes.next_ask(lease.roster.abilities, load)
         chores = min(self._poll_at, self._reconcile_at) - self._clock.monotonic()
         return max(min(chores, IDLE if ask_at is None else self._presence.time.until(ask_at)), 0)
@@ -137,7 +158,7 @@ class Dispatcher(Service):
         for run in self._presence.store.running([lease.node.id]):
             if (run.id, run.token) not in known:
                 log.info("handing back run %s of %s, whose claim got no reply", run.id, run.job)
-                self._outbox.put(outcomes.unstarted(run))
+                self._outbox.put(Ending(run, outcomes.unstarted(run)))
         self._outbox.flush()
         now = self._clock.monotonic()
         in_doubt = now < self._doubt_until

@@ -3,14 +3,20 @@
 import logging
 from random import Random
 
+from msgspec.structs import replace
+
+from onbeat.context import RunContext
+from onbeat.engine.outbox import Ending
 from onbeat.engine.pools import Execution
+from onbeat.engine.state import changed
 from onbeat.handlers.failures import Failure, describe, storable
 from onbeat.model.durations import format_millis
 from onbeat.model.errors import ConfigError, OnbeatError
 from onbeat.model.instants import from_epoch
-from onbeat.model.records import Run
+from onbeat.model.records import Note, Run
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.policies import outcomes
+from onbeat.policies.outcomes import Stop
 from onbeat.policies.retries import lock_delay, retry_delay
 
 log = logging.getLogger("onbeat.runs")
@@ -20,18 +26,49 @@ _SWALLOWED = "its transaction() did not commit, and the handler went on as if it
 
 def ending_of(
     execution: Execution, error: BaseException | None, result: object, now: int, random: Random
-) -> Run | None:
+) -> Ending | None:
     """None if the run's own transaction has already completed it."""
-    run, stop, context = execution.run, execution.stop, execution.context
+    run, context, state = execution.run, execution.context, None
     if context._completed:
         if error is not None:
             _log_error(
                 logging.ERROR, f"{label(run)} raised after its transaction", error, describe(error)
             )
         return None
+    if not (outcome := _setback(execution, error, now, random)):
+        try:
+            state = state_note(context)
+        except ConfigError as unstorable:
+            # The work is done, so this must not be a reason to do it again.
+            outcome = _failure(execution, FailForGood(str(unstorable)), now, random)
+        else:
+            outcome = _success(execution, result, now)
+    return Ending(run, with_progress(outcome, context), state)
+
+
+def state_note(context: RunContext) -> Note | None:
+    if context._state is None:
+        return None
+    return changed(context.job, context._run, context._state, context._stored_state)
+
+
+def with_progress(outcome: Run, context: RunContext) -> Run:
+    if context._progress is None or outcome.state == "pending":
+        return outcome
+    return replace(outcome, progress=context._progress)
+
+
+def timed_out(timeout: int) -> str:
+    return f"timed out after {format_millis(timeout)}"
+
+
+def _setback(
+    execution: Execution, error: BaseException | None, now: int, random: Random
+) -> Run | None:
+    """The outcome, if it is anything but success."""
+    run, stop, context = execution.run, execution.stop, execution.context
     if stop.cause and outcomes.stop_decides(stop.cause, stop.noticed):
-        log.warning("%s was interrupted: %s", label(run), stop.cause.value)
-        return outcomes.interrupted(run, now, stop.cause)
+        return _stopped(execution, stop.cause, error, now, random)
     if isinstance(error, RetryLater):
         log.info("%s asked to run again in %s", label(run), format_millis(error._millis))
         return outcomes.postponed(run, now, error._millis, describe(error).summary)
@@ -41,9 +78,25 @@ def ending_of(
         return _failure(execution, OnbeatError(_SWALLOWED), now, random)
     if context._skip_reason:
         return _locked_out(run, context._skip_reason, now, random)
-    if log.isEnabledFor(logging.INFO):
-        log.info("%s succeeded in %.3f s", label(run), (now - (run.started or now)) / 1000)
-    return _success(execution, result, now)
+    return None
+
+
+def _stopped(
+    execution: Execution, cause: Stop, error: BaseException | None, now: int, random: Random
+) -> Run:
+    run, reason = execution.run, execution.stop.reason
+    if cause is Stop.OPERATOR:
+        log.info("%s was %s", label(run), reason)
+        return outcomes.cancelled(run, now, reason)
+    if cause is Stop.TIMEOUT:
+        delay = retry_delay(execution.definition, run.failures + 1, random.random())
+        log.error("%s %s%s", label(run), reason, "" if delay is None else ", and will be retried")
+        # Its traceback shows where the handler was held up.
+        return outcomes.failed(
+            run, now, reason, None if error is None else describe(error).traceback, delay
+        )
+    log.warning("%s was interrupted: %s", label(run), reason)
+    return outcomes.interrupted(run, now, cause)
 
 
 def label(run: Run) -> str:
@@ -62,6 +115,8 @@ def _locked_out(run: Run, reason: str, now: int, random: Random) -> Run:
 
 def _success(execution: Execution, result: object, now: int) -> Run:
     run, codec = execution.run, execution.handler.codec
+    if log.isEnabledFor(logging.INFO):
+        log.info("%s succeeded in %.3f s", label(run), (now - (run.started or now)) / 1000)
     if result is None or not codec:
         return outcomes.succeeded(run, now)
     try:

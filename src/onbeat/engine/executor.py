@@ -2,31 +2,35 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from threading import Lock
-from typing import Any
 
 from msgspec.structs import replace
 
 from onbeat.context import RunContext, StopSignal
+from onbeat.engine.attendant import Attendant
 from onbeat.engine.endings import ending_of, label
-from onbeat.engine.outbox import Outbox
+from onbeat.engine.herald import Herald
+from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.pools import CoroutinePool, Execution, Pool, ThreadPool
 from onbeat.engine.presence import Presence
 from onbeat.engine.service import log
 from onbeat.engine.settings import Roster
-from onbeat.handlers.failures import describe
-from onbeat.model.errors import ConfigError, LeaseLost
+from onbeat.handlers.failures import describe, storable
+from onbeat.model.events import RunStarted, RunStarting
 from onbeat.model.records import Run
 from onbeat.model.words import counted
-from onbeat.policies import outcomes
+from onbeat.policies import news, outcomes, windows
 from onbeat.policies.lanes import PoolName, for_pool
+from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
 _PAUSE_AFTER_REFUSAL = 1000
+_LONGEST_VETO = 300
+_UNWRAPPED = nullcontext()
 
 
 class Executor:
@@ -34,14 +38,19 @@ class Executor:
         self,
         presence: Presence,
         outbox: Outbox,
+        herald: Herald,
+        attendant: Attendant,
         on_free: Callable[[], None],
-        on_written: Callable[[Iterable[Run]], None],
+        on_watched: Callable[[], None],
         loop: asyncio.AbstractEventLoop | None,
     ) -> None:
+        """`on_watched` is called when runs have started that the watchdog must see at once."""
         self._presence = presence
         self._outbox = outbox
+        self._herald = herald
+        self._attendant = attendant
         self._on_free = on_free
-        self._on_written = on_written
+        self._on_watched = on_watched
         self._pools: dict[PoolName, Pool] = {
             "threads": ThreadPool(self),
             "coroutines": CoroutinePool(self, loop),
@@ -69,22 +78,27 @@ class Executor:
 
     def start(self, runs: Iterable[Run], roster: Roster) -> None:
         batches: dict[PoolName, list[Execution]] = defaultdict(list)
+        clock, timed = self._presence.clock, False
+        began = clock.monotonic()
         with self._lock:
             for run in runs:
-                handler = roster.handlers[run.job]
+                handler, definition = roster.handlers[run.job], roster.definitions[run.job]
                 if self._busy[handler.pool] >= self._slots[handler.pool]:
                     # A node whose handler is of the other kind put it in the other pool's lane.
                     lane = for_pool(run.lane, handler.pool)
-                    self._outbox.put(replace(outcomes.unstarted(run), lane=lane))
+                    self._outbox.put(Ending(run, replace(outcomes.unstarted(run), lane=lane)))
                     continue
                 stop = StopSignal()
-                context = RunContext(run, stop, self._presence.clock, self._transaction)
-                execution = Execution(run, handler, roster.definitions[run.job], stop, context)
+                context = RunContext(run, roster.names[run.job], stop, clock, self._attendant)
+                execution = Execution(run, handler, definition, stop, context, began)
                 self._active.add(execution)
                 if run.deaths:
                     self._suspects.add(execution)
                 self._busy[handler.pool] += 1
                 batches[handler.pool].append(execution)
+                timed |= bool(definition.timeout or definition.warn_after)
+        if timed or self._presence.cancellations:
+            self._on_watched()
         for pool, executions in batches.items():
             try:
                 self._pools[pool].submit(executions, self._busy[pool])
@@ -92,64 +106,73 @@ class Executor:
                 log.error("handing back %s: %s", counted(len(executions), "run"), error)
                 again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
                 for execution in executions:
-                    self._release(
-                        execution, replace(outcomes.unstarted(execution.run), ready_at=again)
-                    )
+                    self._end(execution, replace(outcomes.unstarted(execution.run), ready_at=again))
 
     def admit(self, execution: Execution) -> bool:
+        run = execution.run
         # The process may have been frozen since the claim, and the run given to another node.
         lease = self._presence.working_lease()
-        if lease and lease.node.id == execution.run.node and not execution.stop.cause:
-            return True
-        self._release(execution, outcomes.unstarted(execution.run))
-        return False
+        if not lease or lease.node.id != run.node or execution.stop.cause:
+            self._end(execution, outcomes.unstarted(run))
+            return False
+        if reason := self._objection(execution):
+            log.info("%s was skipped: %s", label(run), reason)
+            self._end(execution, outcomes.skipped(run, self._presence.time.now(), reason))
+            return False
+        if self._herald.emitter:
+            self._herald.announce([RunStarted(**news.about(run))])
+        return True
+
+    def around(self, execution: Execution) -> AbstractContextManager[None]:
+        emitter = self._herald.emitter
+        return emitter.around(execution.context) if emitter else _UNWRAPPED
 
     def conclude(
         self, execution: Execution, error: BaseException | None, result: object = None
     ) -> None:
         run, now = execution.run, self._presence.time.now()
         try:
-            outcome = ending_of(execution, error, result, now, self._presence.random)
+            ending = ending_of(execution, error, result, now, self._presence.random)
         except Exception as trouble:
             # From the application's log handler, say. The slot must come free all the same.
             failure = describe(trouble if error is None else error)
             failed = outcomes.failed(run, now, failure.summary, failure.traceback, None)
-            outcome = outcomes.succeeded(run, now) if error is None else failed
-        self._release(execution, outcome)
-
-    @contextmanager
-    def _transaction(self, context: RunContext) -> Iterator[Any]:
-        presence, run = self._presence, context._run
-        if context._transacted:
-            raise ConfigError("transaction() completes the run, so an attempt can use it only once")
-        context._transacted = True
-        with presence.store.transaction(presence.settings.longest_write_lock) as transaction:
-            yield transaction.connection
-            context._completing = True
-            outcome = outcomes.succeeded(run, presence.time.now())
-            if not transaction.complete(outcome):
-                raise LeaseLost(f"{label(run)} no longer belongs to this node; nothing was written")
-        context._completed = True
-        self._on_written([outcome])
+            ending = Ending(run, outcomes.succeeded(run, now) if error is None else failed)
+        self._release(execution, ending)
 
     def abandon(self) -> None:
         """Give up on the handlers that are still running, because the process is ending."""
         now = self._presence.time.now()
         for execution in self.active():
-            outcome = outcomes.interrupted(execution.run, now, Stop.SHUTDOWN, _EXIT_ALLOWANCE)
-            self._release(execution, outcome)
+            run = execution.run
+            self._end(execution, outcomes.interrupted(run, now, Stop.SHUTDOWN, _EXIT_ALLOWANCE))
 
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
 
-    def _release(self, execution: Execution, outcome: Run | None) -> None:
+    def _objection(self, execution: Execution) -> str | None:
+        run, emitter = execution.run, self._herald.emitter
+        # It was fired on time, and may then have waited for a slot.
+        start_by = read_terms(run.terms).start_by if run.terms and run.attempt == 1 else None
+        if start_by is not None and (run.started or 0) > start_by:
+            return windows.too_late(execution.definition)
+        if emitter and emitter.hears(RunStarting):
+            emitter.emit(event := RunStarting(**news.about(run)))
+            if event._vetoes:
+                return f"vetoed: {storable(event._vetoes[0])[:_LONGEST_VETO]}"
+        return None
+
+    def _end(self, execution: Execution, outcome: Run) -> None:
+        self._release(execution, Ending(execution.run, outcome))
+
+    def _release(self, execution: Execution, ending: Ending | None) -> None:
         with self._lock:
             if execution not in self._active:
                 return
             # Into the outbox first, so that the run is never in neither place.
-            if outcome:
-                self._outbox.put(outcome)
+            if ending:
+                self._outbox.put(ending)
             self._active.remove(execution)
             self._suspects.discard(execution)
             self._busy[execution.handler.pool] -= 1

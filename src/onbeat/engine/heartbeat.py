@@ -10,12 +10,15 @@ from threading import Event
 from msgspec import structs
 
 from onbeat.engine import catalog
+from onbeat.engine.changes import ChangeWatch
+from onbeat.engine.herald import Herald
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
 from onbeat.engine.settings import Roster
 from onbeat.model.definitions import encode
 from onbeat.model.errors import FormatTooNew, StoreError
-from onbeat.model.names import new_node_id
+from onbeat.model.events import NodeJoined
+from onbeat.model.names import new_node_id, node_name
 from onbeat.model.records import Node, NodeDetails
 from onbeat.model.words import counted
 
@@ -24,12 +27,19 @@ _SKEW_WORTH_A_WARNING = 2000
 
 class Heartbeat(Service):
     def __init__(
-        self, presence: Presence, roster: Callable[[], Roster], on_change: Callable[[], None]
+        self,
+        presence: Presence,
+        roster: Callable[[], Roster],
+        herald: Herald,
+        changes: ChangeWatch,
+        on_change: Callable[[], None],
     ) -> None:
-        """`on_change` is called when the node gains, regains or loses its lease."""
+        """`on_change` is called when the lease comes or goes, or the catalog has changed."""
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._roster = roster
+        self._herald = herald
+        self._changes = changes
         self._on_change = on_change
         self._node = self._new_identity()
         self._skewed = False
@@ -59,11 +69,16 @@ class Heartbeat(Service):
         self._node = structs.replace(self._node, manifest=roster.id)
         if not store.join(self._node).alive:
             return False
+        # Before declaring, so that listeners hear of what this node's own deploy changes.
+        self._changes.look()
         catalog.declare(store, roster.id, roster.manifest)
         # Declaring thousands of jobs takes a while, so the lease counts from after it.
         alive = self._renew(roster)
         if alive and joining:
-            log.info("node %s joined, with %s", self._node.id, counted(len(roster.manifest), "job"))
+            log.info("node %s joined, with %s", self._node.id, counted(len(roster.jobs), "job"))
+            self._herald.announce(
+                [NodeJoined(node=node_name(self._node.id), node_id=self._node.id)]
+            )
         return alive
 
     def _renew(self, roster: Roster) -> bool:
@@ -73,14 +88,31 @@ class Heartbeat(Service):
         presence.time.observe(pulse.now, asked_at)
         if not pulse.alive:
             return False
+        # Before the lease is published, or a new node could start work that is paused.
+        if revised := pulse.revision != presence.revision:
+            self._read_controls(pulse.revision)
         old = presence.trusted_lease()
         # Counted from before the request: the store cannot have started the lease any earlier.
         trusted_until = asked_at + settings.node_timeout / 1000 - settings.beat
         steady_since = min(old.steady_since if old else math.inf, self._clock.monotonic())
         presence.lease = Lease(self._node, roster, trusted_until, steady_since)
-        if not old or old.roster is not roster or old.steady_since == math.inf:
+        if revised or not old or old.roster is not roster or old.steady_since == math.inf:
             self._on_change()
         return True
+
+    def _read_controls(self, revision: int) -> None:
+        presence = self._presence
+        presence.controls = catalog.read_controls(presence.store.controls())
+        standby = node_name(self._node.id) in presence.controls.standby
+        if standby != presence.on_standby:
+            log.info("node %s is %s standby", self._node.id, "on" if standby else "off")
+        presence.on_standby = standby
+        presence.cancellations = {
+            (run.id, run.token): run.cancel_reason
+            for run in presence.store.running([self._node.id])
+            if run.cancel_reason
+        }
+        presence.revision = revision
 
     def _start_over(self) -> float:
         log.warning(
@@ -88,7 +120,7 @@ class Heartbeat(Service):
             "its runs are told to stop, and it rejoins under a new id",
             self._node.id,
         )
-        self._presence.lease = None
+        self._presence.lease = self._presence.revision = None
         self._node = self._new_identity()
         self._on_change()
         return 0

@@ -1,18 +1,17 @@
 """Cleans up after nodes, deploys and finished runs."""
 
 import math
-from collections.abc import Callable, Iterable
 
 from onbeat.engine import catalog
+from onbeat.engine.changes import ChangeWatch
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.pruner import Pruner
 from onbeat.engine.reaper import Reaper
 from onbeat.engine.service import IDLE, Service, log
 from onbeat.model.durations import HOUR, MINUTE, format_millis
 from onbeat.model.operations import Members
-from onbeat.model.records import Run
 from onbeat.model.words import counted
-from onbeat.policies.deploys import lapsed_manifests
+from onbeat.policies.lapses import lapsed_manifests
 from onbeat.stores.protocols import all_jobs
 
 _BATCH = 500
@@ -20,12 +19,13 @@ _BATCH = 500
 
 class Janitor(Service):
     def __init__(
-        self, presence: Presence, pruner: Pruner, on_written: Callable[[Iterable[Run]], None]
+        self, presence: Presence, reaper: Reaper, pruner: Pruner, changes: ChangeWatch
     ) -> None:
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._pruner = pruner
-        self._reaper = Reaper(presence, on_written)
+        self._reaper = reaper
+        self._changes = changes
         self._inspect_at = -math.inf
         self._reported_step = -math.inf
 
@@ -33,6 +33,7 @@ class Janitor(Service):
         lease = self._presence.working_lease()
         if not lease:
             return IDLE
+        self._changes.look()
         if self._clock.monotonic() >= self._inspect_at:
             self._inspect_at = self._inspect(lease) + self._clock.monotonic()
         return max(min(self._pruner.prune(), self._inspect_at - self._clock.monotonic()), 0)

@@ -1,25 +1,32 @@
 """Wires one node's services together. It starts no thread: a driver turns the services."""
 
 import asyncio
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from random import Random
 
+from onbeat.engine.attendant import Attendant
+from onbeat.engine.changes import ChangeWatch
 from onbeat.engine.dispatcher import Dispatcher
 from onbeat.engine.executor import Executor
 from onbeat.engine.heartbeat import Heartbeat
+from onbeat.engine.herald import Herald
 from onbeat.engine.janitor import Janitor
-from onbeat.engine.outbox import Outbox
+from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.planner import Planner
 from onbeat.engine.presence import Presence
 from onbeat.engine.pruner import Pruner
+from onbeat.engine.reaper import Reaper
 from onbeat.engine.returner import Returner
 from onbeat.engine.service import Service
 from onbeat.engine.settings import Roster, Settings
 from onbeat.engine.wakeups import WakeUps
 from onbeat.engine.watchdog import Watchdog
 from onbeat.model.clock import Clock
+from onbeat.model.emitter import Emitter
 from onbeat.model.operations import Topic
 from onbeat.model.records import Run
+from onbeat.policies import news
+from onbeat.policies.memos import effects_of
 from onbeat.stores.protocols import Store
 
 
@@ -29,23 +36,29 @@ class EngineNode:
         store: Store,
         settings: Settings,
         roster: Callable[[], Roster],
+        emitter: Emitter,
         *,
         clock: Clock | None = None,
         random: Random | None = None,
         loop: asyncio.AbstractEventLoop | None = None,
     ) -> None:
         self.presence = presence = Presence(store, settings, clock or Clock(), random or Random())
-        self._pruner = Pruner(presence)
-        self.returner = Returner(presence, self._on_written)
-        self.outbox = Outbox(store, self._on_written, self.returner.divert)
-        self.executor = Executor(presence, self.outbox, self._on_free, self._on_written, loop)
-        self.heartbeat = Heartbeat(presence, roster, self._wake_followers)
-        self.watchdog = Watchdog(presence, self.executor)
-        self.planner = Planner(presence, self.outbox, self._on_written)
-        self.dispatcher = Dispatcher(
-            presence, self.outbox, self.returner.outbox, self.executor, self.heartbeat.alarm.set
+        self.herald = herald = Herald(presence, emitter)
+        self._pruner, changes = Pruner(presence), ChangeWatch(presence, herald)
+        self.returner = Returner(presence, self._on_settled)
+        self.outbox = outbox = Outbox(store, self._on_settled, self.returner.divert)
+        attendant = Attendant(presence, self._on_settled)
+        self.executor = executor = Executor(
+            presence, outbox, herald, attendant, self._on_free, self._on_watched, loop
         )
-        self.janitor = Janitor(presence, self._pruner, self._on_written)
+        self.heartbeat = Heartbeat(presence, roster, herald, changes, self._wake_followers)
+        self.planner = Planner(presence, outbox, herald, self._on_written)
+        self.dispatcher = Dispatcher(
+            presence, outbox, self.returner.outbox, executor, self.heartbeat.alarm.set
+        )
+        self.watchdog = Watchdog(presence, executor, herald, self.dispatcher.look)
+        reaper = Reaper(presence, herald, self._on_settled)
+        self.janitor = Janitor(presence, reaper, self._pruner, changes)
         self.wake_ups = WakeUps(presence, self._on_topic)
         self.services: list[Service] = [
             self.heartbeat,
@@ -55,6 +68,7 @@ class EngineNode:
             self.returner,
             self.janitor,
             self.wake_ups,
+            self.herald,
         ]
 
     def begin_stop(self, grace: float) -> None:
@@ -76,6 +90,17 @@ class EngineNode:
         if not self.dispatcher.alarm.is_set():
             self.dispatcher.alarm.set()
 
+    def _on_watched(self) -> None:
+        self.watchdog.alarm.set()
+
+    def _on_settled(self, endings: Sequence[Ending]) -> None:
+        self._on_written(each.outcome for each in endings)
+        self.herald.announce(
+            event for each in endings for event in news.of_outcome(each.run, each.outcome)
+        )
+        if any(each.outcome.terms and effects_of(each.outcome) for each in endings):
+            self.planner.alarm.set()
+
     def _on_written(self, runs: Iterable[Run]) -> None:
         runs = list(runs)
         self.dispatcher.note(runs)
@@ -85,5 +110,7 @@ class EngineNode:
     def _on_topic(self, topic: Topic) -> None:
         if topic == "jobs":
             self.planner.alarm.set()
+        elif topic == "revision":
+            self.heartbeat.alarm.set()
         else:
             self.dispatcher.look()

@@ -1,23 +1,23 @@
 """Turns due jobs into runs."""
 
+import math
 from collections.abc import Callable, Iterable
-from functools import lru_cache
-from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from onbeat.engine.herald import Herald
 from onbeat.engine.outbox import Outbox
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, Throttle, log
-from onbeat.model.definitions import Definition, Plan, decode
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
-from onbeat.model.names import new_run_id
-from onbeat.model.operations import Fired, Firing
-from onbeat.model.records import Job, Run
-from onbeat.policies.lanes import Lane, lane_name
-from onbeat.policies.windows import OVERLAP_REASON, Windows, due_windows, most_live
-from onbeat.triggers.schedule import Schedule, schedule_from_data
+from onbeat.model.operations import Fired, Firing, Post
+from onbeat.model.records import LIVE_STATES, Job, Run
+from onbeat.policies import news
+from onbeat.policies.firings import firing_of
+from onbeat.policies.planning import Situation, Step, next_step
+from onbeat.policies.rules import Rules, read_rules
+from onbeat.policies.windows import OVERLAP
 
 _BATCH = 500
 # For how many milliseconds other planners leave a taken job alone.
@@ -28,27 +28,25 @@ _POLL = 2.0
 _PER_JOB_QUIET = 600.0
 
 
-class _Reading(NamedTuple):
-    plan: Plan
-    definition: Definition
-    # None for a task.
-    schedule: Schedule | None
-
-
 class Planner(Service):
     def __init__(
-        self, presence: Presence, outbox: Outbox, on_written: Callable[[Iterable[Run]], None]
+        self,
+        presence: Presence,
+        outbox: Outbox,
+        herald: Herald,
+        on_written: Callable[[Iterable[Run]], None],
     ) -> None:
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._outbox = outbox
+        self._herald = herald
         self._on_written = on_written
         self._per_job = Throttle(presence.clock, _PER_JOB_QUIET)
 
     def step(self) -> float:
         presence = self._presence
         lease = presence.working_lease()
-        if not lease:
+        if not lease or presence.on_standby:
             return IDLE
         asked_at = self._clock.monotonic()
         taken = presence.store.take_due(lease.node, _BATCH, _HOLD)
@@ -63,99 +61,85 @@ class Planner(Service):
         return min(presence.time.until(taken.earliest), _POLL)
 
     def _firings(self, lease: Lease, jobs: list[Job], now: int) -> list[Firing]:
-        firings = []
+        presence, roster, firings = self._presence, lease.roster, []
+        recovered_at = self._recovered_at(lease, now)
         # Jobs that are due together mostly have the same schedule and cursor.
-        shared: dict[tuple[str, int], Windows] = {}
+        shared: dict[tuple[str, int, str, bool], Step] = {}
         for job in jobs:
+            held = bool(job.key) and job.name in presence.controls.held
             try:
-                plan, definition, schedule = _read(job.plan)
-                key = job.plan, job.cursor
-                if key not in shared:
-                    shared[key] = due_windows(schedule, plan.gap, job.cursor, now)
+                rules, alike = read_rules(job.plan), (job.plan, job.cursor, job.memo, held)
+                if rules.plan.alias_of:
+                    self._hand_over(lease, job, rules.plan.alias_of)
+                    continue
+                if alike not in shared:
+                    shared[alike] = next_step(rules, job, Situation(now, recovered_at, held))
             except ConfigError as error:
                 # Its hold lapses, and a node of a later release may be able to read it.
                 if self._per_job.allows(("unreadable", job.name)):
                     log.error("job %r is left alone: %s", job.name, error)
                 continue
-            if schedule and plan.definition != lease.roster.manifest[job.name]:
-                self._report_conflict(job.name, schedule)
-            firings.append(self._firing(lease, job, definition, shared[key], now))
+            if not job.key and rules.plan.definition != roster.manifest[job.name]:
+                self._report_conflict(job.name, rules)
+            if rules.definition.aliases and rules.schedule and self._awaits_former_names(rules):
+                continue
+            # A run-time schedule's runs are its task's, and have that one's policies.
+            definition = roster.definitions[job.name] if job.key else rules.definition
+            pool = roster.handlers[job.name].pool
+            firings.append(firing_of(job, shared[alike], definition, pool, now, presence.random))
         return firings
 
-    def _firing(
-        self, lease: Lease, job: Job, definition: Definition, windows: Windows, now: int
-    ) -> Firing:
-        random = self._presence.random
-        if definition.concurrency:
-            lane = lane_name(Lane("window", definition.priority, job=job.name))
-        else:
-            pool = lease.roster.handlers[job.name].pool
-            lane = lane_name(Lane("window", definition.priority, pool=pool))
-        runs = [
-            Run(new_run_id(now, random), job.name, due, lane, due, failover=definition.failover)
-            for due in windows.run
-        ]
-        for first, count, reason in windows.skip:
-            record = Run(new_run_id(now, random), job.name, first, lane, first, "skipped")
-            runs.append(replace(record, finished=now, reason=reason, windows=count))
-        return Firing(
-            job.name,
-            job.version,
-            job.cursor,
-            windows.cursor,
-            windows.following,
-            runs,
-            limit := most_live(definition.overlap),
-            only_if_idle=bool(limit and windows.run)
-            and self._is_recovering(lease, windows.run[0], now),
+    def _recovered_at(self, lease: Lease, now: int) -> float:
+        if self._presence.awaits_reaping:
+            return math.inf
+        return now - (self._clock.monotonic() - lease.steady_since) * 1000
+
+    def _hand_over(self, lease: Lease, job: Job, heir: str) -> None:
+        """A former name fires nothing, and what is posted to it goes on to its job."""
+        store = self._presence.store
+        rest = Firing(job.name, job.version, job.cursor, job.cursor, None, [], memo="")
+        if store.fire(lease.node, [rest], OVERLAP).applied and job.memo:
+            store.post([Post(heir, job.memo)])
+
+    def _awaits_former_names(self, rules: Rules) -> bool:
+        """They can fire no more, so this needs no lock."""
+        store, definition = self._presence.store, rules.definition
+        states = () if definition.overlap == "allow" else LIVE_STATES
+        return any(
+            any(former.memo for former in store.schedules(alias, "", 1))
+            # Pending again after running, because a run can move either way between two reads.
+            or any(store.runs(alias, state, None, 1) for state in (*states, *states[:1]))
+            for alias in definition.aliases
         )
-
-    def _is_recovering(self, lease: Lease, due: int, now: int) -> bool:
-        """Whether an unfinished run may be a leftover of a crash or an outage, and no overlap.
-
-        The window then waits for that run to end, until a later one is due.
-        """
-        steady_for = (self._clock.monotonic() - lease.steady_since) * 1000
-        return self._presence.awaits_reaping or now - due > steady_for
 
     def _fire(self, lease: Lease, firings: list[Firing]) -> None:
         if not firings:
             return
         # Or a run that has just ended here would still count as overlapping.
         self._outbox.flush()
-        fired = self._presence.store.fire(lease.node, firings, OVERLAP_REASON)
-        written = _written(firings, fired)
+        written = _written(firings, self._presence.store.fire(lease.node, firings, OVERLAP))
         self._on_written(written)
+        self._herald.announce(news.of_window(run) for run in written)
         for run in written:
             if run.state == "skipped" and self._throttle.allows("skipped"):
                 due = from_epoch(run.due).isoformat()
                 log.warning("%s skipped its window at %s: %s", run.job, due, run.reason)
 
-    def _report_conflict(self, job: str, schedule: Schedule) -> None:
-        if self._per_job.allows(("conflict", job)):
+    def _report_conflict(self, job: str, rules: Rules) -> None:
+        if rules.schedule and self._per_job.allows(("conflict", job)):
             log.warning(
                 "job %r follows a newer definition than this node's (%s, %s), until no node "
                 "has declared that one for retire_after",
                 job,
-                schedule.text,
-                schedule.timezone,
+                rules.schedule.text,
+                rules.schedule.timezone,
             )
 
 
-@lru_cache(maxsize=16_384)
-def _read(text: str) -> _Reading:
-    plan = decode(text, Plan)
-    definition = decode(plan.definition, Definition)
-    return _Reading(
-        plan, definition, schedule_from_data(definition.schedule) if definition.schedule else None
-    )
-
-
 def _written(firings: list[Firing], fired: Fired) -> list[Run]:
-    moved, blocked = set(fired.jobs), set(fired.blocked)
+    blocked = set(fired.blocked)
     return [
-        replace(run, state="skipped", reason=OVERLAP_REASON) if run.id in blocked else run
-        for firing in firings
-        if firing.job in moved
-        for run in firing.runs
+        replace(run, state="skipped", reason=OVERLAP) if run.id in blocked else run
+        for position in sorted(fired.applied)
+        for run in firings[position].runs
     ]

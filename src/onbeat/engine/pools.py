@@ -3,7 +3,7 @@
 import asyncio
 import inspect
 from collections.abc import Awaitable, Sequence
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from contextvars import Context
 from queue import SimpleQueue
 from threading import Thread
@@ -18,7 +18,17 @@ from onbeat.model.records import Run
 class Execution:
     """One attempt of one run on this node."""
 
-    __slots__ = ("context", "definition", "handler", "run", "stop")
+    __slots__ = (
+        "began",
+        "context",
+        "definition",
+        "handler",
+        "remark",
+        "run",
+        "shown",
+        "slow",
+        "stop",
+    )
 
     def __init__(
         self,
@@ -27,17 +37,28 @@ class Execution:
         definition: Definition,
         stop: StopSignal,
         context: RunContext,
+        began: float,
     ) -> None:
         self.definition = definition
         self.run = run
         self.handler = handler
         self.stop = stop
         self.context = context
+        # On the monotonic clock.
+        self.began = began
+        # Whether it has outlasted `warn_after`.
+        self.slow = False
+        # What operators should read about it, and the remark and progress that the store has.
+        self.remark = run.reason
+        self.shown = run.reason, run.progress
 
 
 class Supervisor(Protocol):
     def admit(self, execution: Execution) -> bool:
         """The last word before a handler is called. If it is no, the execution is over."""
+
+    def around(self, execution: Execution) -> AbstractContextManager[None]:
+        """The application's middleware."""
 
     def conclude(
         self, execution: Execution, error: BaseException | None, result: object = None
@@ -82,10 +103,11 @@ class ThreadPool:
             return
         active_run.set(execution.context)
         try:
-            result = execution.handler.invoke(execution.run.payload)
-            # A coroutine function behind a plain decorator.
-            if result is not None and inspect.isawaitable(result):
-                result = asyncio.run(_interruptibly(execution, result))
+            with self._supervisor.around(execution):
+                result = execution.handler.invoke(execution.run.payload)
+                # A coroutine function behind a plain decorator.
+                if result is not None and inspect.isawaitable(result):
+                    result = asyncio.run(_interruptibly(execution, result))
         except BaseException as error:
             self._supervisor.conclude(execution, error)
         else:
@@ -134,8 +156,9 @@ class CoroutinePool:
         try:
             if self._supervisor.admit(execution):
                 active_run.set(execution.context)
-                coroutine = execution.handler.invoke(execution.run.payload)
-                result = await _interruptibly(execution, coroutine)
+                with self._supervisor.around(execution):
+                    coroutine = execution.handler.invoke(execution.run.payload)
+                    result = await _interruptibly(execution, coroutine)
                 self._supervisor.conclude(execution, None, result)
         except BaseException as error:
             self._supervisor.conclude(execution, error)

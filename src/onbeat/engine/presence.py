@@ -8,6 +8,7 @@ from onbeat.engine.service import OutageLog
 from onbeat.engine.settings import Roster, Settings
 from onbeat.engine.storetime import StoreTime
 from onbeat.model.clock import Clock
+from onbeat.model.controls import Controls
 from onbeat.model.records import Node
 from onbeat.stores.protocols import Store
 
@@ -42,6 +43,12 @@ class Presence:
     listening: bool = False
     # Whether another node's lease has run out, or may have, and its runs are not settled yet.
     awaits_reaping: bool = True
+    # What the heartbeat last read, at this revision of the catalog. Each is replaced whole.
+    revision: int | None = None
+    controls: Controls = field(default_factory=Controls)
+    on_standby: bool = False
+    # Why an operator has cancelled each of this node's runs, by id and token.
+    cancellations: dict[tuple[str, int], str] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.time = StoreTime(self.clock, tolerance=self.settings.beat)

@@ -70,5 +70,5 @@ class Pruner:
 
     def _share(self) -> int:
         lease = self._presence.lease
-        jobs = len(lease.roster.manifest) if lease else 1
+        jobs = len(lease.roster.jobs) if lease else 1
         return retention.share(self._presence.settings.history_limit, jobs)

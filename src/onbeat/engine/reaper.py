@@ -1,20 +1,27 @@
 """Finds dead nodes and settles their runs."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
+from onbeat.engine.herald import Herald
+from onbeat.engine.outbox import Ending, settle
 from onbeat.engine.presence import Presence
 from onbeat.engine.service import log
+from onbeat.model.events import NodeDied
+from onbeat.model.names import node_name
 from onbeat.model.operations import Members
-from onbeat.model.records import Node, Run
+from onbeat.model.records import Node
 from onbeat.policies import outcomes
 
 _BATCH = 500
 
 
 class Reaper:
-    def __init__(self, presence: Presence, on_written: Callable[[Iterable[Run]], None]) -> None:
+    def __init__(
+        self, presence: Presence, herald: Herald, on_settled: Callable[[Sequence[Ending]], None]
+    ) -> None:
         self._presence = presence
-        self._on_written = on_written
+        self._herald = herald
+        self._on_settled = on_settled
         # For each other live node: its `seen`, and since when this node has known that value.
         self._sightings: dict[str, tuple[int, float]] = {}
         # Ended nodes that are known to hold nothing.
@@ -34,6 +41,7 @@ class Reaper:
                 awaited |= not lease_left
             elif presence.store.end_node(node.id, "dead", node.seen):
                 log.warning("node %s is dead: it has not renewed its lease", node.id)
+                self._herald.announce([NodeDied(node=node_name(node.id), node_id=node.id)])
                 ended.append(node.id)
         # Whoever marked a node dead may have died before settling its runs, so everyone checks.
         uncleared = [node_id for node_id in ended if node_id not in self.cleared]
@@ -55,10 +63,10 @@ class Reaper:
 
     def _settle(self, node_ids: list[str]) -> None:
         store, now = self._presence.store, self._presence.time.now()
-        runs = [outcomes.orphaned(run, now) for run in store.running(node_ids)]
-        refused = set(store.settle(runs)) if runs else set()
-        settled = [run for run in runs if run.id not in refused]
-        self._on_written(settled)
-        for run in settled:
+        endings = [Ending(run, outcomes.orphaned(run, now)) for run in store.running(node_ids)]
+        refused = settle(store, endings) if endings else set()
+        settled = [each for each in endings if each.run.id not in refused]
+        self._on_settled(settled)
+        for _, run, _ in settled:
             fate = "will start again" if run.state == "pending" else f"is {run.state}"
             log.warning("run %s of %s %s, because its node died", run.id, run.job, fate)

@@ -1,11 +1,10 @@
 """Writes the outcomes that may have to wait for an application's transaction."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
-from onbeat.engine.outbox import Outbox
+from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.presence import Presence
 from onbeat.engine.service import IDLE, Service
-from onbeat.model.records import Run
 
 
 class Returner(Service):
@@ -14,15 +13,15 @@ class Returner(Service):
     On a thread of its own, that wait holds up neither windows nor other outcomes.
     """
 
-    def __init__(self, presence: Presence, on_written: Callable[[Iterable[Run]], None]) -> None:
+    def __init__(self, presence: Presence, on_settled: Callable[[Sequence[Ending]], None]) -> None:
         super().__init__(presence.clock, presence.outages)
-        self.outbox = Outbox(presence.store, on_written)
+        self.outbox = Outbox(presence.store, on_settled)
 
-    def divert(self, run: Run) -> bool:
+    def divert(self, ending: Ending) -> bool:
         """Take the outcome, if it is of that kind."""
-        if run.key is None or run.state != "pending":
+        if ending.outcome.key is None or ending.outcome.state != "pending":
             return False
-        self.outbox.put(run)
+        self.outbox.put(ending)
         self.alarm.set()
         return True
 

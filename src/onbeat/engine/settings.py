@@ -44,24 +44,31 @@ class Settings:
 class Roster:
     """The jobs that a node declares, at one moment."""
 
+    # Each of these has an entry for every alias too.
     manifest: Manifest
     handlers: Mapping[str, Handler]
     definitions: Mapping[str, Definition]
+    # A job's name, and then its aliases.
+    names: Mapping[str, tuple[str, ...]]
 
     @cached_property
     def id(self) -> str:
         return fingerprint(encode(self.manifest))
 
     @cached_property
+    def jobs(self) -> list[str]:
+        return [name for name, names in self.names.items() if name == names[0]]
+
+    @cached_property
     def abilities(self) -> dict[str, Ability]:
         return {
-            name: Ability(handler.pool, self.definitions[name].concurrency)
+            name: Ability(handler.pool, self.definitions[name].most_running, self.names[name])
             for name, handler in self.handlers.items()
         }
 
     @cached_property
     def limited(self) -> set[str]:
-        return {name for name, definition in self.definitions.items() if definition.concurrency}
+        return {name for name, definition in self.definitions.items() if definition.takes_turns}
 
     @cached_property
     def tasks(self) -> list[str]:

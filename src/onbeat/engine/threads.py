@@ -128,3 +128,5 @@ class NodeThreads:
             node.wake_ups.close()
         elif service is node.dispatcher:
             node.executor.close()
+        elif service is node.herald:
+            service.turn()

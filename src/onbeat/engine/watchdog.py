@@ -1,28 +1,77 @@
 """Tells handlers to stop on time. It never calls the store, so nothing can hold it up."""
 
+from collections.abc import Callable
+from datetime import timedelta
+
+from onbeat.engine.endings import label, log, timed_out
 from onbeat.engine.executor import Executor
+from onbeat.engine.herald import Herald
+from onbeat.engine.pools import Execution
 from onbeat.engine.presence import Presence
 from onbeat.engine.service import IDLE, Service
+from onbeat.model.durations import format_millis
+from onbeat.model.events import RunSlow, RunTimedOut
+from onbeat.policies import news
 from onbeat.policies.outcomes import Stop
+
+# So that float error cannot put a deadline off to another round.
+_SLACK = 1e-6
 
 
 class Watchdog(Service):
-    def __init__(self, presence: Presence, executor: Executor) -> None:
+    def __init__(
+        self, presence: Presence, executor: Executor, herald: Herald, on_remark: Callable[[], None]
+    ) -> None:
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._executor = executor
+        self._herald = herald
+        self._on_remark = on_remark
 
     def step(self) -> float:
         # Read first: a run claimed under a newer lease must not be judged by an older one.
         executions = self._executor.active()
         lease, grace_ends = self._presence.trusted_lease(), self._presence.grace_ends
         now = self._clock.monotonic()
+        delays = [lease.trusted_until - now if lease else IDLE]
         for execution in executions:
-            if not lease or execution.run.node != lease.node.id:
+            run = execution.run
+            if not lease or run.node != lease.node.id:
                 execution.stop.send(Stop.LEASE)
             elif grace_ends is not None and now >= grace_ends:
                 execution.stop.send(Stop.SHUTDOWN)
-        delays = [lease.trusted_until - now if lease else IDLE]
+            if reason := self._presence.cancellations.get((run.id, run.token)):
+                self._stop(execution, Stop.OPERATOR, reason)
+            delays += [self._watch_pace(execution, now), self._watch_timeout(execution, now)]
         if grace_ends is not None and grace_ends > now:
             delays.append(grace_ends - now)
         return max(min(delays), 0)
+
+    def _watch_pace(self, execution: Execution, now: float) -> float:
+        limit = execution.definition.warn_after
+        if not limit or execution.slow:
+            return IDLE
+        if (left := execution.began + limit / 1000 - now) > _SLACK:
+            return left
+        execution.slow, run = True, execution.run
+        log.warning("%s is still running after %s", label(run), format_millis(limit))
+        self._herald.announce([RunSlow(**news.about(run), after=timedelta(milliseconds=limit))])
+        return IDLE
+
+    def _watch_timeout(self, execution: Execution, now: float) -> float:
+        if not (limit := execution.definition.timeout):
+            return IDLE
+        if (left := execution.began + limit / 1000 - now) > _SLACK:
+            return left
+        if self._stop(execution, Stop.TIMEOUT, timed_out(limit)):
+            run, after = execution.run, timedelta(milliseconds=limit)
+            log.warning("%s %s, and is told to stop", label(run), timed_out(limit))
+            self._herald.announce([RunTimedOut(**news.about(run), after=after)])
+        return IDLE
+
+    def _stop(self, execution: Execution, cause: Stop, reason: str) -> bool:
+        if not execution.stop.send(cause, reason):
+            return False
+        execution.remark = f"{reason}; told to stop, but its code is still alive"
+        self._on_remark()
+        return True

@@ -14,8 +14,9 @@ from onbeat.locks.names import checked_lock_name, checked_prefix
 from onbeat.locks.offloading import Offloader
 from onbeat.locks.terms import Terms
 from onbeat.model.durations import Duration, to_millis
+from onbeat.model.emitter import Emitter
 from onbeat.model.errors import ConfigError, LockHeld, StoreError, shown
-from onbeat.model.events import Emitter, Event, LockSkipped
+from onbeat.model.events import Event, LockSkipped
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_choice, checked_count, checked_switch
 from onbeat.stores import Choice, StoreTarget, open_locks

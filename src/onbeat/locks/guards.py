@@ -56,7 +56,7 @@ def register(locked: Function, guard: Guard) -> None:
 
 def guards_of(function: Function) -> Iterator[Guard]:
     """The locks among a function's decorators."""
-    for layer in _layers(function):
+    for layer in layers_of(function):
         with suppress(TypeError):  # It cannot be hashed or weakly referenced.
             if layer in _guards:
                 yield _guards[layer]
@@ -64,7 +64,7 @@ def guards_of(function: Function) -> Iterator[Guard]:
 
 def is_task(function: Function) -> bool:
     """`Task` itself is in a layer that cannot be imported from here."""
-    definitions = (getattr(layer, "_definition", None) for layer in _layers(function))
+    definitions = (getattr(layer, "_definition", None) for layer in layers_of(function))
     return any(isinstance(each, Definition) for each in definitions)
 
 
@@ -76,7 +76,7 @@ def watch(function: Function, jobs: Jobs, job: str) -> None:
 
 def lock_declared_jobs(function: Function, guard: Guard, decorate: Decorator) -> None:
     """A lock above `@app.cron` would otherwise guard direct calls, and not the scheduled ones."""
-    layers = list(_layers(function))
+    layers = list(layers_of(function))
     for job, site, reference in _declarations(layers):
         jobs = reference()
         if not jobs or any(
@@ -102,7 +102,7 @@ def _declarations(layers: list[Function]) -> list[Declaration]:
     return found
 
 
-def _layers(function: Any) -> Iterator[Function]:
+def layers_of(function: Any) -> Iterator[Function]:
     for _ in range(100):
         yield function
         if isinstance(function, partial):

@@ -16,8 +16,9 @@ from onbeat.locks.expiry import ExpiryWatch
 from onbeat.locks.offloading import Offloader
 from onbeat.locks.terms import Terms
 from onbeat.model.durations import Duration, format_millis, to_millis
+from onbeat.model.emitter import Emitter
 from onbeat.model.errors import LeaseLost, StoreError
-from onbeat.model.events import Emitter, LockAcquired, LockLost, LockReleased
+from onbeat.model.events import LockAcquired, LockLost, LockReleased
 from onbeat.stores.lock_protocol import Grant, LockProvider
 
 log = logging.getLogger("onbeat.locks")

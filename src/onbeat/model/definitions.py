@@ -7,10 +7,12 @@ from typing import Any, Literal, TypeAlias, TypeVar
 import msgspec
 from msgspec import Struct
 
+from onbeat.model.controls import Choices, Stamp
+from onbeat.model.durations import MINUTE
 from onbeat.model.errors import ConfigError
 
-Missed: TypeAlias = Literal["latest"]
-Overlap: TypeAlias = Literal["skip", "allow"]
+Missed: TypeAlias = Literal["latest", "skip", "all"]
+Overlap: TypeAlias = Literal["skip", "queue", "allow"]
 
 # Each job that a node declares, with its encoded definition.
 Manifest: TypeAlias = Mapping[str, str]
@@ -36,6 +38,23 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     # For producers without the code: a task's parameters, each with whether it is required.
     # None if it takes *args or **kwargs.
     parameters: tuple[tuple[str, bool], ...] | None = None
+    grace: int = MINUTE
+    after: str | None = None
+    timeout: int | None = None
+    warn_after: int | None = None
+    isolate: bool = False
+    aliases: tuple[str, ...] = ()
+    # A manifest lists each alias too, with only this set, so that its nodes get that name's runs.
+    alias_of: str | None = None
+
+    @property
+    def most_running(self) -> int | None:
+        return 1 if self.schedule and self.overlap != "allow" else self.concurrency
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its runs must often wait for each other, which takes a lane of its own."""
+        return bool(self.concurrency) or self.overlap == "queue"
 
 
 class Gap(Struct, frozen=True):
@@ -51,8 +70,21 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     definition: str
     # The fingerprints of this job's definitions, in the order that the store first saw them.
     seen: tuple[str, ...]
+    # When the definition came into force.
+    adopted: int = 0
     gap: Gap | None = None
     retired: bool = False
+    choices: Choices = Choices()
+    # The pause of the job, of its group or of everything.
+    paused: Stamp | None = None
+    # The jobs that name it in `after`.
+    downstream: tuple[str, ...] = ()
+    # The job that has taken over this name, with its cursor and its choices.
+    alias_of: str | None = None
+
+    def schedule_over(self, declared: dict[str, Any]) -> dict[str, Any]:
+        override = self.choices.override
+        return override.schedule if override and declared else declared
 
 
 def encode(document: object) -> str:

@@ -1,20 +1,126 @@
-"""What listeners can hear of, and how they are told."""
+"""What listeners can hear of."""
 
-import inspect
-import logging
-from collections.abc import Callable
-from datetime import timedelta
-from typing import Any, TypeVar
+from datetime import datetime, timedelta
+from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
-from onbeat.model.errors import ConfigError, shown
+from onbeat.model.records import RunState
 
-log = logging.getLogger("onbeat")
+Change: TypeAlias = Literal[
+    "declared",
+    "redefined",
+    "renamed",
+    "retired",
+    "deleted",
+    "paused",
+    "resumed",
+    "overridden",
+    "override cleared",
+]
 
 
 class Event(Struct, frozen=True, kw_only=True):
     """The base of all events. Listen for it to hear of everything."""
+
+
+class WindowEvent(Event, frozen=True, kw_only=True):
+    job: str
+    run_id: str
+    due: datetime
+    key: str | None
+
+
+class WindowFired(WindowEvent, frozen=True, kw_only=True):
+    """It has a pending run."""
+
+
+class WindowMissed(WindowEvent, frozen=True, kw_only=True):
+    """The job was behind, and its `missed` policy passed over these windows, from `due` on."""
+
+    windows: int
+    reason: str
+
+
+class WindowSkipped(WindowEvent, frozen=True, kw_only=True):
+    """These windows, from `due` on, did not run for any other reason."""
+
+    windows: int
+    reason: str
+
+
+class RunEvent(Event, frozen=True, kw_only=True):
+    job: str
+    run_id: str
+    due: datetime
+    key: str | None
+    shard: int
+    attempt: int
+    # The name of the node that made the attempt.
+    node: str
+
+
+class RunStarting(RunEvent, frozen=True, kw_only=True):
+    """Heard just before each attempt, where its handler is about to run."""
+
+    _vetoes: list[str] = []
+
+    def veto(self, reason: str = "no reason given") -> None:
+        """Have the run recorded as `skipped`, and its handler not called."""
+        self._vetoes.append(str(reason))
+
+
+class RunStarted(RunEvent, frozen=True, kw_only=True):
+    pass
+
+
+class RunSlow(RunEvent, frozen=True, kw_only=True):
+    """The attempt is still running after `warn_after`."""
+
+    after: timedelta
+
+
+class RunTimedOut(RunEvent, frozen=True, kw_only=True):
+    """The attempt has been told to stop. A thread may not obey."""
+
+    after: timedelta
+
+
+class RunRetried(RunEvent, frozen=True, kw_only=True):
+    """The attempt is over, and there will be another."""
+
+    reason: str | None
+    error: str | None
+    retry_at: datetime
+
+
+class RunFinished(RunEvent, frozen=True, kw_only=True):
+    state: RunState
+    reason: str | None
+    # The traceback.
+    error: str | None
+    # Of the last attempt.
+    duration: timedelta
+
+
+class NodeEvent(Event, frozen=True, kw_only=True):
+    node: str
+    node_id: str
+
+
+class NodeJoined(NodeEvent, frozen=True, kw_only=True):
+    pass
+
+
+class NodeDied(NodeEvent, frozen=True, kw_only=True):
+    pass
+
+
+class JobChanged(Event, frozen=True, kw_only=True):
+    """Every node hears of it."""
+
+    job: str
+    change: Change
 
 
 class LockEvent(Event, frozen=True, kw_only=True):
@@ -37,32 +143,3 @@ class LockReleased(LockEvent, frozen=True, kw_only=True):
 class LockLost(LockEvent, frozen=True, kw_only=True):
     held_for: timedelta
     reason: str
-
-
-E = TypeVar("E", bound=Event)
-
-
-class Emitter:
-    def __init__(self) -> None:
-        # Replaced whole, so that emitting needs no lock.
-        self._listeners: tuple[tuple[type[Event], Callable[[Any], object]], ...] = ()
-
-    def on(self, kind: type[E]) -> Callable[[Callable[[E], object]], Callable[[E], object]]:
-        if not (isinstance(kind, type) and issubclass(kind, Event)):
-            raise ConfigError(f"{shown(kind)} is not an event; give a class from onbeat.events")
-
-        def register(listener: Callable[[E], object]) -> Callable[[E], object]:
-            if not callable(listener) or inspect.iscoroutinefunction(listener):
-                raise ConfigError(f"a listener must be a plain function, not {shown(listener)}")
-            self._listeners += ((kind, listener),)
-            return listener
-
-        return register
-
-    def emit(self, event: Event) -> None:
-        for kind, listener in self._listeners:
-            if isinstance(event, kind):
-                try:
-                    listener(event)
-                except Exception:
-                    log.exception("a listener for %s failed", type(event).__name__)

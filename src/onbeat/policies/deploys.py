@@ -1,95 +1,164 @@
-"""Which definition of each job is in force, given what the nodes declare."""
+"""Which definition of each job is in force, given what nodes declare and operators decide."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 from msgspec import Struct
 from msgspec.structs import replace
 
+from onbeat.model.controls import Choices, Controls
 from onbeat.model.definitions import Gap, Manifest, Plan, decode, encode, fingerprint
 from onbeat.model.errors import ConfigError
-from onbeat.model.operations import JobChange, Members
-from onbeat.model.records import Job, Node
+from onbeat.model.operations import JobChange
+from onbeat.model.records import Job
+from onbeat.policies.aliases import redirects
+from onbeat.policies.windows import PAUSED
 
 # How many of a job's former definitions are still known to be old when a node brings one back.
 _REMEMBERED = 16
 
 
-class _Scheduled(Struct):
+class _Outline(Struct, frozen=True):
     """The part of a definition that every release can read."""
 
-    schedule: dict[str, object]
+    # None if even this is unreadable.
+    schedule: dict[str, Any] | None = None
+    group: str | None = None
+    after: str | None = None
+    alias_of: str | None = None
 
 
-def job_changes(
-    jobs: Mapping[str, Job], manifests: Iterable[Manifest], now: int
-) -> list[JobChange]:
-    """Put each job under the newest definition in these manifests, or retire it if it has none."""
-    declared: dict[str, dict[str, str]] = defaultdict(dict)
-    for manifest in manifests:
-        for name, definition in manifest.items():
-            declared[name][fingerprint(definition)] = definition
-    changes = []
-    for name in sorted(declared.keys() | jobs.keys()):
-        job = jobs.get(name)
-        old = _plan_of(job)
-        if name in declared:
-            plan = _newest(old, declared[name], job.cursor if job else now, now)
-            if plan != old:
-                changes.append(JobChange(name, encode(plan), now, None if job else now))
-        elif old and not old.retired:
-            changes.append(JobChange(name, encode(replace(old, retired=True)), None))
-    return changes
+class Revision(NamedTuple):
+    changes: list[JobChange]
+    controls: Controls
 
 
-def lapsed_manifests(members: Members, retire_after: int) -> list[str]:
-    """Those that no node has had while others ran for `retire_after`. Downtime does not count."""
-    in_use = {node.manifest for node in members.nodes if node.state == "alive"}
-    last_seen: dict[str, int] = defaultdict(int)
-    for node in members.nodes:
-        last_seen[node.manifest] = max(last_seen[node.manifest], node.seen)
-    return [
-        manifest
-        for manifest in members.manifests
-        if manifest not in in_use and _uptime(members.nodes, last_seen[manifest]) >= retire_after
-    ]
+def revise(
+    jobs: Mapping[str, Job],
+    manifests: Iterable[Manifest],
+    controls: Controls,
+    chosen: Mapping[str, Choices],
+    now: int,
+) -> Revision:
+    """Put each job under its newest declared definition, or retire it if it has none.
+
+    `chosen` replaces the choices of some jobs.
+    """
+    declared, claims = _declarations(manifests)
+    old = {name: plan for name, job in jobs.items() if (plan := plan_of(job))}
+    plans = {name: replace(plan, retired=True, alias_of=None) for name, plan in old.items()}
+    plans |= {name: _newest(old.get(name), each, now) for name, each in declared.items()}
+    targets = redirects(claims, {name: plans[name].adopted for name in declared})
+    former_names, downstream = defaultdict(list), defaultdict(list)
+    for alias, target in sorted(targets.items()):
+        former_names[target].append(alias)
+    for name in sorted(declared.keys() - targets.keys()):
+        if after := _outline(plans[name].definition).after:
+            downstream[targets.get(after, after)].append(name)
+
+    changes, held = [], set()
+    for name, plan in sorted(plans.items()):
+        source = name
+        if name in targets:
+            plan = replace(plan, retired=False, alias_of=targets[name], choices=Choices())
+        elif plan.retired:
+            plan = replace(plan, choices=chosen.get(name, plan.choices))
+        else:
+            forebears = _forebears(name, former_names[name], old, jobs)
+            source = forebears[0] if forebears else name
+            choices = chosen.get(name) or _inherited([old[each].choices for each in forebears])
+            plan = _steered(plan, choices, controls, tuple(downstream[name]))
+            if source in old:
+                plan = replace(plan, gap=_gap(old[source], plan, jobs[source].cursor, now))
+            if plan.paused and not _outline(plan.definition).schedule:
+                held.update([name, *former_names[name]])
+        if plan != old.get(name):
+            wake_at, cursor = None if plan.retired else now, None if name in jobs else now
+            heir_of = None if source == name else source
+            changes.append(JobChange(name, encode(plan), wake_at, cursor, heir_of))
+    return Revision(changes, replace(controls, held=frozenset(held)))
 
 
-def _uptime(nodes: list[Node], since: int) -> int:
-    """For how long after `since` at least one node was running."""
-    total = 0
-    for node in sorted(nodes, key=lambda node: node.started):
-        total += max(0, node.seen - max(node.started, since))
-        since = max(since, node.seen)
-    return total
-
-
-def _plan_of(job: Job | None) -> Plan | None:
+def plan_of(job: Job) -> Plan | None:
     """An unreadable plan counts as none, so the next deploy repairs it."""
     with suppress(ConfigError):
-        return decode(job.plan, Plan) if job else None
+        return decode(job.plan, Plan)
     return None
 
 
-def _newest(old: Plan | None, declared: dict[str, str], cursor: int, now: int) -> Plan:
+def _declarations(
+    manifests: Iterable[Manifest],
+) -> tuple[dict[str, dict[str, str]], dict[str, set[str]]]:
+    """Each job's definitions by fingerprint, and the jobs that call each name their alias."""
+    declared: dict[str, dict[str, str]] = defaultdict(dict)
+    claims: dict[str, set[str]] = defaultdict(set)
+    for manifest in manifests:
+        for name, definition in manifest.items():
+            if target := _outline(definition).alias_of:
+                claims[name].add(target)
+            else:
+                declared[name][fingerprint(definition)] = definition
+    return dict(declared), dict(claims)
+
+
+def _newest(old: Plan | None, declared: dict[str, str], now: int) -> Plan:
     seen = list(dict.fromkeys([*(old.seen if old else ()), *declared]))
     remembered = tuple(each for each in seen if each in declared or each in seen[-_REMEMBERED:])
     definition = declared[next(each for each in reversed(seen) if each in declared)]
-    return Plan(definition, remembered, _gap(old, definition, cursor, now) if old else None)
+    return Plan(
+        definition, remembered, old.adopted if old and old.definition == definition else now
+    )
 
 
-def _gap(old: Plan, definition: str, cursor: int, now: int) -> Gap | None:
-    """A changed or revived schedule starts from the present."""
-    before, after = _schedule(old.definition), _schedule(definition)
-    if before is None or (before == after and not old.retired):
+def _forebears(
+    name: str, former_names: list[str], old: Mapping[str, Plan], jobs: Mapping[str, Job]
+) -> list[str]:
+    """The records that were this job until now, the one whose cursor it keeps first."""
+    # After a rollback, the job is under the name that it was redirected to.
+    heir = old[name].alias_of if name in old else None
+    names = [name, *former_names, *([heir] if heir else [])]
+    return sorted(
+        (each for each in names if each in old and not old[each].alias_of),
+        key=lambda each: (old[each].retired, each != name, -jobs[each].cursor),
+    )
+
+
+def _inherited(choices: list[Choices]) -> Choices:
+    return Choices(
+        next((each.pause for each in choices if each.pause), None),
+        next((each.override for each in choices if each.override), None),
+    )
+
+
+def _steered(plan: Plan, choices: Choices, controls: Controls, downstream: tuple[str, ...]) -> Plan:
+    group = _outline(plan.definition).group or ""
+    paused = choices.pause or controls.groups.get(group) or controls.everything
+    return replace(plan, choices=choices, paused=paused, downstream=downstream)
+
+
+def _gap(old: Plan, new: Plan, cursor: int, now: int) -> Gap | None:
+    """A schedule that was changed, revived or resumed starts from the present."""
+    before, after = _schedule(old), _schedule(new)
+    resumed = old.paused and not new.paused
+    if before is None or (before == after and not old.retired and not resumed):
         return old.gap
     if old.gap and cursor < old.gap.until:
         return replace(old.gap, until=now)
-    return Gap(before, now, "the job was retired" if old.retired else "the schedule changed")
+    if old.retired:
+        return Gap(before, now, "the job was retired")
+    return Gap(before, now, PAUSED if old.paused else "the schedule changed")
 
 
-def _schedule(definition: str) -> dict[str, object] | None:
+def _schedule(plan: Plan) -> dict[str, Any] | None:
+    declared = _outline(plan.definition).schedule
+    return declared and plan.schedule_over(declared)
+
+
+@lru_cache(maxsize=16_384)
+def _outline(definition: str) -> _Outline:
     with suppress(ConfigError):
-        return decode(definition, _Scheduled).schedule
-    return None
+        return decode(definition, _Outline)
+    return _Outline()

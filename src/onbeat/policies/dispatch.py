@@ -17,6 +17,8 @@ class Ability(NamedTuple):
 
     pool: PoolName
     concurrency: int | None
+    # The job's name, and then its aliases.
+    names: tuple[str, ...] = ()
 
 
 class Load(NamedTuple):
@@ -24,6 +26,8 @@ class Load(NamedTuple):
     free: Mapping[PoolName, int]
     # The most deaths of any run on the node.
     deaths: int
+    # The tasks that are paused.
+    held: frozenset[str] = frozenset()
 
 
 class LaneBook:
@@ -81,24 +85,25 @@ class LaneBook:
         free, deaths, wants, limited = dict(load.free), load.deaths, [], set()
         for _, equals in groupby(ready, key=_rank):
             group = list(equals)
-            for index, (name, lane, (pool, concurrency)) in enumerate(group):
+            for index, (name, lane, (pool, concurrency, names)) in enumerate(group):
+                job = names[0] if names else lane.job
                 # Rounded up, so that the lanes which have waited longest get the odd slots.
                 share = -(-_room(lane, free[pool]) // (len(group) - index))
                 limit = min(share, _most_at_once(lane), concurrency or share)
-                if limit <= 0 or not _may_share(lane.deaths, deaths) or lane.job in limited:
+                if limit <= 0 or not _may_share(lane.deaths, deaths) or job in limited:
                     continue
-                wants.append(Want(name, limit, lane.job, concurrency))
+                wants.append(Want(name, limit, job, concurrency, names[1:]))
                 free[pool] -= limit
                 deaths = max(deaths, lane.deaths)
                 if concurrency:
-                    limited.add(lane.job)
+                    limited.add(job)
         return wants
 
     def _open(
         self, abilities: Mapping[str, Ability], load: Load
     ) -> Iterable[tuple[str, Lane, Ability]]:
         for name in self._ask_at:
-            if not (lane := read_lane(name)):
+            if not (lane := read_lane(name)) or lane.job in load.held:
                 continue
             ability = Ability(lane.pool, None) if lane.pool else abilities.get(lane.job or "")
             has_room = ability and _room(lane, load.free[ability.pool]) > 0

@@ -40,6 +40,16 @@ def read_lane(name: str) -> Lane | None:
     return None
 
 
+def task_lane(task: str, priority: int, payload: str) -> str:
+    return lane_name(Lane("task", priority, task, heavy=len(payload) > HEAVY_PAYLOAD))
+
+
+def own_lane(name: str, job: str) -> str:
+    """The job's own lane, where its limits apply, in place of a shared one."""
+    lane = read_lane(name)
+    return lane_name(lane._replace(job=job, pool=None)) if lane else name
+
+
 def after_deaths(name: str, deaths: int) -> str:
     lane = read_lane(name)
     return lane_name(lane._replace(deaths=min(deaths, MOST_SUSPECT))) if lane else name

@@ -6,7 +6,8 @@ from msgspec.structs import replace
 
 from onbeat.model.names import node_name
 from onbeat.model.records import Run, RunState
-from onbeat.policies.lanes import HEAVY_PAYLOAD, after_deaths
+from onbeat.policies.lanes import HEAVY_PAYLOAD, after_deaths, own_lane
+from onbeat.policies.memos import encode_terms, read_terms
 
 MOST_DEATHS = 3
 
@@ -16,6 +17,8 @@ class Stop(Enum):
 
     SHUTDOWN = "its node was shutting down"
     LEASE = "its node could not renew its lease"
+    TIMEOUT = "it timed out"
+    OPERATOR = "an operator cancelled it"
 
 
 def succeeded(run: Run, now: int, result: str | None = None, remark: str | None = None) -> Run:
@@ -31,7 +34,11 @@ def skipped(run: Run, now: int, reason: str) -> Run:
     return _final(run, "skipped", now, reason)
 
 
-def failed(run: Run, now: int, summary: str, traceback: str, retry_in: int | None) -> Run:
+def cancelled(run: Run, now: int, reason: str) -> Run:
+    return _final(run, "cancelled", now, reason)
+
+
+def failed(run: Run, now: int, summary: str, traceback: str | None, retry_in: int | None) -> Run:
     run = replace(run, failures=run.failures + 1)
     if retry_in is None:
         return _final(run, "failed", now, summary, traceback)
@@ -44,8 +51,13 @@ def postponed(run: Run, now: int, delay: int, reason: str) -> Run:
 
 def replayed(run: Run, now: int) -> Run:
     """A finished run as a pending one, with all its retries again."""
-    fresh = replace(_pending(run, now), failures=0, deaths=0, lane=after_deaths(run.lane, 0))
-    return replace(fresh, finished=None, reason=None, error=None, dead_letter=False)
+    lane = own_lane(after_deaths(run.lane, 0), run.job)
+    # Its turn has passed, and it is late on purpose.
+    terms = encode_terms(replace(read_terms(run.terms), turn=None, start_by=None))
+    fresh = replace(_pending(run, now), failures=0, deaths=0, lane=lane, terms=terms)
+    return replace(
+        fresh, finished=None, reason=None, error=None, dead_letter=False, cancel_reason=None
+    )
 
 
 def interrupted(run: Run, now: int, cause: Stop, delay: int = 0) -> Run:
@@ -68,11 +80,15 @@ def deferred(run: Run, ready_at: int, reason: str) -> Run:
 def orphaned(run: Run, now: int) -> Run:
     """Its node ended without a word about it."""
     run = replace(run, deaths=run.deaths + 1)
+    if run.cancel_reason:
+        return cancelled(run, now, run.cancel_reason)
+    died = f"node {node_name(run.node or '')} died during the run"
     if not run.failover:
-        return _final(run, "lost", now, f"node {node_name(run.node or '')} died during the run")
+        return _final(run, "lost", now, died)
     if run.deaths >= MOST_DEATHS:
         return _final(run, "failed", now, f"{run.deaths} nodes died while running it")
-    return replace(_pending(run, run.ready_at), lane=after_deaths(run.lane, run.deaths))
+    lane = after_deaths(run.lane, run.deaths)
+    return replace(_pending(run, run.ready_at), lane=lane, reason=died, error=None)
 
 
 def stop_decides(cause: Stop, noticed: bool) -> bool:
@@ -85,7 +101,7 @@ def stop_decides(cause: Stop, noticed: bool) -> bool:
 
 
 def _pending(run: Run, ready_at: int) -> Run:
-    return replace(run, state="pending", ready_at=ready_at, node=None, started=None)
+    return replace(run, state="pending", ready_at=ready_at, node=None, started=None, progress=None)
 
 
 def _final(

@@ -1,13 +1,19 @@
-"""Which of a job's due windows run, and which are recorded as passed over."""
+"""Which of a schedule's due windows run, and which are recorded as passed over."""
 
+from bisect import bisect_left
 from typing import NamedTuple
 
-from onbeat.model.definitions import Gap, Overlap
+from onbeat.model.definitions import Definition
+from onbeat.model.durations import format_millis
 from onbeat.model.instants import from_epoch
-from onbeat.triggers.schedule import Schedule, schedule_from_data
+from onbeat.triggers.schedule import Schedule
 
-OVERLAP_REASON = "overlap: the previous run had not finished"
-_MOST_LIVE: dict[Overlap, int | None] = {"skip": 1, "allow": None}
+OVERLAP = "overlap: the previous run had not finished"
+MISSED = "missed"
+SUPERSEDED = f"{MISSED}: a later window was already due"
+PAUSED = "the job was paused"
+# How far `missed="all"` may fall behind, in windows.
+MOST_BEHIND = 1000
 
 
 class Skip(NamedTuple):
@@ -23,30 +29,34 @@ class Windows(NamedTuple):
     following: int | None
 
 
-def due_windows(schedule: Schedule | None, gap: Gap | None, cursor: int, now: int) -> Windows:
-    """Account for every window in (cursor, now]. The newest runs, however late it is."""
-    skips = []
-    if gap and cursor < gap.until:
-        if gap.schedule:
-            skips += _skip(schedule_from_data(gap.schedule), cursor, gap.until, gap.reason)
-        cursor = gap.until
-    first = schedule.next_after(cursor) if schedule else None
-    if not schedule or first is None or first > now:
-        return Windows([], skips, cursor, first)
+def due_windows(
+    schedule: Schedule, definition: Definition, cursor: int, now: int, most: int
+) -> Windows:
+    """Account for the windows in (cursor, now], or for as many as give `most` runs."""
+    first = schedule.next_after(cursor)
+    if first is None or first > now:
+        return Windows([], [], cursor, first)
+    if definition.missed == "all":
+        return _in_order(schedule, cursor, now, most)
     newest, following = first, schedule.next_after(first)
     if following is not None and following <= now:
         newest = schedule.last_until(now) or following
         following = schedule.next_after(newest)
-        skips += _skip(schedule, cursor, newest - 1, "missed: a later window was already due")
+    if is_too_late(definition, newest, now):
+        return Windows([], skip(schedule, cursor, newest, too_late(definition)), newest, following)
+    skips = skip(schedule, cursor, newest - 1, SUPERSEDED) if newest != first else []
     return Windows([newest], skips, newest, following)
 
 
-def most_live(overlap: Overlap) -> int | None:
-    """How many unfinished runs of a shard make its next window a skip."""
-    return _MOST_LIVE[overlap]
+def is_too_late(definition: Definition, ready: int, now: int) -> bool:
+    return definition.missed == "skip" and now - ready > definition.grace
 
 
-def _skip(schedule: Schedule, after: int, until: int, reason: str) -> list[Skip]:
+def too_late(definition: Definition) -> str:
+    return f"{MISSED}: it could not start within its grace of {format_millis(definition.grace)}"
+
+
+def skip(schedule: Schedule, after: int, until: int, reason: str) -> list[Skip]:
     first, last = schedule.next_after(after), schedule.last_until(until)
     if first is None or last is None or first > until:
         return []
@@ -54,3 +64,17 @@ def _skip(schedule: Schedule, after: int, until: int, reason: str) -> list[Skip]
     if count > 1:
         reason += f" ({count:,} windows, the last at {from_epoch(last, schedule.zone).isoformat()})"
     return [Skip(first, count, reason)]
+
+
+def _in_order(schedule: Schedule, cursor: int, now: int, most: int) -> Windows:
+    skips = []
+    if schedule.count(cursor, now) > MOST_BEHIND:
+        kept_after = cursor + bisect_left(
+            range(cursor, now), True, key=lambda after: schedule.count(after, now) <= MOST_BEHIND
+        )
+        reason = f"{MISSED}: more than {MOST_BEHIND:,} windows behind"
+        skips, cursor = skip(schedule, cursor, kept_after, reason), kept_after
+    run: list[int] = []
+    while (due := schedule.next_after(cursor)) is not None and due <= now and len(run) < most:
+        run.append(cursor := due)
+    return Windows(run, skips, cursor, due)

@@ -201,9 +201,12 @@ class Store(Reader, Protocol):
         """Add them all or none, and return the id of the run that stands for each.
 
         A job and key have at most one pending run, and appear at most once in a batch. A run that
-        is replaced ends as `REPLACED`. With `connection`, this and the next two methods work in the
-        caller's transaction.
+        is replaced ends as `REPLACED`. With `connection`, this and the next three methods work in
+        the caller's transaction.
         """
+
+    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
+        """The id of the key's pending run."""
 
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         """End the key's pending run as `WITHDRAWN`."""

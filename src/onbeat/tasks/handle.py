@@ -19,9 +19,10 @@ _LONGEST_PAUSE = 0.25
 
 
 class Handle(Generic[R]):
-    def __init__(self, run_id: str, task: str, queue: Queue, codec: Codec) -> None:
+    def __init__(self, run_id: str, names: tuple[str, ...], queue: Queue, codec: Codec) -> None:
         self.id = run_id
-        self._task = task
+        self._names = names
+        self._task = names[0]
         self._queue = queue
         self._codec = codec
 
@@ -51,7 +52,7 @@ class Handle(Generic[R]):
 
     def _read(self) -> Run | None:
         run = self._queue.store().run(self.id)
-        return run if run and run.job == self._task else None
+        return run if run and run.job in self._names else None
 
     def _pauses(self, timeout: Duration | None) -> Iterator[float]:
         millis = None if timeout is None else to_millis(timeout, "timeout")

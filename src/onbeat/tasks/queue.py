@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from onbeat import producer
+from onbeat.admin import Admin
 from onbeat.model.operations import Submission, When
 from onbeat.stores.protocols import Store
 
@@ -12,23 +13,29 @@ T = TypeVar("T")
 
 
 class Queue:
-    def __init__(self, store: Callable[[], Store], nudge: Callable[[], None]) -> None:
+    def __init__(
+        self, admin: Callable[[], Admin], nudge: Callable[[], None], timezone: str
+    ) -> None:
         """`nudge` wakes this process's own node, which not every store can do."""
-        self.store = store
+        self.admin = admin
         self._nudge = nudge
+        self.timezone = timezone
+        self.aliases: dict[str, tuple[str, ...]] = {}
+
+    def store(self) -> Store:
+        return self.admin()._store
 
     def enqueue(self, submissions: list[Submission], connection: object) -> list[str]:
-        soon = producer.any_due_soon(submissions)
-        ids = self.store().enqueue(submissions, soon, connection)
-        if soon and connection is None:
+        ids = producer.submit(self.store(), submissions, self.aliases, connection)
+        if connection is None and producer.any_due_soon(submissions):
             self._nudge()
         return ids
 
-    def reschedule(self, task: str, key: str, when: When, connection: object) -> bool:
-        moved = self.store().reschedule(task, key, when, connection)
-        if moved and connection is None:
+    def reschedule(self, names: tuple[str, ...], key: str, when: When, connection: object) -> bool:
+        moved = {self.store().reschedule(name, key, when, connection) for name in names}
+        if True in moved and connection is None:
             self._nudge()
-        return moved
+        return True in moved
 
 
 async def awaited(call: Callable[[Any], T], connection: Any) -> T:

@@ -1,13 +1,16 @@
 """What `@app.task` makes of a function."""
 
-from collections.abc import Callable, Coroutine
+import asyncio
+from collections.abc import Callable, Coroutine, Iterable
 from dataclasses import dataclass
 from datetime import datetime
 from functools import update_wrapper
-from typing import Any, Generic, ParamSpec, Protocol, TypeVar, overload
+from typing import Any, Generic, ParamSpec, Protocol, TypeVar, Unpack, overload
 
 from onbeat import producer
+from onbeat.admin import ScheduleRecord
 from onbeat.handlers.arguments import Codec
+from onbeat.jobs import WindowOptions
 from onbeat.model.definitions import Definition
 from onbeat.model.durations import Duration
 from onbeat.model.errors import ConfigError
@@ -16,6 +19,7 @@ from onbeat.model.operations import CancelResult, Submission
 from onbeat.producer import Delivery, Key, OnConflict
 from onbeat.tasks.handle import Handle
 from onbeat.tasks.queue import Queue, awaited
+from onbeat.tasks.schedules import Arguments, Schedules, Triggers
 
 P = ParamSpec("P")
 # What calling the function returns, and what its run does: they differ for a coroutine function.
@@ -86,6 +90,9 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         self._definition = definition
         self._codec = codec
         self._queue = queue
+        self._names = name, *definition.aliases
+        self._schedules = Schedules(self._names, codec, queue)
+        queue.aliases[name] = definition.aliases
 
     def __repr__(self) -> str:
         return f"<task {self.name!r}>"
@@ -112,11 +119,13 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
 
     def handle(self, run_id: str) -> Handle[R]:
         """The handle of an earlier enqueue, in any process."""
-        return Handle(checked_name(run_id, "run_id"), self.name, self._queue, self._codec)
+        return Handle(checked_name(run_id, "run_id"), self._names, self._queue, self._codec)
 
     def cancel(self, key: Key, *, connection: object = None) -> CancelResult:
         """Cancel the pending run with this key. One that has started is left to finish."""
-        return self._queue.store().withdraw(self.name, producer.checked_key(key), connection)
+        return producer.withdraw(
+            self._queue.store(), self._names, producer.checked_key(key), connection
+        )
 
     def reschedule(
         self,
@@ -130,7 +139,40 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         if delay is None and at is None:
             raise ConfigError("reschedule needs delay= or at=; use delay=0 for now")
         when = producer.when(delay, at)
-        return self._queue.reschedule(self.name, producer.checked_key(key), when, connection)
+        return self._queue.reschedule(self._names, producer.checked_key(key), when, connection)
+
+    def schedule(
+        self, trigger: Triggers, *, key: Key, args: Arguments = (), **options: Unpack[WindowOptions]
+    ) -> None:
+        """Run this task with `args` at each of the trigger's windows, until `unschedule(key)`.
+
+        It replaces the key's schedule. With the same trigger and options, its place is kept.
+        """
+        self._schedules.put([(trigger, key, args)], options)
+
+    def schedule_many(
+        self, entries: Iterable[tuple[Triggers, Key, Arguments]], **options: Unpack[WindowOptions]
+    ) -> int:
+        """Store a stream of `(trigger, key, args)` in batches, and return how many."""
+        return self._schedules.put(entries, options)
+
+    def unschedule(self, key: Key) -> bool:
+        """Delete the key's schedule and state, and cancel its pending run. False if it had none."""
+        return self._schedules.drop(producer.checked_key(key))
+
+    def schedules(
+        self, *, after: Key | None = None, limit: int | None = None
+    ) -> list[ScheduleRecord]:
+        """This task's schedules, in order of key, starting beyond the key `after`."""
+        return self._queue.admin()._schedules(self._names, after, limit)
+
+    async def aschedule(
+        self, trigger: Triggers, *, key: Key, args: Arguments = (), **options: Unpack[WindowOptions]
+    ) -> None:
+        await asyncio.to_thread(self.schedule, trigger, key=key, args=args, **options)
+
+    async def aunschedule(self, key: Key) -> bool:
+        return await asyncio.to_thread(self.unschedule, key)
 
     async def acancel(self, key: Key, *, connection: object = None) -> CancelResult:
         return await awaited(lambda connection: self.cancel(key, connection=connection), connection)

@@ -139,6 +139,11 @@ class MemoryStore(MemoryCatalog):
                 ids.append(run.id)
             return ids
 
+    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
+        _refuse(connection)
+        with self._lock:
+            return self._data.keys.get((job, key, "pending"))
+
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         _refuse(connection)
         with self._lock:

@@ -87,6 +87,10 @@ class RedisStore(RedisCatalog):
         ]
         return list(self._produce("enqueue", (batch, REPLACED, wake), connection))
 
+    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
+        run_id: str | None = self._produce("pending_id", f"{job}\t{key}", connection)
+        return run_id
+
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         return CancelResult(self._produce("withdraw", (f"{job}\t{key}", WITHDRAWN), connection))
 

@@ -42,6 +42,23 @@ class SqlQueue(SqlStore):
         keyed = any(each.run.key is not None for each in submissions)
         return self._produce(write, connection, atomic=keyed or not self._adds_at_once)
 
+    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
+        def read(session: Session) -> str | None:
+            if self._has_old_snapshot(connection):
+                waiting = "pending" in self._states(session, connection, job, key)
+                return self._pending_id(session, job, key) if waiting else None
+            query = select(runs.c.id).where(*self._keyed(job, [key], "pending"))
+            return next((run_id for (run_id,) in session.execute(query).rows), None)
+
+        return self._produce(read, connection, atomic=False)
+
+    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
+        def read(session: Session) -> str | None:
+            found = self._states(session, connection, job, key)
+            return self._pending_id(session, job, key) if "pending" in found else None
+
+        return self._produce(read, connection)
+
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         def write(session: Session) -> CancelResult:
             found = self._states(session, connection, job, key)

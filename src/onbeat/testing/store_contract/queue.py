@@ -73,6 +73,13 @@ class QueueContract(Rigged):
         assert rig.store.run(run.id) == ended
         assert rig.store.claim(node, []).heads == []
 
+    def test_a_key_leads_to_its_pending_run_alone(self, rig: Rig) -> None:
+        node, run_id = rig.node("task"), rig.enqueue("task", "key")
+        assert rig.store.pending_id("task", "key") == run_id
+        assert rig.store.pending_id("other", "key") is None
+        rig.claim(node)
+        assert rig.store.pending_id("task", "key") is None
+
     def test_a_run_is_withdrawn_or_claimed_but_never_both(self, rig: Rig) -> None:
         node, keys = rig.node("task"), [f"{number:02}" for number in range(60)]
         rig.store.enqueue([rig.submission("task", key, -99 + int(key)) for key in keys], True)

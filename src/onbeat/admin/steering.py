@@ -1,0 +1,214 @@
+"""Operators' standing decisions. Each returns False if it changed nothing."""
+
+import math
+from collections.abc import Callable, Sequence
+from zoneinfo import ZoneInfo
+
+from msgspec.structs import replace
+
+from onbeat.admin.base import PAGE, AdminBase
+from onbeat.engine import catalog
+from onbeat.model.controls import Choices, Controls, Override, Stamp
+from onbeat.model.definitions import Plan, decode, encode
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.names import checked_name, node_name
+from onbeat.model.operations import Amendment, JobChange, Post
+from onbeat.model.records import Note
+from onbeat.model.topics import state_topic
+from onbeat.policies.deploys import plan_of
+from onbeat.policies.memos import lines, read_memo
+from onbeat.policies.rules import read_rules
+from onbeat.stores.protocols import all_jobs
+from onbeat.triggers import Cron, Trigger
+from onbeat.triggers.schedule import schedule_of
+from onbeat.triggers.zones import read_zone
+
+
+class Steering(AdminBase):
+    def pause(
+        self, job: str | None = None, *, group: str | None = None, everything: bool = False
+    ) -> bool:
+        """Stop one job, a group or everything from starting runs. Those in progress go on."""
+        if group is not None and group not in self._groups():
+            known = ", ".join(map(repr, sorted(self._groups()))) or "none"
+            raise ConfigError(f"no job is in the group {shown(group)}; there are {known}")
+        return self._switch(job, group, everything, pausing=True)
+
+    def resume(
+        self, job: str | None = None, *, group: str | None = None, everything: bool = False
+    ) -> bool:
+        """Lift the pause that was set in the same way. Paused windows are not replayed."""
+        return self._switch(job, group, everything, pausing=False)
+
+    def override(
+        self,
+        job: str,
+        schedule: str | Trigger | Sequence[Trigger],
+        *,
+        timezone: str | ZoneInfo | None = None,
+    ) -> bool:
+        """Put triggers, or a cron expression, in the place of the job's own, until cleared.
+
+        They are read in `timezone`, or else in that of the job's schedule.
+        """
+        rules, stamp = read_rules(self._job(job).plan), self._stamp()
+        if not rules.schedule:
+            raise ConfigError(f"{job!r} is a task, and has no schedule to override")
+        zone = rules.schedule.timezone if timezone is None else read_zone(timezone).key
+        new = schedule_of(Cron(schedule) if isinstance(schedule, str) else schedule, zone)
+        if new.next_after(stamp.at) is None:
+            raise ConfigError(f"{new.text!r} never fires from now on; to stop a job, pause it")
+
+        def choose(old: Choices) -> Choices:
+            same = old.override and old.override.schedule == new.data
+            return old if same else replace(old, override=Override(new.data, stamp))
+
+        return self._choose(job, choose, stamp, "override", f"{new.text} ({new.timezone})")
+
+    def clear_override(self, job: str) -> bool:
+        """Return the job to the schedule in its code."""
+        return self._choose(
+            job, lambda old: replace(old, override=None), self._stamp(), "clear override"
+        )
+
+    def drain(self, node: str) -> bool:
+        """Put the nodes of this name on standby: they finish their runs, and take no more."""
+        name, stamp = self._node_name(node), self._stamp()
+        return self._control(
+            lambda old: replace(old, standby={name: stamp} | old.standby), stamp, "drain", name
+        )
+
+    def undrain(self, node: str) -> bool:
+        name = self._node_name(node)
+        return self._control(
+            lambda old: replace(old, standby=_without(old.standby, name)),
+            self._stamp(),
+            "undrain",
+            name,
+        )
+
+    def reset_cursor(self, job: str) -> bool:
+        """Bring a cursor that is ahead of the store's clock back to the present.
+
+        Windows that ran while the clock was ahead will run again.
+        """
+        while True:
+            revision, stored, stamp = self._store.catalog().revision, self._job(job), self._stamp()
+            plan, now = decode(stored.plan, Plan), stamp.at
+            if max(stored.cursor, plan.gap.until if plan.gap else 0) <= now:
+                return False
+            wake_at = None if plan.retired else now
+            change = JobChange(stored.name, encode(replace(plan, gap=None)), wake_at, now)
+            if self._store.amend(Amendment(revision, [change])):
+                break
+        if ((position := read_memo(stored.memo).position).due or 0) > now:
+            self._store.post([Post(stored.name, lines([replace(position, due=now)]))])
+        self._record(stamp, "reset cursor", stored.name)
+        return True
+
+    def delete(self, job: str, *, force: bool = False) -> None:
+        """Forget a retired job, with its state and its choices. Its history ages out as usual.
+
+        With `force`, also cancel its pending runs and delete its run-time schedules.
+        """
+        store = self._store
+        while True:
+            revision, stored = store.catalog().revision, self._record_of(job)
+            if not ((plan := plan_of(stored)) and plan.retired):
+                raise ConfigError(
+                    f"job {job!r} is not retired; remove it from the code, or pause it"
+                )
+            if not force and (
+                store.runs(job, "pending", None, 1) or store.schedules(job, "", 2)[1:]
+            ):
+                raise ConfigError(
+                    f"job {job!r} has pending runs or run-time schedules; "
+                    "make it an alias of another job to keep them, or force it to drop them"
+                )
+            if store.amend(Amendment(revision, delete=[job])):
+                break
+        self._record(stamp := self._stamp(), "delete", job)
+        for page in self._pages(job, "pending", math.inf):
+            for run in page:
+                store.cancel(run.id, f"its job was deleted by {stamp.by}")
+        while notes := store.notes(state_topic(job), "", PAGE):
+            store.write_notes([Note(note.topic, note.key, None) for note in notes])
+
+    def _switch(
+        self, job: str | None, group: str | None, everything: bool, *, pausing: bool
+    ) -> bool:
+        action, stamp = "pause" if pausing else "resume", self._stamp()
+        if [job is not None, group is not None, bool(everything)].count(True) != 1:
+            raise ConfigError(f"say what to {action}: one job, or a group, or everything")
+
+        def switched(old: Stamp | None) -> Stamp | None:
+            return (old or stamp) if pausing else None
+
+        if job is not None:
+            return self._choose(job, lambda c: replace(c, pause=switched(c.pause)), stamp, action)
+        if group is None:
+            return self._control(
+                lambda old: replace(old, everything=switched(old.everything)),
+                stamp,
+                f"{action} everything",
+                self._choice.namespace,
+            )
+
+        def decide(old: Controls) -> Controls:
+            name = checked_name(group, "group")
+            groups = {name: stamp} | old.groups if pausing else _without(old.groups, name)
+            return replace(old, groups=groups)
+
+        return self._control(decide, stamp, f"{action} group", group)
+
+    def _choose(
+        self,
+        job: str,
+        choose: Callable[[Choices], Choices],
+        stamp: Stamp,
+        action: str,
+        detail: str | None = None,
+    ) -> bool:
+        while True:
+            current, stored = self._store.catalog(), self._job(job)
+            old = decode(stored.plan, Plan).choices
+            if (new := choose(old)) == old:
+                return False
+            if catalog.amend(self._store, current, chosen={stored.name: new}):
+                self._record(stamp, action, stored.name, detail)
+                return True
+
+    def _control(
+        self, decide: Callable[[Controls], Controls], stamp: Stamp, action: str, target: str
+    ) -> bool:
+        while True:
+            current = self._store.catalog()
+            old = catalog.read_controls(current.controls)
+            if (new := decide(old)) == old:
+                return False
+            if catalog.amend(self._store, current, controls=new):
+                self._record(stamp, action, target)
+                return True
+
+    def _groups(self) -> set[str]:
+        groups = set()
+        for job in all_jobs(self._store):
+            try:
+                groups.add(read_rules(job.plan).definition.group)
+            except ConfigError:
+                continue
+        return set(filter(None, groups))
+
+    def _node_name(self, node: str) -> str:
+        """From a name or an id."""
+        names = {each.id: node_name(each.id) for each in self._store.members().nodes}
+        standby = catalog.read_controls(self._store.controls()).standby
+        if checked_name(node, "node", 255) in (*names.values(), *standby):
+            return node
+        if node not in names:
+            raise ConfigError(f"there is no node {shown(node)}; `onbeat nodes` lists them")
+        return names[node]
+
+
+def _without(stamps: dict[str, Stamp], name: str) -> dict[str, Stamp]:
+    return {key: stamp for key, stamp in stamps.items() if key != name}

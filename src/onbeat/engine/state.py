@@ -1,0 +1,33 @@
+"""A job's `state`: read when its handler first looks, and saved with the run's success."""
+
+from typing import Any
+
+import msgspec
+
+from onbeat.model.errors import ConfigError
+from onbeat.model.records import Note, Run
+from onbeat.model.topics import state_slot, state_topic
+from onbeat.stores.protocols import Reader
+
+_LARGEST = 1024 * 1024
+
+
+def load(reader: Reader, names: tuple[str, ...], run: Run) -> tuple[dict[str, Any], str]:
+    """The state under the first of a job's names that has one, and its text under its own."""
+    slot = state_slot(run.key, run.shard)
+    for name in names:
+        for note in reader.notes(state_topic(name), slot, 1):
+            if note.key == slot and note.text:
+                return msgspec.json.decode(note.text), note.text if name == names[0] else ""
+    return {}, "{}"
+
+
+def changed(job: str, run: Run, state: dict[str, Any], stored: str) -> Note | None:
+    try:
+        encoded = msgspec.json.encode(state)
+        if len(encoded) > _LARGEST:
+            raise ValueError(f"its {len(encoded):,} bytes are over the limit of {_LARGEST:,}")
+    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+        raise ConfigError(f"the run's state cannot be kept as JSON: {error}") from None
+    text = encoded.decode()
+    return None if text == stored else Note(state_topic(job), state_slot(run.key, run.shard), text)

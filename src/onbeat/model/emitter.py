@@ -1,0 +1,89 @@
+"""An application's listeners and middleware. One that fails is logged, and changes nothing."""
+
+import inspect
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any, TypeAlias, TypeVar
+
+from onbeat.model.errors import Cancelled, ConfigError, shown
+from onbeat.model.events import Event
+
+log = logging.getLogger("onbeat")
+
+E = TypeVar("E", bound=Event)
+Wrapper: TypeAlias = Callable[[Any], AbstractContextManager[object]]
+
+_FAILURES = (Exception, SystemExit, Cancelled)
+
+
+class Emitter:
+    def __init__(self) -> None:
+        # Replaced whole, so that reading them needs no lock.
+        self._listeners: tuple[tuple[type[Event], Callable[[Any], object]], ...] = ()
+        self._middleware: tuple[Wrapper, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self._listeners or self._middleware)
+
+    def on(self, kind: type[E]) -> Callable[[Callable[[E], object]], Callable[[E], object]]:
+        if not (isinstance(kind, type) and issubclass(kind, Event)):
+            raise ConfigError(f"{shown(kind)} is not an event; give a class from onbeat.events")
+
+        def register(listener: Callable[[E], object]) -> Callable[[E], object]:
+            if not callable(listener) or inspect.iscoroutinefunction(listener):
+                raise ConfigError(f"a listener must be a plain function, not {shown(listener)}")
+            if inspect.isgeneratorfunction(listener):
+                raise ConfigError("a listener cannot yield; to wrap runs, use @app.middleware")
+            self._listeners += ((kind, listener),)
+            return listener
+
+        return register
+
+    def add_middleware(self, function: Callable[[Any], Any]) -> None:
+        body = inspect.unwrap(function) if callable(function) else None
+        if not body or inspect.iscoroutinefunction(body) or inspect.isasyncgenfunction(body):
+            raise ConfigError(
+                f"middleware must be a plain function that yields once, not {shown(function)}; "
+                "it wraps coroutine handlers too"
+            )
+        is_generator = inspect.isgeneratorfunction(function)
+        self._middleware += (contextmanager(function) if is_generator else function,)
+
+    def hears(self, kind: type[Event]) -> bool:
+        return any(issubclass(kind, heard) for heard, _ in self._listeners)
+
+    def emit(self, event: Event) -> None:
+        for kind, listener in self._listeners:
+            if isinstance(event, kind):
+                try:
+                    listener(event)
+                except _FAILURES:
+                    log.exception("a listener for %s failed", type(event).__name__)
+
+    @contextmanager
+    def around(self, run: object) -> Iterator[None]:
+        """The first middleware that was added is the outermost."""
+        with ExitStack() as stack:
+            for wrapper in self._middleware:
+                try:
+                    manager = wrapper(run)
+                    manager.__enter__()
+                except _FAILURES:
+                    log.exception("middleware failed before the run")
+                else:
+                    stack.push(_leaving(manager))
+            yield
+
+
+def _leaving(manager: AbstractContextManager[object]) -> Callable[..., None]:
+    """It can neither swallow the handler's exception nor put its own in that one's place."""
+
+    def leave(kind: Any, error: Any, trace: Any) -> None:
+        try:
+            manager.__exit__(kind, error, trace)
+        except _FAILURES as failure:
+            if failure is not error:
+                log.exception("middleware failed after the run")
+
+    return leave

@@ -1,0 +1,56 @@
+"""A planned step as the write that carries it out."""
+
+from random import Random
+
+from msgspec.structs import replace
+
+from onbeat.model.definitions import Definition
+from onbeat.model.names import new_run_id
+from onbeat.model.operations import Firing
+from onbeat.model.records import Job, Run
+from onbeat.policies.lanes import Lane, PoolName, lane_name, task_lane
+from onbeat.policies.planning import Step
+
+
+def firing_of(
+    job: Job, step: Step, definition: Definition, pool: PoolName | None, now: int, random: Random
+) -> Firing:
+    """Without `pool`, the runs wait in a lane of the job's own."""
+    if job.key:
+        lane = task_lane(job.name, definition.priority, job.payload or "")
+    elif definition.takes_turns or not pool:
+        lane = lane_name(Lane("window", definition.priority, job=job.name))
+    else:
+        lane = lane_name(Lane("window", definition.priority, pool=pool))
+    key = job.key or None
+    runs = [
+        Run(
+            run_id or new_run_id(now, random),
+            job.name,
+            due,
+            lane,
+            min(due, now),
+            key=key,
+            failover=definition.failover,
+            payload=job.payload,
+            terms=terms,
+        )
+        for due, terms, run_id in step.start
+    ]
+    for first, count, reason in step.skip:
+        record = Run(new_run_id(now, random), job.name, first, lane, first, "skipped", key=key)
+        runs.append(replace(record, finished=now, reason=reason, windows=count))
+    return Firing(
+        job.name,
+        job.version,
+        job.cursor,
+        step.cursor,
+        step.wake_at,
+        runs,
+        step.most_live,
+        step.only_if_idle,
+        step.busy_wake_at,
+        step.memo,
+        job.key,
+        step.last,
+    )

@@ -1,0 +1,247 @@
+"""A job's next step, from its rules, its cursor and its memo.
+
+A step serves one source of runs: the job's own schedule first, then its upstream job, then what
+operators have asked for. So a request that has to wait never holds up a window.
+"""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from onbeat.model.definitions import Definition, Overlap, Plan
+from onbeat.model.durations import SECOND
+from onbeat.model.memos import Backfill, Position, RunNow, Terms, Turn
+from onbeat.model.records import Job
+from onbeat.policies import windows
+from onbeat.policies.memos import encode_terms, read_memo
+from onbeat.policies.rules import Rules, anchored_schedule
+from onbeat.policies.windows import Skip
+from onbeat.triggers.schedule import PacedSchedule, Schedule, schedule_from_data
+
+# How many unfinished runs of a shard make its next window a skip.
+_MOST_LIVE: dict[Overlap, int | None] = {"skip": 1, "queue": 2, "allow": None}
+_CATCH_UP_BATCH = 20
+# A run's end wakes its planner, unless the store itself ended it. This is for that case.
+_PATIENCE = 30 * SECOND
+
+
+class Start(NamedTuple):
+    due: int
+    terms: str | None
+    id: str | None = None
+
+
+@dataclass
+class Step:
+    cursor: int
+    wake_at: int | None = None
+    start: list[Start] = field(default_factory=list)
+    skip: list[Skip] = field(default_factory=list)
+    # None if it stays as it is.
+    memo: str | None = None
+    most_live: int | None = None
+    only_if_idle: bool = False
+    busy_wake_at: int | None = None
+    # A run-time schedule has had its last window.
+    last: bool = False
+
+
+class Situation(NamedTuple):
+    now: int
+    # An unfinished run may be a leftover of a crash or an outage, and no overlap, to a window that
+    # was due before this. That window waits for the run to end, until a later one is due.
+    recovered_at: float = 0
+    # A run-time schedule's task is paused.
+    held: bool = False
+
+
+def next_step(rules: Rules, job: Job, situation: Situation) -> Step:
+    return _Planning(rules, job, situation).step()
+
+
+def next_window(rules: Rules, job: Job) -> int | None:
+    """The first window that has not been fired, if it is known."""
+    return _Planning(rules, job, Situation(job.cursor)).upcoming()
+
+
+def run_now_step(rules: Rules, job: Job, request: RunNow) -> Step:
+    """A step that serves this request alone, for an operator to take in a planner's place."""
+    # It rewrites the memo as it is, so that a planner's step that crosses it is planned again.
+    step = Step(job.cursor, job.wake_at and min(job.wake_at, request.due), memo=job.memo)
+    _run_now(step, rules.plan, rules.definition, request)
+    return step
+
+
+def _run_now(step: Step, plan: Plan, definition: Definition, request: RunNow) -> None:
+    terms = encode_terms(Terms(downstream=plan.downstream, request=request.request))
+    step.start.append(Start(request.due, terms, request.id))
+    step.only_if_idle |= definition.overlap != "allow"
+
+
+class _Planning:
+    def __init__(self, rules: Rules, job: Job, situation: Situation) -> None:
+        self._plan, self._definition = rules.plan, rules.definition
+        self._job, self._situation, self._now = job, situation, situation.now
+        self._memo = read_memo(job.memo)
+        self._step = Step(job.cursor)
+        self._schedule = rules.schedule
+        self._active = not (rules.plan.paused or rules.plan.retired or rules.plan.alias_of)
+        self._take_position(rules)
+        self._hear_of_ends()
+        self._awaited = self._memo.position.turn
+
+    def upcoming(self) -> int | None:
+        schedule, position = self._schedule, self._memo.position
+        if not schedule or not self._active:
+            return None
+        if not isinstance(schedule, PacedSchedule):
+            return schedule.next_after(self._step.cursor)
+        if position.due is None or (schedule.times and position.fired >= schedule.times):
+            return None
+        return schedule.earliest_from(max(position.due, self._step.cursor))
+
+    def step(self) -> Step:
+        step, memo, now = self._step, self._memo, self._now
+        if self._schedule and self._active:
+            if isinstance(self._schedule, PacedSchedule):
+                self._keep_pace(self._schedule)
+            else:
+                self._follow(self._schedule)
+        if not step.start and memo.upstream:
+            self._follow_upstream()
+        if not (step.start or step.skip) and memo.requests:
+            self._serve_request()
+        if step.only_if_idle and self._awaited:
+            following = step.wake_at if step.wake_at and step.wake_at > now else now + _PATIENCE
+            step.busy_wake_at = min(now + _PATIENCE, following)
+        if memo.upstream or memo.requests:
+            step.wake_at = now
+        if self._job.key and step.wake_at is None:
+            # There is no later window to make up for a skip.
+            step.last, step.only_if_idle = True, bool(step.start)
+        if (text := memo.text()) != self._job.memo:
+            step.memo = text
+        return step
+
+    def _take_position(self, rules: Rules) -> None:
+        step, gap, schedule, old = self._step, self._plan.gap, rules.schedule, self._memo.position
+        in_gap = gap if gap and step.cursor < gap.until and self._active else None
+        if schedule and (schedule.expires or isinstance(schedule, PacedSchedule)):
+            if old.schedule != rules.fingerprint:
+                since = max(step.cursor, gap.until if gap else 0)
+                self._memo.position = Position(rules.fingerprint, since, due=since, turn=old.turn)
+            self._schedule = anchored_schedule(self._job.plan, self._memo.position.since)
+        elif old.schedule:
+            self._memo.position = Position(turn=old.turn)
+        if in_gap:
+            if in_gap.schedule:
+                former = schedule_from_data(in_gap.schedule).anchored(old.since or step.cursor)
+                step.skip += windows.skip(former, step.cursor, in_gap.until, in_gap.reason)
+            step.cursor = in_gap.until
+
+    def _hear_of_ends(self) -> None:
+        schedule = self._schedule
+        for ended in self._memo.ended:
+            if ended.turn == self._memo.position.turn:
+                self._move(turn=None)
+            waiting = ended.turn == "pace" and self._memo.position.due is None
+            if waiting and isinstance(schedule, PacedSchedule):
+                base = ended.started if schedule.mode == "after-start" else ended.finished
+                self._move(due=max(base + schedule.interval_ms, ended.finished))
+
+    def _follow(self, schedule: Schedule) -> None:
+        step, definition = self._step, self._definition
+        if self._situation.held:
+            step.skip += windows.skip(schedule, step.cursor, self._now, windows.PAUSED)
+            step.cursor = max(step.cursor, self._now)
+        most = _CATCH_UP_BATCH if definition.overlap == "allow" else 1
+        found = windows.due_windows(schedule, definition, step.cursor, self._now, most)
+        step.cursor, step.wake_at = found.cursor, found.following
+        step.skip += found.skip
+        for due in found.run:
+            self._start_window(due, due)
+
+    def _keep_pace(self, schedule: PacedSchedule) -> None:
+        step, now, fired = self._step, self._now, self._memo.position.fired
+        if self._memo.position.due is None:
+            # Applied only if the run is over although no word of that has come.
+            step.only_if_idle = True
+            self._move(due=now + schedule.interval_ms, turn=None)
+        elif (due := self.upcoming()) is not None and due <= now:
+            step.cursor = due
+            if self._situation.held or windows.is_too_late(self._definition, due, now):
+                held = self._situation.held
+                reason = windows.PAUSED if held else windows.too_late(self._definition)
+                step.skip.append(Skip(due, 1, reason))
+                self._move(fired=fired + 1, due=now + schedule.interval_ms)
+            else:
+                self._start_in_turn(due, "pace", ready=due)
+                self._move(fired=fired + 1, due=None)
+                step.wake_at = now + _PATIENCE
+                return
+        step.wake_at = self.upcoming()
+
+    def _follow_upstream(self) -> None:
+        step, definition, waiting = self._step, self._definition, self._memo.upstream
+        in_order = definition.missed == "all"
+        while waiting and not step.start:
+            line = waiting.pop(0)
+            if not self._active:
+                step.skip.append(Skip(line.due, 1, windows.PAUSED))
+            elif line.request:
+                self._start_in_turn(line.due, "backfill", request=line.request)
+            elif windows.is_too_late(definition, line.finished, self._now):
+                step.skip.append(Skip(line.due, 1, windows.too_late(definition)))
+            elif not in_order and any(not later.request for later in waiting):
+                step.skip.append(Skip(line.due, 1, windows.SUPERSEDED))
+            else:
+                self._start_window(line.due, line.finished)
+
+    def _serve_request(self) -> None:
+        step, requests = self._step, self._memo.requests
+        # A backfill can take hours, which a single run should not have to wait for.
+        request = min(requests, key=lambda each: isinstance(each, Backfill))
+        index = requests.index(request)
+        if not isinstance(request, Backfill):
+            del requests[index]
+            _run_now(step, self._plan, self._definition, request)
+            return
+        due = self._schedule.next_after(request.after) if self._schedule else None
+        if due is None or due > request.until:
+            del requests[index]
+        else:
+            requests[index] = replace(request, after=due)
+            self._start_in_turn(due, "backfill", request=request.request)
+
+    def _start_window(self, due: int, ready: int) -> None:
+        step, definition = self._step, self._definition
+        if definition.missed == "all" and definition.overlap != "allow":
+            self._start_in_turn(due, "catch-up")
+            return
+        step.start.append(Start(due, self._terms(ready=ready)))
+        step.most_live = _MOST_LIVE[definition.overlap]
+        leftover = self._awaited == "backfill" or ready < self._situation.recovered_at
+        if leftover and definition.overlap == "skip":
+            step.only_if_idle = True
+            self._move(turn=None)
+
+    def _start_in_turn(
+        self, due: int, turn: Turn, *, ready: int | None = None, request: str | None = None
+    ) -> None:
+        """It waits until the job is idle, and its end wakes the planner."""
+        self._step.start.append(Start(due, self._terms(turn, ready, request)))
+        self._step.only_if_idle = True
+        self._move(turn=turn)
+
+    def _terms(
+        self, turn: Turn | None = None, ready: int | None = None, request: str | None = None
+    ) -> str | None:
+        definition, start_by = self._definition, None
+        # A queued window is late on purpose.
+        if ready is not None and definition.missed == "skip" and definition.overlap != "queue":
+            start_by = ready + definition.grace
+        return encode_terms(Terms(turn, self._plan.downstream, start_by, request))
+
+    def _move(self, **changes: object) -> None:
+        self._memo.position = replace(self._memo.position, **changes)

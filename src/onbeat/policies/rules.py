@@ -1,0 +1,47 @@
+"""A stored plan, read: the definition and the schedule that are in force."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from onbeat.model.definitions import Definition, Plan, decode, encode, fingerprint
+from onbeat.triggers.schedule import Schedule, schedule_from_data, schedule_of
+
+_EMPTY = schedule_of([], "UTC")
+
+
+class Rules(NamedTuple):
+    plan: Plan
+    definition: Definition
+    # With any override. None for a task.
+    schedule: Schedule | None
+    fingerprint: str
+
+
+@lru_cache(maxsize=16_384)
+def read_rules(text: str) -> Rules:
+    plan = decode(text, Plan)
+    definition = decode(plan.definition, Definition)
+    data = plan.schedule_over(definition.schedule)
+    return Rules(
+        plan, definition, schedule_from_data(data) if data else None, fingerprint(encode(data))
+    )
+
+
+@lru_cache(maxsize=16_384)
+def anchored_schedule(plan: str, since: int) -> Schedule | None:
+    """Kept, because it remembers how far it has counted `times`."""
+    schedule = read_rules(plan).schedule
+    return schedule.anchored(since) if schedule else None
+
+
+def schedule_text(definition: Definition) -> str:
+    """What starts a job, in short, as its code has it."""
+    if not definition.schedule:
+        return "task"
+    schedule = schedule_from_data(definition.schedule)
+    return f"after {definition.after}" if definition.after and is_empty(schedule) else schedule.text
+
+
+def is_empty(schedule: Schedule) -> bool:
+    """Whether the job was declared with no trigger."""
+    return schedule == _EMPTY

@@ -1,0 +1,153 @@
+"""The jobs that an application has declared."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from onbeat.engine.settings import Roster
+from onbeat.handlers.function import Handler
+from onbeat.locks import Lock, guards
+from onbeat.locks.sites import warn_caller
+from onbeat.model.clock import Clock
+from onbeat.model.definitions import Definition, encode
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.names import checked_name
+from onbeat.policies.lock_advice import advice
+from onbeat.stores.forks import reset_after_fork
+from onbeat.triggers.schedule import Schedule
+
+
+class Registry:
+    """Jobs may be added while a node runs; it declares them at its next heartbeat."""
+
+    def __init__(self) -> None:
+        self._functions: dict[str, Callable[..., Any]] = {}
+        self._handlers: dict[str, Handler] = {}
+        self._definitions: dict[str, Definition] = {}
+        self._schedules: dict[str, Schedule | None] = {}
+        # From each name and alias to its job.
+        self._owners: dict[str, str] = {}
+        self._roster: Roster | None = None
+        self._after_fork()
+        reset_after_fork(self)
+
+    def add(
+        self,
+        name: str,
+        handler: Handler,
+        definition: Definition,
+        lock: Lock | None,
+        schedule: Schedule | None = None,
+    ) -> None:
+        function = handler.call
+        if lock is not None and not isinstance(lock, Lock):
+            raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
+        if lock:
+            handler = handler._replace(call=lock._decorate(function))
+        with self._mutex:
+            self._check_names(name, definition.aliases)
+            self._check_chain(name, definition)
+            self._functions[name] = function
+            self._handlers[name] = handler
+            self._definitions[name] = definition
+            self._schedules[name] = schedule
+            self._owners |= dict.fromkeys((name, *definition.aliases), name)
+            self._roster = None
+        guards.watch(function, self, name)
+        self._adopt_locks(name)
+
+    def upstream_name(self, after: object) -> str:
+        """`after` is a job's name or its function."""
+        if not callable(after):
+            return checked_name(after, "after")
+        layers = list(guards.layers_of(after))
+        names = [name for name, function in self._functions.items() if function in layers]
+        if len(names) != 1:
+            raise ConfigError(
+                f"after={shown(after)} is the function of {len(names)} jobs; give the job's name"
+            )
+        return names[0]
+
+    def unknown_upstreams(self) -> list[str]:
+        """Warnings. Such a job may be declared by other nodes, so it is no error."""
+        return [
+            f"job {name!r} runs after {each.after!r}, which this application does not declare"
+            for name, each in self._definitions.items()
+            if each.after and each.after not in self._owners
+        ]
+
+    def call_of(self, name: str) -> guards.Function:
+        return self._handlers[name].call
+
+    def add_lock(self, name: str, decorate: guards.Decorator) -> None:
+        with self._mutex:
+            handler = self._handlers[name]
+            self._handlers[name] = handler._replace(call=decorate(handler.call))
+            self._roster = None
+        self._adopt_locks(name)
+
+    def roster(self) -> Roster:
+        with self._mutex:
+            self._roster = self._roster or self._new_roster()
+            return self._roster
+
+    def _new_roster(self) -> Roster:
+        owners, definitions = self._owners.items(), self._definitions
+        return Roster(
+            {
+                name: encode(definitions[job] if name == job else Definition({}, alias_of=job))
+                for name, job in owners
+            },
+            {name: self._handlers[job] for name, job in owners},
+            {name: definitions[job] for name, job in owners},
+            {name: (job, *definitions[job].aliases) for name, job in owners},
+        )
+
+    def _check_names(self, name: str, aliases: tuple[str, ...]) -> None:
+        if name in aliases:
+            raise ConfigError(f"job {name!r} has its own name among its aliases; remove it")
+        if name in self._handlers:
+            raise ConfigError(f"two jobs are named {name!r}; give one of them another name=")
+        for each in (name, *aliases):
+            if each in self._owners:
+                raise ConfigError(
+                    f"jobs {self._owners[each]!r} and {name!r} both claim the name {each!r}; "
+                    "an alias is a former name, which no other job may have"
+                )
+
+    def _check_chain(self, name: str, definition: Definition) -> None:
+        names = (name, *definition.aliases)
+        if not definition.schedule:
+            for job, other in self._definitions.items():
+                if other.after in names:
+                    raise _after_a_task(job, name)
+        chain, after = [name], definition.after
+        while after:
+            if after in names:
+                cycle = " after ".join(map(repr, [*chain, name]))
+                raise ConfigError(f"{cycle} is a cycle; remove one after=")
+            if after not in self._owners:
+                return
+            chain.append(self._owners[after])
+            if not self._definitions[chain[-1]].schedule:
+                raise _after_a_task(name, after)
+            after = self._definitions[chain[-1]].after
+
+    def _adopt_locks(self, name: str) -> None:
+        for guard in guards.guards_of(self._handlers[name].call):
+            if name in guard.jobs:
+                continue
+            guard.jobs.add(name)
+            schedule, terms, now = self._schedules[name], guard.terms, Clock().wall()
+            if schedule and (mistake := advice(schedule, now, terms.at_most, terms.at_least)):
+                warn_caller(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
+
+    def _after_fork(self) -> None:
+        self._mutex = threading.Lock()
+
+
+def _after_a_task(job: str, task: str) -> ConfigError:
+    return ConfigError(
+        f"job {job!r} cannot run after {task!r}, which is a task and has no windows; "
+        "have that task enqueue the next one"
+    )

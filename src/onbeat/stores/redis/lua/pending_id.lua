@@ -1,0 +1,3 @@
+local keys = unpack(KEYS)
+
+return redis.call('HGET', keys, request .. '\tpending')

@@ -1,0 +1,105 @@
+"""A task's schedules that are made at run time, and belong to no deploy."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from onbeat import producer
+from onbeat.handlers.arguments import Codec
+from onbeat.jobs import WindowOptions, never_fires, with_window_options
+from onbeat.model.clock import Clock
+from onbeat.model.definitions import Definition, Plan, encode
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.operations import Standing
+from onbeat.model.options import refuse_unknown
+from onbeat.model.records import Note
+from onbeat.model.topics import state_slot, state_topic
+from onbeat.producer import Key
+from onbeat.tasks.queue import Queue
+from onbeat.triggers import Trigger
+from onbeat.triggers.schedule import schedule_of
+
+Triggers: TypeAlias = Trigger | Sequence[Trigger]
+Arguments: TypeAlias = Sequence[Any] | Mapping[str, Any]
+
+_BATCH = 1000
+_BATCH_BYTES = 4 * 1024 * 1024
+
+
+class Schedules:
+    def __init__(self, names: tuple[str, ...], codec: Codec, queue: Queue) -> None:
+        self._names = names
+        self._codec = codec
+        self._queue = queue
+
+    def put(
+        self, entries: Iterable[tuple[Triggers, Key, Arguments]], options: WindowOptions
+    ) -> int:
+        refuse_unknown(options, WindowOptions.__annotations__)
+        if options.get("overlap") == "allow":
+            raise ConfigError('runs of one key never overlap; use overlap="skip" or "queue"')
+        store, count = self._queue.store(), 0
+        for batch in _batches(self._standings(entries, options)):
+            # First, because two schedules for one key would fire each window twice.
+            for alias in self._names[1:]:
+                for each in batch:
+                    store.drop_schedule(alias, each.key)
+            store.put_schedules(batch)
+            count += len(batch)
+        return count
+
+    def drop(self, key: str) -> bool:
+        store = self._queue.store()
+        if True not in {store.drop_schedule(name, key) for name in self._names}:
+            return False
+        producer.withdraw(store, self._names, key, None)
+        store.write_notes([Note(state_topic(name), state_slot(key), None) for name in self._names])
+        return True
+
+    def _standings(
+        self, entries: Iterable[tuple[Triggers, Key, Arguments]], options: WindowOptions
+    ) -> Iterator[Standing]:
+        last, plan = None, ""
+        for entry in entries:
+            if not isinstance(entry, tuple | list) or len(entry) != 3:
+                raise ConfigError(f"{shown(entry)} is not a schedule; give (trigger, key, args)")
+            triggers, key, arguments = entry
+            if triggers is not last or not isinstance(triggers, Trigger):
+                last, plan = triggers, self._plan(triggers, options)
+            yield Standing(
+                self._names[0], producer.checked_key(key), plan, self._payload(arguments)
+            )
+
+    def _plan(self, triggers: Triggers, options: WindowOptions) -> str:
+        schedule = schedule_of(triggers, self._queue.timezone)
+        # This host's clock spares a call to the store, whose own clock has the last word.
+        if schedule.next_after(Clock().wall()) is None and (
+            schedule.next_after(self._queue.store().members().now) is None
+        ):
+            raise never_fires(schedule)
+        return encode(
+            Plan(encode(with_window_options(Definition(schedule.data), schedule, options)), ())
+        )
+
+    def _payload(self, arguments: Arguments) -> str:
+        if isinstance(arguments, Mapping):
+            return self._codec.encode((), arguments)
+        if not isinstance(arguments, tuple | list):
+            raise ConfigError(
+                f"args={shown(arguments)} is not allowed; "
+                "give a tuple or a list, or a mapping by parameter name"
+            )
+        return self._codec.encode(tuple(arguments), {})
+
+
+def _batches(standings: Iterable[Standing]) -> Iterator[list[Standing]]:
+    """Of two with one key, the later one holds."""
+    batch: dict[str, Standing] = {}
+    size = 0
+    for each in standings:
+        batch[each.key] = each
+        size += len(each.plan) + len(each.payload)
+        if len(batch) >= _BATCH or size >= _BATCH_BYTES:
+            yield list(batch.values())
+            batch, size = {}, 0
+    if batch:
+        yield list(batch.values())
