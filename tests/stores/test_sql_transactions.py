@@ -68,6 +68,17 @@ def test_a_run_completes_although_its_rows_changed_after_the_handler_read(store_
         assert rig.job("job").memo == "first line"
 
 
+def test_a_pending_id_is_read_in_the_callers_transaction(rig):
+    with rig.store.transaction(5) as transaction:
+        callers = transaction.connection
+        assert rig.store.pending_id("job", "key", callers) is None
+        (added,) = rig.store.enqueue([rig.submission("job", "key")], False, callers)
+        assert rig.store.pending_id("job", "key", callers) == added
+        assert rig.store.pending_id("job", "key") is None
+    committed = rig.enqueue("job", "key")
+    assert rig.store.pending_id("job", "key") == committed
+
+
 def test_wants_that_share_a_limit_share_its_room(rig):
     node = rig.node("new", "old")
     rig.fire(node, rig.run("new"), *(rig.run("old", lane="old") for _ in range(3)))
