@@ -52,13 +52,6 @@ class SqlQueue(SqlStore):
 
         return self._produce(read, connection, atomic=False)
 
-    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
-        def read(session: Session) -> str | None:
-            found = self._states(session, connection, job, key)
-            return self._pending_id(session, job, key) if "pending" in found else None
-
-        return self._produce(read, connection)
-
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         def write(session: Session) -> CancelResult:
             found = self._states(session, connection, job, key)
