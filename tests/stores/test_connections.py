@@ -73,7 +73,6 @@ CALLS = {
     "take_due": [NODE, 1, 1],
     "transaction": [1],
     "trim_history": [[HistoryGroup("job", "failed")], 1, 1],
-    "pending_id": ["job", "key"],
     "withdraw": ["job", "key"],
     "write_notes": [[Note("topic", "key", "text")]],
 }
