@@ -115,3 +115,29 @@ def test_runs_that_nobody_can_take_do_not_keep_a_node_asking(cluster):
     cluster.advance("10s")
     assert [state for _, state in cluster.history()] == ["pending", "pending"]
     assert other.link.calls.count("claim") < 50
+
+
+def test_schedule_changed_in_a_rolling_deploy(memory_cluster):
+    cluster, eight, nine = memory_cluster, {"job": "0 8 * * *"}, {"job": "0 9 * * *"}
+    cluster.advance("7h")
+    old = cluster.start(version(cluster, eight))
+    cluster.start(version(cluster, nine))
+    cluster.advance("30m")
+    old.begin_stop()
+    cluster.advance("1m")
+    cluster.start(version(cluster, eight))
+    cluster.advance("149m")
+    assert cluster.history() == [(9 * 3600, "succeeded")]
+    assert cluster.admin.jobs()[0].problems == ["1 of its 2 nodes declare an older definition"]
+
+
+def test_a_switch_between_the_two_times_fires_nothing_at_once(memory_cluster):
+    cluster = memory_cluster
+    cluster.advance("7h59m")
+    old = cluster.start(version(cluster, {"job": "0 8 * * *"}))
+    cluster.advance("31m")
+    old.begin_stop()
+    cluster.start(version(cluster, {"job": "0 9 * * *"}))
+    assert cluster.started() == [8 * 3600]
+    cluster.advance("30m")
+    assert cluster.started() == [8 * 3600, 9 * 3600]
