@@ -147,9 +147,9 @@ def test_a_backfill_runs_in_order_and_costs_no_regular_window(cluster):
     cluster.advance("21s")
     node_with(cluster, "3s")
     assert cluster.admin.backfill("job", at(5), at(20)) == 3
-    cluster.advance("14s")
-    assert cluster.started()[:3] in ([5, 10, 25], [5, 25, 10])
-    assert sorted(cluster.started())[:5] == [5, 10, 15, 25, 30]
+    cluster.advance("27s")
+    assert [due for due in cluster.started() if due < 21] == [5, 10, 15]
+    assert [due for due in cluster.started() if due > 21] == [25, 30, 35, 40, 45]
     begun = [began for _, began in starts(cluster)]
     assert all(later - earlier >= 3 for earlier, later in pairwise(begun))
     assert cluster.admin.runs(state="skipped") == []

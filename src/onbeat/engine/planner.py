@@ -52,7 +52,10 @@ class Planner(Service):
         taken = presence.store.take_due(lease.node, _BATCH, _HOLD)
         presence.time.observe(taken.now, asked_at)
         if taken.jobs:
-            self._fire(lease, self._firings(lease, taken.jobs, taken.now))
+            firings = self._firings(lease, taken.jobs, taken.now)
+            self._fire(lease, [each for each in firings if not each.key])
+            # Apart and last, because one may have to wait for an uncommitted enqueue of its key.
+            self._fire(lease, [each for each in firings if each.key])
             return 0
         if taken.earliest is None:
             return _POLL

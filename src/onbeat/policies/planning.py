@@ -221,8 +221,11 @@ class _Planning:
             return
         step.start.append(Start(due, self._terms(ready=ready)))
         step.most_live = _MOST_LIVE[definition.overlap]
-        leftover = self._awaited == "backfill" or ready < self._situation.recovered_at
-        if leftover and definition.overlap == "skip":
+        # A backfill is no reason to skip a window, nor is the delay that it has caused.
+        backfilling = self._awaited == "backfill" or any(
+            isinstance(each, Backfill) for each in self._memo.requests
+        )
+        if definition.overlap == "skip" and (backfilling or ready < self._situation.recovered_at):
             step.only_if_idle = True
             self._move(turn=None)
 
