@@ -12,10 +12,9 @@ from onbeat.model.errors import OnbeatError
 from onbeat.model.operations import CancelResult, Submission, When
 from onbeat.stores.protocols import REPLACED, WITHDRAWN
 from onbeat.stores.sql import schema
-from onbeat.stores.sql.reader import along
 from onbeat.stores.sql.sessions import CoreSession, Session, callers_session
 from onbeat.stores.sql.store import SqlStore
-from onbeat.stores.sql.tables import history, runs
+from onbeat.stores.sql.tables import along, history, runs
 
 T = TypeVar("T")
 
@@ -44,6 +43,16 @@ class SqlQueue(SqlStore):
 
         keyed = any(each.run.key is not None for each in submissions)
         return self._produce(write, connection, atomic=keyed or not self._adds_at_once)
+
+    def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
+        def read(session: Session) -> str | None:
+            if self._has_old_snapshot(connection):
+                waiting = "pending" in self._states(session, connection, job, key)
+                return self._pending_id(session, job, key) if waiting else None
+            query = select(runs.c.id).where(*self._keyed(job, [key], "pending"))
+            return next((run_id for (run_id,) in session.execute(query).rows), None)
+
+        return self._produce(read, connection, atomic=False)
 
     def withdraw(self, job: str, key: str, connection: object = None) -> CancelResult:
         def write(session: Session) -> CancelResult:
