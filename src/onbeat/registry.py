@@ -6,6 +6,7 @@ from typing import Any
 
 from onbeat.engine.settings import Roster
 from onbeat.handlers.function import Handler
+from onbeat.handlers.isolation import isolated
 from onbeat.locks import Lock, guards
 from onbeat.locks.sites import warn_caller
 from onbeat.model.clock import Clock
@@ -20,7 +21,9 @@ from onbeat.triggers.schedule import Schedule
 class Registry:
     """Jobs may be added while a node runs; it declares them at its next heartbeat."""
 
-    def __init__(self) -> None:
+    def __init__(self, lease_margin: float = 0) -> None:
+        """`lease_margin` is the seconds from a lapse of a node's lease until its runs pass on."""
+        self._lease_margin = lease_margin
         self._functions: dict[str, Callable[..., Any]] = {}
         self._handlers: dict[str, Handler] = {}
         self._definitions: dict[str, Definition] = {}
@@ -42,8 +45,11 @@ class Registry:
         function = handler.call
         if lock is not None and not isinstance(lock, Lock):
             raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
+        if definition.isolate:
+            handler = isolated(handler, name, self._lease_margin)
+        # Around the child, so that the lock is released even if that is killed.
         if lock:
-            handler = handler._replace(call=lock._decorate(function))
+            handler = handler._replace(call=lock._decorate(handler.call))
         with self._mutex:
             self._check_names(name, definition.aliases)
             self._check_chain(name, definition)

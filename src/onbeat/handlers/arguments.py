@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Mapping
 from functools import cached_property
 from inspect import Parameter
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
@@ -16,6 +16,13 @@ _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
 _JSON_SCALARS = (str, int, float, bool, type(None))
 _SEQUENCES = (list, tuple, set, frozenset)
 _FAULTS = (msgspec.MsgspecError, TypeError, ValueError, OverflowError, RecursionError)
+
+
+class Encoded(NamedTuple):
+    """A result that another process has encoded, or else why it could not."""
+
+    text: str
+    refused: bool = False
 
 
 class Codec:
@@ -66,6 +73,10 @@ class Codec:
         return bound.args, bound.kwargs
 
     def encode_result(self, value: object) -> str:
+        if isinstance(value, Encoded):
+            if value.refused:
+                raise ConfigError(value.text)
+            return value.text
         try:
             return checked_size(_encode(value), self._limit, self._task)
         except Exception as error:  # Encoding can run the value's own code.

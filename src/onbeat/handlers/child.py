@@ -1,0 +1,145 @@
+"""An isolated run, inside its own process."""
+
+import asyncio
+import inspect
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+from collections.abc import Awaitable, Callable
+from typing import Any, NoReturn
+
+import msgspec
+
+from onbeat.context import RunContext, StopSignal
+from onbeat.handlers.arguments import Codec, Encoded
+from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report, Whereabouts
+from onbeat.handlers.failures import describe, describe_stack, storable
+from onbeat.handlers.forking import flush_output
+from onbeat.handlers.interrupts import interruptibly
+from onbeat.model.errors import Cancelled, ConfigError
+from onbeat.model.verdicts import FailForGood, RetryLater
+
+_PROGRESS_EVERY = 0.1
+
+_in_child = False
+
+
+def refuse_memory_store() -> None:
+    if _in_child:
+        raise ConfigError(
+            "a run with isolate=True has only a copy of memory://, which ends with its process; "
+            "use a store such as sqlite:///onbeat.db"
+        )
+
+
+class Child:
+    """Made before the fork. It stands in for the node as the run's host."""
+
+    def __init__(self, context: RunContext, call: Callable[[], Any], codec: Codec | None) -> None:
+        self._context = context
+        self._call = call
+        self._codec = codec
+        # Read now, because a store call must not keep the parent from killing the child on time.
+        self.stored: tuple[dict[str, Any], str] | Exception
+        try:
+            self.stored = context._host.load_state(context)
+        except Exception as error:
+            self.stored = error
+
+    def load_state(self, _: RunContext) -> tuple[dict[str, Any], str]:
+        if isinstance(self.stored, Exception):
+            raise self.stored
+        return self.stored
+
+    def transaction(self, _: RunContext) -> NoReturn:
+        raise ConfigError(
+            "transaction() does not work with isolate=True; remove one of them, "
+            "or make the writes safe to repeat with current_run().id"
+        )
+
+    def serve(self, line: socket.socket) -> None:
+        global _in_child
+        _in_child = True
+        context, channel, pid = self._context, Channel(line), os.getpid()
+        # The old signal's lock may have been held at the fork.
+        old, context._stop, context._host = context._stop, StopSignal(), self
+        if old.cause:
+            context._stop.send(old.cause, old.reason)
+        threading.Thread(
+            target=self._listen,
+            args=[channel, threading.get_ident()],
+            name="onbeat-isolation",
+            daemon=True,
+        ).start()
+        report = self._report()
+        flush_output()
+        # A process that the handler forked may return here too.
+        if os.getpid() == pid:
+            channel.send(report)
+
+    def _listen(self, channel: Channel, handler_thread: int) -> None:
+        context, sent = self._context, None
+        while not channel.ended:
+            for message in channel.receive(_PROGRESS_EVERY):
+                if isinstance(message, Halt):
+                    frames = traceback.walk_stack(sys._current_frames()[handler_thread])
+                    channel.send(Whereabouts(describe_stack(frames)))
+                    context._stop.send(message.cause, message.reason)
+            if (progress := context._progress) and progress != sent:
+                channel.send(Progress(sent := progress))
+        # The node has died, and its run may start elsewhere.
+        os.killpg(0, signal.SIGKILL)
+
+    def _report(self) -> Report:
+        context = self._context
+        result, error = self._outcome()
+        report = Report(
+            progress=context._progress,
+            skip_reason=context._skip_reason and storable(context._skip_reason),
+            noticed_stop=context._stop.noticed,
+        )
+        if error is None and context._state is not None:
+            try:
+                report.state = msgspec.json.encode(context._state).decode()
+            except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as fault:
+                error = FailForGood(f"the run's state cannot be kept as JSON: {fault}")
+        if error is not None:
+            report.raised = _raised(error)
+        elif result is not None and self._codec:
+            try:
+                report.result = Encoded(self._codec.encode_result(result))
+            except ConfigError as fault:
+                report.result = Encoded(storable(str(fault)), refused=True)
+        return report
+
+    def _outcome(self) -> tuple[object, BaseException | None]:
+        try:
+            result = self._call()
+            return (
+                asyncio.run(self._awaited(result))
+                if inspect.isawaitable(result)
+                else (result, None)
+            )
+        except BaseException as error:
+            return None, error
+
+    async def _awaited(self, awaitable: Awaitable[Any]) -> tuple[object, BaseException | None]:
+        # Caught here, which keeps the event loop's frames out of the traceback.
+        try:
+            return await interruptibly(self._context._stop, awaitable), None
+        except BaseException as error:
+            return None, error
+
+
+def _raised(error: BaseException) -> Raised:
+    # The exception itself stays behind, so only the text can be logged.
+    failure = describe(error)._replace(loggable=False)
+    if isinstance(error, RetryLater):
+        return Raised("retry later", failure, error._millis)
+    if isinstance(error, FailForGood):
+        return Raised("fail for good", failure)
+    stopped = isinstance(error, Cancelled | asyncio.CancelledError)
+    return Raised("cancelled" if stopped else "error", failure)

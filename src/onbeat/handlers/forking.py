@@ -1,0 +1,160 @@
+"""Forks a process that has other threads, and rids the child of what they were in the middle of."""
+
+import gc
+import importlib
+import io
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+import traceback
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import cached_property
+from typing import Any, NoReturn
+
+_STDIN = 0
+_BROKEN = 70
+
+# Held from the making of a child's sockets until its ends are closed here, so no sibling gets them.
+_forking = threading.Lock()
+# No fork may keep one of these open, or a child would not notice that this process has died.
+_parent_ends: set[socket.socket] = set()
+
+
+@contextmanager
+def forked(serve: Callable[[socket.socket], object]) -> Iterator[tuple[int, socket.socket]]:
+    """Call `serve` in a child that leads a new process group. Each side gets an end of one line.
+
+    The caller must reap the child.
+    """
+    with ExitStack() as ours:
+        with _forking, ExitStack() as theirs:
+            line, childs_line = _pair(ours, theirs)
+            _, lifeline = _pair(ours, theirs)
+            _excuse_the_threads()
+            # Until the child has left this group, it would get a Ctrl-C, and run our handlers.
+            mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
+            theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
+            if not (pid := os.fork()):
+                _live(serve, childs_line, lifeline)
+        yield pid, line
+
+
+def flush_output() -> None:
+    for stream in _outputs():
+        with suppress(Exception):
+            stream.flush()
+
+
+def _pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, socket.socket]:
+    near, far = socket.socketpair()
+    _parent_ends.add(near)
+    ours.callback(_parent_ends.discard, near)
+    return ours.enter_context(near), theirs.enter_context(far)
+
+
+def _excuse_the_threads() -> None:
+    """Python 3.12 warns of what this module deals with. `catch_warnings` is not thread-safe."""
+    # Adding the filter again would make every "once" warning of the application repeat.
+    known = any(getattr(each[3], "pattern", None) == __name__ for each in warnings.filters)
+    if sys.version_info >= (3, 12) and not known:
+        warnings.filterwarnings("ignore", ".*multi-threaded", DeprecationWarning, __name__)
+
+
+def _live(
+    serve: Callable[[socket.socket], object], line: socket.socket, lifeline: socket.socket
+) -> NoReturn:
+    status = _BROKEN
+    try:
+        # Collecting the parent's garbage could roll back or close a connection that it still uses.
+        gc.freeze()
+        os.setsid()
+        _die_with_the_parent(lifeline)
+        _reset_signals()
+        _reset_streams()
+        _reset_locks()
+        serve(line)
+        status = 0
+    except BaseException:
+        os.write(2, traceback.format_exc().encode(errors="backslashreplace"))
+    finally:
+        # Never back into the node's code, nor through its `atexit` hooks.
+        os._exit(status)
+
+
+def _die_with_the_parent(lifeline: socket.socket) -> None:
+    """Linux kills the group when the other end closes. PR_SET_PDEATHSIG would kill one process."""
+    if sys.platform == "linux":
+        import fcntl
+
+        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+
+
+def _reset_signals() -> None:
+    # An event loop would take the child's signals for its own.
+    signal.set_wakeup_fd(-1)
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            # Ignoring it first drops one that was sent to the parent's group.
+            signal.signal(number, signal.SIG_IGN)
+            signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _reset_streams() -> None:
+    for stream in _outputs():
+        with suppress(AttributeError, OSError, ValueError):
+            if type(buffer := stream.buffer) is io.BufferedWriter:
+                # In place, as others refer to it. This replaces a lock that a thread may have held,
+                # and drops the unwritten text, which is the parent's to write.
+                raw = buffer.raw
+                raw.writable()  # Raises if it is closed.
+                io.BufferedWriter.__init__(buffer, io.BytesIO())
+                stream.flush()
+                io.BufferedWriter.__init__(buffer, raw)
+            # A kill would lose what is buffered.
+            stream.reconfigure(line_buffering=True)
+    nothing = open(os.devnull)  # noqa: PTH123, SIM115
+    # If the node was started without one, that number may since have gone to something else.
+    if sys.__stdin__:
+        os.dup2(nothing.fileno(), _STDIN)
+    sys.stdin = nothing
+
+
+def _outputs() -> list[Any]:
+    handlers = [each() for each in getattr(logging, "_handlerList", ())]
+    logs = [each.stream for each in handlers if isinstance(each, logging.StreamHandler)]
+    streams = [sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__, *logs]
+    return list({id(each): each for each in streams if each}.values())
+
+
+def _reset_locks() -> None:
+    """Those that no `register_at_fork` hook sees to."""
+    # An import that another thread had begun would never end.
+    getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {}).clear()
+    if sys.version_info < (3, 12):
+        # All instances of a class share the lock of a cached property.
+        modules = [each for name, each in list(sys.modules.items()) if name.startswith("onbeat.")]
+        classes = {
+            each for module in modules for each in vars(module).values() if type(each) is type
+        }
+        for member in (each for kind in classes for each in vars(kind).values()):
+            if type(member) is cached_property:
+                vars(member)["lock"] = threading.RLock()
+
+
+def _after_any_fork() -> None:
+    global _forking
+    _forking = threading.Lock()
+    while _parent_ends:
+        _parent_ends.pop().close()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_after_any_fork)

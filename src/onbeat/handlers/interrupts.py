@@ -1,0 +1,30 @@
+"""Lets a stop cancel a coroutine handler."""
+
+import asyncio
+from collections.abc import Awaitable
+from contextlib import suppress
+from typing import Any
+
+from onbeat.context import StopSignal
+
+
+async def interruptibly(stop: StopSignal, awaitable: Awaitable[Any]) -> Any:
+    loop, task = asyncio.get_running_loop(), asyncio.current_task()
+
+    def cancel() -> None:
+        if task and stop.interrupt:
+            stop.noticed = True
+            task.cancel()
+
+    def interrupt() -> None:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(cancel)
+
+    stop.interrupt = interrupt
+    # A stop that was sent just before the line above found nothing to call.
+    if stop.cause:
+        interrupt()
+    try:
+        return await awaitable
+    finally:
+        stop.interrupt = None
