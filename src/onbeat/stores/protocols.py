@@ -102,6 +102,9 @@ class Reader(Protocol):
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         """The runs that these nodes have claimed and not settled."""
 
+    def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
+        """Those of these shards of the job that have a live run, at one moment."""
+
 
 class Store(Reader, Protocol):
     """The engine's writes."""

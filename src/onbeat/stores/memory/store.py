@@ -48,6 +48,10 @@ class MemoryStore(MemoryCatalog):
         with self._lock:
             return [run for run in self._data.running.values() if run.node in node_ids]
 
+    def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
+        with self._lock:
+            return {shard for shard in shards if self._data.live_counts[job][shard]}
+
     def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
         with self._lock:
             data, fired = self._data, Fired([], [])

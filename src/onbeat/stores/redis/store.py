@@ -53,6 +53,10 @@ class RedisStore(RedisCatalog):
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         return rows.runs(*self._run("running", [dict.fromkeys(node_ids, True)]))
 
+    def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
+        counts = self._run("busy_shards", [f"{job}\t{shard}" for shard in shards]) if shards else []
+        return {shard for shard, count in zip(shards, counts, strict=True) if count}
+
     def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
         batch = [rows.of_firing(firing) for firing in firings]
         return Fired(*self._run("fire", (node and node.id, batch, blocked_reason)))

@@ -147,6 +147,10 @@ class SqlReader:
         held = self._records(runs).where(runs.c.node.in_(node_ids), runs.c.node.is_not(None))
         return self._call(lambda connection: [Run(*row) for row in connection.execute(held)])
 
+    def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
+        live = select(runs.c.shard).where(runs.c.namespace == self._namespace, of_jobs(runs, job))
+        return self._call(lambda connection: set(connection.scalars(live)) & set(shards))
+
     def _call(
         self, work: Callable[[Connection], T], *, atomic: bool = False, bulk: bool = False
     ) -> T:

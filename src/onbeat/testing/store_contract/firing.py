@@ -117,6 +117,17 @@ class FiringContract(Rigged):
         rig.store.settle([rig.finished(held[0])])
         assert rig.fire(node, rig.run("job"), most_live=1).blocked == []
 
+    def test_a_shard_is_busy_while_it_has_a_live_run(self, rig: Rig) -> None:
+        node, slots = rig.node("a", "b"), [-1, 0, 1, 2**31 - 1]
+        rig.fire(node, *(rig.run("a", shard=slot, shards=4) for slot in slots))
+        rig.fire(node, rig.run("b", shard=2, shards=4))
+        assert rig.store.busy_shards("a", [*slots[1:], 2]) == set(slots[1:])
+        claimed = rig.claim(node)
+        assert rig.store.busy_shards("a", slots) == set(slots)
+        rig.store.settle([rig.finished(run) for run in claimed if run.shard > 0])
+        assert rig.store.busy_shards("a", slots) == {-1, 0}
+        assert rig.store.busy_shards("a", []) == rig.store.busy_shards("c", [0]) == set()
+
     def test_most_live_counts_the_runs_from_before_the_firing(self, rig: Rig) -> None:
         node = rig.node("job")
         assert rig.fire(node, rig.run("job"), rig.run("job"), most_live=1).blocked == []

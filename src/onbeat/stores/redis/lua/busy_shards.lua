@@ -1,0 +1,3 @@
+local live_counts = unpack(KEYS)
+
+return batch('HMGET', live_counts, request)
