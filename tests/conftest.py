@@ -24,7 +24,7 @@ SERVER_FIXTURE_BY_STORE = {
     "redis": "redis_server",
     "zookeeper": "zookeeper",
 }
-JOB_STORE_SERVERS = ("postgresql", "mysql", "redis")
+JOB_STORE_SERVERS = ("postgresql", "mysql", "redis", "zookeeper")
 URL_FIXTURES = ("any_store_url", "store_url", "server_url", "lock_url", "shared_lock_url")
 THREAD_EXIT_SECONDS = 5
 # Read on import, because tests run with every ONBEAT_ variable cleared.

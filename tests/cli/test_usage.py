@@ -73,6 +73,8 @@ def test_an_unreachable_store_is_a_failure(onbeat, unreachable_url, command):
     assert "hunter2" not in message
 
 
+# ZooKeeper lets anyone connect.
+@pytest.mark.parametrize("server_url", ["postgresql", "mysql", "redis"], indirect=True)
 def test_a_wrong_password_is_a_failure(onbeat, server_url):
     url = server_url.replace("hunter2", "hunter3")
     assert "hunter3" not in onbeat("jobs", "--store", url).refusal(status=1)

@@ -26,6 +26,8 @@ def test_a_kept_lease_outlives_at_most(lock_url, name):
         assert other.lock(name).try_acquire()
 
 
+# On ZooKeeper a renewal waits for the connection to come back, and does not fail.
+@pytest.mark.parametrize("server_url", ["postgresql", "mysql", "redis"], indirect=True)
 def test_it_survives_a_failed_renewal(server_url, name, caplog):
     with Proxy(server_url) as proxy, Locks(proxy.url) as locks, Locks(server_url) as other:
         lease = locks.lock(name, at_most="3s", keep_alive=True).try_acquire()

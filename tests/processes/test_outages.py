@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.processes.cluster import A_FEW_SECONDS, NODE_TIMEOUT
-from tests.support.servers import MariadbServer, PostgresServer, RedisServer
+from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
 
 pytestmark = [pytest.mark.slow, pytest.mark.server]
 
@@ -14,7 +14,7 @@ BACK = "WARNING the store is back"
 SECONDS_BETWEEN_REPORTS = 30
 
 
-@pytest.fixture(params=[PostgresServer, MariadbServer, RedisServer])
+@pytest.fixture(params=[PostgresServer, MariadbServer, RedisServer, ZookeeperServer])
 def server(request):
     with request.param() as server:
         yield server

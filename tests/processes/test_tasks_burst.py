@@ -77,6 +77,8 @@ class Meddler:
 
 def test_nothing_is_lost_or_run_twice(store_url, sql_server, cluster_on, tasks_of):
     url = sql_server.create_database() if sql_server else store_url
+    if url.startswith("zookeeper"):
+        url += "?max_history=100000"
     cluster = cluster_on(url)
     tasks = tasks_of(cluster, **OPTIONS)
     nodes = [

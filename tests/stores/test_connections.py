@@ -2,6 +2,7 @@
 
 import gc
 import os
+import re
 import signal
 import sqlite3
 import time
@@ -27,7 +28,7 @@ from onbeat.model.records import Node, Note, Run
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions
 from tests.support.proxy import Proxy
-from tests.support.servers import MariadbServer, PostgresServer, RedisServer
+from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
 from tests.support.waiting import wait_for
 
 DEADLINE = 0.5
@@ -41,6 +42,7 @@ RUN = Run("run", "job", 1, "lane", 1)
 CALLS = {
     "amend": [Amendment(0)],
     "annotate": [[RUN]],
+    "busy_shards": ["job", [0]],
     "cancel": [RUN.id, "reason"],
     "catalog": [],
     "claim": [NODE, [Want("lane", 1)]],
@@ -81,6 +83,7 @@ LOCAL_CALLS = {
     "postgresql": set(),
     "mysql": {"compact", "listen"},
     "redis": {"compact", "transaction"},
+    "zookeeper": {"compact", "transaction"},
 }
 
 
@@ -92,7 +95,9 @@ def store_on(namespace):
         )
 
 
-@pytest.fixture(scope="module", params=[PostgresServer, MariadbServer, RedisServer])
+@pytest.fixture(
+    scope="module", params=[PostgresServer, MariadbServer, RedisServer, ZookeeperServer]
+)
 def own_server(request):
     """A server that these tests may freeze and restart."""
     with request.param() as server:
@@ -306,6 +311,10 @@ class TestCleanUp:
                     f"{server_url}?client_name={namespace}",
                     lambda: sum(each["name"] == namespace for each in client.client_list()),
                 )
+        elif server_url.startswith("zookeeper"):
+            server = request.getfixturevalue("zookeeper")
+            others = set(re.findall(r"sid=\w+", server.ask("cons")))
+            yield server_url, lambda: len(set(re.findall(r"sid=\w+", server.ask("cons"))) - others)
         elif server_url.startswith("mysql"):
             server = request.getfixturevalue("mariadb")
             url = server.create_database()
@@ -343,8 +352,8 @@ class TestCleanUp:
     def test_a_stopped_scheduler_keeps_no_connection(self, tagged, namespace):
         url, connections = tagged
         app = Scheduler(url, namespace=namespace)
-        # MySQL has no listener.
-        least = 1 if url.startswith("mysql") else 2
+        # MySQL has no listener, and ZooKeeper's shares the connection.
+        least = 1 if url.startswith(("mysql", "zookeeper")) else 2
         with app:
             wait_for(lambda: connections() >= least, "the node's connections and its listener")
         wait_for(lambda: connections() == 0, "the connections to close")

@@ -1,5 +1,6 @@
 """Creating a store, upgrading it, and refusing one that is too new."""
 
+import json
 import sqlite3
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -18,7 +19,7 @@ from onbeat.stores import formats, open_store
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import schema, tables
 from scripts import system_packages
-from tests.support.servers import HOST, mysql
+from tests.support.servers import HOST, mysql, zookeeper
 from tests.support.waiting import wait_for
 
 RACERS = 12
@@ -52,7 +53,7 @@ on_sql_stores = pytest.mark.parametrize(
 
 @pytest.fixture
 def empty_url(store_url, sql_server):
-    """A store that nothing has used. On Redis, each namespace has a format of its own."""
+    """A store that nothing has used. Outside SQL, each namespace has a format of its own."""
     return sql_server.create_database() if sql_server else store_url
 
 
@@ -105,6 +106,11 @@ def stamp(url, namespace, version, oldest_reader):
         with redis.Redis.from_url(url) as client:
             fields = {"format": version, "oldest_reader": oldest_reader}
             client.hset(f"onbeat:{{{namespace}}}:meta", mapping=fields)
+    elif url.startswith("zookeeper:"):
+        with zookeeper.connect(url) as client:
+            path = f"/onbeat/{namespace}/head"
+            fields = {"format": version, "oldest_reader": oldest_reader}
+            client.set(path, json.dumps(json.loads(client.get(path)[0]) | fields).encode())
     else:
         run_script(
             url, f"UPDATE onbeat_format SET version = {version}, oldest_reader = {oldest_reader}"

@@ -394,6 +394,8 @@ class TestPasswordsStayHidden:
         )
 
     @pytest.mark.parametrize("template", TEMPLATES)
+    # ZooKeeper lets anyone connect.
+    @pytest.mark.parametrize("server_url", ["postgresql", "mysql", "redis"], indirect=True)
     def test_when_it_is_wrong(self, template, server_url, caplog):
         server = parse_url(server_url)
         url = self.url(template, server.scheme, server.addresses[0][1])

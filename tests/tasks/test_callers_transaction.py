@@ -376,7 +376,7 @@ def test_what_is_not_a_connection_is_refused(shop, expire):
             expire.using(connection=given).enqueue(1)
 
 
-@pytest.mark.parametrize("any_store_url", ["memory", "redis"], indirect=True)
+@pytest.mark.parametrize("any_store_url", ["memory", "redis", "zookeeper"], indirect=True)
 def test_a_store_that_is_not_sql_refuses(any_store_url, namespace):
     app = Scheduler(any_store_url, namespace=namespace)
     expire = declare(app)
@@ -389,7 +389,8 @@ def test_a_store_that_is_not_sql_refuses(any_store_url, namespace):
         ):
             with pytest.raises(ConfigError, match="SQL"):
                 call()
-    assert pending(app) == {}
+    with app.admin:
+        assert pending(app) == {}
 
 
 @on("postgresql", "mysql")

@@ -29,8 +29,8 @@ def test_a_task_is_still_its_function():
 
 def test_a_scheduler_that_was_never_started_feeds_one_that_runs(any_store_url, namespace):
     consumer, same = app_with_double(any_store_url, namespace=namespace)
-    _, double = app_with_double(any_store_url, namespace=namespace)
-    with consumer:
+    producer, double = app_with_double(any_store_url, namespace=namespace)
+    with consumer, producer.admin:
         handle = double.enqueue(21)
         assert (handle.result("30s"), same.handle(handle.id).status()) == (42, "succeeded")
 
@@ -64,8 +64,9 @@ def test_a_result_can_time_out_or_be_unknown():
         double.handle("unknown").result()
 
 
-def test_many_are_streamed_in_batches(any_store_url, namespace):
+def test_many_are_streamed_in_batches(any_store_url, namespace, request):
     app, double = app_with_double(any_store_url, namespace=namespace)
+    request.addfinalizer(app.admin.close)
     stored_meanwhile = []
 
     def calls():
@@ -102,7 +103,8 @@ def test_an_enqueue_whose_reply_is_lost_raises_and_is_not_repeated(server_url, n
         with pytest.raises(StoreError):
             double.enqueue(2)
         proxy.restore()
-        assert [run.arguments for run in app.admin.runs()].count('{"number":2}') <= 1
+        with app.admin as admin:
+            assert [run.arguments for run in admin.runs()].count('{"number":2}') <= 1
 
 
 @pytest.mark.slow
@@ -125,7 +127,8 @@ def test_a_cancel_that_races_the_due_time_tells_the_truth(any_store_url, namespa
             lambda: len(app.admin.runs(state="succeeded", limit=999)) >= 500 - len(cancelled),
             "the rest to run",
         )
-    assert app.admin.runs(state="pending") == []
+    with app.admin as admin:
+        assert admin.runs(state="pending") == []
     assert sorted([*ran, *cancelled]) == list(range(500))
 
 

@@ -285,7 +285,7 @@ def test_a_scheduled_job_has_one_too(shop, cluster):
     assert cluster.history() == [(5, "succeeded"), (10, "succeeded"), (15, "succeeded")]
 
 
-@pytest.mark.parametrize("any_store_url", ["memory", "redis"], indirect=True)
+@pytest.mark.parametrize("any_store_url", ["memory", "redis", "zookeeper"], indirect=True)
 def test_a_store_that_is_not_sql_refuses(any_store_url, namespace):
     app = Scheduler(any_store_url, namespace=namespace)
 

@@ -35,7 +35,6 @@ class _Backend(NamedTuple):
 
     module: str
     extra: str | None = None
-    kinds: tuple[_Kind, ...] = ("stores", "locks")
     # Its functions also take the application's Engine, as a third argument.
     takes_engine: bool = False
 
@@ -48,7 +47,7 @@ _BACKENDS = {
     **dict.fromkeys(("postgresql", "postgres"), _POSTGRES),
     **dict.fromkeys(("mysql", "mariadb"), _MYSQL),
     **dict.fromkeys(("redis", "rediss", "valkey", "valkeys"), _Backend("redis", "redis")),
-    "zookeeper": _Backend("zookeeper", "zookeeper", ("locks",)),
+    "zookeeper": _Backend("zookeeper", "zookeeper"),
 }
 
 
@@ -117,7 +116,7 @@ def url_of(target: StoreTarget) -> StoreUrl:
 def _open(kind: _Kind, function: str, target: StoreTarget, options: object) -> Any:
     url = url_of(target)
     backend = _BACKENDS.get(url.scheme)
-    if not backend or kind not in backend.kinds:
+    if not backend:
         return _outside(kind, url.scheme)(url, options)
     try:
         opener = getattr(import_module(f"{__name__}.{backend.module}"), function)
@@ -137,8 +136,6 @@ def _outside(kind: _Kind, scheme: str) -> Any:
     outside = entry_points(group=f"onbeat.{kind}")
     if scheme in outside.names:
         return outside[scheme].load()
-    known = sorted({*(s for s, each in _BACKENDS.items() if kind in each.kinds), *outside.names})
+    known = sorted({*_BACKENDS, *outside.names})
     choices = ", ".join(f"{name}://" for name in get_close_matches(scheme, known, n=1) or known)
-    if scheme in _BACKENDS:
-        raise ConfigError(f"{scheme}:// serves locks only; for jobs use {choices}")
     raise ConfigError(f"there is no store for {scheme}://; use {choices}")

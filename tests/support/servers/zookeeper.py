@@ -2,7 +2,7 @@ import os
 import signal
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +10,17 @@ from kazoo.client import KazooClient
 
 from scripts import system_packages
 from tests.support.servers.base import HOST, Server
+
+
+@contextmanager
+def connect(url: str, **options: Any) -> Iterator[KazooClient]:
+    client = KazooClient(url.removeprefix("zookeeper://"), **options)
+    client.start()
+    try:
+        yield client
+    finally:
+        client.stop()
+        client.close()
 
 
 class ZookeeperServer(Server):
@@ -21,15 +32,8 @@ class ZookeeperServer(Server):
     def url(self) -> str:
         return f"zookeeper://{HOST}:{self.port}"
 
-    @contextmanager
-    def client(self, **options: Any) -> Iterator[KazooClient]:
-        client = KazooClient(f"{HOST}:{self.port}", **options)
-        client.start()
-        try:
-            yield client
-        finally:
-            client.stop()
-            client.close()
+    def client(self, **options: Any) -> AbstractContextManager[KazooClient]:
+        return connect(self.url, **options)
 
     def _initialise(self) -> None:
         if self.tls:

@@ -134,10 +134,7 @@ class MemoryCatalog:
     def write_notes(self, notes: Sequence[Note]) -> None:
         with self._lock:
             for note in notes:
-                if note.text is None:
-                    self._data.notes[note.topic].pop(note.key, None)
-                else:
-                    self._data.notes[note.topic][note.key] = note.text
+                self._data.write_note(note)
 
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         with self._lock:

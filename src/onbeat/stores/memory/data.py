@@ -1,4 +1,7 @@
-"""One namespace's records and their indexes. Callers hold its lock."""
+"""One namespace's records and their indexes. Callers hold its lock.
+
+Runs, jobs and notes change only through methods, where the ZooKeeper store sees each change.
+"""
 
 from bisect import bisect_left, insort
 from collections import Counter, defaultdict
@@ -7,7 +10,7 @@ from threading import Condition
 
 from onbeat.model.definitions import Manifest
 from onbeat.model.operations import Head, Topic
-from onbeat.model.records import Node, Run, RunState
+from onbeat.model.records import Node, Note, Run, RunState
 from onbeat.stores.memory.jobs import Jobs
 
 
@@ -67,6 +70,16 @@ class Data:
             del entries[bisect_left(entries, (run.ready_at, run.id))]
             if not entries:
                 del self.lanes[run.lane]
+
+    def forget(self, run: Run) -> None:
+        """Delete a finished run."""
+        del self.history[run.id]
+
+    def write_note(self, note: Note) -> None:
+        if note.text is None:
+            self.notes[note.topic].pop(note.key, None)
+        else:
+            self.notes[note.topic][note.key] = note.text
 
     def signal(self, *topics: Topic) -> None:
         self.signals.update(topics)

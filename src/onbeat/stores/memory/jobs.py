@@ -1,7 +1,7 @@
 """Jobs and their run-time schedules, indexed so that no listing or poll walks all the schedules."""
 
 from bisect import bisect_left, insort
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from dataclasses import dataclass, field
 from heapq import merge
 from itertools import islice
@@ -24,6 +24,9 @@ class Jobs:
         self._families: dict[str, _Family] = {}
         # The first entry of each family's `waking`, sorted.
         self._heads: list[tuple[int, str, str]] = []
+
+    def __iter__(self) -> Iterator[Job]:
+        return (job for family in self._families.values() for job in family.by_key.values())
 
     def get(self, name: str, key: str) -> Job | None:
         family = self._families.get(name)
@@ -63,8 +66,8 @@ class Jobs:
 
     def delete(self, name: str) -> None:
         """Remove a job and its schedules."""
-        if family := self._families.pop(name, None):
-            self._remove_head(family)
+        for key in self._families.get(name, _Family()).keys[::-1]:
+            self.remove(name, key)
 
     def _move(self, family: _Family, old: Job | None, new: Job | None) -> None:
         self._remove_head(family)

@@ -73,13 +73,13 @@ class MemoryStore(MemoryCatalog):
         with self._lock:
             data, now, declared = self._data, self._now(), self._declared(node)
             heads = [self._data.head(lane, now) for lane in sorted(data.lanes)]
-            data.token += 1
-            claimed = []
+            token, claimed = data.token + 1, []
             for want in wants:
                 for run in self._claimable(want, declared, now):
                     self._data.remove(run)
                     run = replace(run, state="running", node=node.id, started=now)
-                    claimed.append(replace(run, token=data.token, attempt=run.attempt + 1))
+                    claimed.append(replace(run, token=token, attempt=run.attempt + 1))
+                    data.token = token
                     self._data.put(claimed[-1])
             return Claimed(now, claimed, heads)
 
@@ -253,7 +253,7 @@ class MemoryStore(MemoryCatalog):
 
     def _delete(self, runs: list[Run]) -> int:
         for run in runs:
-            del self._data.history[run.id]
+            self._data.forget(run)
         return len(runs)
 
 

@@ -82,6 +82,8 @@ class Client:
             connection_retry=KazooRetry(max_tries=-1, delay=0.05, max_delay=min(deadline / 4, 1)),
         )
         self.connected: threading.Event = self.kazoo.start_async()
+        # Its hook would run before those that stop a scheduler or release a lock, which need it.
+        atexit.unregister(self._handler.stop)
 
     @property
     def last_complaint(self) -> str:
@@ -98,7 +100,6 @@ class Client:
 
     def leave_to_parent(self) -> None:
         """Close a forked child's copies of the sockets, which does not disturb the parent's."""
-        atexit.unregister(self._handler.stop)
         for each in (*self._handler.server_sockets, *self._handler.wake_up_sockets):
             each.close()
 

@@ -5,11 +5,13 @@ import time
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from copy import copy
 from typing import Any, TypeVar
 
 from kazoo.exceptions import ConnectionLoss, KazooException, NoAuthError, SessionExpiredError
 from kazoo.handlers.threading import KazooTimeoutError
 
+from onbeat.model.errors import StoreError
 from onbeat.stores import forks
 from onbeat.stores.urls import StoreUrl
 from onbeat.stores.zookeeper.client import Client
@@ -26,15 +28,25 @@ class Call:
 
     def __init__(self, client: Client, seconds: float) -> None:
         self._client = client
-        self._give_up_at = time.monotonic() + seconds
+        self._seconds = seconds
         self.kazoo = client.kazoo
+        self.extend()
+
+    def extend(self) -> None:
+        """Start the deadline again, for long work that is making progress."""
+        self._give_up_at = time.monotonic() + self._seconds
 
     def result(self, request: Any) -> Any:
         """Wait for what one of kazoo's `_async` methods returned."""
-        return request.get(timeout=self._seconds_left())
+        if not request.wait(self._seconds_left()):
+            raise KazooTimeoutError
+        if error := request.exception:
+            # The original would tie its traceback, and so the connection, into a cycle.
+            raise copy(error)
+        return request.value
 
     def repeatable(self, read: Callable[[], T]) -> T:
-        """Wait for a connection, and outlast its loss. Not for a write, which may have landed."""
+        """Wait for a connection, and outlast its loss. A write may land twice."""
         while self._seconds_left() and self._client.connected.wait(self._seconds_left()):
             try:
                 return read()
@@ -48,11 +60,11 @@ class Call:
 
 class Connection:
     def __init__(self, url: StoreUrl, deadline: float) -> None:
-        self._url = url
-        self._deadline = deadline
-        self._settings = read_settings(url)
+        self.url = url
+        self.deadline = deadline
+        self.settings = read_settings(url)
         # Callers put it before their paths. Unlike kazoo, they can then create it if it is missing.
-        self.chroot = self._settings.chroot
+        self.chroot = self.settings.chroot
         self._lock = threading.Lock()
         self._client: Client | None = None
         self._stopping: dict[Client, threading.Thread] = {}
@@ -64,22 +76,22 @@ class Connection:
         try:
             client = self._current_client()
         except OSError as error:
-            raise self._url.failure(error) from None
+            raise self.url.failure(error) from None
         try:
-            yield Call(client, self._deadline)
+            yield Call(client, self.deadline)
         except NoAuthError:
             remedy = "give the URL a user:password@ that the node's ACL allows"
-            raise self._url.failure("access to a node was refused", remedy) from None
+            raise self.url.failure("access to a node was refused", remedy) from None
         except (KazooException, KazooTimeoutError, OSError) as error:
-            cause = type(error).__name__
-            if isinstance(error, KazooTimeoutError):
-                cause = f"no answer within {self._deadline:g} s"
-            if not client.connected.is_set() and client.last_complaint:
-                cause += f" ({client.last_complaint})"
+            is_late = isinstance(error, KazooTimeoutError)
+            failure = self.overdue() if is_late else self._failure(type(error).__name__)
             # Or kazoo would send the queued requests later, when nobody expects them.
             self._retire(client)
             client.hang_up()
-            raise self._url.failure(cause) from None
+            raise failure from None
+
+    def overdue(self) -> StoreError:
+        return self._failure(f"no answer within {self.deadline:g} s")
 
     def close(self) -> None:
         if client := self._client:
@@ -89,12 +101,18 @@ class Connection:
         for client, thread in stopping.items():
             thread.join(_FAREWELL_SECONDS)
             client.hang_up()
-            thread.join(self._deadline)
+            thread.join(self.deadline)
+
+    def _failure(self, cause: str) -> StoreError:
+        client = self._client
+        if client and not client.connected.is_set() and client.last_complaint:
+            cause += f" ({client.last_complaint})"
+        return self.url.failure(cause)
 
     def _current_client(self) -> Client:
         with self._lock:
             if self._client is None:
-                self._client = Client(self._settings, self._deadline)
+                self._client = Client(self.settings, self.deadline)
                 self._finalizer = weakref.finalize(self, self._client.stop_in_background)
                 self._finalizer.atexit = False
             return self._client

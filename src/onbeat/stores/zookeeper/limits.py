@@ -1,0 +1,90 @@
+"""What keeps a namespace small enough for ZooKeeper, and every client, to hold in memory."""
+
+import logging
+import math
+import time
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from heapq import heapify, heapreplace
+from typing import TypeVar
+
+from msgspec.structs import replace
+
+from onbeat.model.operations import Firing
+from onbeat.model.records import Run
+from onbeat.stores.urls import StoreUrl
+from onbeat.stores.zookeeper.records import Records, Tally, size_of
+from onbeat.stores.zookeeper.settings import Settings
+
+T = TypeVar("T")
+
+log = logging.getLogger("onbeat")
+
+_MIB = 1024 * 1024
+BACKLOG_BYTES = 32 * _MIB
+HISTORY_BYTES = 16 * _MIB
+# A full history is cut to this share of its limits, so that not every write has to cut it.
+_KEPT = 0.95
+_SECONDS_BETWEEN_WARNINGS = 60
+
+
+class Limits:
+    def __init__(self, url: StoreUrl, settings: Settings) -> None:
+        self._url = url
+        self._backlog = Tally(settings.max_pending, BACKLOG_BYTES)
+        self._history = Tally(settings.max_history, HISTORY_BYTES)
+        self._warned_at = -math.inf
+
+    def admit(self, records: Records, add: Callable[[], T]) -> T:
+        """Raise if `add` makes the backlog grow past a limit. The caller then undoes it."""
+        before, most = replace(records.backlog), self._backlog
+        result = add()
+        if records.backlog.count > max(before.count, most.count):
+            limit = f"max_pending={most.count}"
+        elif records.backlog.size > max(before.size, most.size):
+            limit = f"{most.size // _MIB} MiB"
+        else:
+            return result
+        raise self._url.failure(
+            f"the store is full, and this batch was not added: with it, unfinished runs, dead "
+            f"letters and run-time schedules would pass the limit of {limit}",
+            "let the nodes catch up, delete dead letters, or move to PostgreSQL or Redis",
+        )
+
+    def restrain(self, records: Records, firings: Sequence[Firing]) -> Sequence[Firing]:
+        """In a full store every job still fires, but one with no bound of its own only if idle."""
+        backlog, most = records.backlog, self._backlog
+        if backlog.count < most.count and backlog.size < most.size:
+            return firings
+        if time.monotonic() >= self._warned_at + _SECONDS_BETWEEN_WARNINGS:
+            self._warned_at = time.monotonic()
+            log.warning(
+                "%s is full (max_pending=%d, or %d MiB): it refuses new tasks, and a job whose "
+                "runs may overlap waits for its earlier runs",
+                *(self._url, most.count, most.size // _MIB),
+            )
+        return [
+            replace(each, only_if_idle=True) if each.most_live is None else each for each in firings
+        ]
+
+    def cut_history(self, records: Records) -> None:
+        held, most = records.expendable, self._history
+        if held.count > most.count:
+            _cut(records, held.count - math.ceil(most.count * _KEPT), lambda run: 1)
+        if held.size > most.size:
+            _cut(records, held.size - math.ceil(most.size * _KEPT), size_of)
+
+
+def _cut(records: Records, excess: int, weigh: Callable[[Run], int]) -> None:
+    """The largest job and state loses its oldest runs, so that none crowds out another."""
+    groups = defaultdict(list)
+    for run in sorted(records.history.values(), key=lambda run: run.finished or 0):
+        if not run.dead_letter:
+            groups[run.job, run.state].append(run)
+    largest = [(-sum(map(weigh, runs)), group, iter(runs)) for group, runs in groups.items()]
+    heapify(largest)
+    while excess > 0:
+        weight, group, oldest = largest[0]
+        records.forget(run := next(oldest))
+        excess -= weigh(run)
+        heapreplace(largest, (weight + weigh(run), group, oldest))

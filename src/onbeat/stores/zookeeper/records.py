@@ -1,0 +1,193 @@
+"""The memory store's records, with a journal of what each operation has changed."""
+
+from collections.abc import Mapping
+from typing import TypeVar
+
+from msgspec import Struct
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.operations import Topic
+from onbeat.model.records import LIVE_STATES, Job, Node, Note, Run
+from onbeat.stores.memory.data import Data
+from onbeat.stores.memory.jobs import Jobs
+
+T = TypeVar("T")
+
+# About what a record takes, apart from its long texts.
+_RECORD_BYTES = 200
+
+
+class Changes(Struct, omit_defaults=True):
+    """The stored format: whole records, where None in place of one deletes it."""
+
+    revision: int | None = None
+    token: int | None = None
+    controls: str | None = None
+    nodes: dict[str, Node | None] = {}
+    manifests: dict[str, Manifest | None] = {}
+    # Each with its name and key.
+    jobs: list[tuple[str, str, Job | None]] = []
+    notes: list[Note] = []
+    runs: dict[str, Run | None] = {}
+
+
+class Tally(Struct):
+    count: int = 0
+    size: int = 0
+
+    def add(self, size: int, sign: int) -> None:
+        self.count += sign
+        self.size += sign * size
+
+
+class _JournaledJobs(Jobs):
+    def __init__(self, backlog: Tally) -> None:
+        super().__init__()
+        self._backlog = backlog
+        self.before: dict[tuple[str, str], Job | None] = {}
+
+    def put(self, job: Job) -> None:
+        self._replacing(job.name, job.key)
+        self._count(job, 1)
+        super().put(job)
+
+    def remove(self, name: str, key: str) -> bool:
+        self._replacing(name, key)
+        return super().remove(name, key)
+
+    def _replacing(self, name: str, key: str) -> None:
+        old = self.get(name, key)
+        self.before.setdefault((name, key), old)
+        self._count(old, -1)
+
+    def _count(self, job: Job | None, sign: int) -> None:
+        if job and job.key:
+            self._backlog.add(_RECORD_BYTES + len(job.plan) + len(job.payload or ""), sign)
+
+
+class Records(Data):
+    jobs: _JournaledJobs
+
+    def __init__(self) -> None:
+        # What only work or an operator removes: live runs, dead letters and run-time schedules.
+        self.backlog = Tally()
+        super().__init__(jobs=_JournaledJobs(self.backlog))
+        # The rest of the history.
+        self.expendable = Tally()
+        self.begin()
+
+    def begin(self) -> None:
+        """Start a new journal."""
+        self.topics: set[Topic] = set()
+        self._before = self._small_records()
+        self._notes_before: dict[tuple[str, str], str | None] = {}
+        self.jobs.before = {}
+
+    def journal(self) -> tuple[Changes, Changes]:
+        """What has changed since `begin`, and the changes that would undo that."""
+        old, new = self._before, self._small_records()
+        jobs, notes = self.jobs.before.items(), self._notes_before.items()
+        done, undo = _difference(old, new), _difference(new, old)
+        undo.runs = {key: run for key, run in old.runs.items() if run != self._run(key)}
+        done.runs = {key: self._run(key) for key in undo.runs}
+        undo.jobs = [(*key, job) for key, job in jobs if job != self.jobs.get(*key)]
+        done.jobs = [(name, key, self.jobs.get(name, key)) for name, key, _ in undo.jobs]
+        undo.notes = [Note(*key, text) for key, text in notes if text != self._note(*key)]
+        done.notes = [Note(n.topic, n.key, self._note(n.topic, n.key)) for n in undo.notes]
+        return done, undo
+
+    def everything(self) -> Changes:
+        """The changes that lead here from nothing. Later operations do not alter them."""
+        whole = self._small_records()
+        whole.jobs = [(job.name, job.key, job) for job in self.jobs]
+        whole.notes = [
+            Note(topic, key, text)
+            for topic, notes in self.notes.items()
+            for key, text in notes.items()
+        ]
+        whole.runs = {**self.history, **self.live}
+        return whole
+
+    def apply(self, changes: Changes) -> None:
+        self.revision = self.revision if changes.revision is None else changes.revision
+        self.token = self.token if changes.token is None else changes.token
+        self.controls = self.controls if changes.controls is None else changes.controls
+        _update(self.nodes, changes.nodes)
+        _update(self.manifests, changes.manifests)
+        for name, key, job in changes.jobs:
+            if job:
+                self.jobs.put(job)
+            else:
+                self.jobs.remove(name, key)
+        for note in changes.notes:
+            self.write_note(note)
+        # All go before any comes, because a key can pass from one run to another.
+        for old in filter(None, map(self._run, changes.runs)):
+            (self.remove if old.state in LIVE_STATES else self.forget)(old)
+        for run in filter(None, changes.runs.values()):
+            self.put(run)
+        self.begin()
+
+    def put(self, run: Run) -> None:
+        self._before.runs.setdefault(run.id, None)
+        self._count(run, 1)
+        super().put(run)
+
+    def remove(self, run: Run) -> None:
+        self._before.runs.setdefault(run.id, run)
+        self._count(run, -1)
+        super().remove(run)
+
+    def forget(self, run: Run) -> None:
+        self._before.runs.setdefault(run.id, run)
+        self._count(run, -1)
+        super().forget(run)
+
+    def write_note(self, note: Note) -> None:
+        self._notes_before.setdefault((note.topic, note.key), self._note(note.topic, note.key))
+        super().write_note(note)
+
+    def signal(self, *topics: Topic) -> None:
+        self.topics.update(topics)
+
+    def _small_records(self) -> Changes:
+        """These are few enough to copy for each operation."""
+        return Changes(
+            self.revision, self.token, self.controls, dict(self.nodes), dict(self.manifests)
+        )
+
+    def _run(self, run_id: str) -> Run | None:
+        return self.live.get(run_id) or self.history.get(run_id)
+
+    def _note(self, topic: str, key: str) -> str | None:
+        return self.notes.get(topic, {}).get(key)
+
+    def _count(self, run: Run, sign: int) -> None:
+        stays = run.dead_letter or run.state in LIVE_STATES
+        (self.backlog if stays else self.expendable).add(size_of(run), sign)
+
+
+def size_of(run: Run) -> int:
+    return _RECORD_BYTES + len(run.payload or "") + len(run.result or "") + len(run.error or "")
+
+
+def _difference(old: Changes, new: Changes) -> Changes:
+    return Changes(
+        None if new.revision == old.revision else new.revision,
+        None if new.token == old.token else new.token,
+        None if new.controls == old.controls else new.controls,
+        _changed(old.nodes, new.nodes),
+        _changed(old.manifests, new.manifests),
+    )
+
+
+def _changed(old: Mapping[str, T], new: Mapping[str, T]) -> dict[str, T | None]:
+    return {key: new.get(key) for key in {*old, *new} if old.get(key) is not new.get(key)}
+
+
+def _update(records: dict[str, T], changes: Mapping[str, T | None]) -> None:
+    for key, record in changes.items():
+        if record is None:
+            records.pop(key, None)
+        else:
+            records[key] = record

@@ -1,0 +1,123 @@
+"""The ZooKeeper store: the memory store's operations, run on a copy that a shared log keeps."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Concatenate, NoReturn, ParamSpec, TypeAlias, TypeVar
+
+from onbeat.model.operations import Fired, Firing
+from onbeat.model.records import Node
+from onbeat.stores.protocols import StoreOptions, not_sql
+from onbeat.stores.urls import StoreUrl
+from onbeat.stores.zookeeper.connection import Connection
+from onbeat.stores.zookeeper.limits import Limits
+from onbeat.stores.zookeeper.listener import ZookeeperListener
+from onbeat.stores.zookeeper.log import Log
+from onbeat.stores.zookeeper.replica import Draft, Replica
+from onbeat.stores.zookeeper.worker import Worker
+
+P = ParamSpec("P")
+T = TypeVar("T")
+_Operation: TypeAlias = Callable[Concatenate[Draft, P], T]
+_Method: TypeAlias = Callable[Concatenate["ZookeeperStore", P], T]
+
+# How many deadlines a call may take that carries thousands of jobs.
+_BULK = 10
+
+
+def _shared(
+    operation: _Operation[P, T], *, timed: bool = True, deadlines: int = 1
+) -> _Method[P, T]:
+    def method(store: "ZookeeperStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return store._ask(lambda draft: operation(draft, *args, **kwargs), timed, deadlines)
+
+    return method
+
+
+def _listing(operation: _Operation[P, T]) -> _Method[P, T]:
+    """It neither writes nor tells the time."""
+    return _shared(operation, timed=False)
+
+
+def _limited(operation: _Operation[P, T]) -> _Method[P, T]:
+    """It brings new work, which a full store refuses."""
+
+    def method(store: "ZookeeperStore", /, *args: P.args, **kwargs: P.kwargs) -> T:
+        admit = store._limits.admit
+        return store._ask(
+            lambda draft: admit(draft.records, lambda: operation(draft, *args, **kwargs))
+        )
+
+    return method
+
+
+class ZookeeperStore:
+    def __init__(self, url: StoreUrl, options: StoreOptions) -> None:
+        connection = self._connection = Connection(url, options.deadline)
+        self._log = Log(url, connection.chroot, options.namespace)
+        self._limits = Limits(url, connection.settings)
+        new_replica = partial(Replica, connection, self._log, self._limits, options)
+        self._worker = Worker(connection, new_replica)
+
+    migrate = _listing(Draft.migrate)
+    controls = _listing(Draft.controls)
+    jobs = _listing(Draft.jobs)
+    schedules = _listing(Draft.schedules)
+    notes = _listing(Draft.notes)
+    runs = _listing(Draft.runs)
+    run = _listing(Draft.run)
+    running = _listing(Draft.running)
+    busy_shards = _listing(Draft.busy_shards)
+    pending_id = _listing(Draft.pending_id)
+
+    catalog = _shared(Draft.catalog, deadlines=_BULK)
+    amend = _shared(Draft.amend, deadlines=_BULK)
+    members = _shared(Draft.members)
+    join = _shared(Draft.join)
+    renew = _shared(Draft.renew)
+    end_node = _shared(Draft.end_node)
+    forget_nodes = _shared(Draft.forget_nodes)
+    drop_schedule = _shared(Draft.drop_schedule)
+    post = _shared(Draft.post)
+    write_notes = _shared(Draft.write_notes)
+    take_due = _shared(Draft.take_due)
+    claim = _shared(Draft.claim)
+    settle = _shared(Draft.settle)
+    annotate = _shared(Draft.annotate)
+    cancel = _shared(Draft.cancel)
+    withdraw = _shared(Draft.withdraw)
+    reschedule = _shared(Draft.reschedule)
+    delete_history = _shared(Draft.delete_history)
+    prune_history = _shared(Draft.prune_history)
+    trim_history = _shared(Draft.trim_history)
+
+    enqueue = _limited(Draft.enqueue)
+    put_schedules = _limited(Draft.put_schedules)
+    revive = _limited(Draft.revive)
+
+    def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
+        restrain = self._limits.restrain
+        return self._ask(
+            lambda draft: draft.fire(node, restrain(draft.records, firings), blocked_reason)
+        )
+
+    def migration_script(self) -> None:
+        return None
+
+    def transaction(self, limit: float) -> NoReturn:
+        raise not_sql("transaction()")
+
+    def compact(self) -> None:
+        pass
+
+    def listen(self) -> ZookeeperListener:
+        # Or the creation of the nodes would sound like news.
+        self.migrate()
+        return ZookeeperListener(self._connection, self._log.root)
+
+    def close(self) -> None:
+        self._worker.finish()
+        self._connection.close()
+
+    def _ask(self, operation: Callable[[Draft], T], timed: bool = True, deadlines: int = 1) -> T:
+        seconds = self._connection.deadline * deadlines
+        return self._worker.ask(operation, timed=timed, seconds=seconds)
