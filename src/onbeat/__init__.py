@@ -13,6 +13,7 @@ from onbeat.model.errors import (
     StoreError,
 )
 from onbeat.model.operations import CancelResult
+from onbeat.model.placement import Candidate
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.scheduler import Scheduler
 from onbeat.timers import ScheduledExecutor
@@ -21,6 +22,7 @@ __all__ = [
     "Admin",
     "CancelResult",
     "Cancelled",
+    "Candidate",
     "ConfigError",
     "FailForGood",
     "Lease",

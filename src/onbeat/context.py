@@ -15,6 +15,7 @@ from onbeat.model.instants import from_epoch
 from onbeat.model.names import node_name
 from onbeat.model.options import checked_count
 from onbeat.model.records import Run
+from onbeat.policies.memos import parameter_of, read_terms, shard_of
 from onbeat.policies.outcomes import Stop
 
 if TYPE_CHECKING:
@@ -146,11 +147,23 @@ class RunContext:
 
     @property
     def shard(self) -> int:
-        return self._run.shard
+        """Counts from 0."""
+        return shard_of(self._run)
 
     @property
     def shards(self) -> int:
+        """The same for all the runs of a window."""
         return self._run.shards
+
+    @property
+    def parameter(self) -> Any:
+        """This shard's entry in `shards=[...]`, or None."""
+        return parameter_of(self._run)
+
+    @property
+    def failed_shards(self) -> list[int]:
+        """In an `after_window` hook, the shards that did not succeed."""
+        return list(read_terms(self._run.terms).failed)
 
     @property
     def state(self) -> dict[str, Any]:

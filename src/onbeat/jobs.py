@@ -1,23 +1,33 @@
 """From the options of a job or a task to its definition."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from datetime import datetime
-from typing import Any, TypedDict, get_args
+from typing import Any, Literal, TypedDict, get_args
 
 from msgspec.structs import replace
 
 from onbeat.locks import Lock
 from onbeat.model.clock import Clock
-from onbeat.model.definitions import Definition, Missed, Overlap
+from onbeat.model.definitions import Definition, Hook, Missed, Overlap
 from onbeat.model.durations import Duration, to_millis
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
 from onbeat.model.options import (
     checked_choice,
     checked_count,
+    checked_positive,
     checked_priority,
     checked_switch,
     refuse_unknown,
+)
+from onbeat.model.placement import (
+    ANYWHERE,
+    Placement,
+    SelectorOption,
+    ShardsOption,
+    StrategyFunction,
+    checked_selector,
+    checked_shards,
 )
 from onbeat.policies.rules import is_empty
 from onbeat.triggers.base import EARLIEST
@@ -26,6 +36,7 @@ from onbeat.triggers.schedule import PacedSchedule, Schedule
 
 _LONGEST_DESCRIPTION = 1000
 _MOST_ALIASES = 10
+_STRATEGIES = ("balanced", "average", "rotate")
 
 
 class TaskSettings(TypedDict, total=False):
@@ -42,6 +53,8 @@ class TaskSettings(TypedDict, total=False):
     priority: int
     concurrency: int | None
     lock: Lock
+    prefer: SelectorOption | None
+    require: SelectorOption | None
 
 
 class WindowOptions(TypedDict, total=False):
@@ -52,6 +65,11 @@ class WindowOptions(TypedDict, total=False):
 
 class JobOptions(TaskSettings, WindowOptions, total=False):
     after: str | Callable[..., Any] | None
+    shards: ShardsOption
+    strategy: Literal["balanced", "average", "rotate"] | StrategyFunction
+    weight: float
+    before_window: Callable[[], object] | None
+    after_window: Callable[[], object] | None
 
 
 class TriggerOptions(TypedDict, total=False):
@@ -78,8 +96,21 @@ def job_definition(schedule: Schedule, options: JobOptions, after: str | None) -
     since = EARLIEST if schedule.expires else Clock().wall()
     if not is_empty(schedule) and schedule.next_after(since) is None:
         raise never_fires(schedule)
-    definition = replace(_definition(schedule.data, options, failover=False), after=after)
-    return with_window_options(definition, schedule, options)
+    definition = replace(
+        _definition(schedule.data, options, failover=False),
+        after=after,
+        hooks=tuple(hooks_of(options)),
+    )
+    definition = with_window_options(definition, schedule, options)
+    if definition.hooks and definition.overlap == "allow":
+        raise ConfigError('windows with hooks never overlap; use overlap="skip" or "queue"')
+    return definition
+
+
+def hooks_of(options: JobOptions) -> dict[Hook, Callable[[], object]]:
+    before, after = options.get("before_window"), options.get("after_window")
+    given: dict[Hook, Callable[[], object] | None] = {"before": before, "after": after}
+    return {hook: function for hook, function in given.items() if function is not None}
 
 
 def task_definition(options: TaskSettings) -> Definition:
@@ -133,7 +164,22 @@ def _definition(schedule: dict[str, Any], options: TaskSettings, *, failover: bo
         warn_after=_optional_millis(options.get("warn_after"), "warn_after", 1),
         isolate=checked_switch(options.get("isolate", False), "isolate"),
         aliases=_checked_aliases(options.get("aliases", ())),
+        placement=_placement(options),
     )
+
+
+def _placement(options: Mapping[str, Any]) -> Placement | None:
+    shards, strategy = options.get("shards"), options.get("strategy", "balanced")
+    # Beside a lock, shards=1 only spells out the default.
+    unsharded = shards is None or (shards == 1 and options.get("lock") is not None)
+    placement = Placement(
+        None if unsharded else checked_shards(shards),
+        "custom" if callable(strategy) else checked_choice(strategy, "strategy", _STRATEGIES),
+        checked_positive(options.get("weight", 1), "weight"),
+        checked_selector(options.get("prefer"), "prefer"),
+        checked_selector(options.get("require"), "require"),
+    )
+    return None if placement == ANYWHERE else placement
 
 
 def _optional_millis(duration: Duration | None, option: str, least: int) -> int | None:

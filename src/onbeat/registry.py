@@ -46,7 +46,9 @@ class Registry:
         if lock is not None and not isinstance(lock, Lock):
             raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
         if definition.isolate:
-            handler = isolated(handler, name, self._lease_margin)
+            handler = self._isolated(handler, name)
+        if lock or any(guards.guards_of(function)):
+            _check_lockable(name, definition)
         # Around the child, so that the lock is released even if that is killed.
         if lock:
             handler = handler._replace(call=lock._decorate(handler.call))
@@ -86,6 +88,7 @@ class Registry:
         return self._handlers[name].call
 
     def add_lock(self, name: str, decorate: guards.Decorator) -> None:
+        _check_lockable(name, self._definitions[name])
         with self._mutex:
             handler = self._handlers[name]
             self._handlers[name] = handler._replace(call=decorate(handler.call))
@@ -96,6 +99,13 @@ class Registry:
         with self._mutex:
             self._roster = self._roster or self._new_roster()
             return self._roster
+
+    def _isolated(self, handler: Handler, name: str) -> Handler:
+        hooks = {
+            hook: isolated(handler._replace(call=call), name, self._lease_margin).call
+            for hook, call in (handler.hooks or {}).items()
+        }
+        return isolated(handler, name, self._lease_margin)._replace(hooks=hooks)
 
     def _new_roster(self) -> Roster:
         owners, definitions = self._owners.items(), self._definitions
@@ -150,6 +160,14 @@ class Registry:
 
     def _after_fork(self) -> None:
         self._mutex = threading.Lock()
+
+
+def _check_lockable(name: str, definition: Definition) -> None:
+    if definition.is_split:
+        raise ConfigError(
+            f"job {name!r} has a lock, which its shards or hooks would take from each other; "
+            "remove the lock, as each of them runs once without it"
+        )
 
 
 def _after_a_task(job: str, task: str) -> ConfigError:

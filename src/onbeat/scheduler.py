@@ -18,11 +18,12 @@ from onbeat.engine.service import log
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
 from onbeat.handlers.arguments import Codec
-from onbeat.handlers.function import Handler, body_of, function_handler, pool_of
+from onbeat.handlers.function import Handler, body_of, function_handler, pool_of, with_hooks
 from onbeat.jobs import (
     JobOptions,
     ShorthandOptions,
     TaskSettings,
+    hooks_of,
     job_definition,
     name_of,
     split,
@@ -161,7 +162,9 @@ class Scheduler:
 
         def declare(function: F) -> F:
             name = name_of(function, options)
-            handler = function_handler(function, name)
+            handler = with_hooks(function_handler(function, name), hooks_of(options), name)
+            if callable(strategy := options.get("strategy")):
+                handler = handler._replace(strategy=strategy)
             self._registry.add(name, handler, definition, options.get("lock"), schedule)
             return function
 

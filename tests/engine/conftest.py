@@ -2,6 +2,7 @@ import logging
 
 import pytest
 
+from tests.engine.sharded import Sharded
 from tests.support.cluster import Cluster
 
 
@@ -27,3 +28,13 @@ def _cluster(url, namespace, caplog):
         if record.name == "onbeat" and record.levelno >= logging.ERROR and record.exc_info
     ]
     assert crashes == []
+
+
+@pytest.fixture
+def sync(cluster):
+    return Sharded(cluster)
+
+
+@pytest.fixture
+def memory_sync(memory_cluster):
+    return Sharded(memory_cluster)

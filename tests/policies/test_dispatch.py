@@ -1,12 +1,13 @@
 """Whatever the lanes hold, what a node asks for is within what it can start."""
 
+import math
 from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
 
 from onbeat.policies.dispatch import Ability, LaneBook, Load
-from onbeat.policies.lanes import Lane, lane_name, read_lane
+from onbeat.policies.lanes import Lane, lane_name, read_lane, tied
 
 ABILITIES = {
     "plain": Ability("threads", None),
@@ -14,7 +15,12 @@ ABILITIES = {
     "limited": Ability("threads", 2),
 }
 POOLS = st.sampled_from(["threads", "coroutines"])
-COMMON = {"priority": st.integers(-2, 2), "deaths": st.integers(0, 2)}
+COMMON = {
+    "priority": st.integers(-2, 2),
+    "deaths": st.integers(0, 2),
+    "tie": st.none(),
+    "node": st.none(),
+}
 LANES = st.builds(Lane, kind=st.just("window"), pool=POOLS, job=st.none(), **COMMON) | st.builds(
     Lane,
     kind=st.just("task"),
@@ -25,8 +31,9 @@ LANES = st.builds(Lane, kind=st.just("window"), pool=POOLS, job=st.none(), **COM
 )
 
 
-@given(LANES)
-def test_a_lanes_name_reads_back(lane):
+@given(LANES, st.sampled_from(["offered", "placed", "pinned"]))
+def test_a_lanes_name_reads_back(lane, tie):
+    assert read_lane(tied(lane_name(lane), tie, "0f")) == lane._replace(tie=tie, node="0f")
     assert read_lane(lane_name(lane)) == lane
 
 
@@ -53,4 +60,4 @@ def test_wants_fit_the_node_and_leave_no_work_waiting(lanes, threads, coroutines
     assert 2 not in suspects or len(suspects) == 1
     assert sum(want.job == "limited" for want in wants) <= 1
     # Else the dispatcher would either spin or sleep on work.
-    assert bool(wants) == (book.next_ask(ABILITIES, load) is not None)
+    assert bool(wants) == (book.next_ask(ABILITIES, load) < math.inf)

@@ -8,6 +8,7 @@ from onbeat.admin.records import (
     NodeRecord,
     RunRecord,
     ScheduleRecord,
+    ShardRecord,
 )
 
 __all__ = [
@@ -18,4 +19,5 @@ __all__ = [
     "NodeRecord",
     "RunRecord",
     "ScheduleRecord",
+    "ShardRecord",
 ]

@@ -3,7 +3,7 @@
 from typing import Self
 
 from onbeat.admin.listings import Listings
-from onbeat.admin.steering import Steering
+from onbeat.admin.shards import Shards
 from onbeat.admin.work import Work
 from onbeat.model.names import checked_name
 from onbeat.stores import StoreChoice, StoreTarget
@@ -11,7 +11,7 @@ from onbeat.stores import StoreChoice, StoreTarget
 _DEADLINE = 5.0
 
 
-class Admin(Listings, Steering, Work):
+class Admin(Listings, Shards, Work):
     def __init__(self, store: "StoreTarget | None" = None, *, namespace: str | None = None) -> None:
         self._choice = StoreChoice(store, namespace, _DEADLINE)
 

@@ -10,6 +10,8 @@ from random import SystemRandom
 
 from msgspec import Struct
 
+from onbeat.engine.catalog import read_controls
+from onbeat.engine.census import CensusTaker
 from onbeat.model.controls import Stamp
 from onbeat.model.definitions import encode
 from onbeat.model.durations import DAY
@@ -17,6 +19,7 @@ from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
 from onbeat.model.records import Job, Note, Run, RunState
 from onbeat.model.topics import CHANGES, change_slot
+from onbeat.policies.census import Census
 from onbeat.policies.deploys import plan_of
 from onbeat.stores import StoreChoice
 from onbeat.stores.protocols import Store, all_jobs
@@ -47,6 +50,9 @@ class AdminBase:
 
     def _stamp(self) -> Stamp:
         return Stamp(self._operator or _this_user(), self._store.members().now)
+
+    def _census(self) -> Census:
+        return CensusTaker(self._store).take(read_controls(self._store.controls()))
 
     def _record(self, stamp: Stamp, action: str, target: str, detail: str | None = None) -> None:
         change = Change(stamp.at, stamp.by, action, target, detail)

@@ -16,6 +16,7 @@ from onbeat.model.names import checked_name
 from onbeat.model.options import checked_choice, checked_count
 from onbeat.model.records import RUN_STATES, Job, RunState
 from onbeat.model.topics import CHANGES
+from onbeat.policies.census import has_lease
 from onbeat.policies.deploys import plan_of
 from onbeat.producer import Key
 from onbeat.stores.protocols import all_jobs
@@ -27,11 +28,14 @@ class Listings(AdminBase):
     def jobs(self) -> list[JobRecord]:
         """Every job that a node has declared, retired ones too, in order of name."""
         store, (declared, now) = self._store, self._declarations()
-        controls, records = read_controls(store.controls()), []
+        census, records = self._census(), []
         for job in all_jobs(store):
             if not ((plan := plan_of(job)) and plan.alias_of):
                 stranded = not declared[job.name] and bool(store.runs(job.name, "pending", None, 1))
-                records.append(views.job_record(job, declared[job.name], stranded, controls, now))
+                record = views.job_record(job, declared[job.name], stranded, census.controls, now)
+                if record.nodes and (obstacle := census.obstacle(job.name)):
+                    record.problems.append(obstacle)
+                records.append(record)
         return records
 
     def runs(
@@ -44,9 +48,10 @@ class Listings(AdminBase):
             checked_choice(state, "state", RUN_STATES)
         checked_count(limit, "limit", most=_MOST)
         runs = [run for page in self._pages(job, state, limit) for run in page]
-        waiting = any(run.state == "pending" for run in runs)
-        handled = set(self._declarations()[0]) if waiting else set()
-        return [views.run_record(run, bool(handled) and run.job not in handled) for run in runs]
+        waiting = {run.job for run in runs if run.state == "pending"}
+        census = self._census() if waiting else None
+        obstacles = {name: census.obstacle(name) for name in waiting} if census else {}
+        return [views.run_record(run, obstacles.get(run.job)) for run in runs]
 
     def nodes(self, *, ended: bool = False) -> list[NodeRecord]:
         """The cluster's nodes, oldest first; with `ended`, also those that lately died or left."""
@@ -98,9 +103,7 @@ class Listings(AdminBase):
     def _declarations(self) -> tuple[defaultdict[str, Counter[str]], int]:
         """How many live nodes are behind each definition of each job, and the time."""
         members, catalog = self._store.members(), self._store.catalog()
-        live = Counter(
-            each.manifest for each in members.nodes if views.has_lease(each, members.now)
-        )
+        live = Counter(each.manifest for each in members.nodes if has_lease(each, members.now))
         declared: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for manifest, nodes in live.items():
             for name, definition in catalog.manifests.get(manifest, {}).items():

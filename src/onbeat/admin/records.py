@@ -1,7 +1,7 @@
 """What `Admin` returns. Instants are aware datetimes; fields may be added in later releases."""
 
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
 from msgspec import Struct
 
@@ -35,6 +35,16 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     overridden: Decision | None = None
     # The schedule in the code, which differs under an override.
     declared_schedule: str = ""
+    # A count, or "per-node".
+    shards: int | str = 1
+    disabled_shards: list[int] = []
+    strategy: str = "balanced"
+    weight: float = 1
+    prefer: dict[str, list[str]] = {}
+    require: dict[str, list[str]] = {}
+    # Who overrode the shards, `prefer` or `require`, and the shards in the code.
+    relocated: Decision | None = None
+    declared_shards: int | str = 1
     # Backfills and single runs that wait their turn.
     requests: list[str] = []
     # How many live nodes declare it.
@@ -56,6 +66,14 @@ class ScheduleRecord(Struct, frozen=True, kw_only=True):
     arguments: str
 
 
+class ShardRecord(Struct, frozen=True, kw_only=True):
+    shard: int
+    parameter: Any
+    # None if no node can take it, if any may, or if a function decides.
+    node: str | None
+    disabled: bool
+
+
 class ChangeRecord(Struct, frozen=True, kw_only=True):
     at: datetime
     by: str
@@ -74,6 +92,10 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # How many windows a skipped record stands for; `due` is the first.
     windows: int
     shard: int
+    shards: int
+    parameter: Any
+    # Set if it is no shard, but the hook "before" or "after" them.
+    hook: str | None
     key: str | None
     attempt: int
     # The name of the node, and the id of that start of it.

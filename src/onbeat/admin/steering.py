@@ -2,25 +2,35 @@
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
 from onbeat.admin.base import PAGE, AdminBase
 from onbeat.engine import catalog
-from onbeat.model.controls import Choices, Controls, Override, Stamp
+from onbeat.model.controls import Choices, Controls, Override, Relocation, Stamp
 from onbeat.model.definitions import Plan, decode, encode
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name, node_name
 from onbeat.model.operations import Amendment, JobChange, Post
+from onbeat.model.placement import (
+    ANYWHERE,
+    SelectorOption,
+    ShardsOption,
+    checked_selector,
+    checked_shards,
+    selector_text,
+    shards_text,
+)
 from onbeat.model.records import Note
 from onbeat.model.topics import state_topic
 from onbeat.policies.deploys import plan_of
 from onbeat.policies.memos import lines, read_memo
-from onbeat.policies.rules import read_rules
+from onbeat.policies.rules import Rules, read_rules
 from onbeat.stores.protocols import all_jobs
 from onbeat.triggers import Cron, Trigger
-from onbeat.triggers.schedule import schedule_of
+from onbeat.triggers.schedule import Schedule, schedule_of
 from onbeat.triggers.zones import read_zone
 
 
@@ -43,32 +53,43 @@ class Steering(AdminBase):
     def override(
         self,
         job: str,
-        schedule: str | Trigger | Sequence[Trigger],
+        schedule: str | Trigger | Sequence[Trigger] | None = None,
         *,
         timezone: str | ZoneInfo | None = None,
+        shards: ShardsOption | None = None,
+        prefer: SelectorOption | None = None,
+        require: SelectorOption | None = None,
     ) -> bool:
-        """Put triggers, or a cron expression, in the place of the job's own, until cleared.
+        """Put what is given in the place of what the job's code says, until cleared.
 
-        They are read in `timezone`, or else in that of the job's schedule.
+        Triggers, or a cron expression, are read in `timezone`, or else in that of the job's
+        schedule. An empty `prefer` or `require` lifts the one in the code.
         """
         rules, stamp = read_rules(self._job(job).plan), self._stamp()
-        if not rules.schedule:
-            raise ConfigError(f"{job!r} is a task, and has no schedule to override")
-        zone = rules.schedule.timezone if timezone is None else read_zone(timezone).key
-        new = schedule_of(Cron(schedule) if isinstance(schedule, str) else schedule, zone)
-        if new.next_after(stamp.at) is None:
-            raise ConfigError(f"{new.text!r} never fires from now on; to stop a job, pause it")
+        timing = None if schedule is None else _schedule(job, rules, schedule, timezone, stamp.at)
+        moves = _moves(job, rules, shards, prefer, require)
+        if not timing and (timezone is not None or not moves):
+            raise ConfigError("say what to override: a schedule, shards=, prefer= or require=")
 
         def choose(old: Choices) -> Choices:
-            same = old.override and old.override.schedule == new.data
-            return old if same else replace(old, override=Override(new.data, stamp))
+            if timing and not (old.override and old.override.schedule == timing.data):
+                old = replace(old, override=Override(timing.data, stamp))
+            before = old.relocation or Relocation(stamp)
+            if replace(before, **moves) != before:
+                old = replace(old, relocation=replace(before, stamp=stamp, **moves))
+            return old
 
-        return self._choose(job, choose, stamp, "override", f"{new.text} ({new.timezone})")
+        details = [f"{timing.text} ({timing.timezone})"] if timing else []
+        details += [_move_text(option, value) for option, value in moves.items()]
+        return self._choose(job, choose, stamp, "override", "; ".join(details))
 
     def clear_override(self, job: str) -> bool:
-        """Return the job to the schedule in its code."""
+        """Return the job to the schedule, the shards and the placement in its code."""
         return self._choose(
-            job, lambda old: replace(old, override=None), self._stamp(), "clear override"
+            job,
+            lambda old: replace(old, override=None, relocation=None),
+            self._stamp(),
+            "clear override",
         )
 
     def drain(self, node: str) -> bool:
@@ -208,6 +229,49 @@ class Steering(AdminBase):
         if node not in names:
             raise ConfigError(f"there is no node {shown(node)}; `onbeat nodes` lists them")
         return names[node]
+
+
+def _schedule(
+    job: str,
+    rules: Rules,
+    schedule: str | Trigger | Sequence[Trigger],
+    timezone: str | ZoneInfo | None,
+    now: int,
+) -> Schedule:
+    if not rules.schedule:
+        raise ConfigError(f"{job!r} is a task, and has no schedule to override")
+    zone = rules.schedule.timezone if timezone is None else read_zone(timezone).key
+    new = schedule_of(Cron(schedule) if isinstance(schedule, str) else schedule, zone)
+    if new.next_after(now) is None:
+        raise ConfigError(f"{new.text!r} never fires from now on; to stop a job, pause it")
+    return new
+
+
+def _moves(
+    job: str, rules: Rules, shards: object, prefer: object, require: object
+) -> dict[str, Any]:
+    moves: dict[str, Any] = {
+        option: checked_selector(value, option) or {}
+        for option, value in (("prefer", prefer), ("require", require))
+        if value is not None
+    }
+    if shards is None:
+        return moves
+    if not (declared := (rules.definition.placement or ANYWHERE).shards):
+        raise ConfigError(
+            f"job {job!r} has no shards= in its code, so each shard would do the whole work; "
+            "deploy it with shards= first"
+        )
+    if isinstance(new := checked_shards(shards), tuple) != isinstance(declared, tuple):
+        wanted = "a list of parameters" if isinstance(declared, tuple) else "a count"
+        raise ConfigError(f"shards={shown(shards)} is not what job {job!r} reads; give {wanted}")
+    return {"shards": new, **moves}
+
+
+def _move_text(option: str, value: Any) -> str:
+    return (
+        f"{option} {shards_text(value) if option == 'shards' else selector_text(value) or 'none'}"
+    )
 
 
 def _without(stamps: dict[str, Stamp], name: str) -> dict[str, Stamp]:

@@ -13,13 +13,13 @@ from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.memos import Backfill, RunNow
 from onbeat.model.names import node_name
+from onbeat.model.placement import ANYWHERE, PER_NODE, Placement
 from onbeat.model.records import Job, Node, NodeDetails, Run
-from onbeat.policies.memos import read_memo, read_terms
+from onbeat.policies.census import has_lease
+from onbeat.policies.memos import parameter_of, read_memo, read_terms, shard_of
 from onbeat.policies.planning import next_window
 from onbeat.policies.rules import Rules, is_empty, read_rules, schedule_text
 from onbeat.triggers.schedule import PacedSchedule
-
-_NO_HANDLER = "no live node has a handler for it"
 
 
 def job_record(
@@ -33,7 +33,8 @@ def job_record(
         declared_schedule = schedule_text(rules.definition)
     except ConfigError as error:
         return replace(record, problems=[f"{error}; deploy the job again"])
-    plan, definition, schedule, _ = rules
+    plan, definition, schedule, _, placement = rules
+    relocation = plan.choices.relocation
     override = plan.choices.override
     wider = "group" if definition.group in controls.groups else "everything"
     return replace(
@@ -52,6 +53,14 @@ def job_record(
         paused_as=("job" if plan.choices.pause else wider) if plan.paused else None,
         overridden=_decision(override.stamp if override else None),
         declared_schedule=declared_schedule,
+        shards=_shard_count(placement),
+        disabled_shards=list(plan.choices.disabled),
+        strategy=placement.strategy,
+        weight=placement.weight,
+        prefer={label: list(each) for label, each in (placement.prefer or {}).items()},
+        require={label: list(each) for label, each in (placement.require or {}).items()},
+        relocated=_decision(relocation.stamp if relocation else None),
+        declared_shards=_shard_count(definition.placement or ANYWHERE),
         requests=[_request(each, rules) for each in read_memo(job.memo).requests],
         problems=list(_problems(job, rules, following, declared, stranded, now)),
     )
@@ -73,6 +82,10 @@ def schedule_record(job: Job, task: str) -> ScheduleRecord:
         next=None if following is None else from_epoch(following),
         arguments=job.payload or "{}",
     )
+
+
+def _shard_count(placement: Placement) -> int | str:
+    return PER_NODE if placement.shards == PER_NODE else placement.count
 
 
 def _in_words(rules: Rules) -> str:
@@ -112,18 +125,20 @@ def _decision(stamp: Stamp | None) -> Decision | None:
     return Decision(by=stamp.by, at=from_epoch(stamp.at)) if stamp else None
 
 
-def run_record(run: Run, unhandled: bool = False) -> RunRecord:
+def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
+    """`obstacle` is why no node can take the job's runs."""
     done, _, total = (run.progress or "").partition("/")
     return RunRecord(
         id=run.id,
         job=run.job,
         state=run.state,
-        reason=_NO_HANDLER
-        if unhandled and run.state == "pending"
-        else run.reason or run.cancel_reason,
+        reason=(obstacle if run.state == "pending" else None) or run.reason or run.cancel_reason,
         due=from_epoch(run.due),
         windows=run.windows,
-        shard=run.shard,
+        shard=shard_of(run),
+        shards=run.shards,
+        parameter=parameter_of(run),
+        hook=read_terms(run.terms).hook,
         key=run.key,
         attempt=run.attempt,
         node=run.node and node_name(run.node),
@@ -155,7 +170,3 @@ def node_record(node: Node, running: int, controls: Controls, now: int) -> NodeR
         running=running,
         standby=_decision(controls.standby.get(node_name(node.id))),
     )
-
-
-def has_lease(node: Node, now: int) -> bool:
-    return node.state == "alive" and now < node.seen + node.timeout

@@ -61,8 +61,9 @@ class Work(AdminBase):
         request = RunNow(new_run_id(stamp.at, random), stamp.at, f"run now by {stamp.by}")
         step = run_now_step(rules, stored, request)
         firing = firing_of(stored, step, rules.definition, None, stamp.at, random)
-        # A run under a former name is the planner's to look for.
-        if rules.definition.aliases or not self._store.fire(None, [firing], OVERLAP).applied:
+        # Only a planner looks for a run under a former name, and places the parts of a window.
+        planners_work = rules.definition.aliases or rules.definition.is_split
+        if planners_work or not self._store.fire(None, [firing], OVERLAP).applied:
             self._ask(stored, request)
         self._record(stamp, "run now", stored.name, request.id)
         return request.id

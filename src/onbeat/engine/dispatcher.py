@@ -14,7 +14,9 @@ from onbeat.model.errors import StoreError
 from onbeat.model.operations import Want
 from onbeat.model.records import Run
 from onbeat.policies import outcomes
+from onbeat.policies.census import seat_of
 from onbeat.policies.dispatch import LaneBook, Load
+from onbeat.policies.placement import Standpoint
 
 _POLL = 1.0
 _POLL_WITHOUT_WAKE_UPS = 0.5
@@ -23,6 +25,11 @@ _POLL_FOR_TASKS = 0.2
 # A claim that failed can still commit, long after. These count in beats.
 _BEATS_OF_DOUBT = 15
 _BEATS_BETWEEN_CHECKS = 15
+_TIME_TO_FIRE = 0.05
+# In milliseconds: a run that waits this long for another node is a reason to see if that is still
+# there, but not again so soon.
+_SUSPICIOUS_WAIT = 100
+_CENSUS_LIFE = 900
 
 
 class Dispatcher(Service):
@@ -45,6 +52,7 @@ class Dispatcher(Service):
         self._expected: deque[dict[str, int]] = deque(maxlen=1000)
         self._freed: deque[set[str]] = deque(maxlen=1000)
         self._asked_to_look = False
+        self._look_at = math.inf
         self._poll_at = -math.inf
         self._doubt_until = -math.inf
         self._reconcile_at = self._clock.monotonic() + self._beats(_BEATS_BETWEEN_CHECKS)
@@ -52,6 +60,11 @@ class Dispatcher(Service):
     def look(self) -> None:
         """Any thread may say that some lane has new runs."""
         self._asked_to_look = True
+        self.alarm.set()
+
+    def look_soon(self) -> None:
+        """Any thread may say that another node is about to fire."""
+        self._look_at = self._clock.monotonic() + _TIME_TO_FIRE
         self.alarm.set()
 
     def note(self, runs: Iterable[Run]) -> None:
@@ -85,17 +98,27 @@ class Dispatcher(Service):
         if self._clock.monotonic() >= self._reconcile_at:
             self._hand_back_strays(lease)
         polling = self._read_news()
-        wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, self._load(deaths))
+        load = self._load(lease, deaths)
+        wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, load)
         if wants or polling:
             self._claim(lease, wants, polling)
         if polling:
             self._annotate()
+        self._check_on_others(lease, load)
         return 0 if self._outbox else self._delay(lease)
 
-    def _load(self, deaths: int) -> Load:
+    def _check_on_others(self, lease: Lease, load: Load) -> None:
+        presence, now = self._presence, self._presence.time.now()
+        learnt = self._lanes.left_to_others(now - _SUSPICIOUS_WAIT, lease.roster.abilities, load)
+        if learnt is not None:
+            presence.census.since(max(min(learnt, now - 1), now - _CENSUS_LIFE), presence.controls)
+
+    def _load(self, lease: Lease, deaths: int) -> Load:
         presence, free = self._presence, self._executor.free()
         free = dict.fromkeys(free, 0) if presence.on_standby else free
-        return Load(free, deaths, presence.controls.held)
+        controls = presence.controls
+        standpoint = Standpoint(seat_of(lease.node), controls.placements, presence.census.latest)
+        return Load(free, deaths, controls.held, standpoint)
 
     def _annotate(self) -> None:
         """Show operators how the runs in progress are doing."""
@@ -114,11 +137,13 @@ class Dispatcher(Service):
         """Return whether it is time to look at all the lanes."""
         while self._expected:
             for lane, ready_at in self._expected.popleft().items():
-                self._lanes.expect(lane, ready_at)
+                self._lanes.expect(lane, ready_at, self._presence.time.now())
         while self._freed:
             self._lanes.unblock(self._freed.popleft())
         if self._asked_to_look:
             self._asked_to_look, self._poll_at = False, -math.inf
+        if self._look_at < math.inf:
+            self._poll_at, self._look_at = min(self._poll_at, self._look_at), math.inf
         if polling := self._clock.monotonic() >= self._poll_at:
             self._lanes.reconsider()
         return polling
@@ -144,10 +169,10 @@ class Dispatcher(Service):
         return _POLL_FOR_TASKS if lease.roster.tasks else _POLL_WITHOUT_WAKE_UPS
 
     def _delay(self, lease: Lease) -> float:
-        load = self._load(self._executor.most_deaths())
+        load = self._load(lease, self._executor.most_deaths())
         ask_at = self._lanes.next_ask(lease.roster.abilities, load)
         chores = min(self._poll_at, self._reconcile_at) - self._clock.monotonic()
-        return max(min(chores, IDLE if ask_at is None else self._presence.time.until(ask_at)), 0)
+        return max(min(chores, self._presence.time.until(ask_at)), 0)
 
     def _hand_back_strays(self, lease: Lease) -> None:
         """Give back runs that the store says are ours, but whose claim's reply never came."""

@@ -25,6 +25,7 @@ from onbeat.policies import news, outcomes, windows
 from onbeat.policies.lanes import PoolName, for_pool
 from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
+from onbeat.policies.placement import pinned_elsewhere
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
@@ -72,6 +73,9 @@ class Executor:
         with self._lock:
             return max((each.run.deaths for each in self._suspects), default=0)
 
+    def windows_in_hand(self) -> int:
+        return sum(each.run.payload is None for each in self.active())
+
     def active(self) -> list[Execution]:
         with self._lock:
             return list(self._active)
@@ -83,6 +87,8 @@ class Executor:
         with self._lock:
             for run in runs:
                 handler, definition = roster.handlers[run.job], roster.definitions[run.job]
+                if handler.hooks and (hook := read_terms(run.terms).hook):
+                    handler = handler._replace(call=handler.hooks.get(hook, handler.call))
                 if self._busy[handler.pool] >= self._slots[handler.pool]:
                     # A node whose handler is of the other kind put it in the other pool's lane.
                     lane = for_pool(run.lane, handler.pool)
@@ -114,6 +120,10 @@ class Executor:
         lease = self._presence.working_lease()
         if not lease or lease.node.id != run.node or execution.stop.cause:
             self._end(execution, outcomes.unstarted(run))
+            return False
+        if run.terms and (reason := _lacking(execution)):
+            again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
+            self._end(execution, outcomes.deferred(run, again, reason))
             return False
         if reason := self._objection(execution):
             log.info("%s was skipped: %s", label(run), reason)
@@ -157,6 +167,8 @@ class Executor:
         start_by = read_terms(run.terms).start_by if run.terms and run.attempt == 1 else None
         if start_by is not None and (run.started or 0) > start_by:
             return windows.too_late(execution.definition)
+        if pinned_elsewhere(run):
+            return "its node left the cluster, or was drained"
         if emitter and emitter.hears(RunStarting):
             emitter.emit(event := RunStarting(**news.about(run)))
             if event._vetoes:
@@ -177,3 +189,12 @@ class Executor:
             self._suspects.discard(execution)
             self._busy[execution.handler.pool] -= 1
             self._on_free()
+
+
+def _lacking(execution: Execution) -> str | None:
+    """During a deploy, this node's release may not know of a part that it has been given."""
+    hook, definition = read_terms(execution.run.terms).hook, execution.definition
+    if hook:
+        return None if hook in definition.hooks else f"it waits for a node with {hook}_window="
+    unsharded = execution.run.shards > 1 and not definition.is_sharded
+    return "it waits for a node whose code has shards=" if unsharded else None

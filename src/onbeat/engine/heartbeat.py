@@ -15,7 +15,7 @@ from onbeat.engine.herald import Herald
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
 from onbeat.engine.settings import Roster
-from onbeat.model.definitions import encode
+from onbeat.model.definitions import decode, encode
 from onbeat.model.errors import FormatTooNew, StoreError
 from onbeat.model.events import NodeJoined
 from onbeat.model.names import new_node_id, node_name
@@ -52,6 +52,8 @@ class Heartbeat(Service):
             return self._leave()
         began, roster, lease = self._clock.monotonic(), self._roster(), presence.lease
         try:
+            if lease and presence.grace_ends is not None:
+                self._announce_leaving()
             alive = self._renew(roster) if lease and lease.roster is roster else self._join(roster)
         except StoreError as error:
             if presence.lease:
@@ -63,6 +65,15 @@ class Heartbeat(Service):
             return self._start_over()
         self._report_skew()
         return max(began + presence.settings.beat - self._clock.monotonic(), 0)
+
+    def _announce_leaving(self) -> None:
+        """So that shards go to other nodes at once, and not only when the grace has ended."""
+        details = decode(self._node.details, NodeDetails)
+        if not details.leaving:
+            details = structs.replace(details, leaving=True)
+            leaving = structs.replace(self._node, details=encode(details))
+            self._presence.store.join(leaving)
+            self._node = leaving
 
     def _join(self, roster: Roster) -> bool:
         store, joining = self._presence.store, self._presence.lease is None

@@ -12,6 +12,7 @@ from onbeat.engine.heartbeat import Heartbeat
 from onbeat.engine.herald import Herald
 from onbeat.engine.janitor import Janitor
 from onbeat.engine.outbox import Ending, Outbox
+from onbeat.engine.placer import Placer
 from onbeat.engine.planner import Planner
 from onbeat.engine.presence import Presence
 from onbeat.engine.pruner import Pruner
@@ -52,9 +53,12 @@ class EngineNode:
             presence, outbox, herald, attendant, self._on_free, self._on_watched, loop
         )
         self.heartbeat = Heartbeat(presence, roster, herald, changes, self._wake_followers)
-        self.planner = Planner(presence, outbox, herald, self._on_written)
         self.dispatcher = Dispatcher(
             presence, outbox, self.returner.outbox, executor, self.heartbeat.alarm.set
+        )
+        placer = Placer(presence, executor.windows_in_hand)
+        self.planner = Planner(
+            presence, outbox, herald, placer, self._on_written, self.dispatcher.look_soon
         )
         self.watchdog = Watchdog(presence, executor, herald, self.dispatcher.look)
         reaper = Reaper(presence, herald, self._on_settled)
@@ -78,6 +82,7 @@ class EngineNode:
         presence.grace_ends = (
             ends if presence.grace_ends is None else min(ends, presence.grace_ends)
         )
+        self.heartbeat.alarm.set()
         self._wake_followers()
 
     def _wake_followers(self) -> None:

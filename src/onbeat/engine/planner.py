@@ -7,15 +7,17 @@ from msgspec.structs import replace
 
 from onbeat.engine.herald import Herald
 from onbeat.engine.outbox import Outbox
+from onbeat.engine.placer import Placer, Planned
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, Throttle, log
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.operations import Fired, Firing, Post
+from onbeat.model.placement import PER_NODE
 from onbeat.model.records import LIVE_STATES, Job, Run
 from onbeat.policies import news
 from onbeat.policies.firings import firing_of
-from onbeat.policies.planning import Situation, Step, next_step
+from onbeat.policies.planning import Situation, Step, next_step, watched_slots
 from onbeat.policies.rules import Rules, read_rules
 from onbeat.policies.windows import OVERLAP
 
@@ -34,13 +36,19 @@ class Planner(Service):
         presence: Presence,
         outbox: Outbox,
         herald: Herald,
+        placer: Placer,
         on_written: Callable[[Iterable[Run]], None],
+        on_due: Callable[[], None],
     ) -> None:
+        """`on_due` is called when other nodes are firing, and no wake-up will say so."""
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._outbox = outbox
         self._herald = herald
+        self._placer = placer
         self._on_written = on_written
+        self._on_due = on_due
+        self._next_due: int | None = None
         self._per_job = Throttle(presence.clock, _PER_JOB_QUIET)
 
     def step(self) -> float:
@@ -51,6 +59,9 @@ class Planner(Service):
         asked_at = self._clock.monotonic()
         taken = presence.store.take_due(lease.node, _BATCH, _HOLD)
         presence.time.observe(taken.now, asked_at)
+        if not presence.listening and self._next_due is not None and self._next_due <= taken.now:
+            self._on_due()
+        self._next_due = taken.earliest if (taken.earliest or 0) > taken.now else None
         if taken.jobs:
             firings = self._firings(lease, taken.jobs, taken.now)
             self._fire(lease, [each for each in firings if not each.key])
@@ -64,7 +75,8 @@ class Planner(Service):
         return min(presence.time.until(taken.earliest), _POLL)
 
     def _firings(self, lease: Lease, jobs: list[Job], now: int) -> list[Firing]:
-        presence, roster, firings = self._presence, lease.roster, []
+        presence, roster, batch = self._presence, lease.roster, []
+        self._placer.begin_round()
         recovered_at = self._recovered_at(lease, now)
         # Jobs that are due together mostly have the same schedule and cursor.
         shared: dict[tuple[str, int, str, bool], Step] = {}
@@ -75,8 +87,11 @@ class Planner(Service):
                 if rules.plan.alias_of:
                     self._hand_over(lease, job, rules.plan.alias_of)
                     continue
-                if alike not in shared:
-                    shared[alike] = next_step(rules, job, Situation(now, recovered_at, held))
+                if not (step := shared.get(alike)):
+                    situation = Situation(now, recovered_at, held)
+                    step = next_step(rules, job, self._with_shards(rules, job, situation))
+                    if not rules.definition.is_split:
+                        shared[alike] = step
             except ConfigError as error:
                 # Its hold lapses, and a node of a later release may be able to read it.
                 if self._per_job.allows(("unreadable", job.name)):
@@ -88,9 +103,22 @@ class Planner(Service):
                 continue
             # A run-time schedule's runs are its task's, and have that one's policies.
             definition = roster.definitions[job.name] if job.key else rules.definition
-            pool = roster.handlers[job.name].pool
-            firings.append(firing_of(job, shared[alike], definition, pool, now, presence.random))
-        return firings
+            # Only in a lane of the job's own can other nodes tell whom it is steered to.
+            pool = None if rules.placement.is_steered else roster.handlers[job.name].pool
+            firing = firing_of(job, step, definition, pool, now, presence.random)
+            batch.append(Planned(rules, step, firing))
+        self._placer.place(lease, batch, now)
+        return [planned.firing for planned in batch]
+
+    def _with_shards(self, rules: Rules, job: Job, situation: Situation) -> Situation:
+        if rules.placement.shards == PER_NODE:
+            nodes = self._placer.census().slots(job.name, rules.placement)
+            situation = situation._replace(nodes=nodes)
+        # Read after the job: a run that ends later posts to its memo, which voids the step.
+        if slots := watched_slots(rules, job, situation.nodes):
+            busy = self._presence.store.busy_shards(job.name, slots)
+            situation = situation._replace(busy=frozenset(busy))
+        return situation
 
     def _recovered_at(self, lease: Lease, now: int) -> float:
         if self._presence.awaits_reaping:

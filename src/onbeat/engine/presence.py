@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 from random import Random
 
+from onbeat.engine.census import CensusTaker
 from onbeat.engine.service import OutageLog
 from onbeat.engine.settings import Roster, Settings
 from onbeat.engine.storetime import StoreTime
@@ -33,6 +34,7 @@ class Presence:
     random: Random
     time: StoreTime = field(init=False)
     outages: OutageLog = field(init=False)
+    census: CensusTaker = field(init=False)
     # Replaced whole, by the heartbeat alone, so that other threads need no lock.
     lease: Lease | None = None
     # When the grace of a shutdown ends, once one has begun.
@@ -53,6 +55,7 @@ class Presence:
     def __post_init__(self) -> None:
         self.time = StoreTime(self.clock, tolerance=self.settings.beat)
         self.outages = OutageLog(self.clock)
+        self.census = CensusTaker(self.store)
 
     def trusted_lease(self) -> Lease | None:
         lease = self.lease

@@ -62,8 +62,10 @@ class Roster:
     @cached_property
     def abilities(self) -> dict[str, Ability]:
         return {
-            name: Ability(handler.pool, self.definitions[name].most_running, self.names[name])
-            for name, handler in self.handlers.items()
+            name: Ability(
+                self.handlers[name].pool, each.most_running, self.names[name], each.is_exclusive
+            )
+            for name, each in self.definitions.items()
         }
 
     @cached_property

@@ -39,7 +39,7 @@ class StoreTime:
         # Rounded to microseconds first, so that float error cannot cost a whole millisecond.
         return math.floor(round(self._clock.monotonic() * 1000 + (self._offset or 0), 3))
 
-    def until(self, instant: int) -> float:
+    def until(self, instant: float) -> float:
         """Seconds until the store's clock reaches `instant`."""
         return max(instant - self.now(), 0) / 1000
 

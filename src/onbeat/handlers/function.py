@@ -1,12 +1,15 @@
 """A Python function as a handler."""
 
+import asyncio
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 from onbeat.handlers.arguments import Codec
+from onbeat.model.definitions import Hook
 from onbeat.model.errors import ConfigError, shown
+from onbeat.model.placement import StrategyFunction
 from onbeat.model.verdicts import FailForGood
 from onbeat.policies.lanes import PoolName
 
@@ -16,6 +19,9 @@ class Handler(NamedTuple):
     pool: PoolName
     # A task's; a scheduled job takes no arguments and keeps no result.
     codec: Codec | None = None
+    # They run in the job's pool.
+    hooks: Mapping[Hook, Callable[[], Any]] | None = None
+    strategy: StrategyFunction | None = None
 
     def invoke(self, payload: str | None) -> Any:
         if not self.codec:
@@ -54,6 +60,15 @@ def function_handler(function: Callable[..., Any], job: str) -> Handler:
     except ValueError:
         pass  # Some built-in functions have no signature.
     return Handler(function, pool_of(body))
+
+
+def with_hooks(handler: Handler, hooks: Mapping[Hook, Callable[[], Any]], job: str) -> Handler:
+    calls = {}
+    for hook, function in hooks.items():
+        pool = function_handler(function, f"{job}'s {hook}_window").pool
+        blocks_the_loop = pool == "threads" and handler.pool == "coroutines"
+        calls[hook] = partial(asyncio.to_thread, function) if blocks_the_loop else function
+    return handler._replace(hooks=calls or None)
 
 
 def pool_of(body: Callable[..., Any]) -> PoolName:

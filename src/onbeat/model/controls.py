@@ -4,6 +4,8 @@ from typing import Any
 
 from msgspec import Struct
 
+from onbeat.model.placement import Placement, Selector, Shards
+
 
 class Stamp(Struct, frozen=True):
     by: str
@@ -15,11 +17,23 @@ class Override(Struct, frozen=True):
     stamp: Stamp
 
 
+class Relocation(Struct, frozen=True, omit_defaults=True):
+    """An override of a placement. None keeps what the code says; an empty selector drops it."""
+
+    stamp: Stamp
+    shards: Shards | None = None
+    prefer: Selector | None = None
+    require: Selector | None = None
+
+
 class Choices(Struct, frozen=True, omit_defaults=True):
     """About one job."""
 
     pause: Stamp | None = None
     override: Override | None = None
+    relocation: Relocation | None = None
+    # The shards that do not run.
+    disabled: tuple[int, ...] = ()
 
 
 class Controls(Struct, frozen=True, omit_defaults=True):
@@ -32,3 +46,5 @@ class Controls(Struct, frozen=True, omit_defaults=True):
     standby: dict[str, Stamp] = {}
     # The tasks that are paused in any way. The plans say so too, but dispatchers read no plans.
     held: frozenset[str] = frozenset()
+    # Those in force that are not the default, with counts in place of parameters.
+    placements: dict[str, Placement] = {}

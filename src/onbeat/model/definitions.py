@@ -6,13 +6,16 @@ from typing import Any, Literal, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onbeat.model.controls import Choices, Stamp
 from onbeat.model.durations import MINUTE
 from onbeat.model.errors import ConfigError
+from onbeat.model.placement import ANYWHERE, Placement
 
 Missed: TypeAlias = Literal["latest", "skip", "all"]
 Overlap: TypeAlias = Literal["skip", "queue", "allow"]
+Hook: TypeAlias = Literal["before", "after"]
 
 # Each job that a node declares, with its encoded definition.
 Manifest: TypeAlias = Mapping[str, str]
@@ -46,15 +49,30 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     aliases: tuple[str, ...] = ()
     # A manifest lists each alias too, with only this set, so that its nodes get that name's runs.
     alias_of: str | None = None
+    placement: Placement | None = None
+    hooks: tuple[Hook, ...] = ()
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.placement is not None and self.placement.shards is not None
+
+    @property
+    def is_split(self) -> bool:
+        """Whether a window can have several runs. The planner then keeps them from overlapping."""
+        return self.is_sharded or bool(self.hooks)
+
+    @property
+    def is_exclusive(self) -> bool:
+        return bool(self.schedule) and self.overlap != "allow"
 
     @property
     def most_running(self) -> int | None:
-        return 1 if self.schedule and self.overlap != "allow" else self.concurrency
+        return 1 if self.is_exclusive and not self.is_split else self.concurrency
 
     @property
     def takes_turns(self) -> bool:
         """Whether its runs must often wait for each other, which takes a lane of its own."""
-        return bool(self.concurrency) or self.overlap == "queue"
+        return bool(self.concurrency) or (self.overlap == "queue" and not self.is_split)
 
 
 class Gap(Struct, frozen=True):
@@ -85,6 +103,18 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     def schedule_over(self, declared: dict[str, Any]) -> dict[str, Any]:
         override = self.choices.override
         return override.schedule if override and declared else declared
+
+    def placement_over(self, declared: Placement | None) -> Placement:
+        placement, moved = declared or ANYWHERE, self.choices.relocation
+        if not moved:
+            return placement
+        return replace(
+            placement,
+            # A deploy may have taken the shards out of the handler.
+            shards=placement.shards and (moved.shards or placement.shards),
+            prefer=placement.prefer if moved.prefer is None else moved.prefer or None,
+            require=placement.require if moved.require is None else moved.require or None,
+        )
 
 
 def encode(document: object) -> str:

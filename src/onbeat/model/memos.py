@@ -4,8 +4,13 @@ from typing import Literal, TypeAlias
 
 from msgspec import Struct
 
+from onbeat.model.definitions import Hook
+
 # Why a planner waits to hear that a run has ended.
 Turn: TypeAlias = Literal["pace", "catch-up", "backfill"]
+
+# In the place of a shard, for the run of a hook.
+HOOK_SLOT = -1
 
 
 class Terms(Struct, frozen=True, omit_defaults=True):
@@ -16,6 +21,32 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     start_by: int | None = None
     # Who asked for it, if its schedule did not.
     request: str | None = None
+    # For one of a window's several runs: the window's id, and how many must succeed.
+    window: str | None = None
+    parts: int = 1
+    # When a window with hooks began, which its last run would not know.
+    began: int | None = None
+    # Its job's planner waits for its end.
+    reports: bool = False
+    # Its shard's number, where that is not its slot, and its parameter as JSON.
+    shard: int | None = None
+    parameter: str | None = None
+    hook: Hook | None = None
+    # For the hook after the shards: those that did not succeed.
+    failed: tuple[int, ...] = ()
+
+
+class Layout(Struct, frozen=True, omit_defaults=True):
+    """A window's shards."""
+
+    count: int
+    parameters: tuple[str, ...] = ()
+    # For a per-node job, each shard's slot and its node's tag.
+    nodes: tuple[tuple[int, str], ...] = ()
+    disabled: tuple[int, ...] = ()
+
+    def slot(self, shard: int) -> int:
+        return self.nodes[shard][0] if self.nodes else shard
 
 
 class Line(Struct, frozen=True, omit_defaults=True, tag=str.lower):
@@ -34,6 +65,29 @@ class Position(Line, frozen=True):
     fired: int = 0
     due: int | None = None
     turn: Turn | None = None
+    # How many windows a rotating job has had.
+    rotation: int = 0
+
+
+class Window(Line, frozen=True):
+    """A window with runs that are still to be created."""
+
+    due: int
+    terms: Terms
+    layout: Layout
+    # What it waits for: its shards' earlier runs, its first hook, nothing more, or its shards.
+    stage: Literal["queued", "before", "prepared", "shards"]
+    # Those that have no run yet, or in the last stage, no success.
+    shards: tuple[int, ...]
+
+
+class Report(Line, frozen=True):
+    """A run of that window has ended."""
+
+    window: str
+    # Or `HOOK_SLOT`.
+    shard: int
+    succeeded: bool
 
 
 class Ended(Line, frozen=True):
@@ -48,6 +102,15 @@ class Upstream(Line, frozen=True):
     due: int
     finished: int
     request: str | None = None
+
+
+class Tally(Line, frozen=True):
+    """Some of the runs of an upstream window have succeeded."""
+
+    window: str
+    parts: int
+    latest: Upstream
+    done: int = 1
 
 
 class RunNow(Line, frozen=True):
@@ -68,4 +131,6 @@ class Retraction(Line, frozen=True):
     """Drops the requests above it."""
 
 
-AnyLine: TypeAlias = Position | Ended | Upstream | RunNow | Backfill | Retraction
+AnyLine: TypeAlias = (
+    Position | Window | Report | Ended | Upstream | Tally | RunNow | Backfill | Retraction
+)

@@ -23,6 +23,7 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False):
     lane: str
     ready_at: int
     state: RunState = "pending"
+    # What overlap and state go by. That is the shard's number, unless its terms give one.
     shard: int = 0
     shards: int = 1
     key: str | None = None
@@ -103,3 +104,5 @@ class NodeDetails(Struct, frozen=True, omit_defaults=True):
     capacity: float = 1
     workers: int = 0
     async_workers: int = 0
+    # It is shutting down, and takes no more work.
+    leaving: bool = False

@@ -1,6 +1,7 @@
 """Where each kind of note is kept. These are stored formats."""
 
 CHANGES = "changes"
+PLACEMENT, SHARD_MAP = "placement", "map"
 
 _END_OF_TIME = 16**12 - 1
 

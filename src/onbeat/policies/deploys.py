@@ -3,32 +3,22 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
-from functools import lru_cache
 from typing import Any, NamedTuple
 
-from msgspec import Struct
 from msgspec.structs import replace
 
 from onbeat.model.controls import Choices, Controls
 from onbeat.model.definitions import Gap, Manifest, Plan, decode, encode, fingerprint
 from onbeat.model.errors import ConfigError
 from onbeat.model.operations import JobChange
+from onbeat.model.placement import ANYWHERE
 from onbeat.model.records import Job
 from onbeat.policies.aliases import redirects
+from onbeat.policies.outlines import outline
 from onbeat.policies.windows import PAUSED
 
 # How many of a job's former definitions are still known to be old when a node brings one back.
 _REMEMBERED = 16
-
-
-class _Outline(Struct, frozen=True):
-    """The part of a definition that every release can read."""
-
-    # None if even this is unreadable.
-    schedule: dict[str, Any] | None = None
-    group: str | None = None
-    after: str | None = None
-    alias_of: str | None = None
 
 
 class Revision(NamedTuple):
@@ -56,10 +46,10 @@ def revise(
     for alias, target in sorted(targets.items()):
         former_names[target].append(alias)
     for name in sorted(declared.keys() - targets.keys()):
-        if after := _outline(plans[name].definition).after:
+        if after := outline(plans[name].definition).after:
             downstream[targets.get(after, after)].append(name)
 
-    changes, held = [], set()
+    changes, held, placements = [], set(), {}
     for name, plan in sorted(plans.items()):
         source = name
         if name in targets:
@@ -73,13 +63,18 @@ def revise(
             plan = _steered(plan, choices, controls, tuple(downstream[name]))
             if source in old:
                 plan = replace(plan, gap=_gap(old[source], plan, jobs[source].cursor, now))
-            if plan.paused and not _outline(plan.definition).schedule:
+            if plan.paused and not outline(plan.definition).schedule:
                 held.update([name, *former_names[name]])
+            if (placement := plan.placement_over(outline(plan.definition).placement)) != ANYWHERE:
+                counted = isinstance(placement.shards, tuple)
+                placements[name] = (
+                    replace(placement, shards=placement.count) if counted else placement
+                )
         if plan != old.get(name):
             wake_at, cursor = None if plan.retired else now, None if name in jobs else now
             heir_of = None if source == name else source
             changes.append(JobChange(name, encode(plan), wake_at, cursor, heir_of))
-    return Revision(changes, replace(controls, held=frozenset(held)))
+    return Revision(changes, replace(controls, held=frozenset(held), placements=placements))
 
 
 def plan_of(job: Job) -> Plan | None:
@@ -97,7 +92,7 @@ def _declarations(
     claims: dict[str, set[str]] = defaultdict(set)
     for manifest in manifests:
         for name, definition in manifest.items():
-            if target := _outline(definition).alias_of:
+            if target := outline(definition).alias_of:
                 claims[name].add(target)
             else:
                 declared[name][fingerprint(definition)] = definition
@@ -130,11 +125,13 @@ def _inherited(choices: list[Choices]) -> Choices:
     return Choices(
         next((each.pause for each in choices if each.pause), None),
         next((each.override for each in choices if each.override), None),
+        next((each.relocation for each in choices if each.relocation), None),
+        next((each.disabled for each in choices if each.disabled), ()),
     )
 
 
 def _steered(plan: Plan, choices: Choices, controls: Controls, downstream: tuple[str, ...]) -> Plan:
-    group = _outline(plan.definition).group or ""
+    group = outline(plan.definition).group or ""
     paused = choices.pause or controls.groups.get(group) or controls.everything
     return replace(plan, choices=choices, paused=paused, downstream=downstream)
 
@@ -153,12 +150,5 @@ def _gap(old: Plan, new: Plan, cursor: int, now: int) -> Gap | None:
 
 
 def _schedule(plan: Plan) -> dict[str, Any] | None:
-    declared = _outline(plan.definition).schedule
+    declared = outline(plan.definition).schedule
     return declared and plan.schedule_over(declared)
-
-
-@lru_cache(maxsize=16_384)
-def _outline(definition: str) -> _Outline:
-    with suppress(ConfigError):
-        return decode(definition, _Outline)
-    return _Outline()

@@ -1,12 +1,14 @@
 """What to claim next: which lanes are worth asking, and how the free slots are shared out."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from itertools import groupby
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
-from onbeat.model.operations import Claimed, Want
+from onbeat.model.operations import Claimed, Head, Want
 from onbeat.policies.lanes import MOST_SUSPECT, Lane, PoolName, read_lane
+from onbeat.policies.placement import Standpoint
 
 _BATCH = 1000
 _HEAVY_BATCH = 8
@@ -19,6 +21,8 @@ class Ability(NamedTuple):
     concurrency: int | None
     # The job's name, and then its aliases.
     names: tuple[str, ...] = ()
+    # Whether its windows must not overlap.
+    exclusive: bool = False
 
 
 class Load(NamedTuple):
@@ -28,6 +32,10 @@ class Load(NamedTuple):
     deaths: int
     # The tasks that are paused.
     held: frozenset[str] = frozenset()
+    standpoint: Standpoint | None = None
+
+
+_Entry: TypeAlias = tuple[str, Lane, Ability]
 
 
 class LaneBook:
@@ -38,10 +46,15 @@ class LaneBook:
         # When a lane last gave less than was asked. The runs that were ready then are not for this
         # node at present: their key is busy, their job is saturated, or it has no handler.
         self._drained_at: dict[str, int] = {}
+        # The front of each lane, and since when it has been known. A preference lapses from then,
+        # because a run that is handed back keeps its place, however long ago that was.
+        self._fronts: dict[str, tuple[int, int]] = {}
         self._last_turn: dict[str, int] = {}
         self._turn = 0
 
-    def expect(self, lane: str, ready_at: int) -> None:
+    def expect(self, lane: str, ready_at: int, now: int = 0) -> None:
+        if lane not in self._fronts or ready_at < self._fronts[lane][0]:
+            self._fronts[lane] = ready_at, now
         self._ask_at[lane] = min(ready_at, self._ask_at.get(lane, ready_at))
 
     def reconsider(self) -> None:
@@ -52,7 +65,7 @@ class LaneBook:
         """Runs of these jobs have ended, which others may have been waiting for."""
         for name in self._drained_at:
             if (lane := read_lane(name)) and lane.job in jobs:
-                self.expect(name, 0)
+                self._ask_at[name] = 0
 
     def observe(self, wants: list[Want], claimed: Claimed) -> None:
         given = Counter(run.lane for run in claimed.runs)
@@ -72,20 +85,43 @@ class LaneBook:
             if known := [time for time in times if time is not None]:
                 ask_at[head.lane] = min(known)
         self._ask_at, self._drained_at = ask_at, drained_at
+        self._fronts = {head.lane: self._front(head, claimed.now) for head in claimed.heads}
         self._last_turn = {head.lane: self._last_turn.get(head.lane, 0) for head in claimed.heads}
 
-    def next_ask(self, abilities: Mapping[str, Ability], load: Load) -> int | None:
+    def next_ask(self, abilities: Mapping[str, Ability], load: Load) -> float:
         """A lane with no room needs no timer, because a freed slot wakes the dispatcher."""
-        return min((self._ask_at[name] for name, *_ in self._open(abilities, load)), default=None)
+        return min(
+            (self._opens_at(each, load) for each in self._open(abilities, load)), default=math.inf
+        )
+
+    def left_to_others(self, by: int, abilities: Mapping[str, Ability], load: Load) -> int | None:
+        """When this node last learnt of a lane that was ready `by` then, and that it must leave."""
+        return max(
+            (
+                self._fronts[name][1]
+                for name, lane, ability in self._open(abilities, load)
+                if self._ask_at[name] <= by
+                and (wait := self._wait((name, lane, ability), load))
+                and (lane.node or wait < math.inf)
+            ),
+            default=None,
+        )
 
     def wants(self, now: int, abilities: Mapping[str, Ability], load: Load) -> list[Want]:
-        """Higher priorities first, windows before tasks, and equal lanes in even shares."""
-        ready = [each for each in self._open(abilities, load) if self._ask_at[each[0]] <= now]
-        ready.sort(key=lambda each: (_rank(each), self._last_turn.get(each[0], 0)))
+        """By priority, then windows before tasks, then its own first; equals get even shares."""
+        ready = [each for each in self._open(abilities, load) if self._opens_at(each, load) <= now]
+
+        def rank(entry: _Entry) -> tuple[int, bool, bool, PoolName]:
+            _, lane, ability = entry
+            return -lane.priority, lane.kind == "task", bool(self._wait(entry, load)), ability.pool
+
+        ready.sort(key=lambda each: (rank(each), self._last_turn.get(each[0], 0)))
         free, deaths, wants, limited = dict(load.free), load.deaths, [], set()
-        for _, equals in groupby(ready, key=_rank):
+        for _, equals in groupby(ready, key=rank):
             group = list(equals)
-            for index, (name, lane, (pool, concurrency, names)) in enumerate(group):
+            for index, (name, lane, (pool, concurrency, names, exclusive)) in enumerate(group):
+                if lane.kind == "replay" and exclusive:
+                    concurrency = 1
                 job = names[0] if names else lane.job
                 # Rounded up, so that the lanes which have waited longest get the odd slots.
                 share = -(-_room(lane, free[pool]) // (len(group) - index))
@@ -99,9 +135,20 @@ class LaneBook:
                     limited.add(job)
         return wants
 
-    def _open(
-        self, abilities: Mapping[str, Ability], load: Load
-    ) -> Iterable[tuple[str, Lane, Ability]]:
+    def _front(self, head: Head, now: int) -> tuple[int, int]:
+        first, since = self._fronts.get(head.lane, (head.first, now))
+        return head.first, since if head.first >= first else now
+
+    def _wait(self, entry: _Entry, load: Load) -> float:
+        name, lane, ability = entry
+        job = ability.names[0] if ability.names else lane.job
+        return load.standpoint.wait(lane, job, self._fronts[name][1]) if load.standpoint else 0
+
+    def _opens_at(self, entry: _Entry, load: Load) -> float:
+        ask_at, wait = self._ask_at[entry[0]], self._wait(entry, load)
+        return max(ask_at, *self._fronts[entry[0]]) + wait if wait else ask_at
+
+    def _open(self, abilities: Mapping[str, Ability], load: Load) -> Iterable[_Entry]:
         for name in self._ask_at:
             if not (lane := read_lane(name)) or lane.job in load.held:
                 continue
@@ -109,11 +156,6 @@ class LaneBook:
             has_room = ability and _room(lane, load.free[ability.pool]) > 0
             if ability and has_room and _may_share(lane.deaths, load.deaths):
                 yield name, lane, ability
-
-
-def _rank(entry: tuple[str, Lane, Ability]) -> tuple[int, bool, PoolName]:
-    _, lane, ability = entry
-    return -lane.priority, lane.kind == "task", ability.pool
 
 
 def _room(lane: Lane, free: int) -> int:

@@ -8,7 +8,8 @@ from onbeat.model.definitions import Definition
 from onbeat.model.names import new_run_id
 from onbeat.model.operations import Firing
 from onbeat.model.records import Job, Run
-from onbeat.policies.lanes import Lane, PoolName, lane_name, task_lane
+from onbeat.policies.lanes import Lane, PoolName, lane_name, task_lane, tied
+from onbeat.policies.memos import encode_terms
 from onbeat.policies.planning import Step
 
 
@@ -23,20 +24,22 @@ def firing_of(
     else:
         lane = lane_name(Lane("window", definition.priority, pool=pool))
     key = job.key or None
-    runs = [
-        Run(
+    runs = []
+    for due, terms, run_id, slot, shards, pin, skip in step.start:
+        run = Run(
             run_id or new_run_id(now, random),
             job.name,
             due,
-            lane,
+            tied(lane, "pinned", pin) if pin else lane,
             min(due, now),
+            shard=slot,
+            shards=shards,
             key=key,
             failover=definition.failover,
             payload=job.payload,
-            terms=terms,
+            terms=encode_terms(terms),
         )
-        for due, terms, run_id in step.start
-    ]
+        runs.append(replace(run, state="skipped", finished=now, reason=skip) if skip else run)
     for first, count, reason in step.skip:
         record = Run(new_run_id(now, random), job.name, first, lane, first, "skipped", key=key)
         runs.append(replace(record, finished=now, reason=reason, windows=count))

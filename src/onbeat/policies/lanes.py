@@ -1,53 +1,73 @@
 """Lanes: how pending runs are grouped, so that a node can ask for just what it can start."""
 
+import re
 from functools import lru_cache
-from typing import Literal, NamedTuple, TypeAlias, cast, get_args
+from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 PoolName: TypeAlias = Literal["threads", "coroutines"]
+# A replay is an operator's retry of a part of a window.
+Kind: TypeAlias = Literal["window", "task", "replay"]
+# How firmly a lane's runs are meant for one node.
+Tie: TypeAlias = Literal["offered", "placed", "pinned"]
 
 # Runs whose payloads are longer than this are claimed a few at a time.
 HEAVY_PAYLOAD = 16 * 1024
 # Two deaths or more are treated alike.
 MOST_SUSPECT = 2
 
+_NAME = re.compile(
+    r"(window|task|replay)(?::(offered|placed|pinned):(\w+))?"
+    r"/(-?\d+)/(\d+)/(heavy|light)/(?:(threads|coroutines)|=(.+))"
+)
+
 
 class Lane(NamedTuple):
-    kind: Literal["window", "task"]
+    kind: Kind
     priority: int
     # A lane is one job's, or is shared by the windows of all the jobs of one pool.
     job: str | None = None
     pool: PoolName | None = None
     deaths: int = 0
     heavy: bool = False
+    tie: Tie | None = None
+    # The tag of that node.
+    node: str | None = None
 
 
 @lru_cache(maxsize=4096)
 def lane_name(lane: Lane) -> str:
     """A stored format."""
     owner = lane.pool if lane.job is None else f"={lane.job}"
-    return f"{lane.kind}/{lane.priority}/{lane.deaths}/{'heavy' if lane.heavy else 'light'}/{owner}"
+    kind = f"{lane.kind}:{lane.tie}:{lane.node}" if lane.tie else lane.kind
+    return f"{kind}/{lane.priority}/{lane.deaths}/{'heavy' if lane.heavy else 'light'}/{owner}"
 
 
 @lru_cache(maxsize=4096)
 def read_lane(name: str) -> Lane | None:
     """None for a lane of a later release, which is left to its nodes."""
-    match name.split("/", 4):
-        case [("window" | "task") as kind, priority, deaths, ("heavy" | "light") as size, owner]:
-            job = owner[1:] if owner.startswith("=") else None
-            pool = cast(PoolName, owner) if owner in get_args(PoolName) else None
-            if (job or pool) and priority.removeprefix("-").isdecimal() and deaths.isdecimal():
-                return Lane(kind, int(priority), job, pool, int(deaths), size == "heavy")
-    return None
+    if not (parts := _NAME.fullmatch(name)):
+        return None
+    kind, tie, node, priority, deaths, size, pool, job = cast(Any, parts.groups())
+    return Lane(kind, int(priority), job, pool, int(deaths), size == "heavy", tie, node)
 
 
 def task_lane(task: str, priority: int, payload: str) -> str:
     return lane_name(Lane("task", priority, task, heavy=len(payload) > HEAVY_PAYLOAD))
 
 
-def own_lane(name: str, job: str) -> str:
-    """The job's own lane, where its limits apply, in place of a shared one."""
+@lru_cache(maxsize=4096)
+def tied(name: str, tie: Tie, node: str) -> str:
     lane = read_lane(name)
-    return lane_name(lane._replace(job=job, pool=None)) if lane else name
+    return lane_name(lane._replace(tie=tie, node=node)) if lane else name
+
+
+def own_lane(name: str, job: str, *, replay: bool = False) -> str:
+    """The job's own lane, where its limits apply, in place of a shared one."""
+    if not (lane := read_lane(name)):
+        return name
+    if lane.tie != "pinned":
+        lane = lane._replace(tie=None, node=None)
+    return lane_name(lane._replace(kind="replay" if replay else lane.kind, job=job, pool=None))
 
 
 def after_deaths(name: str, deaths: int) -> str:

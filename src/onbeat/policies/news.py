@@ -9,6 +9,7 @@ from onbeat.model.definitions import Plan
 from onbeat.model.instants import from_epoch
 from onbeat.model.names import node_name
 from onbeat.model.records import Run
+from onbeat.policies.memos import shard_of
 from onbeat.policies.windows import MISSED
 
 
@@ -17,7 +18,7 @@ def about(run: Run) -> dict[str, Any]:
     return {
         **_window(run),
         "attempt": run.attempt,
-        "shard": run.shard,
+        "shard": shard_of(run),
         "node": node_name(run.node or ""),
     }
 
@@ -73,10 +74,15 @@ def _changes(old: Plan | None, new: Plan | None) -> Iterator[events.Change]:
     else:
         if old.definition != new.definition:
             yield "redefined"
-        if old.choices.override != new.choices.override:
-            yield "overridden" if new.choices.override else "override cleared"
+        before, after = _overrides(old), _overrides(new)
+        if before != after:
+            yield "overridden" if any(after) else "override cleared"
         if bool(old.paused) != bool(new.paused):
             yield "paused" if new.paused else "resumed"
+
+
+def _overrides(plan: Plan) -> tuple[object, ...]:
+    return plan.choices.override, plan.choices.relocation, plan.choices.disabled
 
 
 def _window(run: Run) -> dict[str, Any]:

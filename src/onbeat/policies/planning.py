@@ -1,7 +1,8 @@
 """A job's next step, from its rules, its cursor and its memo.
 
-A step serves one source of runs: the job's own schedule first, then its upstream job, then what
-operators have asked for. So a request that has to wait never holds up a window.
+A step serves one source of runs: windows that have begun, then the job's own schedule, then its
+upstream job, then what operators have asked for. So a request that has to wait never holds up a
+window.
 """
 
 from dataclasses import dataclass, field
@@ -11,11 +12,12 @@ from msgspec.structs import replace
 
 from onbeat.model.definitions import Definition, Overlap, Plan
 from onbeat.model.durations import SECOND
-from onbeat.model.memos import Backfill, Position, RunNow, Terms, Turn
+from onbeat.model.memos import HOOK_SLOT, Backfill, Layout, Position, RunNow, Terms, Turn
 from onbeat.model.records import Job
 from onbeat.policies import windows
-from onbeat.policies.memos import encode_terms, read_memo
+from onbeat.policies.memos import read_memo
 from onbeat.policies.rules import Rules, anchored_schedule
+from onbeat.policies.stages import Stages, Start, layout_of
 from onbeat.policies.windows import Skip
 from onbeat.triggers.schedule import PacedSchedule, Schedule, schedule_from_data
 
@@ -24,12 +26,6 @@ _MOST_LIVE: dict[Overlap, int | None] = {"skip": 1, "queue": 2, "allow": None}
 _CATCH_UP_BATCH = 20
 # A run's end wakes its planner, unless the store itself ended it. This is for that case.
 _PATIENCE = 30 * SECOND
-
-
-class Start(NamedTuple):
-    due: int
-    terms: str | None
-    id: str | None = None
 
 
 @dataclass
@@ -45,6 +41,8 @@ class Step:
     busy_wake_at: int | None = None
     # A run-time schedule has had its last window.
     last: bool = False
+    # Where a rotating job's shards start.
+    turn: int = 0
 
 
 class Situation(NamedTuple):
@@ -54,10 +52,23 @@ class Situation(NamedTuple):
     recovered_at: float = 0
     # A run-time schedule's task is paused.
     held: bool = False
+    # Those of `watched_slots` that have a live run.
+    busy: frozenset[int] = frozenset()
+    # For a per-node job, each node's slot and tag.
+    nodes: tuple[tuple[int, str], ...] = ()
 
 
 def next_step(rules: Rules, job: Job, situation: Situation) -> Step:
     return _Planning(rules, job, situation).step()
+
+
+def watched_slots(rules: Rules, job: Job, nodes: tuple[tuple[int, str], ...]) -> list[int]:
+    """The slots whose being busy would change the next step."""
+    memo, definition = read_memo(job.memo), rules.definition
+    if not (memo.windows or (definition.is_split and (memo.ended or _waits_apart(definition)))):
+        return []
+    layouts = [_layout(rules, nodes), *(window.layout for window in memo.windows)]
+    return list({HOOK_SLOT, *(each.slot(n) for each in layouts for n in range(each.count))})
 
 
 def next_window(rules: Rules, job: Job) -> int | None:
@@ -69,26 +80,38 @@ def run_now_step(rules: Rules, job: Job, request: RunNow) -> Step:
     """A step that serves this request alone, for an operator to take in a planner's place."""
     # It rewrites the memo as it is, so that a planner's step that crosses it is planned again.
     step = Step(job.cursor, job.wake_at and min(job.wake_at, request.due), memo=job.memo)
-    _run_now(step, rules.plan, rules.definition, request)
+    step.start.append(Start(request.due, _terms_of(rules.plan, request), request.id))
+    step.only_if_idle = rules.definition.overlap != "allow"
     return step
 
 
-def _run_now(step: Step, plan: Plan, definition: Definition, request: RunNow) -> None:
-    terms = encode_terms(Terms(downstream=plan.downstream, request=request.request))
-    step.start.append(Start(request.due, terms, request.id))
-    step.only_if_idle |= definition.overlap != "allow"
+def _terms_of(plan: Plan, request: RunNow) -> Terms:
+    return Terms(downstream=plan.downstream, request=request.request)
+
+
+def _layout(rules: Rules, nodes: tuple[tuple[int, str], ...]) -> Layout:
+    return layout_of(rules.placement, rules.plan.choices.disabled, nodes)
+
+
+def _waits_apart(definition: Definition) -> bool:
+    """Whether the planner, and not the store, must judge the overlap of a split job."""
+    return bool(definition.hooks) or definition.overlap == "queue"
 
 
 class _Planning:
     def __init__(self, rules: Rules, job: Job, situation: Situation) -> None:
-        self._plan, self._definition = rules.plan, rules.definition
+        self._rules, self._plan, self._definition = rules, rules.plan, rules.definition
         self._job, self._situation, self._now = job, situation, situation.now
         self._memo = read_memo(job.memo)
         self._step = Step(job.cursor)
         self._schedule = rules.schedule
         self._active = not (rules.plan.paused or rules.plan.retired or rules.plan.alias_of)
         self._take_position(rules)
-        self._hear_of_ends()
+        self._stages = Stages(rules.definition, self._memo, situation.busy)
+        self._step.start += self._stages.advance(self._now)
+        # The turn of a window ends with the last of its runs.
+        if not situation.busy:
+            self._hear_of_ends()
         self._awaited = self._memo.position.turn
 
     def upcoming(self) -> int | None:
@@ -103,7 +126,9 @@ class _Planning:
 
     def step(self) -> Step:
         step, memo, now = self._step, self._memo, self._now
-        if self._schedule and self._active:
+        if step.start:
+            step.wake_at = now
+        elif self._schedule and self._active:
             if isinstance(self._schedule, PacedSchedule):
                 self._keep_pace(self._schedule)
             else:
@@ -117,6 +142,9 @@ class _Planning:
             step.busy_wake_at = min(now + _PATIENCE, following)
         if memo.upstream or memo.requests:
             step.wake_at = now
+        elif memo.windows:
+            step.wake_at = min(step.wake_at or now + _PATIENCE, now + _PATIENCE)
+        step.turn = memo.position.rotation
         if self._job.key and step.wake_at is None:
             # There is no later window to make up for a skip.
             step.last, step.only_if_idle = True, bool(step.start)
@@ -141,14 +169,16 @@ class _Planning:
             step.cursor = in_gap.until
 
     def _hear_of_ends(self) -> None:
-        schedule = self._schedule
-        for ended in self._memo.ended:
-            if ended.turn == self._memo.position.turn:
-                self._move(turn=None)
-            waiting = ended.turn == "pace" and self._memo.position.due is None
-            if waiting and isinstance(schedule, PacedSchedule):
-                base = ended.started if schedule.mode == "after-start" else ended.finished
-                self._move(due=max(base + schedule.interval_ms, ended.finished))
+        schedule, ends = self._schedule, self._memo.ended
+        if any(each.turn == self._memo.position.turn for each in ends):
+            self._move(turn=None)
+        paced = [each for each in ends if each.turn == "pace"]
+        if paced and self._memo.position.due is None and isinstance(schedule, PacedSchedule):
+            finished = max(each.finished for each in paced)
+            base = (
+                min(each.started for each in paced) if schedule.mode == "after-start" else finished
+            )
+            self._move(due=max(base + schedule.interval_ms, finished))
 
     def _follow(self, schedule: Schedule) -> None:
         step, definition = self._step, self._definition
@@ -205,7 +235,8 @@ class _Planning:
         index = requests.index(request)
         if not isinstance(request, Backfill):
             del requests[index]
-            _run_now(step, self._plan, self._definition, request)
+            self._open(Start(request.due, _terms_of(self._plan, request), request.id))
+            step.only_if_idle |= self._definition.overlap != "allow"
             return
         due = self._schedule.next_after(request.after) if self._schedule else None
         if due is None or due > request.until:
@@ -219,32 +250,51 @@ class _Planning:
         if definition.missed == "all" and definition.overlap != "allow":
             self._start_in_turn(due, "catch-up")
             return
-        step.start.append(Start(due, self._terms(ready=ready)))
-        step.most_live = _MOST_LIVE[definition.overlap]
         # A backfill is no reason to skip a window, nor is the delay that it has caused.
         backfilling = self._awaited == "backfill" or any(
             isinstance(each, Backfill) for each in self._memo.requests
         )
-        if definition.overlap == "skip" and (backfilling or ready < self._situation.recovered_at):
+        excused = backfilling or ready < self._situation.recovered_at
+        if definition.overlap == "skip" and excused:
             step.only_if_idle = True
             self._move(turn=None)
+        elif definition.hooks:
+            # Hooks make a window one piece, which overlaps as a whole.
+            if definition.overlap == "skip" and self._situation.busy:
+                step.skip.append(Skip(due, 1, windows.OVERLAP))
+                return
+            step.only_if_idle = True
+        self._open(Start(due, self._terms(ready=ready)))
+        step.most_live = _MOST_LIVE[definition.overlap]
+
+    def _open(self, whole: Start) -> None:
+        rules, job = self._rules, self._job
+        if rules.placement.strategy == "rotate":
+            self._move(rotation=self._memo.position.rotation + 1)
+        if not rules.definition.is_split:
+            self._step.start.append(whole)
+            return
+        # A request raises the version, so this differs even where a window is run again.
+        window_id = f"{job.version}/{whole.due}"
+        layout = _layout(rules, self._situation.nodes)
+        self._step.start += self._stages.open(whole, window_id, layout, self._now)
 
     def _start_in_turn(
         self, due: int, turn: Turn, *, ready: int | None = None, request: str | None = None
     ) -> None:
         """It waits until the job is idle, and its end wakes the planner."""
-        self._step.start.append(Start(due, self._terms(turn, ready, request)))
+        self._open(Start(due, self._terms(turn, ready, request)))
         self._step.only_if_idle = True
         self._move(turn=turn)
 
     def _terms(
         self, turn: Turn | None = None, ready: int | None = None, request: str | None = None
-    ) -> str | None:
+    ) -> Terms:
         definition, start_by = self._definition, None
         # A queued window is late on purpose.
         if ready is not None and definition.missed == "skip" and definition.overlap != "queue":
             start_by = ready + definition.grace
-        return encode_terms(Terms(turn, self._plan.downstream, start_by, request))
+        return Terms(turn, self._plan.downstream, start_by, request)
 
     def _move(self, **changes: object) -> None:
         self._memo.position = replace(self._memo.position, **changes)

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from onbeat.model.definitions import Definition, Plan, decode, encode, fingerprint
+from onbeat.model.placement import Placement
 from onbeat.triggers.schedule import Schedule, schedule_from_data, schedule_of
 
 _EMPTY = schedule_of([], "UTC")
@@ -15,6 +16,8 @@ class Rules(NamedTuple):
     # With any override. None for a task.
     schedule: Schedule | None
     fingerprint: str
+    # With any override.
+    placement: Placement
 
 
 @lru_cache(maxsize=16_384)
@@ -22,9 +25,9 @@ def read_rules(text: str) -> Rules:
     plan = decode(text, Plan)
     definition = decode(plan.definition, Definition)
     data = plan.schedule_over(definition.schedule)
-    return Rules(
-        plan, definition, schedule_from_data(data) if data else None, fingerprint(encode(data))
-    )
+    schedule = schedule_from_data(data) if data else None
+    placement = plan.placement_over(definition.placement)
+    return Rules(plan, definition, schedule, fingerprint(encode(data)), placement)
 
 
 @lru_cache(maxsize=16_384)
