@@ -17,6 +17,7 @@ from onbeat.model.options import checked_choice, checked_priority
 from onbeat.model.records import Run
 from onbeat.policies.lanes import task_lane
 from onbeat.stores.protocols import Store
+from onbeat.triggers.base import LATEST
 
 Key: TypeAlias = str | int | UUID
 OnConflict: TypeAlias = Literal["replace", "keep"]
@@ -62,7 +63,10 @@ def when(delay: Duration | None, at: datetime | None) -> When:
     if delay is not None:
         raise ConfigError("delay= and at= were both given; use one of them")
     # Rounded up, so that it cannot start early.
-    return When(max(to_epoch(at, "at") + bool(at.microsecond % 1000), 0), is_delay=False)
+    millis = to_epoch(at, "at") + bool(at.microsecond % 1000)
+    if millis > LATEST:
+        raise ConfigError(f"at={at.isoformat()} is out of range; use 9999-12-30 or earlier")
+    return When(max(millis, 0), is_delay=False)
 
 
 def checked_key(key: object) -> str:

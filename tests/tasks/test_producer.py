@@ -7,6 +7,7 @@ from itertools import count, islice
 import pytest
 
 from onbeat import CancelResult, ConfigError, RunFailed, Scheduler, StoreError, current_run
+from onbeat.triggers import Every
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -94,6 +95,23 @@ def test_an_error_in_the_stream_says_how_many_were_enqueued():
     assert len(app.admin.runs(limit=5000)) == 1000
 
 
+def test_an_error_in_a_stream_of_schedules_says_where_to_resume():
+    _, double = app_with_double("memory://")
+    hourly, numbers = Every("1h"), [*range(1200), "bad"]
+    with pytest.raises(ConfigError, match="first 1,000 schedules had been stored"):
+        double.schedule_many((hourly, at % 2, [number]) for at, number in enumerate(numbers))
+    assert [each.arguments for each in double.schedules()] == ['{"number":998}', '{"number":999}']
+
+
+def test_the_last_instant_that_is_taken_can_be_listed(any_store_url, namespace):
+    app, double = app_with_double(any_store_url, namespace=namespace)
+    last = datetime(9999, 12, 30, 23, 59, 59, 999_000, tzinfo=UTC)
+    double.using(at=last).enqueue(1)
+    with pytest.raises(ConfigError, match="9999-12-30 or earlier"):
+        double.using(at=last + timedelta(microseconds=1))
+    assert [run.due for run in app.admin.runs()] == [last]
+
+
 def test_an_enqueue_whose_reply_is_lost_raises_and_is_not_repeated(server_url, namespace):
     with Proxy(server_url) as proxy:
         app, double = app_with_double(proxy.url, namespace=namespace, node_timeout="3s")
@@ -148,6 +166,10 @@ def test_a_lock_can_name_a_tasks_argument():
     assert [run.attempt for run in app.admin.runs()] == [1, 1]
 
 
+async def async_stream(task):
+    yield task.prepare(1)
+
+
 @pytest.mark.parametrize(
     ("mistake", "message"),
     [
@@ -162,6 +184,9 @@ def test_a_lock_can_name_a_tasks_argument():
         (lambda _, task: task.using(on_conflict="ignore"), "'replace' or 'keep'"),
         (lambda _, task: task.reschedule("k"), "needs delay= or at="),
         (lambda _, task: task.cancel(None), "key=None"),
+        (lambda app, task: app.enqueue_many(task.prepare(1)), "give a list or a generator"),
+        (lambda app, task: asyncio.run(app.aenqueue_many(async_stream(task))), "into lists"),
+        (lambda _, task: task.schedule_many(None), "None is not an iterable"),
         (lambda app, task: app.enqueue_many([task]), r"give task\.prepare"),
         (
             lambda _, task: Scheduler("memory://").enqueue_many([task.prepare(1)]),

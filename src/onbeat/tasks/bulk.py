@@ -1,11 +1,12 @@
 """Enqueueing a stream of prepared calls, a batch at a time."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 from onbeat import producer
 from onbeat.model.errors import ConfigError, shown
 from onbeat.tasks.queue import Queue
+from onbeat.tasks.streams import checked_stream, total
 from onbeat.tasks.task import Prepared
 
 
@@ -19,13 +20,10 @@ def enqueue_many(queue: Queue, calls: Iterable[Prepared], connection: object) ->
             )
         return connection if call._connection is None else call._connection
 
-    count = 0
-    try:
-        for chosen, group in groupby(calls, key=connection_of):
+    def store_batches() -> Iterator[int]:
+        for chosen, group in groupby(checked_stream(calls), key=connection_of):
             for batch in producer.batches(call._submission() for call in group):
                 queue.enqueue(batch, chosen)
-                count += len(batch)
-    except Exception as error:
-        error.add_note(f"The first {count:,} calls had been enqueued before this error.")
-        raise
-    return count
+                yield len(batch)
+
+    return total(store_batches(), "calls had been enqueued")

@@ -15,6 +15,7 @@ from onbeat.model.records import Note
 from onbeat.model.topics import state_slot, state_topic
 from onbeat.producer import Key
 from onbeat.tasks.queue import Queue
+from onbeat.tasks.streams import checked_stream, total
 from onbeat.triggers import Trigger
 from onbeat.triggers.schedule import schedule_of
 
@@ -37,15 +38,8 @@ class Schedules:
         refuse_unknown(options, WindowOptions.__annotations__)
         if options.get("overlap") == "allow":
             raise ConfigError('runs of one key never overlap; use overlap="skip" or "queue"')
-        store, count = self._queue.store(), 0
-        for batch in _batches(self._standings(entries, options)):
-            # First, because two schedules for one key would fire each window twice.
-            for alias in self._names[1:]:
-                for each in batch:
-                    store.drop_schedule(alias, each.key)
-            store.put_schedules(batch)
-            count += len(batch)
-        return count
+        batches = _batches(self._standings(checked_stream(entries), options))
+        return total(map(self._put_batch, batches), "schedules had been stored")
 
     def drop(self, key: str) -> bool:
         store = self._queue.store()
@@ -54,6 +48,16 @@ class Schedules:
         producer.withdraw(store, self._names, key, None)
         store.write_notes([Note(state_topic(name), state_slot(key), None) for name in self._names])
         return True
+
+    def _put_batch(self, batch: list[Standing]) -> int:
+        store = self._queue.store()
+        latest_by_key = {each.key: each for each in batch}
+        # First, because two schedules for one key would fire each window twice.
+        for alias in self._names[1:]:
+            for key in latest_by_key:
+                store.drop_schedule(alias, key)
+        store.put_schedules(list(latest_by_key.values()))
+        return len(batch)
 
     def _standings(
         self, entries: Iterable[tuple[Triggers, Key, Arguments]], options: WindowOptions
@@ -92,14 +96,13 @@ class Schedules:
 
 
 def _batches(standings: Iterable[Standing]) -> Iterator[list[Standing]]:
-    """Of two with one key, the later one holds."""
-    batch: dict[str, Standing] = {}
+    batch: list[Standing] = []
     size = 0
     for each in standings:
-        batch[each.key] = each
+        batch.append(each)
         size += len(each.plan) + len(each.payload)
         if len(batch) >= _BATCH or size >= _BATCH_BYTES:
-            yield list(batch.values())
-            batch, size = {}, 0
+            yield batch
+            batch, size = [], 0
     if batch:
-        yield list(batch.values())
+        yield batch
