@@ -126,6 +126,7 @@ def test_it_serves_wherever_an_executor_does():
         (lambda t: t.schedule_at(datetime.fromisoformat("2030-01-01"), int), "no time zone"),
         (lambda t: t.schedule(1, None), "not callable"),
         (lambda t: t.submit(asyncio.sleep, 1), "coroutine function"),
+        (lambda t: t.at_fixed_rate(1, lambda: (yield)), "is a generator"),
         (lambda t: t.at_fixed_rate(0, int), "period=0 is too short"),
         (lambda t: t.with_fixed_delay(0, int), "delay=0 is too short"),
         (lambda t: t.using(first="soon"), "first='soon'"),
@@ -139,3 +140,15 @@ def test_it_serves_wherever_an_executor_does():
 def test_mistakes_are_refused_at_the_call(timers, call, message):
     with pytest.raises(ConfigError, match=message):
         call(timers)
+
+
+@pytest.mark.parametrize("repeats", [False, True])
+def test_a_hidden_coroutine_fails_rather_than_do_nothing(timers, caplog, repeats):
+    def hidden():
+        return asyncio.sleep(0)
+
+    repeater = timers.using(first=0, stop_on_error=True)
+    future = repeater.at_fixed_rate(1, hidden) if repeats else timers.submit(hidden)
+    with pytest.raises(ConfigError, match="hidden returned a coroutine"):
+        future.result(10)
+    assert "never await" in caplog.text

@@ -156,6 +156,10 @@ class Repeater:
         option: str,
         mode: Literal["grid", "after-start", "after-finish"],
     ) -> ScheduledFuture[None]:
+        if inspect.isgeneratorfunction(call) or inspect.isasyncgenfunction(call):
+            raise ConfigError(
+                f"{shown(call.func)} is a generator, whose body a call does not run; remove `yield`"
+            )
         seconds = to_millis(interval, option, at_least=1) / SECOND
         due = _first_due(interval if self._first is None else self._first, self._executor._clock)
         repetition = Repetition(seconds, mode, self._catch_up is not False, self._stop_on_error)

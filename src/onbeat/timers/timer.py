@@ -1,11 +1,13 @@
 """One scheduled call: running it, and settling its future."""
 
+import inspect
 import itertools
 import logging
 from collections.abc import Callable
 from functools import partial
 from typing import Any, Generic, TypeVar
 
+from onbeat.model.errors import ConfigError
 from onbeat.timers.future import ScheduledFuture
 from onbeat.timers.timing import Due, Repetition, TimerClock
 
@@ -43,7 +45,7 @@ class Timer(Generic[T]):
             return self._run_repeating(self.repetition)
         if self.future.set_running_or_notify_cancel():
             try:
-                result = self._call()
+                result = self._result()
             except BaseException as error:
                 log.exception("Timer %s failed", _name(self._call.func))
                 self.future.set_exception(error)
@@ -58,13 +60,24 @@ class Timer(Generic[T]):
             # `wait` and `as_completed` do not see a cancellation until this is called.
             self.future.set_running_or_notify_cancel()
 
+    def _result(self) -> T:
+        result = self._call()
+        # A lambda or a callable object can hide a coroutine function until it is called.
+        if inspect.iscoroutine(result):
+            result.close()
+            raise ConfigError(
+                f"{_name(self._call.func)} returned a coroutine, which a timer would never await; "
+                "give a plain function, such as lambda: asyncio.run(fn())"
+            )
+        return result
+
     def _run_repeating(self, repetition: Repetition) -> bool:
         future, clock = self.future, self._clock
         due, started = self.due.reached(clock), clock.monotonic()
         future._mid_run = True
         try:
             if not future.cancelled():
-                self._call()
+                self._result()
         except BaseException as error:
             sequel = "; it will not run again" if repetition.stop_on_error else ""
             log.exception("Timer %s failed%s", _name(self._call.func), sequel)
