@@ -10,6 +10,7 @@ import pymysql
 import pytest
 from sqlalchemy import create_engine
 
+from onbeat import Scheduler
 from onbeat.model.errors import ConfigError, StoreError
 from onbeat.stores import url_of
 from onbeat.stores.sql.mysql import open_database
@@ -81,6 +82,16 @@ def test_a_unix_socket_and_a_password_beyond_latin_1(local_mariadb, namespace):
     run(database(local_mariadb.url), f"CREATE USER {namespace}@localhost IDENTIFIED BY 'pä✓'")
     url = f"mysql://{namespace}:pä✓@/?unix_socket={local_mariadb.folder}/server.sock"
     assert value(database(url), "SELECT CURRENT_USER()") == f"{namespace}@localhost"
+
+
+def test_a_store_needs_a_database_however_it_is_chosen(mariadb, namespace):
+    bare, _, name = mariadb.url.rpartition("/")
+    for target in (bare, create_engine(bare.replace("mysql", "mysql+pymysql", 1))):
+        with pytest.raises(ConfigError, match="names no database"):
+            Scheduler(target).admin.migrate()
+    with Scheduler(f"{bare}?init_command=USE {name}", namespace=namespace).admin as admin:
+        admin.migrate()
+        assert admin.runs() == []
 
 
 def test_a_wrong_password_is_not_shown(mariadb):

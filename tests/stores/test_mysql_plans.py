@@ -29,7 +29,7 @@ def test_firing_a_task_does_not_read_its_backlog(rig):
     rig.store.enqueue([rig.submission("task", None) for _ in range(BACKLOG)], False)
     firings = [rig.firing("task", [], 1), rig.firing("job", [rig.run("job")], 1)]
     before = rows_read(rig.store)
-    assert rig.store.fire(node, firings, BLOCKED).jobs == ["task", "job"]
+    assert sorted(rig.store.fire(node, firings, BLOCKED).applied) == [0, 1]
     assert 0 < rows_read(rig.store) - before < BACKLOG / 10
 
 

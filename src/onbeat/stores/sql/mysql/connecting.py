@@ -1,12 +1,16 @@
 """Opening a PyMySQL connection from a URL's settings."""
 
 import ssl
+from collections.abc import Callable
 from typing import Any
 
 import pymysql
 from pymysql.constants import CLIENT
+from pymysql.cursors import Cursor
 
+from onbeat.model.errors import ConfigError
 from onbeat.stores.sql.mysql.settings import Settings
+from onbeat.stores.urls import StoreUrl
 
 
 def connect(settings: Settings) -> Any:
@@ -20,6 +24,21 @@ def connect(settings: Settings) -> Any:
                 raise
             failures.append(f"{host}:{port}: {error}")
     raise pymysql.OperationalError("; ".join(failures))
+
+
+def with_a_database(connector: Callable[[], Any], url: StoreUrl) -> Any:
+    """Asks the server, since an engine's events or an `init_command` may be what chooses one."""
+    connection = connector()
+    try:
+        if not connection.db:
+            with connection.cursor(Cursor) as cursor:
+                cursor.execute("SELECT DATABASE()")
+                if cursor.fetchone()[0] is None:
+                    raise ConfigError(f"{url} names no database; add one, as in mysql://host/shop")
+    except BaseException:
+        connection.close()
+        raise
+    return connection
 
 
 def _connect_to(host: str, port: int, settings: Settings) -> Any:
