@@ -16,6 +16,9 @@ from onbeat.cli import (
     listings,
     locking,
     maintenance,
+    manual_runs,
+    overriding,
+    pausing,
     previews,
     running,
 )
@@ -25,9 +28,30 @@ from onbeat.cli.output import write
 _GROUPS: dict[str, list[Callable[..., None]]] = {
     "Run": [running.run, locking.lock, demo],
     "Preview, without a store": [previews.check, previews.next_],
-    "Inspect a cluster": [listings.jobs, listings.runs, listings.nodes, holders.locks],
-    "Work with tasks": [enqueueing.enqueue, dead_letters.retry, dead_letters.discard],
-    "Maintain a store": [maintenance.migrate, maintenance.reset_cursor],
+    "Inspect a cluster": [
+        listings.jobs,
+        listings.runs,
+        listings.nodes,
+        listings.schedules,
+        listings.changes,
+        holders.locks,
+    ],
+    "Start and stop runs": [
+        manual_runs.run_now,
+        manual_runs.backfill,
+        enqueueing.enqueue,
+        manual_runs.cancel,
+        dead_letters.retry,
+        dead_letters.discard,
+    ],
+    "Control jobs and nodes": [
+        pausing.pause,
+        pausing.resume,
+        overriding.override,
+        pausing.drain,
+        pausing.undrain,
+    ],
+    "Maintain a store": [maintenance.migrate, maintenance.reset_cursor, maintenance.delete],
 }
 
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})

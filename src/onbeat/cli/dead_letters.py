@@ -1,37 +1,37 @@
 """`onbeat retry` and `discard`."""
 
-from collections.abc import Callable
 from typing import Annotated
 
 import typer
 
-from onbeat.admin import Admin
+from onbeat.cli.each_run import CHANGED, RunIds, each_run
 from onbeat.cli.errors import FAILED, tell
 from onbeat.cli.existing import existing_admin
-from onbeat.cli.options import Namespace, Store
+from onbeat.cli.options import By, Namespace, Store
 from onbeat.cli.output import write
-from onbeat.model.errors import ConfigError, StoreError
+from onbeat.model.errors import ConfigError
 from onbeat.model.records import LIVE_STATES, Run
 
-_CHANGED = "something else changed it meanwhile"
-
-RunIds = Annotated[
-    list[str] | None,
-    typer.Argument(metavar="RUN_ID...", help="As `onbeat runs` shows them.", show_default=False),
-]
 Job = Annotated[
     str | None, typer.Option("--job", metavar="NAME", help="All of its failed and lost runs.")
 ]
 
 
 def retry(
-    run_ids: RunIds = None, job: Job = None, store: Store = None, namespace: Namespace = None
+    run_ids: RunIds = None,
+    job: Job = None,
+    by: By = None,
+    store: Store = None,
+    namespace: Namespace = None,
 ) -> None:
-    """Make failed, lost or cancelled runs pending again, with all their retries."""
+    """Make failed, lost or cancelled runs pending again.
+
+    Each keeps its id, and has all its retries.
+    """
     _check_choice("retry", run_ids, job)
-    with existing_admin(store, namespace) as admin:
+    with existing_admin(store, namespace, by) as admin:
         if job is None:
-            _each(admin, run_ids or [], admin.retry, "retried", _why_not_retried)
+            each_run(admin, run_ids or [], admin.retry, "retried", _why_not_retried)
             return
         # Counted first, because a retried run may at once fail again.
         found = sum(map(len, admin._dead_pages(job)))
@@ -44,13 +44,17 @@ def retry(
 
 
 def discard(
-    run_ids: RunIds = None, job: Job = None, store: Store = None, namespace: Namespace = None
+    run_ids: RunIds = None,
+    job: Job = None,
+    by: By = None,
+    store: Store = None,
+    namespace: Namespace = None,
 ) -> None:
     """Delete finished runs, such as dead letters, for good."""
     _check_choice("discard", run_ids, job)
-    with existing_admin(store, namespace) as admin:
+    with existing_admin(store, namespace, by) as admin:
         if job is None:
-            _each(admin, run_ids or [], admin.discard, "discarded", _why_not_discarded)
+            each_run(admin, run_ids or [], admin.discard, "discarded", _why_not_discarded)
         else:
             count = admin.discard_failed(job)
             write(_summary("Discarded", count, job) if count else _nothing(job))
@@ -61,46 +65,14 @@ def _check_choice(command: str, run_ids: list[str] | None, job: str | None) -> N
         raise ConfigError(f"write `onbeat {command} RUN_ID...` or `onbeat {command} --job NAME`")
 
 
-def _each(
-    admin: Admin,
-    run_ids: list[str],
-    act: Callable[[str], bool],
-    done: str,
-    why_not: Callable[[Run], str],
-) -> None:
-    """One run that is refused does not hold up the rest."""
-    lines, refused = [], False
-    # Ids that come from a file may end in CR.
-    wanted = dict.fromkeys(each.strip().removeprefix("\ufeff") for each in run_ids)
-    try:
-        for run_id in wanted:
-            try:
-                run = admin._run(run_id)
-                if act(run_id):
-                    lines.append(f"{done.capitalize()} run {run.id} of {run.job!r}.\n")
-                    continue
-                tell(f"run {run.id} was not {done}: {why_not(run)}")
-            except ConfigError as error:
-                tell(str(error))
-            refused = True
-    except (StoreError, KeyboardInterrupt):
-        tell(f"stopped at run {run_id}, which may have been {done}; any after it were not")
-        raise
-    finally:
-        # Last, or a reader that closes the pipe would end the work half-way.
-        write("".join(lines))
-    if refused:
-        raise typer.Exit(FAILED)
-
-
 def _why_not_retried(run: Run) -> str:
     if run.state not in ("failed", "lost", "cancelled"):
         return f"its state is {run.state}, not failed, lost or cancelled"
-    return _CHANGED if run.key is None else f"its key {run.key!r} already has a pending run"
+    return CHANGED if run.key is None else f"its key {run.key!r} already has a pending run"
 
 
 def _why_not_discarded(run: Run) -> str:
-    return f"it is still {run.state}" if run.state in LIVE_STATES else _CHANGED
+    return f"it is still {run.state}" if run.state in LIVE_STATES else CHANGED
 
 
 def _summary(done: str, count: int, job: str) -> str:

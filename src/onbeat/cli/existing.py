@@ -4,6 +4,7 @@ from typing import Any
 
 from onbeat.admin import Admin
 from onbeat.model.errors import ConfigError
+from onbeat.model.names import checked_name
 from onbeat.stores import Choice
 
 
@@ -28,9 +29,9 @@ def missing_file(choice: Choice[Any]) -> str | None:
     return None
 
 
-def existing_admin(store: str | None, namespace: str | None) -> Admin:
+def existing_admin(store: str | None, namespace: str | None, by: str | None = None) -> Admin:
     """For a command that changes what a store already holds."""
     admin = Admin(store, namespace=namespace)
     if problem := missing_file(admin._choice):
         raise ConfigError(problem)
-    return admin
+    return admin if by is None else admin.acting_as(checked_name(by, "--by"))

@@ -3,6 +3,7 @@
 import codecs
 import io
 import json
+import os
 import sys
 from datetime import datetime, tzinfo
 
@@ -24,6 +25,16 @@ def read_instant(text: str, flag: str, zone: tzinfo) -> datetime:
         meant = instant.replace(tzinfo=zone).isoformat()
         raise ConfigError(f"{flag} {shown(text)} has no offset; for {zone}, write {meant}")
     return instant
+
+
+def read_expression(words: list[str], command: str) -> str:
+    # Without quotes, the shell has put this folder's file names in place of each star.
+    if len(words) > 1 and any(map(os.path.lexists, words)):
+        raise ConfigError(
+            "the shell replaced the expression's * with file names; "
+            f'put it in quotes: {command} "0 8 * * MON-FRI"'
+        )
+    return " ".join(words)
 
 
 def read_json_text(given: str, limit: int) -> str:

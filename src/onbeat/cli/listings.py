@@ -1,26 +1,26 @@
-"""`onbeat jobs`, `runs` and `nodes`."""
+"""`onbeat jobs`, `runs`, `nodes`, `schedules` and `changes`."""
 
+import shlex
 from collections.abc import Callable
-from datetime import datetime
 from difflib import get_close_matches
 from typing import Annotated, TypeVar, cast
 
 import typer
 
-from onbeat.admin import Admin, JobRecord, NodeRecord, RunRecord
+from onbeat.admin import Admin
 from onbeat.cli.errors import tell
 from onbeat.cli.existing import missing_file
-from onbeat.cli.options import AsJson, Namespace, Store
-from onbeat.cli.output import TASK, dated, terminal_width, timestamp, write, write_json
-from onbeat.cli.run_json import runs_as_json
-from onbeat.cli.tables import Row, write_table
+from onbeat.cli.options import AsJson, Limit, Namespace, Store
+from onbeat.cli.output import terminal_width, write, write_json
+from onbeat.cli.rows import ON_REQUEST, TASK, change_row, job_row, node_row, run_row, schedule_row
+from onbeat.cli.spliced_json import spliced_json
+from onbeat.cli.tables import write_table
 from onbeat.model.options import checked_choice, checked_count
 from onbeat.model.records import RUN_STATES, RunState
-from onbeat.triggers.zones import read_zone
 
 T = TypeVar("T")
 
-_DEAD = ("failed", "lost")
+_ACTED_ON = ("pending", "running", "failed", "lost")
 
 
 def jobs(store: Store = None, namespace: Namespace = None, as_json: AsJson = False) -> None:
@@ -34,8 +34,8 @@ def jobs(store: Store = None, namespace: Namespace = None, as_json: AsJson = Fal
     if as_json:
         write_json(records)
     elif records:
-        rows = [_job_row(job) for job in records]
-        write_table(rows, remarks="PROBLEMS", spare=["TIMEZONE", "NODES"])
+        rows = [job_row(job) for job in records]
+        write_table(rows, remarks="NOTES", spare=["TIMEZONE", "NODES", "GROUP"], optional=["GROUP"])
 
 
 def runs(
@@ -44,7 +44,7 @@ def runs(
         str | None,
         typer.Option("--state", metavar="STATE", help=f"One of {', '.join(RUN_STATES)}."),
     ] = None,
-    limit: Annotated[int, typer.Option(metavar="N", help="How many to show, at most.")] = 100,
+    limit: Limit = 100,
     tracebacks: Annotated[
         bool, typer.Option("--tracebacks", help="Show the traceback of each failed run.")
     ] = False,
@@ -52,7 +52,7 @@ def runs(
     namespace: Namespace = None,
     as_json: AsJson = False,
 ) -> None:
-    """List runs, the latest first, with the reason for each that did not succeed."""
+    """List runs, the latest first, with the reason for each failure."""
     # Checked here too, since `Admin` is not asked about a file that is missing.
     checked_count(limit, "--limit", most=10_000_000)
     if state is not None:
@@ -64,13 +64,16 @@ def runs(
         lambda admin: _why_no_runs(admin, job, state),
     )
     if as_json:
-        write(runs_as_json(records))
+        write(spliced_json(records))
     elif records:
-        keys = any(run.key is not None for run in records)
-        rows = [_run_row(run, keys, tracebacks) for run in records]
-        # Whoever asks for dead letters needs their ids, to retry or discard them.
-        spare = ["ATTEMPT", "TOOK", "NODE"] if state in _DEAD else ["ID", "ATTEMPT", "TOOK"]
-        write_table(rows, remarks="REASON", spare=spare)
+        # Whoever asks for runs to retry, discard or cancel needs their ids.
+        spare = ["ATTEMPT", "TOOK", "NODE"] if state in _ACTED_ON else ["ID", "ATTEMPT", "TOOK"]
+        write_table(
+            [run_row(run, tracebacks) for run in records],
+            remarks="REASON",
+            spare=["REQUEST", *spare, "WINDOWS"],
+            optional=["KEY", "WINDOWS", "PROGRESS", "REQUEST"],
+        )
         if terminal_width() and not tracebacks and any(run.error for run in records):
             tell("add --tracebacks to see where the failed runs went wrong")
 
@@ -93,8 +96,55 @@ def nodes(
     if as_json:
         write_json(records)
     elif records:
-        rows = [_node_row(node) for node in records]
-        write_table(rows, remarks="LABELS", spare=["HOST", "STARTED", "CLOCK"])
+        rows = [node_row(node) for node in records]
+        write_table(rows, remarks="NOTES", spare=["HOST", "STARTED", "CLOCK"])
+
+
+def schedules(
+    task: Annotated[
+        str, typer.Argument(metavar="TASK", help="The task's name.", show_default=False)
+    ],
+    after: Annotated[
+        str | None, typer.Option(metavar="KEY", help="Start beyond this key, for the next page.")
+    ] = None,
+    limit: Limit = 100,
+    store: Store = None,
+    namespace: Namespace = None,
+    as_json: AsJson = False,
+) -> None:
+    """List the schedules that a task was given at run time, by key."""
+    checked_count(limit, "--limit", most=1_000_000)
+    advice = "the application makes them with task.schedule()" if after is None else "that was all"
+    found = _read(
+        store,
+        namespace,
+        lambda admin: admin.schedules(task, after=after, limit=limit + 1),
+        lambda _: (f"{'' if after is None else 'further '}schedules of {task!r}", advice),
+    )
+    records = found[:limit]
+    if as_json:
+        write(spliced_json(records))
+    elif records:
+        write_table(list(map(schedule_row, records)), remarks="ARGUMENTS", spare=["TIMEZONE"])
+    if len(found) > limit:
+        tell(f"there are more; raise --limit, or go on with --after {shlex.quote(records[-1].key)}")
+
+
+def changes(
+    limit: Limit = 100, store: Store = None, namespace: Namespace = None, as_json: AsJson = False
+) -> None:
+    """List who changed what in the last year, the newest first."""
+    checked_count(limit, "--limit", most=100_000)
+    records = _read(
+        store,
+        namespace,
+        lambda admin: admin.changes(limit=limit),
+        lambda _: ("changes", "commands such as `onbeat pause` are recorded, but deploys are not"),
+    )
+    if as_json:
+        write_json(records)
+    elif records:
+        write_table(list(map(change_row, records)), remarks="DETAIL")
 
 
 def _read(
@@ -117,58 +167,16 @@ def _read(
 
 
 def _why_no_runs(admin: Admin, job: str | None, state: str | None) -> tuple[str, str]:
-    schedules = {known.name: known.schedule for known in admin.jobs()}
-    if job is not None and job not in schedules:
-        near = get_close_matches(job, schedules, n=1)
+    known = {name: each.schedule for each in admin.jobs() for name in (each.name, *each.aliases)}
+    if job is not None and job not in known:
+        near = get_close_matches(job, known, n=1)
         return f"job {job!r}", f"did you mean {near[0]!r}?" if near else "`onbeat jobs` lists them"
     missing = (f"{state} runs" if state else "runs") + (f" of {job!r}" if job else "")
     if state:
         return missing, "leave out --state to see any others"
-    if ({schedules[job]} if job else set(schedules.values())) == {TASK}:
+    kinds = {known[job]} if job else set(known.values())
+    if kinds == {ON_REQUEST}:
+        return missing, "a job with no trigger runs on `onbeat run-now`"
+    if kinds == {TASK}:
         return missing, "a task runs once it is enqueued, by the application or `onbeat enqueue`"
     return missing, "`onbeat jobs` shows when each job is next due"
-
-
-def _job_row(job: JobRecord) -> Row:
-    cells = {
-        "NAME": job.name,
-        "STATE": job.state,
-        "SCHEDULE": job.schedule,
-        "TIMEZONE": None if job.schedule == TASK else job.timezone,
-        "NEXT": dated(job.next and job.next.astimezone(read_zone(job.timezone))),
-        "NODES": job.nodes,
-    }
-    return Row(cells, "; ".join(job.problems))
-
-
-def _run_row(run: RunRecord, keys: bool, tracebacks: bool) -> Row:
-    took = run.finished - run.started if run.finished and run.started else None
-    cells = {
-        "DUE": timestamp(run.due),
-        "JOB": run.job,
-        **({"KEY": run.key} if keys else {}),
-        "STATE": run.state,
-        "ATTEMPT": run.attempt or None,
-        "NODE": run.node,
-        "TOOK": None if took is None else f"{took.total_seconds():.3f}s",
-        "ID": run.id,
-    }
-    return Row(cells, run.reason, run.error if tracebacks else None)
-
-
-def _node_row(node: NodeRecord) -> Row:
-    cells = {
-        "NAME": node.name,
-        "STATE": node.state,
-        "HOST": node.host,
-        "PID": node.pid,
-        "RUNNING": node.running,
-        "STARTED": _to_the_second(node.started),
-        "LAST SEEN": _to_the_second(node.last_seen),
-        "CLOCK": f"{node.clock_offset:+z.1f}s",
-    }
-    return Row(cells, ", ".join(f"{key}={value}" for key, value in node.labels.items()))
-
-
-def _to_the_second(instant: datetime) -> str:
-    return timestamp(instant.replace(microsecond=0))

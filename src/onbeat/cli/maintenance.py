@@ -1,4 +1,4 @@
-"""`onbeat migrate` and `reset-cursor`."""
+"""`onbeat migrate`, `reset-cursor` and `delete`."""
 
 from typing import Annotated
 
@@ -6,7 +6,8 @@ import typer
 
 from onbeat.admin import Admin
 from onbeat.cli.existing import existing_admin
-from onbeat.cli.options import Namespace, Store
+from onbeat.cli.options import By, JobName, Namespace, Store
+from onbeat.cli.outcomes import say_outcome
 from onbeat.cli.output import write
 from onbeat.cli.text import inert
 from onbeat.model.errors import ConfigError
@@ -31,16 +32,34 @@ def migrate(
 
 
 def reset_cursor(
-    job: Annotated[str, typer.Argument(metavar="JOB", help="The job's name.")],
-    store: Store = None,
-    namespace: Namespace = None,
+    job: JobName, by: By = None, store: Store = None, namespace: Namespace = None
 ) -> None:
-    """Resume a job that is stuck because the store's clock was once ahead.
+    """Resume a job that is stuck because the store's clock was ahead.
 
     Windows that ran while the clock was ahead will run again.
     """
-    with existing_admin(store, namespace) as admin:
-        if admin.reset_cursor(job):
-            write(f"The cursor of {job!r} is back at the present.\n")
-        else:
-            write(f"The cursor of {job!r} is not ahead of the store's clock, so nothing changed.\n")
+    with existing_admin(store, namespace, by) as admin:
+        say_outcome(
+            admin.reset_cursor(job),
+            f"The cursor of {job!r} is back at the present",
+            f"The cursor of {job!r} is not ahead of the store's clock",
+        )
+
+
+def delete(
+    job: JobName,
+    force: Annotated[
+        bool,
+        typer.Option("--force", help="Also drop its pending runs and its run-time schedules."),
+    ] = False,
+    by: By = None,
+    store: Store = None,
+    namespace: Namespace = None,
+) -> None:
+    """Forget a retired job, with its state, pause and override.
+
+    A job retires once no node declares it. Its finished runs age out as usual.
+    """
+    with existing_admin(store, namespace, by) as admin:
+        admin.delete(job, force=force)
+    write(f"Deleted job {job!r}.\n")

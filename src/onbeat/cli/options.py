@@ -25,3 +25,12 @@ Namespace = Annotated[
     ),
 ]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON array.")]
+By = Annotated[
+    str | None,
+    typer.Option("--by", metavar="NAME", help="Who makes the change, in place of user@host."),
+]
+JobName = Annotated[str, typer.Argument(metavar="JOB", help="The job's name.", show_default=False)]
+Limit = Annotated[int, typer.Option(metavar="N", help="How many to show, at most.")]
+Dialect = Annotated[
+    str | None, typer.Option(metavar="NAME", help="unix, spring or quartz. Detected if left out.")
+]

@@ -11,9 +11,6 @@ import typer
 from rich.console import Console
 from rich.text import Text
 
-# What stands for the schedule of a task, as in `JobRecord`.
-TASK = "task"
-
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 

@@ -3,6 +3,7 @@
 import atexit
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager, redirect_stdout
 from datetime import UTC, datetime
@@ -12,19 +13,20 @@ from typing import Annotated
 import typer
 from msgspec import Struct
 
+from onbeat.admin import JobRecord, views
 from onbeat.cli.errors import tell
-from onbeat.cli.inputs import read_instant
-from onbeat.cli.options import AsJson, Namespace, Store, Target
-from onbeat.cli.output import TASK, dated, timestamp, weekday, write, write_json
+from onbeat.cli.inputs import read_expression, read_instant
+from onbeat.cli.options import AsJson, Dialect, Namespace, Store, Target
+from onbeat.cli.output import dated, timestamp, weekday, write, write_json
+from onbeat.cli.rows import local_next, schedule_cells
 from onbeat.cli.tables import Row, write_table
 from onbeat.cli.targets import load_scheduler, no_jobs_warning
 from onbeat.model.clock import Clock
-from onbeat.model.definitions import Definition, decode
-from onbeat.model.errors import ConfigError
-from onbeat.model.instants import from_epoch
+from onbeat.model.controls import Controls
+from onbeat.model.definitions import Plan, encode
 from onbeat.model.options import checked_count
+from onbeat.model.records import Job
 from onbeat.triggers import Cron
-from onbeat.triggers.schedule import schedule_from_data
 from onbeat.triggers.zones import read_zone
 
 _STDOUT, _STDERR = 1, 2
@@ -42,6 +44,9 @@ class CheckedJob(Struct):
     schedule: str
     timezone: str
     next: datetime | None
+    in_words: str
+    after: str | None
+    aliases: list[str]
 
 
 def next_(
@@ -51,10 +56,7 @@ def next_(
     timezone: Annotated[
         str, typer.Option(metavar="ZONE", help="An IANA name, such as Europe/Berlin.")
     ] = "UTC",
-    dialect: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="unix, spring or quartz. Detected if left out."),
-    ] = None,
+    dialect: Dialect = None,
     count: Annotated[int, typer.Option(metavar="N", help="How many times to show.")] = 5,
     after: Annotated[
         str | None,
@@ -64,7 +66,7 @@ def next_(
 ) -> None:
     """Show when a cron expression fires."""
     zone = read_zone(timezone)
-    cron = Cron(_expression(words), dialect and dialect.lower(), zone)
+    cron = Cron(read_expression(words, "onbeat next"), dialect and dialect.lower(), zone)
     now = datetime.now(UTC).replace(microsecond=0)
     start = now if after is None else read_instant(after, "--after", zone)
     times = list(islice(_firings(cron, start), checked_count(count, "--count", most=100_000)))
@@ -81,16 +83,6 @@ def next_(
         tell(f"{cron.expression!r}, read as {cron.dialect} cron, never fires{why}")
 
 
-def _expression(words: list[str]) -> str:
-    # Without quotes, the shell has put this folder's file names in place of each star.
-    if len(words) > 1 and any(map(os.path.lexists, words)):
-        raise ConfigError(
-            "the shell replaced the expression's * with file names; "
-            'put it in quotes: onbeat next "0 8 * * MON-FRI"'
-        )
-    return " ".join(words)
-
-
 def _firings(cron: Cron, after: datetime) -> Iterator[datetime]:
     while following := cron.next_after(after):
         yield following
@@ -104,33 +96,29 @@ def check(
     sys.dont_write_bytecode = True
     with _prints_diverted():
         scheduler = load_scheduler(target, store, namespace)
-    now, manifest = Clock().wall(), scheduler._registry.roster().manifest
-    jobs = [_checked(name, manifest[name], now) for name in sorted(manifest)]
+    roster, now = scheduler._registry.roster(), Clock().wall()
+    jobs = [_as_first_deployed(name, roster.manifest[name], now) for name in sorted(roster.jobs)]
     if not jobs:
         tell(no_jobs_warning(target))
+    problems = [f"job {job.name!r}: {problem}" for job in jobs for problem in job.problems]
+    for warning in [*scheduler._registry.unknown_upstreams(), *problems]:
+        tell(f"warning: {warning}")
     if as_json:
-        write_json(jobs)
+        write_json([_checked(job) for job in jobs])
     elif jobs:
-        write_table([_row(job) for job in jobs])
+        rows = [Row({"NAME": job.name, **schedule_cells(job)}, job.in_words) for job in jobs]
+        write_table(rows, remarks="IN WORDS", spare=["TIMEZONE"])
 
 
-def _checked(name: str, definition: str, now: int) -> CheckedJob:
-    if not (data := decode(definition, Definition).schedule):
-        return CheckedJob(name, TASK, "UTC", None)
-    schedule = schedule_from_data(data)
-    following = schedule.next_after(now)
-    due = None if following is None else from_epoch(following, schedule.zone)
-    return CheckedJob(name, schedule.text, schedule.timezone, due)
+def _as_first_deployed(name: str, definition: str, now: int) -> JobRecord:
+    """What `onbeat jobs` would show if one node declared it now, in an empty store."""
+    job = Job(name, encode(Plan(definition, ())), version=now, cursor=now, wake_at=now)
+    return views.job_record(job, Counter([definition]), False, Controls(), now)
 
 
-def _row(job: CheckedJob) -> Row:
-    return Row(
-        {
-            "NAME": job.name,
-            "SCHEDULE": job.schedule,
-            "TIMEZONE": None if job.schedule == TASK else job.timezone,
-            "NEXT": dated(job.next),
-        }
+def _checked(job: JobRecord) -> CheckedJob:
+    return CheckedJob(
+        job.name, job.schedule, job.timezone, local_next(job), job.in_words, job.after, job.aliases
     )
 
 

@@ -14,7 +14,7 @@ _INDENT = "    "
 _STATE_STYLES = {
     **dict.fromkeys(["active", "alive", "succeeded"], "green"),
     **dict.fromkeys(["held", "pending", "running"], "cyan"),
-    **dict.fromkeys(["cancelled", "silent", "skipped"], "yellow"),
+    **dict.fromkeys(["cancelled", "draining", "paused", "silent", "skipped", "standby"], "yellow"),
     **dict.fromkeys(["dead", "failed", "lost"], "red"),
     **dict.fromkeys(["free", "left", "retired"], "dim"),
 }
@@ -29,16 +29,26 @@ class Row(NamedTuple):
     detail: str | None = None
 
 
-def write_table(rows: Sequence[Row], *, remarks: str = "", spare: Sequence[str] = ()) -> None:
-    """`remarks` is their heading. A narrow terminal loses the `spare` columns, in that order."""
+def write_table(
+    rows: Sequence[Row],
+    *,
+    remarks: str = "",
+    spare: Sequence[str] = (),
+    optional: Sequence[str] = (),
+) -> None:
+    """`remarks` is their heading. A narrow terminal loses the `spare` columns, in that order.
+
+    An `optional` column appears only if some row has a value for it.
+    """
     widths = {
         heading: max(len(heading), *(cell_len(_shown(row.cells[heading])) for row in rows))
         for heading in rows[0].cells
+        if heading not in optional or any(row.cells[heading] for row in rows)
     }
     room = terminal_width()
     for heading in spare:
         if room and _span(widths) - len(_GAP) > room:
-            del widths[heading]
+            widths.pop(heading, None)
     longest_remark = max(cell_len(inert(row.remark or "")) for row in rows)
     inline = not room or _span(widths) + longest_remark <= room
     headings = Row({heading: heading for heading in widths}, remarks if longest_remark else None)

@@ -1,4 +1,4 @@
-"""Runs as JSON, with their arguments and results as values in place of text."""
+"""Records as JSON, with their arguments and results as values in place of text."""
 
 import json
 import re
@@ -7,19 +7,19 @@ from contextlib import suppress
 
 import msgspec
 
-from onbeat.admin import RunRecord
+from onbeat.admin import RunRecord, ScheduleRecord
 
 _HOLD_JSON = ("arguments", "result")
 _NOT_PLAIN = re.compile(r"[^ -~]+")
 
 
-def runs_as_json(runs: Sequence[RunRecord]) -> str:
+def spliced_json(records: Sequence[RunRecord | ScheduleRecord]) -> str:
     """Stored JSON is spliced in, because parsing it would round a long number."""
-    return "[\n" + ",\n".join(map(_entry, runs)) + "\n]\n" if runs else "[]\n"
+    return "[\n" + ",\n".join(map(_entry, records)) + "\n]\n" if records else "[]\n"
 
 
-def _entry(run: RunRecord) -> str:
-    fields = msgspec.to_builtins(run)
+def _entry(record: RunRecord | ScheduleRecord) -> str:
+    fields = msgspec.to_builtins(record)
     lines = (f'    "{name}": {_value(name, value)}' for name, value in fields.items())
     return "  {\n" + ",\n".join(lines) + "\n  }"
 

@@ -1,0 +1,118 @@
+"""How `Admin`'s records read in a table."""
+
+from collections.abc import Iterator
+from datetime import datetime
+
+from onbeat.admin import ChangeRecord, Decision, JobRecord, NodeRecord, RunRecord, ScheduleRecord
+from onbeat.cli.output import dated, timestamp
+from onbeat.cli.tables import Row
+from onbeat.triggers.zones import read_zone
+
+# What a `JobRecord` has for the schedule of a task, and of a job that nothing starts.
+TASK = "task"
+ON_REQUEST = "on request"
+
+_PAUSES = {"job": "paused", "group": "its group was paused", "everything": "everything was paused"}
+
+
+def job_row(job: JobRecord) -> Row:
+    cells = {
+        "NAME": job.name,
+        "STATE": job.state,
+        "GROUP": job.group,
+        **schedule_cells(job),
+        "NODES": job.nodes,
+    }
+    return Row(cells, "; ".join([*job.problems, *_job_notes(job)]))
+
+
+def schedule_cells(job: JobRecord) -> dict[str, str | None]:
+    after = job.after and f"after {job.after}"
+    return {
+        "SCHEDULE": f"{job.schedule}; {after}" if after and after != job.schedule else job.schedule,
+        "TIMEZONE": None if job.schedule in (TASK, ON_REQUEST, after) else job.timezone,
+        "NEXT": next_cell(job),
+    }
+
+
+def next_cell(record: JobRecord | ScheduleRecord) -> str | None:
+    return dated(local_next(record))
+
+
+def local_next(record: JobRecord | ScheduleRecord) -> datetime | None:
+    return record.next and record.next.astimezone(read_zone(record.timezone))
+
+
+def _job_notes(job: JobRecord) -> Iterator[str]:
+    if job.paused and job.paused_as:
+        yield f"{_PAUSES[job.paused_as]} {_by_whom(job.paused)}"
+    if job.overridden:
+        yield f"overridden {_by_whom(job.overridden)} (its code says {job.declared_schedule})"
+    yield from job.requests
+    if job.aliases:
+        yield f"formerly {', '.join(job.aliases)}"
+
+
+def run_row(run: RunRecord, tracebacks: bool) -> Row:
+    took = run.finished - run.started if run.finished and run.started else None
+    cells = {
+        "DUE": timestamp(run.due),
+        "JOB": run.job,
+        "KEY": run.key,
+        "STATE": run.state,
+        "WINDOWS": f"{run.windows:,}" if run.windows > 1 else None,
+        "PROGRESS": "/".join(f"{each:,}" for each in (run.done, run.total) if each is not None),
+        "ATTEMPT": run.attempt or None,
+        "NODE": run.node,
+        "TOOK": None if took is None else f"{took.total_seconds():.3f}s",
+        "ID": run.id,
+        "REQUEST": run.request,
+    }
+    return Row(cells, run.reason, run.error if tracebacks else None)
+
+
+def node_row(node: NodeRecord) -> Row:
+    state: str = node.state
+    if node.standby and state == "alive":
+        state = "draining" if node.running else "standby"
+    cells = {
+        "NAME": node.name,
+        "STATE": state,
+        "HOST": node.host,
+        "PID": node.pid,
+        "RUNNING": node.running,
+        "STARTED": _to_the_second(node.started),
+        "LAST SEEN": _to_the_second(node.last_seen),
+        "CLOCK": f"{node.clock_offset:+z.1f}s",
+    }
+    labels = ", ".join(f"{key}={value}" for key, value in node.labels.items())
+    drained = f"drained {_by_whom(node.standby)}" if node.standby else None
+    return Row(cells, "; ".join(filter(None, [drained, labels])))
+
+
+def schedule_row(schedule: ScheduleRecord) -> Row:
+    cells = {
+        "KEY": schedule.key,
+        "SCHEDULE": schedule.schedule,
+        "TIMEZONE": schedule.timezone,
+        "NEXT": next_cell(schedule),
+    }
+    return Row(cells, None if schedule.arguments in ("{}", "[]") else schedule.arguments)
+
+
+def change_row(change: ChangeRecord) -> Row:
+    cells = {
+        "AT": _to_the_second(change.at),
+        "BY": change.by,
+        "ACTION": change.action,
+        "TARGET": change.target,
+    }
+    return Row(cells, change.detail)
+
+
+def _by_whom(decision: Decision) -> str:
+    return f"by {decision.by} at {_to_the_second(decision.at)}"
+
+
+def _to_the_second(instant: datetime) -> str:
+    return timestamp(instant.replace(microsecond=0))
