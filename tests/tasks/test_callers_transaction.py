@@ -1,6 +1,7 @@
 """`connection=`: the queue changes if and only if the caller commits."""
 
 import asyncio
+import re
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from datetime import UTC, datetime
@@ -156,14 +157,15 @@ def test_in_autocommit_each_call_takes_effect_at_once(shop, app, expire):
 
 
 @on(*DATABASES)
-@pytest.mark.parametrize("statement", ["INSERT INTO onbeat_history", "DELETE FROM onbeat_runs"])
+@pytest.mark.parametrize("statement", ["INSERT INTO onbeat_history", "DELETE .*FROM onbeat_runs"])
 def test_a_cancel_cut_off_in_autocommit_does_not_jam_its_key(shop, app, expire, statement):
     first = expire.using(at=SOON, key=1).enqueue(1)
     with shop.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
 
         @event.listens_for(connection, "before_cursor_execute")
         def cut_off(_, cursor, sql, *rest):
-            if sql.startswith(statement) and "onbeat_runs.job" in sql:
+            # MySQL deletes by id, and has hints in the statement.
+            if re.search(statement, sql) and re.search("onbeat_runs.job|WHERE id IN", sql):
                 raise OSError("cut off")
 
         with pytest.raises(StoreError, match="cut off"):
