@@ -6,13 +6,18 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import typer.main
 
 from onbeat.cli import main
 from tests.support.waiting import wait_for
+
+# Building the parser takes longer than most commands do.
+get_command_once = cache(typer.main.get_command)
 
 
 class Result(NamedTuple):
@@ -86,6 +91,7 @@ def write(folder):
 @pytest.fixture
 def onbeat(capfd, monkeypatch, folder):
     """Runs a command in this process, and undoes what importing a target leaves behind."""
+    monkeypatch.setattr(typer.main, "get_command", get_command_once)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)

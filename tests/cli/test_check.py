@@ -21,12 +21,67 @@ def test_each_job_is_shown_and_nothing_is_touched(onbeat, write, folder, caplog)
     result = onbeat("check", "shop.py", "--json")
     poll, report = result.json()
     due = report.pop("next")
-    assert report == {"name": "report", "schedule": "0 8 * * *", "timezone": "Asia/Tokyo"}
+    assert report == {
+        "name": "report",
+        "schedule": "0 8 * * *",
+        "timezone": "Asia/Tokyo",
+        "in_words": "at 08:00 every day, Asia/Tokyo",
+        "after": None,
+        "aliases": [],
+    }
     assert due.endswith("T08:00:00+09:00")
     assert datetime.fromisoformat(due) > datetime.now(UTC)
     assert poll["schedule"] == "every 5m"
     assert (result.err, caplog.text) == ("", "")
     assert [path.name for path in folder.iterdir()] == ["shop.py"]
+
+
+def checked(onbeat, write, declaration):
+    imports = "from datetime import datetime as d\nfrom onbeat.triggers import *\n"
+    write("shop.py", f"{APP}{imports}app.job({declaration}, name='other')(lambda: None)")
+    return onbeat("check", "shop.py")
+
+
+@pytest.mark.parametrize(
+    ("declaration", "parts"),
+    [
+        ("At(d.fromisoformat('2999-01-01T02:00+02:00'))", ["2999-01-01 00:00:00+00:00 once, at"]),
+        ("Every('5m', times=3)", [":00+00:00 every 5 minutes, 3 times"]),
+        ("Every('5m', mode='after-finish')", ["+00:00 5 minutes after each run finishes"]),
+        (
+            "CalendarEvery(months=1, start=d.fromisoformat('2999-01-31T08:00+09:00'))",
+            ["2999-01-31 08:00:00+09:00 every month"],
+        ),
+        (
+            "DailyEvery('12h', between=('09:00', '17:00'), exclude=[Weekdays('SAT')])",
+            ["09:00:00+09:00", "except on Saturday"],
+        ),
+        ("[Cron('0 8 * * *'), Every('6h')]", ["0 8 * * *; every 6h", "and every 6 hours"]),
+        ("[]", ["other on request - - on request"]),
+        ("after=report", ["other after report - - after report succeeds"]),
+        ("Cron('0 9 * * *'), after='report'", ["0 9 * * *; after report", "09:00:00+09:00"]),
+        ("Cron('0 9 * * *'), aliases=['former']", ["other 0 9 * * * Asia/Tokyo"]),
+    ],
+)
+def test_each_kind_of_job_gets_one_line_in_its_own_words(onbeat, write, declaration, parts):
+    result = checked(onbeat, write, declaration)
+    assert (result.status, result.err) == (0, "")
+    _, other, _ = (" ".join(line.split()) for line in result.out.splitlines())
+    assert [part for part in parts if part not in other] == [], other
+
+
+@pytest.mark.parametrize(
+    ("declaration", "warning"),
+    [
+        ("after='reprot'", "job 'other' runs after 'reprot', which"),
+        ("At(d.fromisoformat('2020-01-01T00:00Z'))", "job 'other': its schedule never fires again"),
+    ],
+)
+def test_a_job_that_may_never_run_gets_a_warning(onbeat, write, declaration, warning):
+    result = checked(onbeat, write, declaration)
+    (line,) = result.err.splitlines()
+    assert result.status == 0
+    assert line.startswith(f"onbeat: warning: {warning}")
 
 
 def test_an_unreachable_store_does_not_matter(onbeat, write, unreachable_url):
@@ -114,6 +169,7 @@ def test_a_scheduler_without_jobs_gets_a_warning(onbeat, write):
     assert "has no jobs" in result.err
 
 
+@pytest.mark.slow
 def test_what_the_application_prints_stays_out_of_the_json(spawn, write):
     noise = (
         "import atexit, os\nprint('one')\nos.system('echo two')\natexit.register(print, 'three')"

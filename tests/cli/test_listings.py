@@ -30,6 +30,7 @@ def app(store_url, namespace):
         yield app
 
 
+@pytest.mark.slow
 def test_jobs(onbeat, app, flags):
     jobs = onbeat("jobs", "--json", *flags).json()
     assert {job["name"] for job in jobs} == {AWKWARD_NAME, "charge", "new_year"}
@@ -41,6 +42,7 @@ def test_jobs(onbeat, app, flags):
     assert table.count("no live node declares it") == 3
 
 
+@pytest.mark.slow
 def test_runs(onbeat, app, flags):
     (run,) = onbeat("runs", "--state", "failed", "--limit", "1", "--json", *flags).json()
     assert tuple(run) == RunRecord.__struct_fields__
@@ -84,16 +86,32 @@ def test_a_listing_without_a_store_creates_none(onbeat, folder):
     assert list(folder.iterdir()) == []
 
 
-@pytest.mark.parametrize("command", ["jobs", "runs", "nodes", "locks"])
+@pytest.mark.parametrize("command", ["jobs", "runs", "nodes", "locks", "changes", "schedules a"])
 def test_a_listing_creates_no_mistyped_file(onbeat, folder, command):
-    result = onbeat(command, "--json", "--store", "sqlite:///typo.db")
+    result = onbeat(*command.split(), "--json", "--store", "sqlite:///typo.db")
     assert result.json() == []
     assert f"there is no file {folder / 'typo.db'};" in result.err
     assert list(folder.iterdir()) == []
 
 
 @pytest.mark.parametrize(
-    "command", ["enqueue a", "retry a", "discard --job a", "reset-cursor a", "locks --force-open a"]
+    "command",
+    [
+        "enqueue a",
+        "retry a",
+        "discard --job a",
+        "reset-cursor a",
+        "locks --force-open a",
+        "pause --all",
+        "resume a",
+        "override a --clear",
+        "run-now a",
+        "backfill a --stop",
+        "cancel a",
+        "delete a",
+        "drain a",
+        "undrain a",
+    ],
 )
 def test_a_change_creates_no_mistyped_file(onbeat, folder, command, monkeypatch):
     assert "no onbeat.db" in onbeat(*command.split()).refusal()

@@ -35,11 +35,13 @@ def test_racing_wrappers_run_the_command_once(spawn, shared_lock_url, folder):
 
 
 @pytest.mark.parametrize(("script", "status"), [("exit 0", 0), ("exit 7", 7), ("kill -9 $$", 137)])
+@pytest.mark.slow
 def test_the_status_is_the_commands(onbeat, locks, script, status):
     assert onbeat("lock", "a", "--", "sh", "-c", script) == (status, "", "")
     assert locks.records() == []
 
 
+@pytest.mark.slow
 def test_name_and_arguments_are_literal(onbeat, locks):
     result = onbeat("lock", "{a}", "--at-least", "5m", "--", "echo", "$HOME", "--", "--wait", "*")
     assert result == (0, "$HOME -- --wait *\n", "")
@@ -61,6 +63,7 @@ def test_it_waits_when_asked(onbeat, locks):
 
 
 @pytest.mark.parametrize(("program", "status"), [("./missing", 127), ("./plain", 126)])
+@pytest.mark.slow
 def test_a_command_that_cannot_run_frees_the_lock(onbeat, locks, write, program, status):
     write("plain")
     assert program in onbeat("lock", "a", "--at-least", "5m", "--", program).refusal(status)
@@ -72,6 +75,7 @@ def test_a_store_error_is_not_a_skip(onbeat, unreachable_url):
     assert "hunter2" not in result.refusal(status=1)
 
 
+@pytest.mark.slow
 def test_having_no_store_is_not_silent(onbeat):
     assert "no store is set" in onbeat("lock", "a", "--", "true").refusal(status=0)
 
@@ -94,7 +98,6 @@ def test_bad_usage(onbeat, locks, arguments):
     onbeat("lock", *arguments.split()).refusal()
 
 
-@pytest.mark.slow
 @pytest.mark.slow
 def test_streams_and_environment_pass_through_but_for_secrets():
     secret = {"ONBEAT_STORE": STORE, "ONBEAT_TOKEN": "a", "ONBEAT_VIEWER_TOKEN": "b"}

@@ -48,6 +48,7 @@ def test_a_foreign_holder_is_inert(onbeat, locks):
         assert r"java\x1b[2J\n[red]" in onbeat("locks").out
 
 
+@pytest.mark.slow
 def test_provider_options_reach_both_commands(onbeat, locks):
     options = ["--table", "mutex", "--columns", "n, until, since, who"]
     assert onbeat("lock", "a", "--at-least", "5m", *options, "--", "true").status == 0

@@ -1,6 +1,8 @@
 import sqlite3
 from contextlib import closing
 
+import pytest
+
 from onbeat import Scheduler
 
 
@@ -40,6 +42,7 @@ def test_printing_sql_needs_no_connection_but_an_sql_store(onbeat, unreachable_u
         assert "CREATE TABLE" in result.out
 
 
+@pytest.mark.slow
 def test_reset_cursor(onbeat, monkeypatch):
     monkeypatch.setenv("ONBEAT_STORE", "sqlite:///shop.db")
     app = Scheduler()

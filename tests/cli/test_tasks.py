@@ -20,7 +20,7 @@ app = Scheduler("sqlite:///shop.db")
 @app.task
 def double(number: int) -> int: return 2 * number
 """
-on_sqlite = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
+in_memory = pytest.mark.parametrize("store_url", ["memory"], indirect=True)
 
 
 @pytest.fixture
@@ -74,6 +74,7 @@ def work_off(app):
         wait_for(lambda: not {"pending", "running"} & set(states(app).values()), "the runs to end")
 
 
+@pytest.mark.slow
 def test_an_enqueued_task_runs_and_is_listed(onbeat, app, enqueue):
     value = {"text": "日報 \x9b\x7f 🎉", "list": [1, None]}
     run_id = enqueue("echo", "--args", json.dumps({"value": value}, ensure_ascii=False))
@@ -89,6 +90,7 @@ def test_an_enqueued_task_runs_and_is_listed(onbeat, app, enqueue):
     assert "order-42" in table
 
 
+@pytest.mark.slow
 def test_times_and_keys(onbeat, app, enqueue):
     first = enqueue("echo", "--key", "a", "--delay", "30m")
     (run,) = app.admin.runs()
@@ -100,13 +102,13 @@ def test_times_and_keys(onbeat, app, enqueue):
     assert app.admin.runs(state="pending")[0].due == datetime(2100, 1, 31, 7, tzinfo=UTC)
 
 
-@on_sqlite
+@in_memory
 def test_priority(app, enqueue):
     usual, low = enqueue("echo"), enqueue("echo", "--priority", "-5")
     assert app.admin._run(usual).lane != app.admin._run(low).lane
 
 
-@on_sqlite
+@in_memory
 def test_bad_usage_enqueues_nothing(onbeat, app):
     for arguments, expected in {
         "ecoh": "did you mean 'echo'?",
@@ -126,7 +128,7 @@ def test_bad_usage_enqueues_nothing(onbeat, app):
     assert states(app) == {}
 
 
-@on_sqlite
+@in_memory
 def test_the_way_that_input_was_saved_changes_nothing(app, enqueue, pipe):
     text = '{\n"value": [\n"é\\r\\n"\n]\n}\n'
     for encoding in ["utf-8", "utf-8-sig", "utf-16"]:
@@ -138,7 +140,7 @@ def test_the_way_that_input_was_saved_changes_nothing(app, enqueue, pipe):
     assert json.loads(stored) == {"value": ["é\r\n"]}
 
 
-@on_sqlite
+@in_memory
 def test_input_is_read_only_up_to_the_limit(onbeat, enqueue, pipe):
     def saved(size):
         return f'["{"x" * (size - 4)}"]\r\n'.encode("utf-8-sig")
@@ -151,14 +153,15 @@ def test_input_is_read_only_up_to_the_limit(onbeat, enqueue, pipe):
         assert stream.tell() <= DEFAULT_MAX_PAYLOAD + 8192
 
 
-@on_sqlite
+@in_memory
 def test_unreadable_input_is_refused(onbeat, app, pipe):
     for data, expected in [(b"", "cannot be read"), ('["é"]'.encode("latin-1"), "not UTF-8")]:
         pipe(data)
         assert expected in onbeat("enqueue", "echo", "--args", "-").refusal()
 
 
-@on_sqlite
+@pytest.mark.slow
+@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 def test_listed_arguments_keep_every_digit_or_stay_text(onbeat, enqueue, store_url):
     number = "0.12345678901234567890123"
     enqueue("echo", "--args", f"[{number}]")
@@ -170,6 +173,7 @@ def test_listed_arguments_keep_every_digit_or_stay_text(onbeat, enqueue, store_u
         assert onbeat("runs", "--json").json()[0]["arguments"] == broken
 
 
+@pytest.mark.slow
 def test_retry_and_discard_by_id(onbeat, app, enqueue):
     plain, keyed, fine = enqueue("charge"), enqueue("charge", "--key", "a"), enqueue("echo")
     work_off(app)
@@ -187,6 +191,7 @@ def test_retry_and_discard_by_id(onbeat, app, enqueue):
     assert states(app) == {plain: "pending", fine: "succeeded", newer: "pending"}
 
 
+@pytest.mark.slow
 def test_retry_and_discard_by_job(onbeat, app, enqueue):
     enqueue("charge")
     enqueue("charge", "--key", "a")
@@ -207,7 +212,7 @@ def test_retry_and_discard_by_job(onbeat, app, enqueue):
         assert "did you mean 'charge'?" in onbeat(command, "--job", "charg").refusal()
 
 
-@on_sqlite
+@in_memory
 def test_a_store_that_fails_half_way_leaves_an_account(onbeat, app, enqueue, monkeypatch):
     first, second = enqueue("charge"), enqueue("charge")
     work_off(app)
@@ -230,7 +235,7 @@ def test_ids_or_a_job_are_needed_but_not_both(onbeat, command, arguments):
     assert "--job NAME" in onbeat(command, *arguments).refusal()
 
 
-@on_sqlite
+@in_memory
 def test_listings_give_a_task_no_times(onbeat, app):
     assert ["echo", "active", "task", "-", "-"] in [
         line.split()[:5] for line in onbeat("jobs").out.splitlines()
@@ -241,8 +246,17 @@ def test_listings_give_a_task_no_times(onbeat, app):
 def test_check_shows_a_task(onbeat, write):
     write("shop.py", SHOP)
     (task,) = onbeat("check", "shop.py", "--json").json()
-    assert task == {"name": "double", "schedule": "task", "timezone": "UTC", "next": None}
-    assert onbeat("check", "shop.py").out.splitlines()[1].split() == ["double", "task", "-", "-"]
+    assert task == {
+        "name": "double",
+        "schedule": "task",
+        "timezone": "UTC",
+        "next": None,
+        "in_words": "when it is enqueued",
+        "after": None,
+        "aliases": [],
+    }
+    line = onbeat("check", "shop.py").out.splitlines()[1]
+    assert line.split(maxsplit=4) == ["double", "task", "-", "-", "when it is enqueued"]
 
 
 @pytest.mark.slow

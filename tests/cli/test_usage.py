@@ -19,9 +19,21 @@ STORE_COMMANDS = [
     ["enqueue", "charge"],
     ["retry", "--job", "charge"],
     ["discard", "--job", "charge"],
+    ["cancel", "abc"],
+    ["pause", "--all"],
+    ["resume", "report"],
+    ["override", "report", "@daily"],
+    ["run-now", "report"],
+    ["backfill", "report", "--stop"],
+    ["delete", "report"],
+    ["drain", "web-1"],
+    ["undrain", "web-1"],
+    ["changes"],
+    ["schedules", "charge"],
 ]
 
 
+@pytest.mark.slow
 def test_the_installed_command_shows_its_version():
     command = Path(sys.executable).with_name("onbeat")
     output = subprocess.check_output([command, "--version"], text=True)
@@ -66,11 +78,12 @@ def test_bad_usage_gets_one_message_without_the_password(onbeat, arguments):
     assert "hunter2" not in onbeat(*arguments).refusal()
 
 
-@pytest.mark.parametrize("command", STORE_COMMANDS)
-def test_an_unreachable_store_is_a_failure(onbeat, unreachable_url, command):
-    message = onbeat(*command, "--store", unreachable_url).refusal(status=1)
-    assert "127.0.0.1" in message
-    assert "hunter2" not in message
+@pytest.mark.slow
+def test_an_unreachable_store_is_a_failure(onbeat, unreachable_url):
+    for command in STORE_COMMANDS:
+        message = onbeat(*command, "--store", unreachable_url).refusal(status=1)
+        assert "127.0.0.1" in message, command
+        assert "hunter2" not in message, command
 
 
 def test_a_wrong_password_is_a_failure(onbeat, server_url):
@@ -84,6 +97,7 @@ def test_even_a_bug_gets_one_message(onbeat, monkeypatch):
     assert "unexpected ZeroDivisionError" in message
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_is_quiet():
     command = [sys.executable, "-m", "onbeat", "next", "* * * * *"]
     with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
