@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from onbeat.admin import Admin
 from onbeat.context import RunContext, active_run
 from onbeat.engine.node import EngineNode
+from onbeat.engine.pools import real_pools
 from onbeat.engine.service import log
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
@@ -95,7 +96,7 @@ class Scheduler:
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
         self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
         self._queue = Queue(lambda: self.admin, self._nudge, self._timezone)
-        self._registry = Registry()
+        self._registry = Registry(lease_margin=self._settings.beat)
         self._events = Emitter()
         self._locks_follow_store = locks is None
         self._locks: Locks | None = None
@@ -278,7 +279,11 @@ class Scheduler:
             for warning in self._registry.unknown_upstreams():
                 log.warning("%s", warning)
             node = EngineNode(
-                self._choice.use(), self._settings, self._registry.roster, self._events, loop=loop
+                self._choice.use(),
+                self._settings,
+                self._registry.roster,
+                self._events,
+                pools=real_pools(loop),
             )
             threads = self._threads = NodeThreads(node)
             threads.start()

@@ -1,6 +1,5 @@
 """Runs claimed runs in the pools, and turns their ends into outcomes."""
 
-import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager, nullcontext
@@ -13,7 +12,7 @@ from onbeat.engine.attendant import Attendant
 from onbeat.engine.endings import ending_of, label
 from onbeat.engine.herald import Herald
 from onbeat.engine.outbox import Ending, Outbox
-from onbeat.engine.pools import CoroutinePool, Execution, Pool, ThreadPool
+from onbeat.engine.pools import Execution, Pools
 from onbeat.engine.presence import Presence
 from onbeat.engine.service import log
 from onbeat.engine.settings import Roster
@@ -42,7 +41,7 @@ class Executor:
         attendant: Attendant,
         on_free: Callable[[], None],
         on_watched: Callable[[], None],
-        loop: asyncio.AbstractEventLoop | None,
+        pools: Pools,
     ) -> None:
         """`on_watched` is called when runs have started that the watchdog must see at once."""
         self._presence = presence
@@ -51,10 +50,7 @@ class Executor:
         self._attendant = attendant
         self._on_free = on_free
         self._on_watched = on_watched
-        self._pools: dict[PoolName, Pool] = {
-            "threads": ThreadPool(self),
-            "coroutines": CoroutinePool(self, loop),
-        }
+        self._pools = pools(self)
         # Each pool has one slot more than its workers, for windows alone.
         self._slots: dict[PoolName, int] = {
             "threads": presence.settings.workers + 1,

@@ -1,6 +1,5 @@
 """Wires one node's services together. It starts no thread: a driver turns the services."""
 
-import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from random import Random
 
@@ -13,6 +12,7 @@ from onbeat.engine.herald import Herald
 from onbeat.engine.janitor import Janitor
 from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.planner import Planner
+from onbeat.engine.pools import Pools, real_pools
 from onbeat.engine.presence import Presence
 from onbeat.engine.pruner import Pruner
 from onbeat.engine.reaper import Reaper
@@ -40,7 +40,7 @@ class EngineNode:
         *,
         clock: Clock | None = None,
         random: Random | None = None,
-        loop: asyncio.AbstractEventLoop | None = None,
+        pools: Pools | None = None,
     ) -> None:
         self.presence = presence = Presence(store, settings, clock or Clock(), random or Random())
         self.herald = herald = Herald(presence, emitter)
@@ -49,7 +49,13 @@ class EngineNode:
         self.outbox = outbox = Outbox(store, self._on_settled, self.returner.divert)
         attendant = Attendant(presence, self._on_settled)
         self.executor = executor = Executor(
-            presence, outbox, herald, attendant, self._on_free, self._on_watched, loop
+            presence,
+            outbox,
+            herald,
+            attendant,
+            self._on_free,
+            self._on_watched,
+            pools or real_pools(),
         )
         self.heartbeat = Heartbeat(presence, roster, herald, changes, self._wake_followers)
         self.planner = Planner(presence, outbox, herald, self._on_written)

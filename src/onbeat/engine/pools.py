@@ -2,17 +2,19 @@
 
 import asyncio
 import inspect
-from collections.abc import Awaitable, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context
 from queue import SimpleQueue
 from threading import Thread
-from typing import Any, Protocol
+from typing import Protocol, TypeAlias
 
 from onbeat.context import RunContext, StopSignal, active_run
 from onbeat.handlers.function import Handler
+from onbeat.handlers.interrupts import interruptibly
 from onbeat.model.definitions import Definition
 from onbeat.model.records import Run
+from onbeat.policies.lanes import PoolName
 
 
 class Execution:
@@ -75,6 +77,16 @@ class Pool(Protocol):
     def close(self) -> None: ...
 
 
+Pools: TypeAlias = Callable[[Supervisor], dict[PoolName, Pool]]
+
+
+def real_pools(loop: asyncio.AbstractEventLoop | None = None) -> Pools:
+    return lambda supervisor: {
+        "threads": ThreadPool(supervisor),
+        "coroutines": CoroutinePool(supervisor, loop),
+    }
+
+
 class ThreadPool:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
@@ -107,7 +119,7 @@ class ThreadPool:
                 result = execution.handler.invoke(execution.run.payload)
                 # A coroutine function behind a plain decorator.
                 if result is not None and inspect.isawaitable(result):
-                    result = asyncio.run(_interruptibly(execution, result))
+                    result = execution.context._clock.run(interruptibly(execution.stop, result))
         except BaseException as error:
             self._supervisor.conclude(execution, error)
         else:
@@ -158,31 +170,9 @@ class CoroutinePool:
                 active_run.set(execution.context)
                 with self._supervisor.around(execution):
                     coroutine = execution.handler.invoke(execution.run.payload)
-                    result = await _interruptibly(execution, coroutine)
+                    result = await interruptibly(execution.stop, coroutine)
                 self._supervisor.conclude(execution, None, result)
         except BaseException as error:
             self._supervisor.conclude(execution, error)
         finally:
             del self._tasks[execution]
-
-
-async def _interruptibly(execution: Execution, awaitable: Awaitable[Any]) -> Any:
-    stop, loop, task = execution.stop, asyncio.get_running_loop(), asyncio.current_task()
-
-    def cancel() -> None:
-        if task and stop.interrupt:
-            stop.noticed = True
-            task.cancel()
-
-    def interrupt() -> None:
-        with suppress(RuntimeError):  # The loop has closed.
-            loop.call_soon_threadsafe(cancel)
-
-    stop.interrupt = interrupt
-    # A stop that was sent just before the line above found nothing to call.
-    if stop.cause:
-        interrupt()
-    try:
-        return await awaitable
-    finally:
-        stop.interrupt = None

@@ -1,12 +1,9 @@
 """`isolate=True`: each attempt in a child process, which the node watches and can kill."""
 
-import asyncio
 import inspect
 import math
 import os
-import signal
 import time
-from contextlib import suppress
 from datetime import timedelta
 from functools import partial, wraps
 from typing import Any
@@ -14,12 +11,13 @@ from typing import Any
 import msgspec
 
 from onbeat.context import RunContext, current_run
-from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report, Whereabouts
+from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report
 from onbeat.handlers.child import Child
-from onbeat.handlers.failures import Failure, relayed
+from onbeat.handlers.failures import describe_death, relayed
 from onbeat.handlers.forking import forked
 from onbeat.handlers.function import Handler
 from onbeat.handlers.interrupts import interruptibly
+from onbeat.handlers.process import Process
 from onbeat.model.clock import Clock
 from onbeat.model.errors import Cancelled, ConfigError, RunFailed
 from onbeat.model.verdicts import FailForGood, RetryLater
@@ -29,8 +27,7 @@ from onbeat.policies.outcomes import Stop
 _PATIENCE = 1.0
 _PATIENCE_AT_SHUTDOWN = 0.5
 _POLL = 0.05
-# Killed processes that nobody reaps, as in a container without an init, never leave their group.
-_LONGEST_WAIT_FOR_GROUP = 0.2
+_KILLED = "its process was killed, because it did not stop when told to"
 
 
 def isolated(handler: Handler, job: str, lease_margin: float) -> Handler:
@@ -50,103 +47,39 @@ def isolated(handler: Handler, job: str, lease_margin: float) -> Handler:
         if type(context._clock) is not Clock:
             result = call()
             if inspect.isawaitable(result):
-                return asyncio.run(interruptibly(context._stop, result))
+                return context._clock.run(interruptibly(context._stop, result))
             return result
         child = Child(context, call, handler.codec)
-        with forked(child.serve) as (pid, line):
-            report = _Watch(pid, Channel(line), context, patience).until_gone()
+        with forked(child.serve) as process:
+            report = _watch(process, context, patience)
         return _adopt(report, child, context)
 
     return handler._replace(call=in_a_child, pool="threads")
 
 
-class _Watch:
+def _watch(process: Process, context: RunContext, patience: dict[Stop, float]) -> Report:
     """It polls, because a process that the child started may keep the line open."""
-
-    def __init__(
-        self, pid: int, channel: Channel, context: RunContext, patience: dict[Stop, float]
-    ) -> None:
-        self._pid = pid
-        self._channel = channel
-        self._context = context
-        self._patience = patience
-        self._told: Stop | None = None
-        self._kill_at = math.inf
-        self._report: Report | None = None
-        self._stack = ""
-        # How the process ended, once it has been reaped.
-        self._fate: str | None = None
-
-    def until_gone(self) -> Report:
-        try:
-            while not (self._report or self._reaped(os.WNOHANG)) and (left := self._left()) > 0:
-                self._listen(min(left, _POLL))
-        finally:
-            self._end_group()
-        self._listen(0)
-        if self._report:
-            return self._report
-        failure = Failure(self._fate or "", self._stack, loggable=False)
-        # Its work is not done, so a stop decides the outcome.
-        return Report(raised=Raised("error", failure), noticed_stop=bool(self._told))
-
-    def _left(self) -> float:
-        """Pass on a stop, and return the seconds until the kill."""
-        stop, now = self._context._stop, time.monotonic()
-        if (cause := stop.cause) and cause is not self._told:
-            self._told, self._kill_at = cause, min(self._kill_at, now + self._patience[cause])
-            self._channel.send(Halt(cause, stop.reason))
-        return self._kill_at - now
-
-    def _listen(self, seconds: float) -> None:
-        if self._channel.ended:
-            time.sleep(seconds)
-        for message in self._channel.receive(seconds):
+    channel, stop = Channel(process.line), context._stop
+    told, kill_at = None, math.inf
+    while True:
+        if (cause := stop.cause) and cause is not told:
+            told, kill_at = cause, min(kill_at, time.monotonic() + patience[cause])
+            channel.send(Halt(cause, stop.reason))
+        # Asked before listening, so that its last message is not missed.
+        alive, left = process.alive(), max(kill_at - time.monotonic(), 0)
+        for message in channel.receive(min(left, _POLL) if alive else 0):
+            if isinstance(message, Report):
+                return message
             if isinstance(message, Progress):
-                self._context._progress = message.text
-            elif isinstance(message, Whereabouts):
-                self._stack = message.stack
-            elif isinstance(message, Report):
-                self._report = message
-
-    def _reaped(self, options: int) -> bool:
-        try:
-            pid, status = os.waitpid(self._pid, options)
-            self._fate = _fate_of(os.waitstatus_to_exitcode(status)) if pid else None
-        except ChildProcessError:  # The application ignores SIGCHLD, or reaps every child.
-            self._fate = "its process ended before the handler returned"
-        return self._fate is not None
-
-    def _end_group(self) -> None:
-        if not self._fate:
-            # By its own id too, because it may not have made its group yet.
-            with suppress(ProcessLookupError):
-                os.kill(self._pid, signal.SIGKILL)
-            self._kill_group()
-            self._reaped(0)
-        give_up_at = time.monotonic() + _LONGEST_WAIT_FOR_GROUP
-        while self._kill_group() and time.monotonic() < give_up_at:
-            # Orphans fall to the node if it is a container's first process.
-            with suppress(ChildProcessError):
-                while os.waitpid(-self._pid, os.WNOHANG)[0]:
-                    pass
-            time.sleep(0.005)
-
-    def _kill_group(self) -> bool:
-        try:
-            os.killpg(self._pid, signal.SIGKILL)
-        except (ProcessLookupError, PermissionError):
-            return False
-        return True
-
-
-def _fate_of(code: int) -> str:
-    if code >= 0:
-        return f"its process exited with status {code} before the handler returned"
-    if code == -signal.SIGKILL:
-        return "its process was killed by SIGKILL, as happens when memory runs out"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"its process was killed by {names.get(-code, f'signal {-code}')}"
+                context._progress = message.text
+        if not alive or not left:
+            break
+    # Only a timeout's outcome keeps a traceback.
+    if told is Stop.TIMEOUT:
+        process.demand_dump()
+    failure = describe_death(_KILLED if alive else process.fate, process.dump())
+    # Its work is not done, so a stop decides the outcome.
+    return Report(raised=Raised("error", failure), noticed_stop=bool(told))
 
 
 def _adopt(report: Report, child: Child, context: RunContext) -> object:

@@ -1,18 +1,19 @@
 """`Locks`: the way to one store's locks."""
 
 import threading
-import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, Self, TypeVar
 from zoneinfo import ZoneInfo
 
 from onbeat.locks import holdings
+from onbeat.locks.expiry import Expiry, ExpiryWatch
 from onbeat.locks.lease import Lease, log, release_all
 from onbeat.locks.lock import Lock
 from onbeat.locks.names import checked_lock_name, checked_prefix
 from onbeat.locks.offloading import Offloader
 from onbeat.locks.terms import Terms
+from onbeat.model.clock import Clock
 from onbeat.model.durations import Duration, to_millis
 from onbeat.model.emitter import Emitter
 from onbeat.model.errors import ConfigError, LockHeld, StoreError, shown
@@ -28,6 +29,7 @@ E = TypeVar("E", bound=Event)
 _SHEDLOCK = LockOptions()
 # Seconds between warnings about the records of locks.
 _QUIET = 600
+_expiry = ExpiryWatch()
 
 
 class Locks:
@@ -65,6 +67,8 @@ class Locks:
         )
         self._events = Emitter()
         self._offloader = Offloader()
+        self._clock = Clock()
+        self._expiry: Expiry = _expiry
         self._quiet_until = 0.0
         self._redirect(store)
 
@@ -152,17 +156,27 @@ class Locks:
 
     def _try(self, name: str, terms: Terms, holder: threading.Thread) -> Lease | None:
         self._check_name(name)
-        provider, asked_at = self._provider, time.monotonic()
+        provider, asked_at = self._provider, self._clock.monotonic()
         grant = provider.acquire(name, terms.at_most)
-        if grant and time.monotonic() - asked_at > terms.at_most / 2000:
+        if grant and self._clock.monotonic() - asked_at > terms.at_most / 2000:
             # The call was so slow, as a first one can be, that little of the lease is certain.
-            asked_at = time.monotonic()
+            asked_at = self._clock.monotonic()
             if not provider.extend(grant, terms.at_most):
-                asked_at = time.monotonic()
+                asked_at = self._clock.monotonic()
                 grant = provider.acquire(name, terms.at_most)
         if not grant:
             return None
-        lease = Lease(provider, grant, terms, asked_at, self._events, self._offloader, holder)
+        lease = Lease(
+            provider,
+            grant,
+            terms,
+            asked_at,
+            self._events,
+            self._offloader,
+            holder,
+            self._clock,
+            self._expiry,
+        )
         lease._begin()
         return lease
 
@@ -172,8 +186,8 @@ class Locks:
         with suppress(StoreError):
             record = self._provider.record(name)
         held = record if record and record.held else None
-        if held and held.problem and time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _QUIET
+        if held and held.problem and self._clock.monotonic() >= self._quiet_until:
+            self._quiet_until = self._clock.monotonic() + _QUIET
             log.warning("lock %r: %s", name, held.problem)
         message = f"the lock {name!r} is held"
         message += f" by {held.holder!r}" if held and held.holder else " elsewhere"

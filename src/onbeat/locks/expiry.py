@@ -19,6 +19,12 @@ class Expiring(Protocol):
     def _notice_loss(self) -> None: ...
 
 
+class Expiry(Protocol):
+    def add(self, lease: Expiring) -> None: ...
+
+    def discard(self, lease: Expiring) -> None: ...
+
+
 class ExpiryWatch:
     """One thread for all the leases, which lasts only while there are any."""
 

@@ -5,16 +5,16 @@ import logging
 import math
 import os
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
 from typing import Self
 
-from onbeat.locks.expiry import ExpiryWatch
+from onbeat.locks.expiry import Expiry
 from onbeat.locks.offloading import Offloader
 from onbeat.locks.terms import Terms
+from onbeat.model.clock import Clock
 from onbeat.model.durations import Duration, format_millis, to_millis
 from onbeat.model.emitter import Emitter
 from onbeat.model.errors import LeaseLost, StoreError
@@ -32,8 +32,6 @@ _EXIT_ALLOWANCE = 1.0
 _TAKEN = "another holder has it, or it was forced open"
 _UNCONFIRMED = "a release that was not confirmed may have taken effect"
 
-_expiry = ExpiryWatch()
-
 
 class Lease:
     """A held lock. As a context manager it releases on the way out."""
@@ -47,7 +45,11 @@ class Lease:
         events: Emitter,
         offloader: Offloader,
         thread: threading.Thread,
+        clock: Clock,
+        expiry: Expiry,
     ) -> None:
+        self._clock = clock
+        self._expiry = expiry
         self._provider = provider
         self._grant = grant
         self._terms = terms
@@ -57,7 +59,7 @@ class Lease:
         # The holder's, which for a coroutine is not the one that called the store.
         self._thread = thread
         # Each bound errs on the safe side of the request: the store acted somewhere in between.
-        self._acquired_at = time.monotonic()
+        self._acquired_at = self._clock.monotonic()
         self._keep_until = self._acquired_at + terms.at_least / 1000
         self._renewed_at = asked_at
         self._trusted_until = asked_at + self._trust(terms)
@@ -86,7 +88,7 @@ class Lease:
     def lost(self) -> bool:
         """Whether the lock may have passed to another holder. It asks no store."""
         self._notice_loss()
-        unconfirmed = self._freed_at is not None and self._freed_at <= time.monotonic()
+        unconfirmed = self._freed_at is not None and self._freed_at <= self._clock.monotonic()
         return bool(self._loss or self._revoked) or (unconfirmed and not self._ended)
 
     def extend(self, at_most: Duration, *, at_least: Duration | None = None) -> bool:
@@ -101,7 +103,7 @@ class Lease:
         with self._call():
             extended = self._renew(terms)
             if extended and at_least is not None:
-                self._keep_until = time.monotonic() + terms.at_least / 1000
+                self._keep_until = self._clock.monotonic() + terms.at_least / 1000
         if self._changed:
             self._changed.set()
         return extended
@@ -114,10 +116,10 @@ class Lease:
             if self._ended:
                 return False
             self._check_deadline()
-            _expiry.discard(self)
+            self._expiry.discard(self)
             retried = self._freed_at is not None
             if not retried:
-                self._freed_at = max(self._keep_until, time.monotonic())
+                self._freed_at = max(self._keep_until, self._clock.monotonic())
             # Whatever the store says next, a lease that its holder is done with must run out.
             if self._changed:
                 self._changed.set()
@@ -176,13 +178,8 @@ class Lease:
         at_most = self._terms.at_most
         try:
             # First, because a listener may take longer than the lease lasts.
-            if self._changed:
-                threading.Thread(
-                    target=self._keep_alive,
-                    args=[self._changed],
-                    name="onbeat-keep-alive",
-                    daemon=True,
-                ).start()
+            if changed := self._changed:
+                self._clock.spawn(lambda: self._keep_alive(changed), "onbeat-keep-alive")
             log.info("acquired lock %r for at most %s", self.name, format_millis(at_most))
             self._events.emit(LockAcquired(name=self.name, at_most=timedelta(milliseconds=at_most)))
         except BaseException:
@@ -202,7 +199,7 @@ class Lease:
         """Only for a block: a bare lease may be meant to run out."""
         self._watched = True
         if self._renewable:
-            _expiry.add(self)
+            self._expiry.add(self)
 
     def _abandon(self) -> None:
         """No work began, so `at_least` has nothing to protect."""
@@ -242,7 +239,7 @@ class Lease:
     def _renew(self, terms: Terms) -> bool:
         if not self._renewable:
             return False
-        asked_at = time.monotonic()
+        asked_at = self._clock.monotonic()
         trusted_until = asked_at + self._trust(terms)
         # An extension can also shorten the lease, and does so even if its reply is lost.
         self._trust_until(min(self._trusted_until, trusted_until))
@@ -256,14 +253,15 @@ class Lease:
     def _trust_until(self, deadline: float) -> None:
         self._trusted_until = deadline
         if self._watched:
-            _expiry.add(self)
+            self._expiry.add(self)
 
     def _keep_alive(self, changed: threading.Event) -> None:
         retry_at, warned = 0.0, False
         while self._renewable:
             seconds = self._terms.at_most / 1000
             due = min(max(self._renewed_at + seconds * _RENEW_AFTER, retry_at), self._trusted_until)
-            if changed.wait(max(due - time.monotonic(), 0)):
+            self._clock.wait(changed, max(due - self._clock.monotonic(), 0))
+            if changed.is_set():
                 changed.clear()
                 continue
             try:
@@ -271,14 +269,18 @@ class Lease:
                     self._renew(self._terms)
                 warned = False
             except StoreError as error:
-                retry_at = time.monotonic() + min(seconds * _MARGIN, _LONGEST_RETRY)
+                retry_at = self._clock.monotonic() + min(seconds * _MARGIN, _LONGEST_RETRY)
                 if not warned:
                     log.warning("lock %r was not renewed; retrying: %s", self.name, error)
                 warned = True
         self._notice_loss()
 
     def _check_deadline(self) -> None:
-        if not self._loss and self._freed_at is None and time.monotonic() >= self._trusted_until:
+        if (
+            not self._loss
+            and self._freed_at is None
+            and self._clock.monotonic() >= self._trusted_until
+        ):
             at_most = format_millis(self._terms.at_most)
             self._lose(
                 f"it could not be renewed within at_most={at_most}"
@@ -306,10 +308,10 @@ class Lease:
         return LeaseLost(f"the lock {self.name!r} was lost: {reason}")
 
     def _millis_to_keep(self) -> int:
-        return max(math.ceil((self._keep_until - time.monotonic()) * 1000), 0)
+        return max(math.ceil((self._keep_until - self._clock.monotonic()) * 1000), 0)
 
     def _held_for(self) -> timedelta:
-        return timedelta(seconds=time.monotonic() - self._acquired_at)
+        return timedelta(seconds=self._clock.monotonic() - self._acquired_at)
 
     @staticmethod
     def _trust(terms: Terms) -> float:
@@ -325,9 +327,8 @@ def _remember(lease: Lease) -> None:
     _unreleased.add(lease)
     # Some programs never release, and let each lease run out instead.
     if len(_unreleased) >= _sweep_at:
-        now = time.monotonic()
         _unreleased.difference_update(
-            [old for old in list(_unreleased) if old._trusted_until < now]
+            [old for old in list(_unreleased) if old._trusted_until < old._clock.monotonic()]
         )
         _sweep_at = max(2 * len(_unreleased), 1000)
 
@@ -339,12 +340,17 @@ def release_all(events: Emitter) -> None:
             lease._revoke("its `Locks` was closed")
 
 
+def forget_all(clock: Clock) -> None:
+    """The leases on a clock that has stopped for good need no release at exit."""
+    _unreleased.difference_update([each for each in list(_unreleased) if each._clock is clock])
+
+
 # Registered on import, and so run after any node has drained its handlers.
 @atexit.register
 def _release_at_exit() -> None:
-    now = time.monotonic()
     for lease in list(_unreleased):
+        now = lease._clock.monotonic()
         if lease._trusted_until > now:
             if lease._thread.daemon and lease._thread.is_alive():
-                lease._keep_until = max(lease._keep_until, time.monotonic() + _EXIT_ALLOWANCE)
+                lease._keep_until = max(lease._keep_until, now + _EXIT_ALLOWANCE)
             lease._revoke("the process is exiting")

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import asyncio
 import inspect
 import random
 import threading
-import time
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import suppress
 from functools import partial, wraps
@@ -154,7 +152,7 @@ class Lock:
         while not (lease := self._locks._try(name, self._terms, threading.current_thread())):
             if (pause := next(pauses, None)) is None:
                 raise self._locks._refusal(name)
-            time.sleep(pause)
+            self._locks._clock.sleep(pause)
         return lease
 
     async def _aacquire(self, name: str) -> Lease:
@@ -163,15 +161,15 @@ class Lock:
         while not (lease := await locks._offloader.run(attempt, _abandon)):
             if (pause := next(pauses, None)) is None:
                 raise await locks._offloader.run(lambda: locks._refusal(name))
-            await asyncio.sleep(pause)
+            await locks._clock.asleep(pause)
         return lease
 
     def _pauses(self) -> Iterator[float]:
-        give_up_at = time.monotonic() + self._terms.wait / 1000
+        give_up_at = self._locks._clock.monotonic() + self._terms.wait / 1000
 
         def pauses() -> Iterator[float]:
             pause = _FIRST_PAUSE
-            while (left := give_up_at - time.monotonic()) > 0:
+            while (left := give_up_at - self._locks._clock.monotonic()) > 0:
                 # Uneven, so that waiters do not keep arriving together.
                 yield min(pause * random.uniform(0.5, 1), left)
                 pause = min(pause * 2, _LONGEST_PAUSE)

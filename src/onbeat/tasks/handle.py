@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Iterator
 from typing import Generic, TypeVar, cast
 
@@ -37,8 +36,9 @@ class Handle(Generic[R]):
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the function's return value. Raises `RunFailed`, or `TimeoutError`."""
         pauses = self._pauses(timeout)
+        self._skip_to_end(timeout)
         while (run := self._read()) and run.state in LIVE_STATES:
-            time.sleep(next(pauses))
+            self._queue.clock.sleep(next(pauses))
         return self._value(run)
 
     async def astatus(self) -> RunState | None:
@@ -46,21 +46,26 @@ class Handle(Generic[R]):
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         pauses = self._pauses(timeout)
+        await asyncio.to_thread(self._skip_to_end, timeout)
         while (run := await asyncio.to_thread(self._read)) and run.state in LIVE_STATES:
-            await asyncio.sleep(next(pauses))
+            await self._queue.clock.asleep(next(pauses))
         return self._value(run)
 
     def _read(self) -> Run | None:
         run = self._queue.store().run(self.id)
         return run if run and run.job in self._names else None
 
+    def _skip_to_end(self, timeout: Duration | None) -> None:
+        seconds = math.inf if timeout is None else to_millis(timeout, "timeout") / 1000
+        self._queue.clock.skip_until(lambda: self.status() not in LIVE_STATES, seconds)
+
     def _pauses(self, timeout: Duration | None) -> Iterator[float]:
         millis = None if timeout is None else to_millis(timeout, "timeout")
-        give_up_at = math.inf if millis is None else time.monotonic() + millis / 1000
+        give_up_at = math.inf if millis is None else self._queue.clock.monotonic() + millis / 1000
 
         def pauses() -> Iterator[float]:
             pause = _FIRST_PAUSE
-            while (left := give_up_at - time.monotonic()) > 0:
+            while (left := give_up_at - self._queue.clock.monotonic()) > 0:
                 yield min(pause, left)
                 pause = min(pause * 1.5, _LONGEST_PAUSE)
             raise TimeoutError(f"run {self.id} did not end within {format_millis(millis or 0)}")

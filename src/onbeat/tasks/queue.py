@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from onbeat import producer
 from onbeat.admin import Admin
+from onbeat.model.clock import Clock
 from onbeat.model.operations import Submission, When
 from onbeat.stores.protocols import Store
 
@@ -20,6 +21,7 @@ class Queue:
         self.admin = admin
         self._nudge = nudge
         self.timezone = timezone
+        self.clock = Clock()
         self.aliases: dict[str, tuple[str, ...]] = {}
 
     def store(self) -> Store:

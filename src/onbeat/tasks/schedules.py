@@ -6,7 +6,6 @@ from typing import Any, TypeAlias
 from onbeat import producer
 from onbeat.handlers.arguments import Codec
 from onbeat.jobs import WindowOptions, never_fires, with_window_options
-from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Plan, encode
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.operations import Standing
@@ -76,7 +75,7 @@ class Schedules:
     def _plan(self, triggers: Triggers, options: WindowOptions) -> str:
         schedule = schedule_of(triggers, self._queue.timezone)
         # This host's clock spares a call to the store, whose own clock has the last word.
-        if schedule.next_after(Clock().wall()) is None and (
+        if schedule.next_after(self._queue.clock.wall()) is None and (
             schedule.next_after(self._queue.store().members().now) is None
         ):
             raise never_fires(schedule)

@@ -3,6 +3,7 @@
 import os
 import socket
 import time
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from threading import Lock
 from weakref import WeakValueDictionary
@@ -29,17 +30,18 @@ _named: WeakValueDictionary[str, _Table] = WeakValueDictionary()
 
 
 def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:
-    return MemoryLocks(_named.setdefault(str(url), _Table()) if url.addresses else _Table())
+    return MemoryLocks(_named.setdefault(str(url), _Table()) if url.addresses else None)
 
 
-def _now() -> float:
+def _real_now() -> float:
     return time.time() * 1000
 
 
 class MemoryLocks:
-    def __init__(self, table: _Table) -> None:
-        self._table = table
-        self._rows = table.rows
+    def __init__(self, table: _Table | None = None, now: Callable[[], float] = _real_now) -> None:
+        self._table = table or _Table()
+        self._rows = self._table.rows
+        self._now = now
 
     def check_name(self, name: str) -> None:
         pass
@@ -48,7 +50,7 @@ class MemoryLocks:
         with self._table.mutex:
             if self._held(name):
                 return None
-            row = self._rows[name] = _Row(object(), _now(), _now() + at_most)
+            row = self._rows[name] = _Row(object(), self._now(), self._now() + at_most)
             return Grant(name, row.proof)
 
     def extend(self, grant: Grant, at_most: int) -> bool:
@@ -56,7 +58,7 @@ class MemoryLocks:
             row = self._held(grant.name)
             if not row or row.proof is not grant.proof:
                 return False
-            self._rows[grant.name] = replace(row, lock_until=_now() + at_most)
+            self._rows[grant.name] = replace(row, lock_until=self._now() + at_most)
             return True
 
     def release(self, grant: Grant, keep_for: int) -> bool:
@@ -81,7 +83,7 @@ class MemoryLocks:
     def force_open(self, name: str) -> bool:
         with self._table.mutex:
             if row := self._held(name):
-                self._rows[name] = replace(row, lock_until=_now())
+                self._rows[name] = replace(row, lock_until=self._now())
             return bool(row)
 
     def prune(self, prefix: str, expired_for: int) -> int:
@@ -89,7 +91,7 @@ class MemoryLocks:
             old = [
                 name
                 for name, row in self._rows.items()
-                if name.startswith(prefix) and row.lock_until <= _now() - expired_for
+                if name.startswith(prefix) and row.lock_until <= self._now() - expired_for
             ]
             for name in old:
                 del self._rows[name]
@@ -100,4 +102,4 @@ class MemoryLocks:
 
     def _held(self, name: str) -> _Row | None:
         row = self._rows.get(name)
-        return row if row and row.lock_until > _now() else None
+        return row if row and row.lock_until > self._now() else None
