@@ -2,6 +2,7 @@
 
 import select
 import socket
+import time
 from contextlib import suppress
 from threading import Lock
 from typing import Literal, TypeAlias
@@ -27,12 +28,6 @@ class Progress(Struct, tag=True):
     text: str
 
 
-class Whereabouts(Struct, tag=True):
-    """The handler's stack when it was told to stop, since a kill leaves no traceback."""
-
-    stack: str
-
-
 class Raised(Struct):
     kind: Literal["error", "cancelled", "retry later", "fail for good"]
     failure: Failure
@@ -52,7 +47,7 @@ class Report(Struct, tag=True, kw_only=True):
     noticed_stop: bool = False
 
 
-Message: TypeAlias = Halt | Progress | Whereabouts | Report
+Message: TypeAlias = Halt | Progress | Report
 
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 
@@ -78,6 +73,8 @@ class Channel:
 
     def receive(self, seconds: float) -> list[Message]:
         """The messages that have come, after waiting up to `seconds` for the first bytes."""
+        if self.ended:
+            time.sleep(seconds)
         messages: list[Message] = []
         while not self.ended and self._poll.poll(seconds * 1000):
             seconds, chunk = 0, b""

@@ -5,9 +5,7 @@ import inspect
 import os
 import signal
 import socket
-import sys
 import threading
-import traceback
 from collections.abc import Awaitable, Callable
 from typing import Any, NoReturn
 
@@ -15,24 +13,15 @@ import msgspec
 
 from onbeat.context import RunContext, StopSignal
 from onbeat.handlers.arguments import Codec, Encoded
-from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report, Whereabouts
-from onbeat.handlers.failures import describe, describe_stack, storable
+from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report
+from onbeat.handlers.failures import describe, storable
 from onbeat.handlers.forking import flush_output
 from onbeat.handlers.interrupts import interruptibly
 from onbeat.model.errors import Cancelled, ConfigError
 from onbeat.model.verdicts import FailForGood, RetryLater
+from onbeat.stores.forks import mark_as_isolated
 
 _PROGRESS_EVERY = 0.1
-
-_in_child = False
-
-
-def refuse_memory_store() -> None:
-    if _in_child:
-        raise ConfigError(
-            "a run with isolate=True has only a copy of memory://, which ends with its process; "
-            "use a store such as sqlite:///onbeat.db"
-        )
 
 
 class Child:
@@ -43,16 +32,16 @@ class Child:
         self._call = call
         self._codec = codec
         # Read now, because a store call must not keep the parent from killing the child on time.
-        self.stored: tuple[dict[str, Any], str] | Exception
+        self._stored: tuple[dict[str, Any], str] | Exception
         try:
-            self.stored = context._host.load_state(context)
+            self._stored = context._host.load_state(context)
         except Exception as error:
-            self.stored = error
+            self._stored = error
 
     def load_state(self, _: RunContext) -> tuple[dict[str, Any], str]:
-        if isinstance(self.stored, Exception):
-            raise self.stored
-        return self.stored
+        if isinstance(self._stored, Exception):
+            raise self._stored
+        return self._stored
 
     def transaction(self, _: RunContext) -> NoReturn:
         raise ConfigError(
@@ -61,18 +50,14 @@ class Child:
         )
 
     def serve(self, line: socket.socket) -> None:
-        global _in_child
-        _in_child = True
+        mark_as_isolated()
         context, channel, pid = self._context, Channel(line), os.getpid()
         # The old signal's lock may have been held at the fork.
         old, context._stop, context._host = context._stop, StopSignal(), self
         if old.cause:
             context._stop.send(old.cause, old.reason)
         threading.Thread(
-            target=self._listen,
-            args=[channel, threading.get_ident()],
-            name="onbeat-isolation",
-            daemon=True,
+            target=self._listen, args=[channel], name="onbeat-isolation", daemon=True
         ).start()
         report = self._report()
         flush_output()
@@ -80,13 +65,11 @@ class Child:
         if os.getpid() == pid:
             channel.send(report)
 
-    def _listen(self, channel: Channel, handler_thread: int) -> None:
+    def _listen(self, channel: Channel) -> None:
         context, sent = self._context, None
         while not channel.ended:
             for message in channel.receive(_PROGRESS_EVERY):
                 if isinstance(message, Halt):
-                    frames = traceback.walk_stack(sys._current_frames()[handler_thread])
-                    channel.send(Whereabouts(describe_stack(frames)))
                     context._stop.send(message.cause, message.reason)
             if (progress := context._progress) and progress != sent:
                 channel.send(Progress(sent := progress))
@@ -118,11 +101,9 @@ class Child:
     def _outcome(self) -> tuple[object, BaseException | None]:
         try:
             result = self._call()
-            return (
-                asyncio.run(self._awaited(result))
-                if inspect.isawaitable(result)
-                else (result, None)
-            )
+            if inspect.isawaitable(result):
+                return asyncio.run(self._awaited(result))
+            return result, None
         except BaseException as error:
             return None, error
 

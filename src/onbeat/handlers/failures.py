@@ -2,12 +2,12 @@
 
 import re
 import traceback
-from collections.abc import Iterable
 from itertools import takewhile
-from types import FrameType
+from pathlib import Path
 from typing import NamedTuple
 
 _OWN_FRAMES = ("onbeat.engine.", "onbeat.handlers.", "onbeat.locks.")
+_DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _RELAYED = "_onbeat_failure"
 _LONGEST_SUMMARY = 300
 _LONGEST_TRACEBACK = 16_000
@@ -52,15 +52,17 @@ def describe(error: BaseException) -> Failure:
     return Failure(summary, text, printable and not _URL_PASSWORD.search(full))
 
 
-def describe_stack(frames: Iterable[tuple[FrameType, int]]) -> str:
-    """From the frames of a handler that is still running, the innermost first."""
-
-    def is_handlers(entry: tuple[FrameType, int]) -> bool:
-        return not str(entry[0].f_globals.get("__name__")).startswith("onbeat.handlers.")
-
-    lines = traceback.StackSummary.extract([*takewhile(is_handlers, frames)][::-1]).format()
-    text = storable("".join(lines))[-_LONGEST_TRACEBACK:]
-    return f"Stack when it was told to stop (most recent call last):\n{text}"
+def describe_death(fate: str, dump: str) -> Failure:
+    """Of a handler whose process has ended. `dump` is what `faulthandler` wrote, if anything."""
+    innermost_first = (
+        traceback.FrameSummary(file, int(line), name)
+        for file, line, name in _DUMPED_FRAME.findall(dump)
+    )
+    here = Path(__file__).parent
+    frames = [*takewhile(lambda frame: Path(frame.filename).parent != here, innermost_first)]
+    stack = storable("".join(traceback.format_list(frames[::-1])))[-_LONGEST_TRACEBACK:]
+    heading = "Stack (most recent call last):\n" if stack else ""
+    return Failure(fate, f"{heading}{stack}{fate}\n", loggable=False)
 
 
 def storable(text: str) -> str:

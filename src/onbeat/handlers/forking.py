@@ -1,5 +1,6 @@
 """Forks a process that has other threads, and rids the child of what they were in the middle of."""
 
+import faulthandler
 import gc
 import importlib
 import io
@@ -16,6 +17,8 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
+from onbeat.handlers.process import DUMP_AND_DIE, Process
+
 _STDIN = 0
 _BROKEN = 70
 
@@ -26,22 +29,25 @@ _parent_ends: set[socket.socket] = set()
 
 
 @contextmanager
-def forked(serve: Callable[[socket.socket], object]) -> Iterator[tuple[int, socket.socket]]:
+def forked(serve: Callable[[socket.socket], object]) -> Iterator[Process]:
     """Call `serve` in a child that leads a new process group. Each side gets an end of one line.
 
-    The caller must reap the child.
+    Leaving the block ends the whole group.
     """
     with ExitStack() as ours:
         with _forking, ExitStack() as theirs:
             line, childs_line = _pair(ours, theirs)
+            dumps, childs_dumps = _pair(ours, theirs)
             _, lifeline = _pair(ours, theirs)
             _excuse_the_threads()
             # Until the child has left this group, it would get a Ctrl-C, and run our handlers.
             mask = signal.pthread_sigmask(signal.SIG_BLOCK, signal.valid_signals())
             theirs.callback(signal.pthread_sigmask, signal.SIG_SETMASK, mask)
             if not (pid := os.fork()):
-                _live(serve, childs_line, lifeline)
-        yield pid, line
+                _live(serve, childs_line, childs_dumps, lifeline)
+        process = Process(pid, line, dumps)
+        ours.callback(process.end)
+        yield process
 
 
 def flush_output() -> None:
@@ -66,7 +72,10 @@ def _excuse_the_threads() -> None:
 
 
 def _live(
-    serve: Callable[[socket.socket], object], line: socket.socket, lifeline: socket.socket
+    serve: Callable[[socket.socket], object],
+    line: socket.socket,
+    dumps: socket.socket,
+    lifeline: socket.socket,
 ) -> NoReturn:
     status = _BROKEN
     try:
@@ -75,6 +84,8 @@ def _live(
         os.setsid()
         _die_with_the_parent(lifeline)
         _reset_signals()
+        faulthandler.enable(dumps, all_threads=False)
+        faulthandler.register(DUMP_AND_DIE, dumps, all_threads=False, chain=True)
         _reset_streams()
         _reset_locks()
         serve(line)

@@ -15,6 +15,7 @@ from urllib.parse import quote
 
 from onbeat.model.errors import ConfigError
 from onbeat.model.names import checked_namespace
+from onbeat.stores.forks import is_isolated
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.urls import StoreUrl, parse_url
@@ -68,6 +69,11 @@ class Choice(Generic[T]):
         self.opened: T = open_it(target)
 
     def use(self) -> T:
+        if is_isolated() and self.url.scheme == "memory":
+            raise ConfigError(
+                "a run with isolate=True has only a copy of memory://, which ends with its "
+                "process; use a store such as sqlite:///onbeat.db"
+            )
         if self.fallback:
             log.warning(
                 "no store is set, so onbeat uses %s, which coordinates the processes of this host "

@@ -11,6 +11,7 @@ class ForkAware(Protocol):
 
 _watched: WeakSet[ForkAware] = WeakSet()
 _inherited: list[object] = []
+_isolated = False
 
 
 def reset_after_fork(target: ForkAware) -> None:
@@ -20,6 +21,16 @@ def reset_after_fork(target: ForkAware) -> None:
 def abandon(resource: object) -> None:
     """Keep it from being collected, which would close a connection that the parent still uses."""
     _inherited.append(resource)
+
+
+def mark_as_isolated() -> None:
+    """This process serves one run, and what it writes to its memory ends with that run."""
+    global _isolated
+    _isolated = True
+
+
+def is_isolated() -> bool:
+    return _isolated
 
 
 def _reset_all() -> None:

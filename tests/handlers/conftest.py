@@ -1,0 +1,65 @@
+import json
+
+import pytest
+
+from onbeat import Scheduler
+from tests.support.waiting import wait_for
+
+
+class Notes:
+    """A handler's word to the test, since an isolated one shares no memory with it."""
+
+    def __init__(self, folder):
+        self._folder = folder
+
+    def write(self, name, value=True):
+        draft = self._folder / f"{name}.draft"
+        draft.write_text(json.dumps(value))
+        draft.replace(self._folder / name)
+
+    def has(self, name):
+        return (self._folder / name).exists()
+
+    def read(self, name):
+        wait_for(lambda: self.has(name), f"the note {name!r}")
+        return json.loads((self._folder / name).read_text())
+
+
+@pytest.fixture
+def notes(tmp_path):
+    return Notes(tmp_path)
+
+
+@pytest.fixture
+def app_on(namespace, tmp_path):
+    """Makes a scheduler for this process, on the real clock, and stops it after the test."""
+    apps = []
+
+    def make(url=f"sqlite:///{tmp_path / 'onbeat.db'}", **options):
+        apps.append(app := Scheduler(url, namespace=namespace, **{"shutdown_grace": 0} | options))
+        return app
+
+    yield make
+    for app in apps:
+        app.stop()
+        app.locks.close()
+        app.admin.close()
+
+
+@pytest.fixture
+def app(app_on):
+    return app_on()
+
+
+@pytest.fixture
+def outcome(app):
+    """Starts the node, runs a task once, and returns the record of its finished run."""
+
+    def run(task, *args):
+        handle = task.enqueue(*args)
+        app.start()
+        wait_for(lambda: handle.status() not in ("pending", "running"), "the run to end")
+        (record,) = app.admin.runs()
+        return record
+
+    return run

@@ -1,0 +1,16 @@
+"""What Linux says of processes that a test has caused to start."""
+
+from pathlib import Path
+
+
+def exists(pid):
+    """True of a zombie too."""
+    return Path(f"/proc/{pid}").exists()
+
+
+def running(pid):
+    """For an orphan, whose reaping is up to the machine's first process."""
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] not in "ZX"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
