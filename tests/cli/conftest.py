@@ -14,6 +14,7 @@ import pytest
 import typer.main
 
 from onbeat.cli import main
+from onbeat.engine import catalog
 from tests.support.waiting import wait_for
 
 # Building the parser takes longer than most commands do.
@@ -111,6 +112,17 @@ def onbeat(capfd, monkeypatch, folder):
     for name in sys.modules.keys() - earlier:
         if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(folder):
             del sys.modules[name]
+
+
+@pytest.fixture
+def declare():
+    """Puts an application's jobs in its store, which is quicker than running a node."""
+
+    def declare_jobs(app):
+        roster = app._registry.roster()
+        catalog.declare(app.admin._store, roster.id, roster.manifest)
+
+    return declare_jobs
 
 
 @pytest.fixture

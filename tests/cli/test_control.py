@@ -14,8 +14,8 @@ in_memory = pytest.mark.parametrize("any_store_url", ["memory"], indirect=True)
 
 
 @pytest.fixture
-def app(any_store_url, namespace, monkeypatch):
-    """A running node with nothing due."""
+def app(any_store_url, namespace, monkeypatch, declare):
+    """Its jobs are in the store, and none is due."""
     monkeypatch.setenv("ONBEAT_STORE", any_store_url)
     monkeypatch.setenv("ONBEAT_NAMESPACE", namespace)
     app = Scheduler(node_name="web-1", timezone="Asia/Tokyo")
@@ -27,11 +27,18 @@ def app(any_store_url, namespace, monkeypatch):
         current_run().progress(3, 1000)
         current_run().sleep("1h")
 
-    with app.admin as admin, app:
-        wait_for(lambda: len(admin.jobs()) == 3, "the declarations")
+    with app.admin:
+        declare(app)
         yield app
-        for run in admin.runs(state="running"):
-            admin.cancel(run.id)
+
+
+@pytest.fixture
+def node(app):
+    with app:
+        wait_for(app.admin.nodes, "the node")
+        yield
+        for run in app.admin.runs(state="running"):
+            app.admin.cancel(run.id)
 
 
 def line_of(result, word):
@@ -47,7 +54,7 @@ def paused(app):
 @pytest.mark.parametrize(
     ("what", "names", "note"),
     [
-        ("report", ["report"], "1 paused by"),
+        ("report", ["report"], "; paused by"),
         ("--group mail", ["remind", "report"], "its group was paused by"),
         ("--all", ["export", "remind", "report"], "everything was paused by"),
     ],
@@ -97,7 +104,7 @@ def test_override_and_clear(onbeat, app):
 
 
 @pytest.mark.slow
-def test_a_run_is_started_watched_and_cancelled(onbeat, app):
+def test_a_run_is_started_watched_and_cancelled(onbeat, app, node):
     assert "onbeat run-now" in onbeat("runs", "--job", "export").err
     run_id = onbeat("run-now", "export", "--by", "ann").out.removesuffix("\n")
     wait_for(lambda: [run for run in app.admin.runs() if run.done], "its progress")
@@ -131,7 +138,7 @@ def test_cancel_goes_on_past_a_refusal(onbeat, app):
 
 
 @in_memory
-def test_backfill(onbeat, app):
+def test_backfill(onbeat, app, node):
     span = "--from", "2020-01-01T08:00+09:00", "--to", "2022-01-01T08:00+09:00"
     assert onbeat("backfill", "report", *span) == (0, "Asked for 2 windows of 'report'.\n", "")
     wait_for(lambda: len(app.admin.runs(state="succeeded")) == 2, "both windows")
@@ -157,7 +164,7 @@ def test_a_change_that_was_made_is_not_reported_as_a_failure(onbeat, app, monkey
 
 
 @in_memory
-def test_drain_and_undrain(onbeat, app):
+def test_drain_and_undrain(onbeat, app, node):
     assert "takes no more" in onbeat("drain", app.admin.nodes()[0].id).out
     assert "nothing changed" in onbeat("drain", "web-1").out
     assert "takes work again" in onbeat("undrain", "web-1").out
@@ -167,7 +174,7 @@ def test_drain_and_undrain(onbeat, app):
 
 @pytest.mark.slow
 @in_memory
-def test_delete(onbeat, app):
+def test_delete(onbeat, app, node):
     run_id = app.admin.enqueue("remind", delay="1h")
     app.stop()
     with Scheduler(retire_after="1ms", node_timeout="1s"):
@@ -183,7 +190,6 @@ def test_delete(onbeat, app):
 @in_memory
 def test_changes(onbeat, app):
     assert "no changes" in onbeat("changes").refusal(status=0)
-    app.stop()
     run_id = app.admin.enqueue("remind")
     for command in ["cancel", "retry", "cancel", "discard"]:
         assert onbeat(command, run_id, "--by", AWKWARD).status == 0

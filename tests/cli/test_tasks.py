@@ -24,7 +24,7 @@ in_memory = pytest.mark.parametrize("store_url", ["memory"], indirect=True)
 
 
 @pytest.fixture
-def app(store_url, namespace, monkeypatch):
+def app(store_url, namespace, monkeypatch, declare):
     """Its tasks are declared in the store, but its node is stopped."""
     monkeypatch.setenv("ONBEAT_STORE", store_url)
     monkeypatch.setenv("ONBEAT_NAMESPACE", namespace)
@@ -39,9 +39,8 @@ def app(store_url, namespace, monkeypatch):
     def charge() -> None:
         raise ValueError("declined")
 
-    with app.admin as admin:
-        with app:
-            wait_for(lambda: len(admin.jobs()) == 3, "the declarations")
+    with app.admin:
+        declare(app)
         yield app
 
 

@@ -28,13 +28,14 @@ def each_run(
     account: Callable[[Run], str | None] = lambda _: None,
 ) -> None:
     """One run that is refused does not hold up the rest. `account` may reword what was done."""
-    lines, refused = [], False
+    lines, refused, begun = [], False, False
     # Ids that come from a file may end in CR.
     wanted = dict.fromkeys(each.strip().removeprefix("\ufeff") for each in run_ids)
     try:
         for run_id in wanted:
             try:
                 run = admin._run(run_id)
+                begun = True
                 if act(run_id):
                     lines.append(
                         account(run) or f"{done.capitalize()} run {run.id} of {run.job!r}."
@@ -45,7 +46,8 @@ def each_run(
                 tell(str(error))
             refused = True
     except (StoreError, KeyboardInterrupt):
-        tell(f"stopped at run {run_id}, which may have been {done}; any after it were not")
+        if begun:
+            tell(f"stopped at run {run_id}, which may have been {done}; any after it were not")
         raise
     finally:
         # Last, or a reader that closes the pipe would end the work half-way.
