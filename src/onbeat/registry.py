@@ -21,7 +21,7 @@ from onbeat.triggers.schedule import Schedule
 class Registry:
     """Jobs may be added while a node runs; it declares them at its next heartbeat."""
 
-    def __init__(self, lease_margin: float = 0) -> None:
+    def __init__(self, lease_margin: float) -> None:
         """`lease_margin` is the seconds from a lapse of a node's lease until its runs pass on."""
         self._lease_margin = lease_margin
         self._functions: dict[str, Callable[..., Any]] = {}
