@@ -1,58 +1,20 @@
-"""Real engine nodes on a real store, turned by hand under a fake clock.
+"""The harness's simulation on any store, with faults that an application's tests do not need.
 
-Handlers run on the engine's own threads. `current_run().sleep()` waits for the fake clock, and
-time moves only when every handler has ended or is asleep.
+It takes every heartbeat and poll, where `Harness` jumps over idle time.
 """
 
-import math
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from datetime import UTC, datetime
-from random import Random
-from threading import Event, Lock
 
 from onbeat import Admin, Scheduler, StoreError, current_run
-from onbeat.engine.node import EngineNode
-from onbeat.model.clock import Clock
 from onbeat.model.durations import to_millis
 from onbeat.model.instants import from_epoch, to_epoch
-from onbeat.policies.outcomes import Stop
 from onbeat.stores import open_store
 from onbeat.stores.protocols import StoreOptions
+from onbeat.testing.simulation.driver import Simulation
+from onbeat.testing.simulation.node import SteppedNode
 
 START = datetime(2030, 1, 7, tzinfo=UTC)  # A Monday.
-
-
-@dataclass
-class Sleeper:
-    until: int
-    stop: Event
-    gate: Event = field(default_factory=Event)
-
-
-class NodeClock(Clock):
-    def __init__(self, cluster, skew):
-        self.cluster = cluster
-        self.skew = skew
-        self.sleepers = []
-        self.lock = Lock()
-        self.monotonic = lambda: cluster.elapsed / 1000
-
-    def wall(self):
-        return self.cluster.epoch + self.cluster.elapsed + self.skew
-
-    def wait(self, event, seconds):
-        sleeper = Sleeper(self.cluster.elapsed + round(seconds * 1000), event)
-        with self.lock:
-            self.sleepers.append(sleeper)
-        sleeper.gate.wait()
-
-    def wake_sleepers(self):
-        with self.lock:
-            for sleeper in list(self.sleepers):
-                if sleeper.until <= self.cluster.elapsed or sleeper.stop.is_set():
-                    self.sleepers.remove(sleeper)
-                    sleeper.gate.set()
 
 
 class Link:
@@ -95,78 +57,25 @@ class Link:
         return call
 
 
-class SteppedNode:
+class Node(SteppedNode):
     def __init__(self, cluster, app, skew, seed):
         self.cluster = cluster
-        self.clock = NodeClock(cluster, skew)
         self.link = Link(cluster.store)
-        self.engine = EngineNode(
-            self.link,
-            app._settings,
-            app._registry.roster,
-            app._events,
-            clock=self.clock,
-            random=Random(seed),
+        super().__init__(
+            cluster.simulation, self.link, app, app._settings, seed=seed, wake_ups=cluster.wake_ups
         )
-        self.engine.wake_ups.patience = 0
-        # A server's wake-ups arrive in real time, so on those stores the nodes only poll.
-        services = [
-            service
-            for service in self.engine.services
-            if cluster.wake_ups or service is not self.engine.wake_ups
-        ]
-        self.turn_at = dict.fromkeys(services, 0)
-        self.frozen = False
+        self.clock.skew = skew
 
     @property
     def id(self):
         return self.engine.presence.lease.node.id
 
-    @property
-    def active(self):
-        return not self.frozen and not self.engine.heartbeat.left.is_set()
-
     def kill(self):
         self.frozen = True
 
     def begin_stop(self):
-        self.engine.begin_stop(self.engine.presence.settings.shutdown_grace / 1000)
+        super().begin_stop()
         self.cluster.advance(0)
-
-    def turn(self):
-        """Give each service that wants one a turn. True if any did."""
-        self.await_handlers()
-        turned = False
-        for service, turn_at in self.turn_at.items():
-            wanted = service.alarm.is_set() or turn_at <= self.cluster.elapsed
-            if self.active and (wanted or service is self.engine.wake_ups):
-                delay = service.turn() * 1000
-                if 0 < delay < math.inf:
-                    delay = max(math.ceil(round(delay, 6)), 1)
-                self.turn_at[service] = self.cluster.elapsed + delay
-                self.await_handlers()
-                turned |= wanted
-        return turned or any(service.alarm.is_set() for service in self.turn_at)
-
-    def await_handlers(self):
-        self.clock.wake_sleepers()
-        give_up = time.monotonic() + 30
-        while len(self.engine.executor.active()) != len(self.clock.sleepers):
-            assert time.monotonic() < give_up, "a handler neither ended nor slept"
-            time.sleep(0.0001)
-        if any(each.stop.is_set() for each in self.clock.sleepers):
-            self.await_handlers()
-
-    def next_event(self):
-        return min([*self.turn_at.values(), *(each.until for each in self.clock.sleepers)])
-
-    def close(self):
-        self.frozen = True
-        for execution in self.engine.executor.active():
-            execution.stop.send(Stop.SHUTDOWN)
-        for sleeper in self.clock.sleepers:
-            sleeper.gate.set()
-        self.engine.executor.close()
 
 
 @dataclass
@@ -184,15 +93,23 @@ class Start:
 class Cluster:
     def __init__(self, url, namespace):
         self.epoch = to_epoch(START, "start")
-        self.elapsed = 0
+        self.simulation = Simulation(self.epoch)
         self.store_step = 0
         self.wake_ups = url.startswith("memory")
         self.store = open_store(url, StoreOptions(namespace, 20, self._store_now))
         self.admin = Admin(url, namespace=namespace)
         self.admin._choice.opened = self.store
-        self.nodes = []
+        self.nodes = self.simulation.nodes
         self.ledger = []
         self.labels = []
+
+    @property
+    def elapsed(self):
+        return self.simulation.timeline.elapsed
+
+    @elapsed.setter
+    def elapsed(self, millis):
+        self.simulation.timeline.elapsed = millis
 
     def _store_now(self):
         return self.epoch + self.elapsed + self.store_step
@@ -213,30 +130,21 @@ class Cluster:
             run = current_run()
             self.ledger.append(Start(run.job, run.due, self.now, run.node, run.attempt, run.token))
             if stubborn:
-                run._clock.wait(Event(), to_millis(takes, "takes") / 1000)
+                run._clock.sleep(to_millis(takes, "takes") / 1000)
             elif takes:
                 run.sleep(takes)
 
         return handle
 
     def start(self, app, *, skew=0, begin=True):
-        node = SteppedNode(self, app, skew, seed=f"{self.admin._choice.namespace}{len(self.nodes)}")
+        node = Node(self, app, skew, seed=f"{self.admin._choice.namespace}{len(self.nodes)}")
         self.nodes.append(node)
         if begin:
             self.advance(0)
         return node
 
     def advance(self, duration):
-        end = self.elapsed + to_millis(duration, "duration")
-        while True:
-            for _ in range(10_000):
-                if not [node for node in self.nodes if node.active and node.turn() and node.active]:
-                    break
-            else:
-                raise AssertionError("a service keeps asking for another turn")
-            if self.elapsed >= end:
-                return
-            self.elapsed = min([end, *(node.next_event() for node in self.nodes if node.active)])
+        self.simulation.run_for(to_millis(duration, "duration"))
 
     def seconds(self, instant):
         return (instant - START).total_seconds()
@@ -251,6 +159,5 @@ class Cluster:
         return [(self.seconds(run.due), run.state) for run in reversed(runs)]
 
     def close(self):
-        for node in self.nodes:
-            node.close()
+        self.simulation.close()
         self.store.close()

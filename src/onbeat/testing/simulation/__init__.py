@@ -1,0 +1,1 @@
+"""Real engine nodes under a fake clock: the mechanism behind `Harness`."""

@@ -1,0 +1,132 @@
+"""One engine node, whose services are turned by hand."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from contextvars import Context
+from functools import partial
+from random import Random
+
+from onbeat.engine.node import EngineNode
+from onbeat.engine.pools import CoroutinePool, Execution, Pool, Supervisor, ThreadPool
+from onbeat.engine.service import Service
+from onbeat.engine.settings import Settings
+from onbeat.model.errors import Cancelled
+from onbeat.model.verdicts import RetryLater
+from onbeat.policies.lanes import PoolName
+from onbeat.policies.outcomes import Stop
+from onbeat.scheduler import Scheduler
+from onbeat.stores.protocols import Store
+from onbeat.testing.simulation.clock import Driver, FakeClock
+from onbeat.testing.simulation.timeline import Process, owner, whole_millis
+
+OnError = Callable[[Execution, BaseException], None]
+
+
+class SteppedNode(Process):
+    def __init__(
+        self,
+        driver: Driver,
+        store: Store,
+        app: Scheduler,
+        settings: Settings,
+        *,
+        seed: str,
+        on_error: OnError = lambda execution, error: None,
+        wake_ups: bool = True,
+    ) -> None:
+        """A server's wake-ups arrive in real time, so on such a store a node can only poll."""
+        self._timeline = driver.timeline
+        self.clock = FakeClock(driver)
+        self.roster = app._registry.roster
+
+        def pools(executor: Supervisor) -> dict[PoolName, Pool]:
+            witness = _Witness(executor, on_error)
+            return {
+                "threads": _StrandPool(witness, self.clock),
+                "coroutines": CoroutinePool(witness, driver.loop),
+            }
+
+        self.engine = engine = EngineNode(
+            store,
+            settings,
+            self.roster,
+            app._events,
+            clock=self.clock,
+            random=Random(seed),
+            pools=pools,
+        )
+        engine.wake_ups.patience = 0
+        self._turn_at: dict[Service, float] = {
+            service: 0 for service in engine.services if wake_ups or service is not engine.wake_ups
+        }
+        self._context = Context()
+        self._context.run(owner.set, self)
+        # When a service last had news, or a handler last moved.
+        self.stirred_at = self._timeline.elapsed
+
+    @property
+    def active(self) -> bool:
+        return not self.frozen and not self.engine.heartbeat.left.is_set()
+
+    def begin_stop(self) -> None:
+        self.engine.begin_stop(self.engine.presence.settings.shutdown_grace / 1000)
+
+    def turn(self) -> bool:
+        """Give each service that wants one a turn. True if there may be more to do."""
+        turned = False
+        for service, turn_at in self._turn_at.items():
+            if alarmed := service.alarm.is_set():
+                self.stirred_at = self._timeline.elapsed
+            wanted = alarmed or turn_at <= self._timeline.elapsed
+            if (wanted or service is self.engine.wake_ups) and self.active:
+                self.turn_service(service)
+                turned |= wanted
+        return self.active and (turned or any(each.alarm.is_set() for each in self._turn_at))
+
+    def turn_service(self, service: Service) -> None:
+        # A copy, because a listener that waits turns this node again from within.
+        delay = self._context.copy().run(service.turn)
+        self._turn_at[service] = self._timeline.elapsed + (delay and max(whole_millis(delay), 1))
+        if self._timeline.run_ready():
+            self.stirred_at = self._timeline.elapsed
+
+    def next_event(self) -> float:
+        return min(self._turn_at.values())
+
+    def close(self) -> None:
+        self.frozen = True
+        for execution in self.engine.executor.active():
+            execution.stop.send(Stop.SHUTDOWN)
+
+
+class _StrandPool(ThreadPool):
+    def __init__(self, supervisor: Supervisor, clock: FakeClock) -> None:
+        super().__init__(supervisor)
+        self._clock = clock
+
+    def submit(self, executions: Sequence[Execution], busy: int) -> None:
+        for execution in executions:
+            self._clock.spawn(partial(self._execute, execution), "onbeat-worker")
+
+
+class _Witness:
+    """Sees the exceptions themselves, of which the store keeps only text."""
+
+    def __init__(self, executor: Supervisor, on_error: OnError) -> None:
+        self._executor = executor
+        self._on_error = on_error
+
+    def admit(self, execution: Execution) -> bool:
+        return self._executor.admit(execution)
+
+    def around(self, execution: Execution) -> AbstractContextManager[None]:
+        return self._executor.around(execution)
+
+    def conclude(
+        self, execution: Execution, error: BaseException | None, result: object = None
+    ) -> None:
+        obeyed = execution.stop.cause and isinstance(error, Cancelled | asyncio.CancelledError)
+        if error is not None and not obeyed and not isinstance(error, RetryLater):
+            self._on_error(execution, error)
+        self._executor.conclude(execution, error, result)

@@ -1,0 +1,51 @@
+"""The memory store, as a test wants it."""
+
+from collections.abc import Callable, Sequence
+from itertools import count
+
+from msgspec.structs import replace
+
+from onbeat.model.definitions import Manifest
+from onbeat.model.operations import HistoryGroup, Submission
+from onbeat.stores.memory.data import Data
+from onbeat.stores.memory.store import MemoryStore
+from onbeat.stores.protocols import StoreOptions
+
+
+class KeepingStore(MemoryStore):
+    """It prunes nothing, orders tasks as they were enqueued, and tells when it next has work."""
+
+    def __init__(self, now: Callable[[], int]) -> None:
+        super().__init__(Data(), StoreOptions("default", 1, now))
+        self._serials = count()
+
+    @property
+    def revision(self) -> int:
+        return self._data.revision
+
+    def first_wake(self, manifest: Manifest) -> int | None:
+        with self._lock:
+            return next((at for at, _ in self._data.jobs.earliest(manifest, 1)), None)
+
+    def first_ready_after(self, instant: int) -> int | None:
+        with self._lock:
+            heads = [self._data.head(lane, instant) for lane in self._data.lanes]
+        return min((head.upcoming for head in heads if head.upcoming is not None), default=None)
+
+    def enqueue(
+        self, submissions: Sequence[Submission], wake: bool, connection: object = None
+    ) -> list[str]:
+        # Ids break ties between runs that are due together, and a producer's are random.
+        numbered = [
+            replace(each, run=replace(each.run, id=self._next_id())) for each in submissions
+        ]
+        return super().enqueue(numbered, wake, connection)
+
+    def prune_history(self, before: int, limit: int) -> int:
+        return 0
+
+    def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
+        return 0
+
+    def _next_id(self) -> str:
+        return f"{self._now():011x}{next(self._serials):017x}"

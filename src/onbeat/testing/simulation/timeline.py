@@ -1,0 +1,143 @@
+"""Fake time, and the code that waits for it.
+
+Code that may block runs in a strand: a thread that moves only while the driver waits for it. So
+exactly one thing runs at any moment, in an order that repeats.
+"""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from contextvars import Context, ContextVar
+from threading import Lock, Thread, current_thread
+
+from onbeat.model.errors import Cancelled, OnbeatError
+
+MOST_ROUNDS = 100_000
+_ROUNDS_TO_UNWIND = 1000
+
+
+class Process:
+    """What freezes as one: a node, and all that its handlers have started."""
+
+    frozen = False
+
+
+owner: ContextVar[Process | None] = ContextVar("onbeat_process", default=None)
+
+
+def whole_millis(seconds: float) -> float:
+    """Rounded up, so that no wait ends early; but not because of float error."""
+    return seconds if seconds == math.inf else math.ceil(round(seconds * 1000, 2))
+
+
+def never() -> bool:
+    return False
+
+
+class Strand:
+    def __init__(self, work: Callable[[], object], name: str, process: Process | None) -> None:
+        self.process = process
+        # It goes on at this time, or as soon as `ready` is true.
+        self.until: float = 0
+        self.ready: Callable[[], bool] = never
+        self.ended = False
+        self.thread = Thread(target=Context().run, args=[self._live, work], name=name, daemon=True)
+        self._error: BaseException | None = None
+        self._its_turn, self._drivers_turn = Lock(), Lock()
+        self._its_turn.acquire()
+        self._drivers_turn.acquire()
+
+    def resume(self) -> None:
+        if self.thread.ident is None:
+            self.thread.start()
+        else:
+            self._its_turn.release()
+        self._drivers_turn.acquire()
+        if self.ended:
+            self.thread.join()
+        if self._error:
+            raise self._error
+
+    def pause(self) -> None:
+        self._drivers_turn.release()
+        self._its_turn.acquire()
+
+    def _live(self, work: Callable[[], object]) -> None:
+        owner.set(self.process)
+        try:
+            with suppress(Cancelled):
+                work()
+        except BaseException as error:
+            self._error = error
+        self.ended = True
+        self._drivers_turn.release()
+
+
+class Timeline:
+    def __init__(self) -> None:
+        # Milliseconds.
+        self.elapsed = 0
+        self.closed = False
+        self.running: Strand | None = None
+        self._strands: list[Strand] = []
+
+    def monotonic(self) -> float:
+        return self.elapsed / 1000
+
+    def spawn(self, work: Callable[[], object], name: str, process: Process | None) -> None:
+        self._strands.append(Strand(work, name, process))
+
+    def suspend(self, seconds: float, ready: Callable[[], bool]) -> None:
+        """From a strand: let everything else go on, for this long or until `ready`."""
+        strand = self.running
+        if not strand or strand.thread is not current_thread():
+            raise OnbeatError(
+                "a thread that a handler started cannot wait for the harness's clock; "
+                "wait in the handler itself"
+            )
+        strand.until, strand.ready = self.elapsed + whole_millis(seconds), ready
+        strand.pause()
+
+    def run_ready(self) -> bool:
+        """Run the strands until each has ended or waits. True if any moved."""
+        for rounds in range(MOST_ROUNDS):
+            if not self._run_each():
+                return rounds > 0
+        raise OnbeatError(
+            "a handler keeps waking without letting the clock move; does it loop over sleep(0), "
+            "or sleep again after Cancelled?"
+        )
+
+    def next_event(self) -> float:
+        return min((each.until for each in self._strands if self._may_run(each)), default=math.inf)
+
+    def is_frozen(self, process: Process | None) -> bool:
+        return process is not None and process.frozen and not self.closed
+
+    def close(self) -> None:
+        """Let every strand unwind, frozen or not. One that will not is left waiting for ever."""
+        self.closed, elapsed = True, self.elapsed
+        # If one is running, the driver was interrupted while it waited for a stuck handler.
+        for _ in range(0 if self.running else _ROUNDS_TO_UNWIND):
+            if not self._run_each():
+                if (upcoming := self.next_event()) == math.inf:
+                    break
+                self.elapsed = int(upcoming)
+        self.elapsed = elapsed
+
+    def _run_each(self) -> bool:
+        moved = False
+        for strand in list(self._strands):
+            if self._may_run(strand) and (strand.until <= self.elapsed or strand.ready()):
+                moved, self.running = True, strand
+                try:
+                    strand.resume()
+                finally:
+                    if strand.ended:
+                        self._strands.remove(strand)
+                        self.running = None
+                self.running = None
+        return moved
+
+    def _may_run(self, strand: Strand) -> bool:
+        return not self.is_frozen(strand.process)
