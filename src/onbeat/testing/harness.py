@@ -180,9 +180,12 @@ class Harness:
 
     @property
     def _live(self) -> JumpingSimulation:
+        self._check_live()
+        return self._simulation
+
+    def _check_live(self) -> None:
         if self._simulation.timeline.closed:
             raise ConfigError("the harness has ended; do this inside its `with` block")
-        return self._simulation
 
     def _add(
         self,
@@ -215,11 +218,11 @@ class Harness:
         return self._nodes[-1]
 
     def _find(self, wanted: HarnessNode | str) -> HarnessNode:
-        nodes = [node for node in self.nodes if node._stepped in self._live.nodes]
-        for node in nodes:
+        self._check_live()
+        for node in self.nodes:
             if wanted in (node, node.name):
                 return node
-        names = ", ".join(node.name for node in nodes) or "none"
+        names = ", ".join(node.name for node in self.nodes) or "none"
         raise ConfigError(f"{shown(wanted)} is not a live node of this harness; it has {names}")
 
     def _check_job(self, job: str) -> None:
