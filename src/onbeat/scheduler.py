@@ -297,9 +297,9 @@ class Scheduler:
             number, handler = self._displaced_handlers.popitem()
             signal.signal(number, handler or signal.SIG_DFL)
 
-    def _nudge(self) -> None:
+    def _nudge(self, planned: bool) -> None:
         if threads := self._threads:
-            threads.nudge()
+            threads.nudge(planned)
 
     def _redirect(self, store: str | None, namespace: str | None) -> None:
         """Let the command line's flags win over the code."""

@@ -82,8 +82,8 @@ class Tasks:
 def main(settings):
     app, folder = build(settings), Path(settings["folder"])
     Tasks(app, folder)
-    # So that an outcome that is slow to be written does not cost the next window.
-    app.cron("* * * * * *", name="tick", overlap="allow")(Handlers(folder).quick)
+    # So that a slow machine costs no window. Tests judge its lateness by the queue's progress.
+    app.cron("* * * * * *", name="tick", overlap="allow", missed="all")(Handlers(folder).quick)
     serve(app, settings)
 
 

@@ -410,3 +410,8 @@ class TestPasswordsStayHidden:
         url = parse_url(f"postgresql://me:{SECRET}@db/shop?sslpassword=sesame")
         error = url.failure(f"bad 'password={SECRET} sslpassword=sesame'")
         assert str(error) == "postgresql://db/shop: bad 'password=*** sslpassword=***'"
+
+
+def test_only_a_pair_of_quotes_is_taken_off():
+    options = parse_url("mysql://db/shop?init_command=SET x='y'").options
+    assert options == (("init_command", "SET x='y'"),)

@@ -43,10 +43,12 @@ class NodeThreads:
         atexit.register(self._at_exit)
         self._tried_to_join.wait()
 
-    def nudge(self) -> None:
-        """There is new work. Where the store sends wake-ups, one is on its way."""
+    def nudge(self, planned: bool) -> None:
+        """There is a new run, or a schedule if `planned`. Where the store sends wake-ups, one is on its way."""
         if not self._node.presence.listening:
             self._node.dispatcher.look()
+            if planned:
+                self._node.planner.alarm.set()
 
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Return once a signal, or a `stop` in another thread, has stopped the node."""

@@ -6,6 +6,7 @@ from urllib.parse import unquote
 
 from onbeat.model.errors import ConfigError, StoreError
 
+_QUOTED = re.compile(r"""^(["'])(.*)\1$""", re.DOTALL)
 _SHAPE = re.compile(
     r"(?:jdbc:)?(?P<scheme>[a-z][a-z0-9]*)(?:\+(?P<variant>[a-z0-9_]+))?://"
     r"(?P<authority>[^/?]*)(?P<path>[^?]*)(?:\?(?P<query>.*))?",
@@ -56,7 +57,7 @@ class StoreUrl:
 def parse_url(text: str) -> StoreUrl:
     """No error here quotes the text: where it is malformed, any part may be the password."""
     # Quotes survive in environment files that no shell has read.
-    parts = _SHAPE.fullmatch(text.strip().strip("\"'"))
+    parts = _SHAPE.fullmatch(_QUOTED.sub(r"\2", text.strip()))
     if not parts:
         raise ConfigError(f"the store is not a URL; write it like {_EXAMPLES}")
     credentials, _, addresses = parts["authority"].rpartition("@")

@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from onbeat import producer
 from onbeat.admin import Admin
 from onbeat.model.clock import Clock
-from onbeat.model.operations import Submission, When
+from onbeat.model.operations import Standing, Submission, When
 from onbeat.stores.protocols import Store
 
 T = TypeVar("T")
@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 class Queue:
     def __init__(
-        self, admin: Callable[[], Admin], nudge: Callable[[], None], timezone: str
+        self, admin: Callable[[], Admin], nudge: Callable[[bool], None], timezone: str
     ) -> None:
         """`nudge` wakes this process's own node, which not every store can do."""
         self.admin = admin
@@ -30,13 +30,17 @@ class Queue:
     def enqueue(self, submissions: list[Submission], connection: object) -> list[str]:
         ids = producer.submit(self.store(), submissions, self.aliases, connection)
         if connection is None and producer.any_due_soon(submissions):
-            self._nudge()
+            self._nudge(False)
         return ids
+
+    def put_schedules(self, schedules: list[Standing]) -> None:
+        self.store().put_schedules(schedules)
+        self._nudge(True)
 
     def reschedule(self, names: tuple[str, ...], key: str, when: When, connection: object) -> bool:
         moved = {self.store().reschedule(name, key, when, connection) for name in names}
         if True in moved and connection is None:
-            self._nudge()
+            self._nudge(False)
         return True in moved
 
 

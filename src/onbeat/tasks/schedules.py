@@ -55,7 +55,7 @@ class Schedules:
         for alias in self._names[1:]:
             for key in latest_by_key:
                 store.drop_schedule(alias, key)
-        store.put_schedules(list(latest_by_key.values()))
+        self._queue.put_schedules(list(latest_by_key.values()))
         return len(batch)
 
     def _standings(

@@ -1,5 +1,6 @@
 """Connections, transactions and errors: what every use of an SQL database needs."""
 
+import time
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -25,6 +26,8 @@ _TRIES = 4
 class Trouble(Enum):
     # It lost a race and was rolled back, so it can simply be run again.
     CONFLICT = auto()
+    # Another writer has the database, and nothing was done.
+    BUSY = auto()
     # The account lacks a right.
     DENIED = auto()
     # The server is no longer the one to talk to.
@@ -80,7 +83,7 @@ class Database(ABC):
     ) -> T:
         """Do `work` within the deadline, in one transaction if `atomic`, or raise `StoreError`."""
         seconds = self.deadline * (_BULK_PATIENCE if bulk else 1)
-        tries_left = _TRIES
+        tries_left, end = _TRIES, time.monotonic() + seconds
         while True:
             try:
                 with self.connection(seconds, atomic) as connection:
@@ -88,6 +91,8 @@ class Database(ABC):
             except (DBAPIError, self.driver_error, TimeoutError) as error:
                 cause = error.orig if isinstance(error, DBAPIError) and error.orig else error
             trouble = self.classify(cause)
+            if trouble is Trouble.BUSY and time.monotonic() < end:
+                continue
             tries_left -= 1
             if trouble is Trouble.DEMOTED:
                 self.close()

@@ -80,7 +80,7 @@ class PortableStore(SqlFiring):
             token = connection.scalar(select(counters.c.value).where(*self._counter("token")))
             stamp = {"state": "running", "node": node.id, "token": token, "started": now}
             connection.execute(
-                runs.update()
+                along(runs.update(), runs, "PRIMARY")
                 .where(runs.c.id.in_([run.id for run in found]))
                 .values(attempt=runs.c.attempt + 1, **stamp)
             )

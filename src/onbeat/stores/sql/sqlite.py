@@ -26,6 +26,8 @@ from onbeat.stores.urls import StoreUrl
 _OLDEST_LIBRARY = (3, 35)
 # Seconds that a fork waits for the calls in progress.
 _LONGEST_FORK_DELAY = 15
+# SQLite has a writer try ever more rarely, so newer ones can starve it. Starting over keeps it keen.
+_BUSY_WAIT = 0.02
 
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
@@ -52,10 +54,13 @@ class SqliteDatabase(Database):
         _fork_gate.watch(self)
 
     def connect(self) -> sqlite3.Connection:
+        return self._connect(_BUSY_WAIT)
+
+    def _connect(self, busy_wait: float) -> sqlite3.Connection:
         if not self._path.parent.is_dir():
             raise sqlite3.OperationalError(f"there is no folder {self._path.parent}; create it")
         connection = sqlite3.connect(
-            self._path, timeout=self.deadline, isolation_level=None, check_same_thread=False
+            self._path, timeout=busy_wait, isolation_level=None, check_same_thread=False
         )
         try:
             self._use_wal(connection)
@@ -67,7 +72,7 @@ class SqliteDatabase(Database):
         return connection
 
     def connect_for_handler(self) -> sqlite3.Connection:
-        connection = self.connect()
+        connection = self._connect(self.deadline)
         # So that a write which comes after a rollback opens a transaction, and never commits.
         connection.isolation_level = "IMMEDIATE"
         return connection
@@ -111,7 +116,8 @@ class SqliteDatabase(Database):
         connection.exec_driver_sql("BEGIN IMMEDIATE")
 
     def classify(self, error: BaseException) -> Trouble:
-        return Trouble.OTHER
+        busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+        return Trouble.BUSY if busy else Trouble.OTHER
 
     def _use_wal(self, connection: sqlite3.Connection) -> None:
         """The switch ignores the busy timeout when processes make it together."""
@@ -121,7 +127,7 @@ class SqliteDatabase(Database):
                 connection.execute("PRAGMA journal_mode = WAL").fetchall()
                 return
             except sqlite3.OperationalError as error:
-                if error.sqlite_errorcode & 0xFF != sqlite3.SQLITE_BUSY or time.monotonic() > end:
+                if self.classify(error) is not Trouble.BUSY or time.monotonic() > end:
                     raise
             time.sleep(0.01)
 
