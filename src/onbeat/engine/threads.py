@@ -44,7 +44,7 @@ class NodeThreads:
         self._tried_to_join.wait()
 
     def nudge(self, planned: bool) -> None:
-        """There is a new run, or a schedule if `planned`. Where the store sends wake-ups, one is on its way."""
+        """There is a new run, or a schedule if `planned`. A store with wake-ups says so itself."""
         if not self._node.presence.listening:
             self._node.dispatcher.look()
             if planned:

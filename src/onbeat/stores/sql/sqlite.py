@@ -26,7 +26,7 @@ from onbeat.stores.urls import StoreUrl
 _OLDEST_LIBRARY = (3, 35)
 # Seconds that a fork waits for the calls in progress.
 _LONGEST_FORK_DELAY = 15
-# SQLite has a writer try ever more rarely, so newer ones can starve it. Starting over keeps it keen.
+# SQLite has a writer try ever more rarely, so that newer ones starve it unless it starts over.
 _BUSY_WAIT = 0.02
 
 
