@@ -6,13 +6,19 @@ import socket
 import subprocess
 import sys
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
+import typer.main
 
 from onbeat.cli import main
+from onbeat.engine import catalog
 from tests.support.waiting import wait_for
+
+# Building the parser takes longer than most commands do.
+get_command_once = cache(typer.main.get_command)
 
 
 class Result(NamedTuple):
@@ -86,6 +92,7 @@ def write(folder):
 @pytest.fixture
 def onbeat(capfd, monkeypatch, folder):
     """Runs a command in this process, and undoes what importing a target leaves behind."""
+    monkeypatch.setattr(typer.main, "get_command", get_command_once)
     monkeypatch.setattr(sys, "argv", list(sys.argv))
     monkeypatch.setattr(sys, "path", list(sys.path))
     monkeypatch.setattr(sys, "dont_write_bytecode", sys.dont_write_bytecode)
@@ -105,6 +112,17 @@ def onbeat(capfd, monkeypatch, folder):
     for name in sys.modules.keys() - earlier:
         if Path(getattr(sys.modules[name], "__file__", None) or "/").is_relative_to(folder):
             del sys.modules[name]
+
+
+@pytest.fixture
+def declare():
+    """Puts an application's jobs in its store, which is quicker than running a node."""
+
+    def declare_jobs(app):
+        roster = app._registry.roster()
+        catalog.declare(app.admin._store, roster.id, roster.manifest)
+
+    return declare_jobs
 
 
 @pytest.fixture
