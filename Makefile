@@ -31,6 +31,7 @@ lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
 bench: $(DEV_INSTALLED) system-packages ## Run the benchmarks on real servers
 	$(BIN)/python -m benchmarks.recurring
 	$(BIN)/python -m benchmarks.backlog
+	$(BIN)/python -m benchmarks.placement
 
 system-packages: | $(BIN)/pip
 	@$(BIN)/python scripts/system_packages.py

@@ -30,11 +30,17 @@ class Handlers:
         """Never asks whether it should stop."""
         self._work(time.sleep)
 
-    def _work(self, sleep):
+    def gated(self):
+        """Goes on until `Cluster.open_gate` has passed its window."""
+        run, gate = current_run(), self._folder / "gate"
+        self._work(run.sleep, lambda: gate.exists() and run.due.timestamp() < int(gate.read_text()))
+
+    def _work(self, sleep, done=None):
         run = current_run()
+        done = done or (self._folder / f"{run.node}.{run.job}.released").exists
         self._ledger.record("started", run)
         try:
-            while not (self._folder / f"{run.node}.{run.job}.released").exists():
+            while not done():
                 sleep(POLL_SECONDS)
         except Cancelled:
             self._ledger.record("stopped", run)

@@ -60,7 +60,7 @@ class Node:
 
     def set_clock(self, offset):
         """Step the wall clock, to `offset` seconds from the truth. It needs `clock=` at start."""
-        _write_offset(self._folder / f"{self.name}.clock", offset)
+        _write_seconds(self._folder / f"{self.name}.clock", offset)
 
     def send(self, number):
         self.process.send_signal(number)
@@ -109,7 +109,7 @@ class Cluster:
         }
         if clock is not None:
             offset_file = self._folder / f"{name}.clock"
-            _write_offset(offset_file, clock)
+            _write_seconds(offset_file, clock)
             if self._sqlite_file:
                 # SQLite's clock is the host's, as the library reads it inside each process. The
                 # processes of one host cannot really disagree on it, so only Python's is skewed.
@@ -126,6 +126,10 @@ class Cluster:
         for node in nodes:
             node.wait_until_joined()
         return nodes
+
+    def open_gate(self, before):
+        """Let the gated runs of the windows before this second end."""
+        _write_seconds(self._folder / "gate", before)
 
     def freeze(self, node):
         with self._no_sqlite_writer():
@@ -179,7 +183,7 @@ class Cluster:
             yield
 
 
-def _write_offset(file, seconds):
+def _write_seconds(file, seconds):
     # By renaming, so that the node never finds the file empty.
     draft = file.with_suffix(".draft")
     draft.write_text(f"{seconds:+d}")

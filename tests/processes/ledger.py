@@ -15,6 +15,7 @@ class Entry:
     run: str
     attempt: int
     token: int
+    shard: int
     # Epoch seconds. `at` is by the true clock, whatever the node's own says.
     due: float
     at: float
@@ -28,10 +29,12 @@ class Ledger:
         self._epoch = -time.monotonic() + time.time()
 
     def record(self, event, run):
-        fields = [event, run.node, run.job, run.id, run.attempt, run.token, run.due.timestamp()]
+        fields = [event, run.node, run.job, run.id, run.attempt, run.token, run.shard]
         # One write in append mode, so that the lines of different processes never mix.
         with self._file.open("ab", buffering=0) as file:
-            file.write(json.dumps([*fields, time.monotonic()]).encode() + b"\n")
+            file.write(
+                json.dumps([*fields, run.due.timestamp(), time.monotonic()]).encode() + b"\n"
+            )
 
     def entries(self, event="started", **wanted):
         """The entries whose fields have these values, in the order that they were written."""

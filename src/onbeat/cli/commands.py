@@ -21,6 +21,7 @@ from onbeat.cli import (
     pausing,
     previews,
     running,
+    sharding,
 )
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
@@ -48,6 +49,7 @@ _GROUPS: dict[str, list[Callable[..., None]]] = {
         pausing.pause,
         pausing.resume,
         overriding.override,
+        sharding.shards,
         pausing.drain,
         pausing.undrain,
     ],

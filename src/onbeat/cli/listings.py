@@ -72,7 +72,7 @@ def runs(
             [run_row(run, tracebacks) for run in records],
             remarks="REASON",
             spare=["REQUEST", *spare, "WINDOWS"],
-            optional=["KEY", "WINDOWS", "PROGRESS", "REQUEST"],
+            optional=["SHARD", "KEY", "WINDOWS", "PROGRESS", "REQUEST"],
         )
         if terminal_width() and not tracebacks and any(run.error for run in records):
             tell("add --tracebacks to see where the failed runs went wrong")

@@ -11,10 +11,15 @@ from onbeat.cli.options import By, Dialect, JobName, Namespace, Store
 from onbeat.cli.outcomes import job_afterwards, say_outcome
 from onbeat.cli.output import write
 from onbeat.cli.rows import next_cell
+from onbeat.cli.sharding import read_selector, read_shards
 from onbeat.cli.text import inert
 from onbeat.model.durations import to_millis
 from onbeat.model.errors import ConfigError
 from onbeat.triggers import Cron, Every, Trigger
+
+_SELECTOR = typer.Option(
+    metavar="LABEL=VALUE", help="Or a node's name. Repeat it for more, or give '' for none."
+)
 
 
 def override(
@@ -28,34 +33,48 @@ def override(
     every: Annotated[
         str | None, typer.Option(metavar="DURATION", help="An interval instead, such as 5m.")
     ] = None,
-    clear: Annotated[
-        bool, typer.Option("--clear", help="Return to the schedule in the code.")
-    ] = False,
+    clear: Annotated[bool, typer.Option("--clear", help="Return to what the code says.")] = False,
     timezone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="An IANA name. The job's own if left out.")
     ] = None,
     dialect: Dialect = None,
+    shards: Annotated[
+        str | None, typer.Option(metavar="COUNT", help="A count, or a JSON list of parameters.")
+    ] = None,
+    prefer: Annotated[list[str] | None, _SELECTOR] = None,
+    require: Annotated[list[str] | None, _SELECTOR] = None,
     by: By = None,
     store: Store = None,
     namespace: Namespace = None,
 ) -> None:
-    """Replace a job's schedule without a deploy, until --clear.
+    """Replace a job's schedule, shards or placement without a deploy, until --clear.
 
-    All of the job's triggers are replaced, and their exclusions with them.
+    A schedule replaces all of the job's triggers, and their exclusions with them.
     """
-    if [bool(words), every is not None, clear].count(True) != 1:
-        raise ConfigError("give one of a cron expression, --every DURATION and --clear")
+    moving = shards is not None or bool(prefer or require)
+    if (words and every is not None) or clear == (bool(words) or every is not None or moving):
+        raise ConfigError(
+            "give a cron expression or --every, or any of --shards, --prefer and --require, "
+            "or else --clear"
+        )
     if not words and (timezone is not None or dialect is not None):
         raise ConfigError("--timezone and --dialect go with a cron expression")
     trigger = _trigger(words, every, dialect)
     with existing_admin(store, namespace, by) as admin:
-        if trigger is None:
+        if clear:
             changed = admin.clear_override(job)
             say_outcome(changed, f"Cleared the override of {job!r}", f"{job!r} has no override")
         else:
-            changed = admin.override(job, trigger, timezone=timezone)
+            changed = admin.override(
+                job,
+                trigger,
+                timezone=timezone,
+                shards=read_shards(shards),
+                prefer=read_selector(prefer),
+                require=read_selector(require),
+            )
             say_outcome(changed, f"Overrode {job!r}", f"{job!r} already has that override")
-        if not (record := job_afterwards(admin, job)):
+        if not (clear or trigger) or not (record := job_afterwards(admin, job)):
             return
     # A wrong zone or dialect shows here, and not first at the wrong hour.
     write(f"Schedule: {inert(record.in_words)}\n")

@@ -3,9 +3,21 @@
 from collections.abc import Iterator
 from datetime import datetime
 
-from onbeat.admin import ChangeRecord, Decision, JobRecord, NodeRecord, RunRecord, ScheduleRecord
+import msgspec
+
+from onbeat.admin import (
+    ChangeRecord,
+    Decision,
+    JobRecord,
+    NodeRecord,
+    RunRecord,
+    ScheduleRecord,
+    ShardRecord,
+)
 from onbeat.cli.output import dated, timestamp
 from onbeat.cli.tables import Row
+from onbeat.model.placement import selector_text
+from onbeat.model.words import counted
 from onbeat.triggers.zones import read_zone
 
 # What a `JobRecord` has for the schedule of a task, and of a job that nothing starts.
@@ -48,9 +60,37 @@ def _job_notes(job: JobRecord) -> Iterator[str]:
         yield f"{_PAUSES[job.paused_as]} {_by_whom(job.paused)}"
     if job.overridden:
         yield f"overridden {_by_whom(job.overridden)} (its code says {job.declared_schedule})"
+    yield from _placement_notes(job)
     yield from job.requests
     if job.aliases:
         yield f"formerly {', '.join(job.aliases)}"
+
+
+def _placement_notes(job: JobRecord) -> Iterator[str]:
+    disabled = f", {len(job.disabled_shards)} of them disabled" if job.disabled_shards else ""
+    if job.shards != 1 or disabled:
+        yield _shards(job.shards) + disabled
+    for verb, selector in (("prefers", job.prefer), ("requires", job.require)):
+        if selector:
+            yield f"{verb} {selector_text(selector)}"
+    if job.relocated:
+        declared = f" (its code has {_shards(job.declared_shards)})"
+        changed = job.shards != job.declared_shards
+        yield f"placement overridden {_by_whom(job.relocated)}{declared if changed else ''}"
+
+
+def _shards(count: int | str) -> str:
+    return counted(count, "shard") if isinstance(count, int) else "a shard on each node"
+
+
+def shard_row(shard: ShardRecord) -> Row:
+    cells = {
+        "SHARD": shard.shard,
+        "STATE": "disabled" if shard.disabled else "active",
+        "NODE": shard.node,
+    }
+    given = shard.parameter is not None
+    return Row(cells, msgspec.json.encode(shard.parameter).decode() if given else None)
 
 
 def run_row(run: RunRecord, tracebacks: bool) -> Row:
@@ -58,6 +98,7 @@ def run_row(run: RunRecord, tracebacks: bool) -> Row:
     cells = {
         "DUE": timestamp(run.due),
         "JOB": run.job,
+        "SHARD": run.hook or (f"{run.shard}/{run.shards}" if run.shards > 1 else None),
         "KEY": run.key,
         "STATE": run.state,
         "WINDOWS": f"{run.windows:,}" if run.windows > 1 else None,

@@ -103,7 +103,7 @@ def shards_text(shards: Shards) -> str:
     return f"[{', '.join(shards)}]" if isinstance(shards, tuple) else str(shards)
 
 
-def selector_text(selector: Selector) -> str:
+def selector_text(selector: Mapping[str, Sequence[str]]) -> str:
     return ", ".join(f"{label}={'|'.join(values)}" for label, values in sorted(selector.items()))
 
 
