@@ -14,6 +14,7 @@ from onbeat.model.errors import Cancelled, ConfigError, OnbeatError
 from onbeat.model.instants import from_epoch
 from onbeat.model.names import node_name
 from onbeat.model.options import checked_count
+from onbeat.model.progress import Progress
 from onbeat.model.records import Run
 from onbeat.policies.memos import parameter_of, read_terms, shard_of
 from onbeat.policies.outcomes import Stop
@@ -69,6 +70,9 @@ class Host(Protocol):
 
     def transaction(self, context: "RunContext", /) -> AbstractContextManager["Connection"]: ...
 
+    def is_draining(self) -> bool:
+        """Whether the node is on standby or shutting down. It must be cheap."""
+
 
 class RunContext:
     """The run in progress, as `current_run()` returns it."""
@@ -78,6 +82,7 @@ class RunContext:
         "_completed",
         "_completing",
         "_host",
+        "_is_dataflow",
         "_names",
         "_progress",
         "_run",
@@ -105,6 +110,7 @@ class RunContext:
         self._stored_state = ""
         self._progress: str | None = None
         self._transacted = self._completing = self._completed = False
+        self._is_dataflow = False
         self._clock = clock
         # Set when the job's lock was held elsewhere, so that the handler did nothing.
         self._skip_reason: str | None = None
@@ -177,7 +183,7 @@ class RunContext:
         checked_count(done, "done", least=0, most=_MOST_PROGRESS)
         if total is not None:
             checked_count(total, "total", least=0, most=_MOST_PROGRESS)
-        self._progress = str(done) if total is None else f"{done}/{total}"
+        self._progress = Progress.read(self._progress)._replace(done=done, total=total).text
 
     @property
     def cancelled(self) -> bool:
@@ -197,6 +203,11 @@ class RunContext:
 
         Leaving the block commits both, or raises `LeaseLost` and writes nothing.
         """
+        if self._is_dataflow:
+            raise ConfigError(
+                "transaction() completes the run, and a dataflow run has many batches; "
+                "use a transaction of your own for each"
+            )
         return self._host.transaction(self)
 
     def sleep(self, duration: Duration) -> None:

@@ -6,6 +6,7 @@ from typing import Any, Literal, TypedDict, get_args
 
 from msgspec.structs import replace
 
+from onbeat.handlers.dataflow_settings import FlowOptions, FlowSettings
 from onbeat.locks import Lock
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Hook, Missed, Overlap
@@ -81,6 +82,23 @@ class TriggerOptions(TypedDict, total=False):
 
 class ShorthandOptions(JobOptions, TriggerOptions, total=False):
     """For `@app.cron` and `@app.every`, which build the trigger."""
+
+
+class DataflowOptions(JobOptions, FlowOptions, total=False):
+    pass
+
+
+def split_dataflow(options: DataflowOptions, timezone: str) -> tuple[FlowSettings, Any]:
+    """The flow's settings, and the job's options."""
+    refuse_unknown(options, DataflowOptions.__annotations__)
+    settings = FlowSettings.read(options, timezone)
+    rest = {key: value for key, value in options.items() if key not in FlowOptions.__annotations__}
+    if settings.mode == "continuous" and rest.setdefault("overlap", "queue") != "queue":
+        raise ConfigError(
+            f"overlap={shown(rest['overlap'])} does not suit a continuous job, each of whose runs "
+            "makes way for the next; remove it"
+        )
+    return settings, rest
 
 
 def split(options: ShorthandOptions) -> tuple[Any, Any]:

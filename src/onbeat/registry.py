@@ -42,9 +42,14 @@ class Registry:
         lock: Lock | None,
         schedule: Schedule | None = None,
     ) -> None:
-        function = handler.call
+        function = handler.function or handler.call
         if lock is not None and not isinstance(lock, Lock):
             raise ConfigError(f'lock={shown(lock)} is not a lock; write lock=app.lock("{name}")')
+        if handler.function and any(guards.guards_of(function)):
+            raise ConfigError(
+                f"job {name!r} has a lock on its function, which would skip single batches; "
+                "give the job lock= instead"
+            )
         if definition.isolate:
             handler = self._isolated(handler, name)
         if lock or any(guards.guards_of(function)):

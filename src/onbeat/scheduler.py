@@ -3,8 +3,9 @@
 import asyncio
 import signal
 import threading
-from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, ParamSpec, Self, TypeVar, Unpack, overload
 from zoneinfo import ZoneInfo
@@ -19,8 +20,10 @@ from onbeat.engine.service import log
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
 from onbeat.handlers.arguments import Codec
+from onbeat.handlers.dataflow import dataflow_handler
 from onbeat.handlers.function import Handler, body_of, function_handler, pool_of, with_hooks
 from onbeat.jobs import (
+    DataflowOptions,
     JobOptions,
     ShorthandOptions,
     TaskSettings,
@@ -28,6 +31,7 @@ from onbeat.jobs import (
     job_definition,
     name_of,
     split,
+    split_dataflow,
     task_definition,
 )
 from onbeat.locks import Lock, Locks
@@ -154,16 +158,38 @@ class Scheduler:
 
         With no trigger, only its upstream job or an operator starts it.
         """
-        flat: list[Any] = [
-            one for each in triggers for one in (each if isinstance(each, list | tuple) else [each])
-        ]
-        schedule, after = schedule_of(flat, self._timezone), options.get("after")
+        return self._job(_flat(triggers), options, function_handler)
+
+    def dataflow(
+        self,
+        *triggers: Trigger | Sequence[Trigger],
+        fetch: Callable[..., Iterable[Any] | Awaitable[Iterable[Any] | None] | None],
+        **options: Unpack[DataflowOptions],
+    ) -> Callable[[F], F]:
+        """Declare a job that gives the decorated function what `fetch` returns, in batches.
+
+        `fetch` may take any of `shard`, `shards`, `parameter`, `limit` and `run`, by name.
+        """
+        flat = _flat(triggers)
+        zones = (getattr(each, "timezone", None) for each in flat)
+        settings, rest = split_dataflow(options, next(filter(None, zones), self._timezone))
+        handler_of = partial(dataflow_handler, fetch=fetch, settings=settings)
+        return self._job(flat, rest, handler_of, continuous=settings.mode == "continuous")
+
+    def _job(
+        self,
+        triggers: list[Trigger],
+        options: JobOptions,
+        handler_of: Callable[[Callable[..., Any], str], Handler],
+        continuous: bool = False,
+    ) -> Callable[[F], F]:
+        schedule, after = schedule_of(triggers, self._timezone), options.get("after")
         upstream = None if after is None else self._registry.upstream_name(after)
-        definition = job_definition(schedule, options, upstream)
+        definition = replace(job_definition(schedule, options, upstream), continuous=continuous)
 
         def declare(function: F) -> F:
             name = name_of(function, options)
-            handler = with_hooks(function_handler(function, name), hooks_of(options), name)
+            handler = with_hooks(handler_of(function, name), hooks_of(options), name)
             if callable(strategy := options.get("strategy")):
                 handler = handler._replace(strategy=strategy)
             self._registry.add(name, handler, definition, options.get("lock"), schedule)
@@ -332,6 +358,12 @@ class Scheduler:
         self._threads = self._stopping = None
         self._lifecycle = threading.Lock()
         self._adopting = threading.Lock()
+
+
+def _flat(triggers: Iterable[Any]) -> list[Trigger]:
+    return [
+        one for each in triggers for one in (each if isinstance(each, list | tuple) else [each])
+    ]
 
 
 def _checked_labels(labels: object) -> dict[str, str]:

@@ -111,6 +111,9 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     # What its handler last gave to `progress()`.
     done: int | None
     total: int | None
+    # A dataflow run counts its items in these two, and in `done`.
+    fetched: int | None
+    failed: int | None
     # Who asked for it, if its schedule did not.
     request: str | None
 

@@ -14,6 +14,7 @@ from onbeat.model.instants import from_epoch
 from onbeat.model.memos import Backfill, RunNow
 from onbeat.model.names import node_name
 from onbeat.model.placement import ANYWHERE, PER_NODE, Placement
+from onbeat.model.progress import Progress
 from onbeat.model.records import Job, Node, NodeDetails, Run
 from onbeat.policies.census import has_lease
 from onbeat.policies.memos import parameter_of, read_memo, read_terms, shard_of
@@ -127,7 +128,7 @@ def _decision(stamp: Stamp | None) -> Decision | None:
 
 def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
     """`obstacle` is why no node can take the job's runs."""
-    done, _, total = (run.progress or "").partition("/")
+    progress = Progress.read(run.progress)
     return RunRecord(
         id=run.id,
         job=run.job,
@@ -148,8 +149,10 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         error=run.error,
         arguments=run.payload,
         result=run.result,
-        done=int(done) if done.isdecimal() else None,
-        total=int(total) if total.isdecimal() else None,
+        done=progress.done,
+        total=progress.total,
+        fetched=progress.fetched,
+        failed=progress.failed,
         request=read_terms(run.terms).request,
     )
 

@@ -102,7 +102,7 @@ def run_row(run: RunRecord, tracebacks: bool) -> Row:
         "KEY": run.key,
         "STATE": run.state,
         "WINDOWS": f"{run.windows:,}" if run.windows > 1 else None,
-        "PROGRESS": "/".join(f"{each:,}" for each in (run.done, run.total) if each is not None),
+        "PROGRESS": _progress(run),
         "ATTEMPT": run.attempt or None,
         "NODE": run.node,
         "TOOK": None if took is None else f"{took.total_seconds():.3f}s",
@@ -110,6 +110,13 @@ def run_row(run: RunRecord, tracebacks: bool) -> Row:
         "REQUEST": run.request,
     }
     return Row(cells, run.reason, run.error if tracebacks else None)
+
+
+def _progress(run: RunRecord) -> str:
+    done = "/".join(f"{each:,}" for each in (run.done, run.total) if each is not None)
+    if run.fetched is None:
+        return done
+    return f"{run.fetched:,} fetched, {done} done, {run.failed or 0:,} failed"
 
 
 def node_row(node: NodeRecord) -> Row:

@@ -22,6 +22,9 @@ class Attendant:
     def load_state(self, context: RunContext) -> tuple[dict[str, Any], str]:
         return state.load(self._presence.store, context._names, context._run)
 
+    def is_draining(self) -> bool:
+        return self._presence.on_standby or self._presence.grace_ends is not None
+
     @contextmanager
     def transaction(self, context: RunContext) -> Iterator[Any]:
         presence, run = self._presence, context._run

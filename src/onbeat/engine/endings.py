@@ -13,6 +13,7 @@ from onbeat.handlers.failures import Failure, describe, storable
 from onbeat.model.durations import format_millis
 from onbeat.model.errors import ConfigError, OnbeatError
 from onbeat.model.instants import from_epoch
+from onbeat.model.progress import Progress
 from onbeat.model.records import Note, Run
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.policies import outcomes
@@ -71,7 +72,10 @@ def _setback(
         return _stopped(execution, stop.cause, error, now, random)
     if isinstance(error, RetryLater):
         log.info("%s asked to run again in %s", label(run), format_millis(error._millis))
-        return outcomes.postponed(run, now, error._millis, describe(error).summary)
+        postponed = outcomes.postponed(run, now, error._millis, describe(error).summary)
+        # A dataflow run carries on from its counts, where any other starts again.
+        has_counts = Progress.read(context._progress).fetched is not None
+        return replace(postponed, progress=context._progress) if has_counts else postponed
     if error is not None:
         return _failure(execution, error, now, random)
     if context._completing:

@@ -18,10 +18,16 @@ _CHUNK = 256 * 1024
 
 
 class Halt(Struct, tag=True):
-    """The only message to the child."""
+    """To the child."""
 
     cause: Stop
     reason: str
+
+
+class Drain(Struct, tag=True):
+    """To the child: whether the node is draining."""
+
+    on: bool
 
 
 class Progress(Struct, tag=True):
@@ -47,7 +53,7 @@ class Report(Struct, tag=True, kw_only=True):
     noticed_stop: bool = False
 
 
-Message: TypeAlias = Halt | Progress | Report
+Message: TypeAlias = Halt | Drain | Progress | Report
 
 _decoder: msgspec.json.Decoder[Message] = msgspec.json.Decoder(Message)
 

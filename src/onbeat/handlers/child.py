@@ -13,7 +13,7 @@ import msgspec
 
 from onbeat.context import RunContext, StopSignal
 from onbeat.handlers.arguments import Codec, Encoded
-from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report
+from onbeat.handlers.channel import Channel, Drain, Halt, Progress, Raised, Report
 from onbeat.handlers.failures import describe, storable
 from onbeat.handlers.forking import flush_output
 from onbeat.handlers.interrupts import interruptibly
@@ -31,6 +31,7 @@ class Child:
         self._context = context
         self._call = call
         self._codec = codec
+        self._draining = False
         # Read now, because a store call must not keep the parent from killing the child on time.
         self._stored: tuple[dict[str, Any], str] | Exception
         try:
@@ -42,6 +43,9 @@ class Child:
         if isinstance(self._stored, Exception):
             raise self._stored
         return self._stored
+
+    def is_draining(self) -> bool:
+        return self._draining
 
     def transaction(self, _: RunContext) -> NoReturn:
         raise ConfigError(
@@ -71,6 +75,8 @@ class Child:
             for message in channel.receive(_PROGRESS_EVERY):
                 if isinstance(message, Halt):
                     context._stop.send(message.cause, message.reason)
+                elif isinstance(message, Drain):
+                    self._draining = message.on
             if (progress := context._progress) and progress != sent:
                 channel.send(Progress(sent := progress))
         # The node has died, and its run may start elsewhere.

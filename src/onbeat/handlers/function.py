@@ -22,6 +22,8 @@ class Handler(NamedTuple):
     # They run in the job's pool.
     hooks: Mapping[Hook, Callable[[], Any]] | None = None
     strategy: StrategyFunction | None = None
+    # What the application declared, if that is not `call` itself.
+    function: Callable[..., Any] | None = None
 
     def invoke(self, payload: str | None) -> Any:
         if not self.codec:

@@ -11,7 +11,7 @@ from typing import Any
 import msgspec
 
 from onbeat.context import RunContext, current_run
-from onbeat.handlers.channel import Channel, Halt, Progress, Raised, Report
+from onbeat.handlers.channel import Channel, Drain, Halt, Progress, Raised, Report
 from onbeat.handlers.child import Child
 from onbeat.handlers.failures import describe_death, relayed
 from onbeat.handlers.forking import forked
@@ -60,8 +60,10 @@ def isolated(handler: Handler, job: str, lease_margin: float) -> Handler:
 def _watch(process: Process, context: RunContext, patience: dict[Stop, float]) -> Report:
     """It polls, because a process that the child started may keep the line open."""
     channel, stop = Channel(process.line), context._stop
-    told, kill_at = None, math.inf
+    told, kill_at, draining = None, math.inf, False
     while True:
+        if context._host.is_draining() != draining:
+            channel.send(Drain(draining := not draining))
         if (cause := stop.cause) and cause is not told:
             told, kill_at = cause, min(kill_at, time.monotonic() + patience[cause])
             channel.send(Halt(cause, stop.reason))

@@ -51,6 +51,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     alias_of: str | None = None
     placement: Placement | None = None
     hooks: tuple[Hook, ...] = ()
+    # Each run goes on until the next window is due.
+    continuous: bool = False
 
     @property
     def is_sharded(self) -> bool:

@@ -34,6 +34,8 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     hook: Hook | None = None
     # For the hook after the shards: those that did not succeed.
     failed: tuple[int, ...] = ()
+    # When a continuous run makes way for the next window's.
+    until: int | None = None
 
 
 class Layout(Struct, frozen=True, omit_defaults=True):

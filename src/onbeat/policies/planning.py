@@ -80,13 +80,20 @@ def run_now_step(rules: Rules, job: Job, request: RunNow) -> Step:
     """A step that serves this request alone, for an operator to take in a planner's place."""
     # It rewrites the memo as it is, so that a planner's step that crosses it is planned again.
     step = Step(job.cursor, job.wake_at and min(job.wake_at, request.due), memo=job.memo)
-    step.start.append(Start(request.due, _terms_of(rules.plan, request), request.id))
+    whole = Start(request.due, _terms_of(rules.plan, request), request.id)
+    step.start.append(_with_end(whole, rules.definition, rules.schedule))
     step.only_if_idle = rules.definition.overlap != "allow"
     return step
 
 
 def _terms_of(plan: Plan, request: RunNow) -> Terms:
     return Terms(downstream=plan.downstream, request=request.request)
+
+
+def _with_end(whole: Start, definition: Definition, schedule: Schedule | None) -> Start:
+    if not (definition.continuous and schedule):
+        return whole
+    return whole._replace(terms=replace(whole.terms, until=schedule.next_after(whole.due)))
 
 
 def _layout(rules: Rules, nodes: tuple[tuple[int, str], ...]) -> Layout:
@@ -269,6 +276,7 @@ class _Planning:
 
     def _open(self, whole: Start) -> None:
         rules, job = self._rules, self._job
+        whole = _with_end(whole, rules.definition, self._schedule)
         if rules.placement.strategy == "rotate":
             self._move(rotation=self._memo.position.rotation + 1)
         if not rules.definition.is_split:

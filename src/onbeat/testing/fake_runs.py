@@ -36,6 +36,9 @@ class _FakeHost:
     def load_state(self, context: RunContext) -> tuple[dict[str, Any], str]:
         return self._state, ""
 
+    def is_draining(self) -> bool:
+        return False
+
     def transaction(self, context: RunContext) -> AbstractContextManager["Connection"]:
         if self._connection is None:
             raise ConfigError("transaction() has no database here; give fake_run a connection=")

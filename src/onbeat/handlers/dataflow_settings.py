@@ -1,0 +1,114 @@
+"""The options of a dataflow job, checked."""
+
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple, Self, TypeAlias, TypedDict, get_args
+from zoneinfo import ZoneInfo
+
+from onbeat.model.durations import SECOND, Duration, to_millis
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.options import checked_choice, checked_count, checked_switch
+from onbeat.triggers.inputs import TimeOfDay, read_time
+from onbeat.triggers.offsets import DAY, first_reaching
+from onbeat.triggers.words import clock
+from onbeat.triggers.zones import read_zone
+
+FlowMode: TypeAlias = Literal["once", "until-empty", "continuous"]
+
+_USUAL_BATCH = 100
+_MOST = 10**9
+
+
+class FlowOptions(TypedDict, total=False):
+    batch: int | None
+    limit: int
+    threads: int
+    mode: FlowMode
+    idle: Duration
+    between: Sequence[TimeOfDay] | None
+    timezone: str | ZoneInfo | None
+    key: Callable[[Any], Hashable] | None
+    prefetch: bool
+    max_failures: int
+
+
+class Hours(NamedTuple):
+    """The part of each day in which a job may work, as seconds of the day."""
+
+    opens: int
+    closes: int
+    zone: ZoneInfo
+
+    def __str__(self) -> str:
+        return f"{clock(self.opens)} to {clock(self.closes)} {self.zone.key}"
+
+    def around(self, now: int) -> tuple[int, int]:
+        """The instants of the opening and the closing that hold `now`, or else of the next."""
+        length = (self.closes - self.opens) % DAY
+        wall = (now // SECOND // DAY - 2) * DAY + self.opens
+        while True:
+            opens = first_reaching(self.zone, wall * SECOND)
+            closes = first_reaching(self.zone, (wall + length) * SECOND)
+            # A change of the clocks can swallow a whole day's hours.
+            if closes > max(now, opens):
+                return opens, closes
+            wall += DAY
+
+
+class FlowSettings(NamedTuple):
+    # None hands over each item by itself, not in a list.
+    batch: int | None
+    limit: int
+    threads: int
+    mode: FlowMode
+    idle: int
+    hours: Hours | None
+    key: Callable[[Any], Hashable] | None
+    prefetch: bool
+    max_failures: int
+
+    @classmethod
+    def read(cls, options: FlowOptions, default_timezone: str) -> Self:
+        batch, key = options.get("batch", _USUAL_BATCH), options.get("key")
+        if batch is not None:
+            checked_count(batch, "batch", most=10**6)
+        threads = checked_count(options.get("threads", 1), "threads", most=1000)
+        limit = options.get("limit", (batch or _USUAL_BATCH) * threads)
+        if key is not None and not callable(key):
+            raise ConfigError(f"key={shown(key)} is not a function; write key=lambda item: item.id")
+        prefetch = checked_switch(options.get("prefetch", False), "prefetch")
+        if prefetch and key is None:
+            raise ConfigError(
+                "prefetch=True fetches items that are still being handled, and must know them "
+                "again; add key=, as in key=lambda item: item.id"
+            )
+        return cls(
+            batch,
+            checked_count(limit, "limit", most=_MOST),
+            threads,
+            checked_choice(options.get("mode", "until-empty"), "mode", get_args(FlowMode)),
+            to_millis(options.get("idle", "1s"), "idle", at_least=1),
+            _hours(options.get("between"), options.get("timezone"), default_timezone),
+            key,
+            prefetch,
+            checked_count(options.get("max_failures", 1000), "max_failures", most=10**6),
+        )
+
+
+def _hours(between: object, timezone: object, default_timezone: str) -> Hours | None:
+    if between is None:
+        if timezone is not None:
+            raise ConfigError(
+                f"timezone={shown(timezone)} is the zone of between=, which is not given; "
+                "for the schedule's zone, give timezone= to the trigger"
+            )
+        return None
+    if not isinstance(between, tuple | list) or len(between) != 2:
+        raise ConfigError(
+            f'between={shown(between)} is not a pair of times; write it like ("22:00", "06:00")'
+        )
+    opens, closes = (read_time(each, "between") for each in between)
+    if opens == closes:
+        raise ConfigError(
+            f"between={shown(between)} ends as it starts; for the whole day, leave it out"
+        )
+    return Hours(opens, closes, read_zone(default_timezone if timezone is None else timezone))
