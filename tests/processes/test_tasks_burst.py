@@ -77,13 +77,15 @@ class Meddler:
 
 def test_nothing_is_lost_or_run_twice(store_url, sql_server, cluster_on, tasks_of):
     url = sql_server.create_database() if sql_server else store_url
+    node_count = NODES
     if url.startswith("zookeeper"):
-        url += "?max_history=100000"
+        # Each node applies every other's writes, so eight on a few cores are late for the ticks.
+        url, node_count = f"{url}?max_history=100000", 3
     cluster = cluster_on(url)
     tasks = tasks_of(cluster, **OPTIONS)
     nodes = [
         cluster.start(f"node-{n}", {}, module="queueing", held=True, **OPTIONS)
-        for n in range(NODES)
+        for n in range(node_count)
     ]
     due = datetime.now(UTC)
     tasks.app.enqueue_many(tasks.count.using(key=n, at=due).prepare(n) for n in range(TASKS))

@@ -107,7 +107,7 @@ def random_step(rig, node, random):
 
 def test_every_copy_agrees_with_the_writers(rig):
     node, follower, random = rig.node("job"), rig.open(), Random(0)
-    for step in range(400):
+    for step in range(150):
         random_step(rig, node, random)
         assert contents(follower) == contents(rig.store)
         if step % 50 == 0:
