@@ -104,8 +104,9 @@ def test_an_error_in_a_stream_of_schedules_says_where_to_resume():
     assert [each.arguments for each in double.schedules()] == ['{"number":998}', '{"number":999}']
 
 
-def test_the_last_instant_that_is_taken_can_be_listed(any_store_url, namespace):
+def test_the_last_instant_that_is_taken_can_be_listed(any_store_url, namespace, request):
     app, double = app_with_double(any_store_url, namespace=namespace)
+    request.addfinalizer(app.admin.close)
     last = datetime(9999, 12, 30, 23, 59, 59, 999_000, tzinfo=UTC)
     double.using(at=last).enqueue(1)
     with pytest.raises(ConfigError, match="9999-12-30 or earlier"):
