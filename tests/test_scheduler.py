@@ -21,8 +21,9 @@ def first_run(app, state, job=None):
     return wait_for(lambda: app.admin.runs(job=job, state=state), f"a {state} run")[-1]
 
 
-def test_a_handler_sees_its_run(any_store_url, namespace):
+def test_a_handler_sees_its_run(any_store_url, namespace, request):
     app, seen = Scheduler(any_store_url, namespace=namespace, node_name="a/b"), SimpleQueue()
+    request.addfinalizer(app.admin.close)
 
     @app.every("100ms")
     def job():
