@@ -165,13 +165,23 @@ def test_overlap_is_judged_shard_by_shard(sync):
 def test_a_queued_shard_starts_when_its_own_last_run_ends(sync):
     for name in "ab":
         sync.start(name, shards=["x", "y"], takes={1: 25}, overlap="queue")
-    sync.until(22)
+    sync.until(31)
     sync.cluster.admin.override("sync", shards=["p", "q", "r"])
     sync.until(37)
     slow = [(c.due, int(c.at), c.shards, c.parameter) for c in sync.calls if c.shard == 1]
     assert slow == [(10, 10, 2, "y"), (20, 35, 2, "y")]
     assert [call.due for call in sync.calls if call.shard == 0] == [10, 20, 30]
-    assert sync.states(30) == ["succeeded", "skipped", "succeeded"]
+    assert sync.states(30) == ["succeeded", "skipped"]
+
+
+@pytest.mark.parametrize("overlap", ["skip", "queue"])
+@pytest.mark.parametrize("count", [1, 3])
+def test_a_new_count_waits_for_every_shard_of_the_old(sync, overlap, count):
+    sync.start("a", shards=2, takes={1: 14}, overlap=overlap)
+    sync.until(11)
+    sync.cluster.admin.override("sync", shards=count)
+    sync.until(26)
+    assert [(int(call.at), call.shards) for call in sync.of(20)] == [(24, count)] * count
 
 
 def test_concurrency_limits_the_shards_of_all_nodes(sync):

@@ -14,6 +14,7 @@ from onbeat.model.definitions import Plan, decode, encode
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name, node_name
 from onbeat.model.operations import Amendment, JobChange, Post
+from onbeat.model.options import checked_switch
 from onbeat.model.placement import (
     ANYWHERE,
     SelectorOption,
@@ -39,7 +40,7 @@ class Steering(AdminBase):
         self, job: str | None = None, *, group: str | None = None, everything: bool = False
     ) -> bool:
         """Stop one job, a group or everything from starting runs. Those in progress go on."""
-        if group is not None and group not in self._groups():
+        if group is not None and checked_name(group, "group") not in self._groups():
             known = ", ".join(map(repr, sorted(self._groups()))) or "none"
             raise ConfigError(f"no job is in the group {shown(group)}; there are {known}")
         return self._switch(job, group, everything, pausing=True)
@@ -159,7 +160,9 @@ class Steering(AdminBase):
         self, job: str | None, group: str | None, everything: bool, *, pausing: bool
     ) -> bool:
         action, stamp = "pause" if pausing else "resume", self._stamp()
-        if [job is not None, group is not None, bool(everything)].count(True) != 1:
+        if [job is not None, group is not None, checked_switch(everything, "everything")].count(
+            True
+        ) != 1:
             raise ConfigError(f"say what to {action}: one job, or a group, or everything")
 
         def switched(old: Stamp | None) -> Stamp | None:

@@ -20,7 +20,7 @@ from onbeat.policies.census import has_lease
 from onbeat.policies.memos import parameter_of, read_memo, read_terms, shard_of
 from onbeat.policies.planning import next_window
 from onbeat.policies.rules import Rules, is_empty, read_rules, schedule_text
-from onbeat.triggers.schedule import PacedSchedule
+from onbeat.triggers.schedule import PacedSchedule, schedule_from_data
 
 
 def job_record(
@@ -34,7 +34,7 @@ def job_record(
         declared_schedule = schedule_text(rules.definition)
     except ConfigError as error:
         return replace(record, problems=[f"{error}; deploy the job again"])
-    plan, definition, schedule, _, placement = rules
+    plan, definition, schedule, _, placement, _ = rules
     relocation = plan.choices.relocation
     override = plan.choices.override
     wider = "group" if definition.group in controls.groups else "everything"
@@ -62,13 +62,13 @@ def job_record(
         require={label: list(each) for label, each in (placement.require or {}).items()},
         relocated=_decision(relocation.stamp if relocation else None),
         declared_shards=_shard_count(definition.placement or ANYWHERE),
-        requests=[_request(each, rules) for each in read_memo(job.memo).requests],
+        requests=[_request(each) for each in read_memo(job.memo).requests],
         problems=list(_problems(job, rules, following, declared, stranded, now)),
     )
 
 
 def names_of(job: Job) -> tuple[str, ...]:
-    return job.name, *read_rules(job.plan).definition.aliases
+    return job.name, *read_rules(job.plan).plan.former
 
 
 def schedule_record(job: Job, task: str) -> ScheduleRecord:
@@ -97,10 +97,10 @@ def _in_words(rules: Rules) -> str:
     return ", and ".join(own + ([f"after {after} succeeds"] if after else []))
 
 
-def _request(request: RunNow | Backfill, rules: Rules) -> str:
+def _request(request: RunNow | Backfill) -> str:
     if isinstance(request, RunNow):
         return request.request
-    left = rules.schedule.count(request.after, request.until) if rules.schedule else 0
+    left = schedule_from_data(request.schedule).count(request.after, request.until)
     return f"{request.request}: {left:,} to go"
 
 

@@ -62,7 +62,7 @@ class Work(AdminBase):
         step = run_now_step(rules, stored, request)
         firing = firing_of(stored, step, rules.definition, None, stamp.at, random)
         # Only a planner looks for a run under a former name, and places the parts of a window.
-        planners_work = rules.definition.aliases or rules.definition.is_split
+        planners_work = rules.plan.former or rules.definition.is_split
         if planners_work or not self._store.fire(None, [firing], OVERLAP).applied:
             self._ask(stored, request)
         self._record(stamp, "run now", stored.name, request.id)
@@ -73,7 +73,7 @@ class Work(AdminBase):
 
         They run one at a time, oldest first, whether or not they have run before.
         """
-        (stored, _, schedule), stamp = self._scheduled(job), self._stamp()
+        (stored, rules, schedule), stamp = self._scheduled(job), self._stamp()
         after = to_epoch(start, "start") - 1 + bool(start.microsecond % 1000)
         until = stamp.at if end is None else to_epoch(end, "end") - 1
         if until < after:
@@ -86,7 +86,8 @@ class Work(AdminBase):
                 f"{count:,} windows are too many to backfill; take {_LONGEST_BACKFILL:,} or fewer"
             )
         if count:
-            self._ask(stored, Backfill(after, until, f"backfill by {stamp.by}"))
+            request = f"backfill by {stamp.by}"
+            self._ask(stored, Backfill(after, until, request, schedule.data, rules.plan.paused))
             self._record(stamp, "backfill", stored.name, f"{count:,} from {start.isoformat()}")
         return count
 

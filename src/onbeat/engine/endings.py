@@ -17,6 +17,7 @@ from onbeat.model.progress import Progress
 from onbeat.model.records import Note, Run
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.policies import outcomes
+from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
 from onbeat.policies.retries import lock_delay, retry_delay
 
@@ -108,8 +109,8 @@ def label(run: Run) -> str:
 
 
 def _locked_out(run: Run, reason: str, now: int, random: Random) -> Run:
-    """Whoever holds the lock is serving a fresh window, but not a task or a second attempt."""
-    if run.payload is None and run.attempt == 1:
+    """Whoever holds the lock is serving a fresh window, but no task, request or second attempt."""
+    if run.payload is None and run.attempt == 1 and not read_terms(run.terms).request:
         log.info("%s was skipped: %s", label(run), reason)
         return outcomes.skipped(run, now, reason)
     log.debug("%s waits: %s", label(run), reason)

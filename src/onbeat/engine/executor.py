@@ -117,7 +117,7 @@ class Executor:
         if not lease or lease.node.id != run.node or execution.stop.cause:
             self._end(execution, outcomes.unstarted(run))
             return False
-        if run.terms and (reason := _lacking(execution)):
+        if reason := (run.terms and _lacking(execution)) or self._hold(run):
             again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
             self._end(execution, outcomes.deferred(run, again, reason))
             return False
@@ -156,6 +156,11 @@ class Executor:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
+
+    def _hold(self, run: Run) -> str | None:
+        """Windows share lanes, so a pause cannot keep them from being claimed."""
+        held = run.job in self._presence.controls.held and not read_terms(run.terms).request
+        return "its job is paused" if held else None
 
     def _objection(self, execution: Execution) -> str | None:
         run, emitter = execution.run, self._herald.emitter

@@ -10,16 +10,18 @@ from onbeat.engine.outbox import Outbox
 from onbeat.engine.placer import Placer, Planned
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, Throttle, log
+from onbeat.model.controls import Lull
+from onbeat.model.definitions import Definition
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
-from onbeat.model.operations import Fired, Firing, Post
+from onbeat.model.operations import Fired, Firing
 from onbeat.model.placement import PER_NODE
 from onbeat.model.records import LIVE_STATES, Job, Run
 from onbeat.policies import news
 from onbeat.policies.firings import firing_of
 from onbeat.policies.planning import Situation, Step, next_step, watched_slots
 from onbeat.policies.rules import Rules, read_rules
-from onbeat.policies.windows import OVERLAP
+from onbeat.policies.windows import OVERLAP, PAUSED
 
 _BATCH = 500
 # For how many milliseconds other planners leave a taken job alone.
@@ -79,16 +81,15 @@ class Planner(Service):
         self._placer.begin_round()
         recovered_at = self._recovered_at(lease, now)
         # Jobs that are due together mostly have the same schedule and cursor.
-        shared: dict[tuple[str, int, str, bool], Step] = {}
+        shared: dict[tuple[str, int, str, Lull | None], Step] = {}
         for job in jobs:
-            held = bool(job.key) and job.name in presence.controls.held
+            lull = self._lull_of(job.name, now) if job.key else None
             try:
-                rules, alike = read_rules(job.plan), (job.plan, job.cursor, job.memo, held)
-                if rules.plan.alias_of:
-                    self._hand_over(lease, job, rules.plan.alias_of)
+                rules, alike = read_rules(job.plan), (job.plan, job.cursor, job.memo, lull)
+                if self._is_changing_hands(lease, job, rules):
                     continue
                 if not (step := shared.get(alike)):
-                    situation = Situation(now, recovered_at, held)
+                    situation = Situation(now, recovered_at, lull)
                     step = next_step(rules, job, self._with_shards(rules, job, situation))
                     if not rules.definition.is_split:
                         shared[alike] = step
@@ -99,7 +100,7 @@ class Planner(Service):
                 continue
             if not job.key and rules.plan.definition != roster.manifest[job.name]:
                 self._report_conflict(job.name, rules)
-            if rules.definition.aliases and rules.schedule and self._awaits_former_names(rules):
+            if rules.definition.aliases and self._awaits_former_names(rules.definition):
                 continue
             # A run-time schedule's runs are its task's, and have that one's policies.
             definition = roster.definitions[job.name] if job.key else rules.definition
@@ -125,22 +126,28 @@ class Planner(Service):
             return math.inf
         return now - (self._clock.monotonic() - lease.steady_since) * 1000
 
-    def _hand_over(self, lease: Lease, job: Job, heir: str) -> None:
-        """A former name fires nothing, and what is posted to it goes on to its job."""
-        store = self._presence.store
-        rest = Firing(job.name, job.version, job.cursor, job.cursor, None, [], memo="")
-        if store.fire(lease.node, [rest], OVERLAP).applied and job.memo:
-            store.post([Post(heir, job.memo)])
+    def _lull_of(self, task: str, now: int) -> Lull | None:
+        controls = self._presence.controls
+        return Lull(0, now, PAUSED) if task in controls.held else controls.lulls.get(task)
 
-    def _awaits_former_names(self, rules: Rules) -> bool:
+    def _is_changing_hands(self, lease: Lease, job: Job, rules: Rules) -> bool:
+        """A former name fires nothing, and its job fires nothing until it has all that was left."""
+        store = self._presence.store
+        heir = self._presence.controls.heirs.get(job.name) if job.key else rules.plan.alias_of
+        if not heir:
+            return any(store.hand_over(name, job.name, _BATCH) for name in rules.plan.former)
+        if not store.hand_over(job.name, heir, _BATCH) and not job.key:
+            rest = Firing(job.name, job.version, job.cursor, job.cursor, None, [])
+            store.fire(lease.node, [rest], OVERLAP)
+        return True
+
+    def _awaits_former_names(self, definition: Definition) -> bool:
         """They can fire no more, so this needs no lock."""
-        store, definition = self._presence.store, rules.definition
-        states = () if definition.overlap == "allow" else LIVE_STATES
+        # Pending again after running, because a run can move either way between two reads.
+        states = (*LIVE_STATES, LIVE_STATES[0]) if definition.is_exclusive else ()
+        store = self._presence.store
         return any(
-            any(former.memo for former in store.schedules(alias, "", 1))
-            # Pending again after running, because a run can move either way between two reads.
-            or any(store.runs(alias, state, None, 1) for state in (*states, *states[:1]))
-            for alias in definition.aliases
+            store.runs(name, state, None, 1) for name in definition.aliases for state in states
         )
 
     def _fire(self, lease: Lease, firings: list[Firing]) -> None:

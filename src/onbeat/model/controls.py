@@ -26,6 +26,14 @@ class Relocation(Struct, frozen=True, omit_defaults=True):
     require: Selector | None = None
 
 
+class Lull(Struct, frozen=True):
+    """A pause or a retirement that is over."""
+
+    since: int
+    until: int
+    reason: str
+
+
 class Choices(Struct, frozen=True, omit_defaults=True):
     """About one job."""
 
@@ -44,7 +52,12 @@ class Controls(Struct, frozen=True, omit_defaults=True):
     groups: dict[str, Stamp] = {}
     # Nodes that take no new work, by name.
     standby: dict[str, Stamp] = {}
-    # The tasks that are paused in any way. The plans say so too, but dispatchers read no plans.
+    # The rest is in the plans too, but neither dispatchers nor run-time schedules see those.
+    # The jobs that are paused in any way.
     held: frozenset[str] = frozenset()
+    # Each task's latest.
+    lulls: dict[str, Lull] = {}
+    # From each alias to its job.
+    heirs: dict[str, str] = {}
     # Those in force that are not the default, with counts in place of parameters.
     placements: dict[str, Placement] = {}

@@ -8,7 +8,7 @@ import msgspec
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onbeat.model.controls import Choices, Stamp
+from onbeat.model.controls import Choices, Lull, Stamp
 from onbeat.model.durations import MINUTE
 from onbeat.model.errors import ConfigError
 from onbeat.model.placement import ANYWHERE, Placement
@@ -83,6 +83,8 @@ class Gap(Struct, frozen=True):
     schedule: dict[str, Any]
     until: int
     reason: str
+    # But those up to here were due before the gap began, and `missed` may yet run them.
+    owed_until: int = 0
 
 
 class Plan(Struct, frozen=True, omit_defaults=True):
@@ -101,6 +103,9 @@ class Plan(Struct, frozen=True, omit_defaults=True):
     downstream: tuple[str, ...] = ()
     # The job that has taken over this name, with its cursor and its choices.
     alias_of: str | None = None
+    # The names whose memos and run-time schedules are now this job's.
+    former: tuple[str, ...] = ()
+    lull: Lull | None = None
 
     def schedule_over(self, declared: dict[str, Any]) -> dict[str, Any]:
         override = self.choices.override

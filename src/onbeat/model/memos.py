@@ -1,9 +1,10 @@
 """The lines of a job's memo, and the terms that a run carries so that any node can end it."""
 
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from msgspec import Struct
 
+from onbeat.model.controls import Stamp
 from onbeat.model.definitions import Hook
 
 # Why a planner waits to hear that a run has ended.
@@ -69,6 +70,8 @@ class Position(Line, frozen=True):
     turn: Turn | None = None
     # How many windows a rotating job has had.
     rotation: int = 0
+    # The fingerprint of the last window's shards.
+    split: str = ""
 
 
 class Window(Line, frozen=True):
@@ -127,6 +130,10 @@ class Backfill(Line, frozen=True):
     after: int
     until: int
     request: str
+    # As it was when they were asked for.
+    schedule: dict[str, Any]
+    # A pause that was in force then, and so does not hold it up.
+    despite: Stamp | None = None
 
 
 class Retraction(Line, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from onbeat.model.controls import Choices, Controls
+from onbeat.model.controls import Choices, Controls, Lull
 from onbeat.model.definitions import Gap, Manifest, Plan, decode, encode, fingerprint
 from onbeat.model.errors import ConfigError
 from onbeat.model.operations import JobChange
@@ -15,7 +15,7 @@ from onbeat.model.placement import ANYWHERE
 from onbeat.model.records import Job
 from onbeat.policies.aliases import redirects
 from onbeat.policies.outlines import outline
-from onbeat.policies.windows import PAUSED
+from onbeat.policies.windows import PAUSED, RETIRED
 
 # How many of a job's former definitions are still known to be old when a node brings one back.
 _REMEMBERED = 16
@@ -49,7 +49,7 @@ def revise(
         if after := outline(plans[name].definition).after:
             downstream[targets.get(after, after)].append(name)
 
-    changes, held, placements = [], set(), {}
+    changes = []
     for name, plan in sorted(plans.items()):
         source = name
         if name in targets:
@@ -62,19 +62,38 @@ def revise(
             choices = chosen.get(name) or _inherited([old[each].choices for each in forebears])
             plan = _steered(plan, choices, controls, tuple(downstream[name]))
             if source in old:
-                plan = replace(plan, gap=_gap(old[source], plan, jobs[source].cursor, now))
-            if plan.paused and not outline(plan.definition).schedule:
-                held.update([name, *former_names[name]])
-            if (placement := plan.placement_over(outline(plan.definition).placement)) != ANYWHERE:
-                counted = isinstance(placement.shards, tuple)
-                placements[name] = (
-                    replace(placement, shards=placement.count) if counted else placement
-                )
+                gap = _gap(old[source], plan, jobs[source].cursor, now)
+                plan = replace(plan, gap=gap, lull=_lull(old[source], plan, now))
+            # A name stays former after its alias has gone, unless a job takes it again.
+            names = {
+                *former_names[name],
+                *forebears,
+                *(n for f in forebears for n in old[f].former),
+            }
+            former = (n for n in names if targets.get(n, n if n in declared else name) == name)
+            plan = replace(plan, former=tuple(sorted(set(former) - {name})))
+        plans[name] = plan
         if plan != old.get(name):
             wake_at, cursor = None if plan.retired else now, None if name in jobs else now
             heir_of = None if source == name else source
             changes.append(JobChange(name, encode(plan), wake_at, cursor, heir_of))
-    return Revision(changes, replace(controls, held=frozenset(held), placements=placements))
+    return Revision(changes, _with_digest(controls, plans, targets))
+
+
+def _with_digest(controls: Controls, plans: dict[str, Plan], heirs: dict[str, str]) -> Controls:
+    held, lulls, placements = set(), {}, {}
+    for name, plan in plans.items():
+        if plan.retired or plan.alias_of:
+            continue
+        declared = outline(plan.definition)
+        if plan.paused:
+            held.update([name, *plan.former])
+        if plan.lull and not declared.schedule:
+            lulls[name] = plan.lull
+        if (placement := plan.placement_over(declared.placement)) != ANYWHERE:
+            counted = isinstance(placement.shards, tuple)
+            placements[name] = replace(placement, shards=placement.count) if counted else placement
+    return replace(controls, held=frozenset(held), lulls=lulls, heirs=heirs, placements=placements)
 
 
 def plan_of(job: Job) -> Plan | None:
@@ -145,8 +164,16 @@ def _gap(old: Plan, new: Plan, cursor: int, now: int) -> Gap | None:
     if old.gap and cursor < old.gap.until:
         return replace(old.gap, until=now)
     if old.retired:
-        return Gap(before, now, "the job was retired")
-    return Gap(before, now, PAUSED if old.paused else "the schedule changed")
+        return Gap(before, now, RETIRED)
+    if old.paused:
+        return Gap(before, now, PAUSED, old.paused.at)
+    return Gap(before, now, "the schedule changed", now)
+
+
+def _lull(old: Plan, new: Plan, now: int) -> Lull | None:
+    if old.retired:
+        return Lull(0, now, RETIRED)
+    return Lull(old.paused.at, now, PAUSED) if old.paused and not new.paused else old.lull
 
 
 def _schedule(plan: Plan) -> dict[str, Any] | None:

@@ -30,7 +30,7 @@ class Load(NamedTuple):
     free: Mapping[PoolName, int]
     # The most deaths of any run on the node.
     deaths: int
-    # The tasks that are paused.
+    # The jobs that are paused.
     held: frozenset[str] = frozenset()
     standpoint: Standpoint | None = None
 
@@ -150,7 +150,7 @@ class LaneBook:
 
     def _open(self, abilities: Mapping[str, Ability], load: Load) -> Iterable[_Entry]:
         for name in self._ask_at:
-            if not (lane := read_lane(name)) or lane.job in load.held:
+            if not (lane := read_lane(name)) or (lane.kind == "task" and lane.job in load.held):
                 continue
             ability = Ability(lane.pool, None) if lane.pool else abilities.get(lane.job or "")
             has_room = ability and _room(lane, load.free[ability.pool]) > 0

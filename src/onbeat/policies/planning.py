@@ -10,11 +10,12 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from onbeat.model.controls import Lull
 from onbeat.model.definitions import Definition, Overlap, Plan
 from onbeat.model.durations import SECOND
-from onbeat.model.memos import HOOK_SLOT, Backfill, Layout, Position, RunNow, Terms, Turn
+from onbeat.model.memos import HOOK_SLOT, Backfill, Layout, RunNow, Terms, Turn
 from onbeat.model.records import Job
-from onbeat.policies import windows
+from onbeat.policies import gaps, windows
 from onbeat.policies.memos import read_memo
 from onbeat.policies.rules import Rules, anchored_schedule
 from onbeat.policies.stages import Stages, Start, layout_of
@@ -50,8 +51,8 @@ class Situation(NamedTuple):
     # An unfinished run may be a leftover of a crash or an outage, and no overlap, to a window that
     # was due before this. That window waits for the run to end, until a later one is due.
     recovered_at: float = 0
-    # A run-time schedule's task is paused.
-    held: bool = False
+    # For a run-time schedule, its task's latest, which may have lasted until now.
+    lull: Lull | None = None
     # Those of `watched_slots` that have a live run.
     busy: frozenset[int] = frozenset()
     # For a per-node job, each node's slot and tag.
@@ -82,7 +83,7 @@ def run_now_step(rules: Rules, job: Job, request: RunNow) -> Step:
     step = Step(job.cursor, job.wake_at and min(job.wake_at, request.due), memo=job.memo)
     whole = Start(request.due, _terms_of(rules.plan, request), request.id)
     step.start.append(_with_end(whole, rules.definition, rules.schedule))
-    step.only_if_idle = rules.definition.overlap != "allow"
+    step.only_if_idle = rules.definition.is_exclusive
     return step
 
 
@@ -113,11 +114,12 @@ class _Planning:
         self._step = Step(job.cursor)
         self._schedule = rules.schedule
         self._active = not (rules.plan.paused or rules.plan.retired or rules.plan.alias_of)
+        self._owed: int | None = None
         self._take_position(rules)
         self._stages = Stages(rules.definition, self._memo, situation.busy)
         self._step.start += self._stages.advance(self._now)
         # The turn of a window ends with the last of its runs.
-        if not situation.busy:
+        if not situation.busy or rules.definition.overlap == "allow":
             self._hear_of_ends()
         self._awaited = self._memo.position.turn
 
@@ -135,6 +137,9 @@ class _Planning:
         step, memo, now = self._step, self._memo, self._now
         if step.start:
             step.wake_at = now
+        elif self._owed is not None:
+            step.cursor, step.wake_at = self._owed, now
+            self._start_window(self._owed, self._owed)
         elif self._schedule and self._active:
             if isinstance(self._schedule, PacedSchedule):
                 self._keep_pace(self._schedule)
@@ -142,12 +147,12 @@ class _Planning:
                 self._follow(self._schedule)
         if not step.start and memo.upstream:
             self._follow_upstream()
-        if not (step.start or step.skip) and memo.requests:
+        if not (step.start or step.skip) and self._requests():
             self._serve_request()
         if step.only_if_idle and self._awaited:
             following = step.wake_at if step.wake_at and step.wake_at > now else now + _PATIENCE
             step.busy_wake_at = min(now + _PATIENCE, following)
-        if memo.upstream or memo.requests:
+        if memo.upstream or self._requests():
             step.wake_at = now
         elif memo.windows:
             step.wake_at = min(step.wake_at or now + _PATIENCE, now + _PATIENCE)
@@ -165,15 +170,20 @@ class _Planning:
         if schedule and (schedule.expires or isinstance(schedule, PacedSchedule)):
             if old.schedule != rules.fingerprint:
                 since = max(step.cursor, gap.until if gap else 0)
-                self._memo.position = Position(rules.fingerprint, since, due=since, turn=old.turn)
+                self._memo.position = replace(
+                    old, schedule=rules.fingerprint, since=since, fired=0, due=since
+                )
             self._schedule = anchored_schedule(self._job.plan, self._memo.position.since)
         elif old.schedule:
-            self._memo.position = Position(turn=old.turn)
+            self._memo.position = replace(old, schedule="", since=0, fired=0, due=None)
         if in_gap:
             if in_gap.schedule:
                 former = schedule_from_data(in_gap.schedule).anchored(old.since or step.cursor)
-                step.skip += windows.skip(former, step.cursor, in_gap.until, in_gap.reason)
-            step.cursor = in_gap.until
+                skip, self._owed = gaps.cross(
+                    in_gap, former, self._schedule, self._definition, step.cursor
+                )
+                step.skip += skip
+            step.cursor = in_gap.until if self._owed is None else self._owed - 1
 
     def _hear_of_ends(self) -> None:
         schedule, ends = self._schedule, self._memo.ended
@@ -189,9 +199,9 @@ class _Planning:
 
     def _follow(self, schedule: Schedule) -> None:
         step, definition = self._step, self._definition
-        if self._situation.held:
-            step.skip += windows.skip(schedule, step.cursor, self._now, windows.PAUSED)
-            step.cursor = max(step.cursor, self._now)
+        if (lull := self._situation.lull) and step.cursor < lull.until:
+            step.skip += windows.skip(schedule, step.cursor, lull.until, lull.reason)
+            step.cursor = lull.until
         most = _CATCH_UP_BATCH if definition.overlap == "allow" else 1
         found = windows.due_windows(schedule, definition, step.cursor, self._now, most)
         step.cursor, step.wake_at = found.cursor, found.following
@@ -207,9 +217,10 @@ class _Planning:
             self._move(due=now + schedule.interval_ms, turn=None)
         elif (due := self.upcoming()) is not None and due <= now:
             step.cursor = due
-            if self._situation.held or windows.is_too_late(self._definition, due, now):
-                held = self._situation.held
-                reason = windows.PAUSED if held else windows.too_late(self._definition)
+            lull = self._situation.lull
+            lulled = lull.reason if lull and due <= lull.until else None
+            if lulled or windows.is_too_late(self._definition, due, now):
+                reason = lulled or windows.too_late(self._definition)
                 step.skip.append(Skip(due, 1, reason))
                 self._move(fired=fired + 1, due=now + schedule.interval_ms)
             else:
@@ -221,11 +232,15 @@ class _Planning:
 
     def _follow_upstream(self) -> None:
         step, definition, waiting = self._step, self._definition, self._memo.upstream
-        in_order = definition.missed == "all"
+        in_order, lull, schedule = definition.missed == "all", self._plan.lull, self._schedule
         while waiting and not step.start:
             line = waiting.pop(0)
+            if not line.request and schedule and schedule.next_after(line.due - 1) == line.due:
+                continue  # Its own trigger has that window.
             if not self._active:
                 step.skip.append(Skip(line.due, 1, windows.PAUSED))
+            elif lull and gaps.is_passed_over(lull, definition, line.finished):
+                step.skip.append(Skip(line.due, 1, lull.reason))
             elif line.request:
                 self._start_in_turn(line.due, "backfill", request=line.request)
             elif windows.is_too_late(definition, line.finished, self._now):
@@ -235,17 +250,26 @@ class _Planning:
             else:
                 self._start_window(line.due, line.finished)
 
+    def _requests(self) -> list[RunNow | Backfill]:
+        """Those that no pause holds up."""
+        paused = self._plan.paused
+        return [
+            each
+            for each in self._memo.requests
+            if not (paused and isinstance(each, Backfill) and each.despite != paused)
+        ]
+
     def _serve_request(self) -> None:
         step, requests = self._step, self._memo.requests
         # A backfill can take hours, which a single run should not have to wait for.
-        request = min(requests, key=lambda each: isinstance(each, Backfill))
+        request = min(self._requests(), key=lambda each: isinstance(each, Backfill))
         index = requests.index(request)
         if not isinstance(request, Backfill):
             del requests[index]
             self._open(Start(request.due, _terms_of(self._plan, request), request.id))
             step.only_if_idle |= self._definition.overlap != "allow"
             return
-        due = self._schedule.next_after(request.after) if self._schedule else None
+        due = schedule_from_data(request.schedule).next_after(request.after)
         if due is None or due > request.until:
             del requests[index]
         else:
@@ -279,6 +303,10 @@ class _Planning:
         whole = _with_end(whole, rules.definition, self._schedule)
         if rules.placement.strategy == "rotate":
             self._move(rotation=self._memo.position.rotation + 1)
+        if (split := rules.split) != self._memo.position.split:
+            # The work is cut differently, so any new shard could overlap any old one.
+            self._step.only_if_idle |= rules.definition.is_exclusive
+            self._move(split=split)
         if not rules.definition.is_split:
             self._step.start.append(whole)
             return
@@ -292,7 +320,8 @@ class _Planning:
     ) -> None:
         """It waits until the job is idle, and its end wakes the planner."""
         self._open(Start(due, self._terms(turn, ready, request)))
-        self._step.only_if_idle = True
+        # A job whose windows may overlap need never be idle, so only the last turn counts.
+        self._step.only_if_idle |= self._definition.overlap != "allow" or bool(self._awaited)
         self._move(turn=turn)
 
     def _terms(

@@ -18,6 +18,8 @@ class Rules(NamedTuple):
     fingerprint: str
     # With any override.
     placement: Placement
+    # The fingerprint of its shards. Empty if it has none.
+    split: str
 
 
 @lru_cache(maxsize=16_384)
@@ -27,7 +29,8 @@ def read_rules(text: str) -> Rules:
     data = plan.schedule_over(definition.schedule)
     schedule = schedule_from_data(data) if data else None
     placement = plan.placement_over(definition.placement)
-    return Rules(plan, definition, schedule, fingerprint(encode(data)), placement)
+    split = "" if placement.shards is None else fingerprint(encode(placement.shards))
+    return Rules(plan, definition, schedule, fingerprint(encode(data)), placement, split)
 
 
 @lru_cache(maxsize=16_384)

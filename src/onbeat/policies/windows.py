@@ -12,6 +12,7 @@ OVERLAP = "overlap: the previous run had not finished"
 MISSED = "missed"
 SUPERSEDED = f"{MISSED}: a later window was already due"
 PAUSED = "the job was paused"
+RETIRED = "the job was retired"
 # How far `missed="all"` may fall behind, in windows.
 MOST_BEHIND = 1000
 

@@ -151,6 +151,13 @@ class Store(Reader, Protocol):
     def post(self, posts: Sequence[Post]) -> None:
         """Add each, in order, to its job's memo. One for a job that does not exist is dropped."""
 
+    def hand_over(self, former: str, heir: str, limit: int) -> bool:
+        """Move a job's memo, and up to `limit` of its run-time schedules, to another that exists.
+
+        The memo is posted. A schedule wakes now, and replaces the heir's own of its key, but for a
+        later cursor. False if there was nothing to move; else the heir wakes too.
+        """
+
     def write_notes(self, notes: Sequence[Note]) -> None:
         """Write or delete them all. Of two with one topic and key, the later one holds."""
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeAlias
 
+from msgspec.structs import replace
+
 from onbeat import producer
 from onbeat.handlers.arguments import Codec
 from onbeat.jobs import WindowOptions, never_fires, with_window_options
@@ -12,7 +14,9 @@ from onbeat.model.operations import Standing
 from onbeat.model.options import refuse_unknown
 from onbeat.model.records import Note
 from onbeat.model.topics import state_slot, state_topic
+from onbeat.policies.deploys import plan_of
 from onbeat.producer import Key
+from onbeat.stores.protocols import Store
 from onbeat.tasks.queue import Queue
 from onbeat.tasks.streams import checked_stream, total
 from onbeat.triggers import Trigger
@@ -41,18 +45,26 @@ class Schedules:
         return total(map(self._put_batch, batches), "schedules had been stored")
 
     def drop(self, key: str) -> bool:
-        store = self._queue.store()
-        if True not in {store.drop_schedule(name, key) for name in self._names}:
+        store, names = self._queue.store(), self.names()
+        # The present name last, where a planner may be moving the schedule.
+        if True not in {store.drop_schedule(name, key) for name in reversed(names)}:
             return False
-        producer.withdraw(store, self._names, key, None)
-        store.write_notes([Note(state_topic(name), state_slot(key), None) for name in self._names])
+        producer.withdraw(store, names, key, None)
+        store.write_notes([Note(state_topic(name), state_slot(key), None) for name in names])
         return True
 
+    def names(self) -> tuple[str, ...]:
+        """The task's name in the store, which a later release may have changed, and its others."""
+        found = self._queue.store().schedules(self._names[0], "", 1)
+        plan = plan_of(found[0]) if found else None
+        known = (plan.alias_of, *self._names, *plan.former) if plan else self._names
+        return tuple(dict.fromkeys(filter(None, known)))
+
     def _put_batch(self, batch: list[Standing]) -> int:
-        store = self._queue.store()
-        latest_by_key = {each.key: each for each in batch}
+        store, (name, *others) = self._queue.store(), self.names()
+        latest_by_key = {each.key: replace(each, job=name) for each in batch}
         # First, because two schedules for one key would fire each window twice.
-        for alias in self._names[1:]:
+        for alias in (each for each in others if _has_schedules(store, each)):
             for key in latest_by_key:
                 store.drop_schedule(alias, key)
         self._queue.put_schedules(list(latest_by_key.values()))
@@ -92,6 +104,10 @@ class Schedules:
                 "give a tuple or a list, or a mapping by parameter name"
             )
         return self._codec.encode(tuple(arguments), {})
+
+
+def _has_schedules(store: Store, name: str) -> bool:
+    return any(each.key for each in store.schedules(name, "", 2))
 
 
 def _batches(standings: Iterable[Standing]) -> Iterator[list[Standing]]:

@@ -164,7 +164,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         self, *, after: Key | None = None, limit: int | None = None
     ) -> list[ScheduleRecord]:
         """This task's schedules, in order of key, starting beyond the key `after`."""
-        return self._queue.admin()._schedules(self._names, after, limit)
+        return self._queue.admin()._schedules(self._schedules.names(), after, limit)
 
     async def aschedule(
         self, trigger: Triggers, *, key: Key, args: Arguments = (), **options: Unpack[WindowOptions]

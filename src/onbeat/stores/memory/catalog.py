@@ -131,6 +131,26 @@ class MemoryCatalog:
                     self._data.jobs.put(replace(job, wake_at=self._now()))
                     self._data.signal("jobs")
 
+    def hand_over(self, former: str, heir: str, limit: int) -> bool:
+        with self._lock:
+            jobs, old = self._data.jobs, self._next_version(former, "")
+            moving = [each for each in jobs.schedules(former, "", limit + 1) if each.key][:limit]
+            if not jobs.get(heir, "") or not (old.memo or moving):
+                return False
+            if old.memo:
+                jobs.put(replace(old, memo=""))
+            self.post([Post(heir, old.memo)])
+            for each in moving:
+                own = self._next_version(heir, each.key)
+                cursor = max(each.cursor, own.cursor if own.plan else 0)
+                jobs.remove(former, each.key)
+                jobs.put(
+                    replace(
+                        each, name=heir, version=own.version, cursor=cursor, wake_at=self._now()
+                    )
+                )
+            return True
+
     def write_notes(self, notes: Sequence[Note]) -> None:
         with self._lock:
             for note in notes:

@@ -111,6 +111,9 @@ class RedisCatalog:
     def post(self, posts: Sequence[Post]) -> None:
         self._run("post", rows.of_posts(posts))
 
+    def hand_over(self, former: str, heir: str, limit: int) -> bool:
+        return bool(self._run("hand_over", (former, heir, limit)))
+
     def write_notes(self, notes: Sequence[Note]) -> None:
         self._run("write_notes", rows.of_notes(notes))
 

@@ -33,6 +33,10 @@ _REPLACE_SCHEDULE = {
     "version": "old.version + 1",
     "wake_at": "new.wake_at",
 }
+_INHERIT_SCHEDULE = _REPLACE_SCHEDULE | {
+    "cursor": "CASE WHEN old.cursor < new.cursor THEN new.cursor ELSE old.cursor END",
+    "memo": "new.memo",
+}
 
 
 class SqlJobs(SqlReader, ABC):
@@ -63,8 +67,45 @@ class SqlJobs(SqlReader, ABC):
 
         self._call(write, atomic=True)
 
+    def hand_over(self, former: str, heir: str, limit: int) -> bool:
+        def write(connection: Connection) -> bool:
+            memos = self._batches.lock(
+                connection, jobs, [(former, ""), (heir, "")], "version", "memo"
+            )
+            if (heir, "") not in memos:
+                return False
+            version, memo = memos.get((former, ""), (0, ""))
+            if memo:
+                emptied = Job(former, "", version + 1, 0, None)
+                self._write_jobs(connection, [emptied], "version", "memo")
+            self._post(connection, [Post(heir, memo)], memos)
+            self._move_schedules(connection, former, heir, keys)
+            return True
+
+        # Planners ask at each step of a renamed job, so the usual answer must take no lock.
+        found = self.schedules(former, "", limit + 1)
+        keys = [each.key for each in found if each.key][:limit]
+        return bool(keys or any(each.memo for each in found)) and self._call(write, atomic=True)
+
     def write_notes(self, written: Sequence[Note], /) -> None:
         self._call(lambda connection: self._write_notes(connection, written), atomic=True)
+
+    def _move_schedules(
+        self, connection: Connection, former: str, heir: str, keys: list[str]
+    ) -> None:
+        addresses = [(name, key) for name in (former, heir) for key in keys]
+        columns = "plan", "cursor", "memo", "payload"
+        stored, now = (
+            self._batches.lock(connection, jobs, addresses, *columns),
+            self._now(connection),
+        )
+        rows = (
+            self._job_row(Job(heir, plan, now, cursor, now, memo, key, payload))
+            for (name, key), (plan, cursor, memo, payload) in stored.items()
+            if name == former
+        )
+        self._batches.upsert(connection, jobs, rows, _INHERIT_SCHEDULE)
+        self._batches.delete(connection, jobs, [each for each in stored if each[0] == former])
 
     def _lock_memos(self, connection: Connection, effects: Iterable[Effects]) -> Memos:
         """Before any run is locked: a firing holds its job while it waits for a key's run."""

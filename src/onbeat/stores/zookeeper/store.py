@@ -77,6 +77,7 @@ class ZookeeperStore:
     end_node = _shared(Draft.end_node)
     forget_nodes = _shared(Draft.forget_nodes)
     drop_schedule = _shared(Draft.drop_schedule)
+    hand_over = _shared(Draft.hand_over)
     post = _shared(Draft.post)
     write_notes = _shared(Draft.write_notes)
     take_due = _shared(Draft.take_due)

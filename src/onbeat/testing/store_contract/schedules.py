@@ -74,6 +74,30 @@ class SchedulesContract(Rigged):
         assert rig.job("task", "a") == Job("task", "plan", rig.now, rig.now, rig.now, "", "a", "{}")
         assert (rig.apply(firing), rig.runs()) == (Fired([], []), [])
 
+    def test_a_memo_and_schedules_are_handed_over(self, rig: Rig) -> None:
+        node = rig.node("old", "new")
+        rig.schedule("old", "a", "b", "c", plan="theirs", payload="[1]")
+        rig.schedule("new", "b", "c")
+        cursors = {("old", "b"): START + 2, ("new", "b"): START + 1, ("new", "c"): START + 3}
+        rig.apply(*(rig.firing(job, [], key=k, cursor=at) for (job, k), at in cursors.items()))
+        rig.store.post([Post("new", "1"), Post("old", "2"), Post("old", "3", "a")])
+        rig.store.post([Post("new", "dropped", "b")])
+        planned = [rig.firing(job, [], key=key) for job in ("old", "new") for key in ("", "b")]
+        rig.now += 10
+        assert not rig.store.hand_over("old", "missing", 2)
+        assert not rig.store.hand_over("missing", "new", 2)
+        assert rig.store.hand_over("old", "new", 2)
+        assert (rig.keys("old"), rig.job("old").memo, rig.job("new").memo) == (["", "c"], "", "12")
+        assert [rig.store.hand_over("old", "new", 2) for _ in range(2)] == [True, False]
+        assert [replace(job, version=0) for job in rig.store.schedules("new", "a", 9)] == [
+            Job("new", "theirs", 0, START, rig.now, "3", "a", "[1]"),
+            Job("new", "theirs", 0, START + 2, rig.now, "", "b", "[1]"),
+            Job("new", "theirs", 0, START + 3, rig.now, "", "c", "[1]"),
+        ]
+        assert (rig.apply(*planned).applied, rig.job("new").wake_at) == ([], rig.now)
+        taken = {(job.name, job.key) for job in rig.store.take_due(node, 9, 500).jobs if job.key}
+        assert taken == {("new", key) for key in "abc"}
+
     def test_schedules_are_taken_with_their_task_earliest_first(self, rig: Rig) -> None:
         node = rig.node("a", "b", "job")
         wakes = {"a": None, "b": START + 4, "job": START + 2}
