@@ -44,6 +44,16 @@ def test_a_page_of_history_does_not_read_the_pages_before_it(rig, job):
         assert 0 < rows_read(rig.store) - before < BACKLOG / 10
 
 
+@pytest.mark.parametrize("job", ["task", None])
+def test_nor_does_it_among_runs_that_were_due_together(rig, job):
+    runs = [rig.finished(rig.run("task", 1)) for _ in range(BACKLOG)]
+    rig.fire(rig.node("task"), *runs)
+    ids, before = sorted(run.id for run in runs), rows_read(rig.store)
+    page = rig.store.runs(job, "succeeded", (1, ids[BACKLOG // 2]), 10)
+    assert [run.id for run in page] == ids[BACKLOG // 2 - 10 : BACKLOG // 2][::-1]
+    assert 0 < rows_read(rig.store) - before < BACKLOG / 10
+
+
 @pytest.mark.parametrize("batch", [1, 3, 30, pytest.param(1000, marks=pytest.mark.slow)])
 def test_in_a_small_table_nobody_waits_for_a_callers_open_enqueue(mariadb, rig, batch):
     node, keys = rig.node("task"), [str(number) for number in range(batch)]

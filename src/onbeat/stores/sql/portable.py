@@ -76,8 +76,7 @@ class PortableStore(SqlFiring):
                 found += ready
             if not found:
                 return Claimed(now, [], before.heads)
-            self._count_up(CoreSession(connection), "token")
-            token = connection.scalar(select(counters.c.value).where(*self._counter("token")))
+            token = self._next_token(connection)
             stamp = {"state": "running", "node": node.id, "token": token, "started": now}
             connection.execute(
                 along(runs.update(), runs, "PRIMARY")
@@ -121,6 +120,10 @@ class PortableStore(SqlFiring):
 
     def _signal(self, session: Session, topic: Topic) -> None:
         self._count_up(session, topic)
+
+    def _next_token(self, connection: Connection) -> int:
+        self._count_up(CoreSession(connection), "token")
+        return int(connection.scalar(select(counters.c.value).where(*self._counter("token"))))
 
     def _count_up(self, session: Session, name: str) -> None:
         raised = counters.update().where(*self._counter(name)).values(value=counters.c.value + 1)

@@ -104,9 +104,7 @@ class SqlReader:
             if job is not None:
                 query = query.where(of_jobs(table, job))
             if before is not None:
-                query = query.where(
-                    table.c.due <= before[0], tuple_(table.c.due, table.c.id) < before
-                )
+                query = query.where(self._below(table, before))
             return query.order_by(table.c.due.desc(), table.c.id.desc()).limit(limit)
 
         # Live runs first, so that one which finishes meanwhile is not missed.
@@ -153,6 +151,9 @@ class SqlReader:
         if not self._migrated:
             self.migrate()
         return self._database.call(work, atomic=atomic, bulk=bulk)
+
+    def _below(self, table: TableClause, position: Position) -> ColumnElement[bool]:
+        return (table.c.due <= position[0]) & (tuple_(table.c.due, table.c.id) < position)
 
     def _clock_sql(self) -> ColumnElement[int]:
         return literal(self._clock()) if self._clock else literal_column(self._database.now)

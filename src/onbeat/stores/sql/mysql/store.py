@@ -2,9 +2,9 @@
 
 from collections.abc import Collection
 
-from sqlalchemy import ColumnElement, TableClause, bindparam, select, text
+from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, select, text
 
-from onbeat.model.operations import Topic
+from onbeat.model.operations import Position, Topic
 from onbeat.stores.sql.portable import PortableStore
 from onbeat.stores.sql.sessions import Session
 from onbeat.stores.sql.tables import runs
@@ -20,6 +20,18 @@ _DELETION = (
 class MysqlStore(PortableStore):
     def listen(self) -> None:
         return None
+
+    def _next_token(self, connection: Connection) -> int:
+        """Outside the claim's transaction, or all claims would queue for the counter's row.
+
+        The claim has locked its runs by now, so any later claim of one draws a later token.
+        """
+        return self._call(super()._next_token)
+
+    def _below(self, table: TableClause, position: Position) -> ColumnElement[bool]:
+        """MySQL takes no range of an index from a comparison of rows."""
+        due, run_id = position
+        return (table.c.due < due) | ((table.c.due == due) & (table.c.id < run_id))
 
     def _delete(self, session: Session, table: TableClause, ids: Collection[str]) -> None:
         if ids:
