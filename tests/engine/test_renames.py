@@ -99,6 +99,63 @@ def test_the_pace_and_the_count_pass_to_the_new_name(cluster):
     assert fired(cluster) == [("old", 0), ("old", 5), ("new", 10)]
 
 
+def test_a_rollback_gives_back_the_pace_and_the_requests(cluster):
+    trigger = Every("1d", mode="after-finish")
+    version(cluster, "old", trigger=trigger)
+    newer = version(cluster, "new", "old", trigger=trigger)
+    cluster.advance("3s")
+    newer.begin_stop()
+    cluster.admin.run_now("old")
+    cluster.advance("15s")
+    assert fired(cluster) == [("old", 0), ("old", 3)]
+
+
+def test_a_second_try_at_a_rename_brings_back_no_pause(cluster):
+    version(cluster, "old")
+    version(cluster, "new", "old").begin_stop()
+    cluster.admin.pause("new")
+    cluster.advance("11s")
+    assert cluster.admin.resume("old")
+    version(cluster, "new", "old")
+    cluster.advance("5s")
+    assert fired(cluster) == [("new", 15)]
+
+
+@pytest.mark.parametrize("what", ["request", "reply"])
+def test_the_hand_over_survives_a_store_error(cluster, what):
+    trigger = Every("1s", times=2)
+    old = version(cluster, "old", trigger=trigger)
+    cluster.advance("5s")
+    old.begin_stop()
+    app = cluster.app(**QUICK)
+    app.job(trigger, name="new", aliases="old")(cluster.handler())
+    lost = cluster.start(app, begin=False).link.lose(what, "hand_over")
+    cluster.advance("10s")
+    assert (len(lost), cluster.started()) == (1, [1, 2])
+
+
+def test_a_key_has_one_schedule_under_both_names(cluster):
+    (old, _), (new, _) = task_version(cluster, "old"), task_version(cluster, "new", "old")
+    new.schedule(Every("5s"), key=1, args=[1])
+    old.schedule(Every("5s"), key=1, args=[2])
+    cluster.advance("11s")
+    assert (cluster.started(), cluster.labels) == ([5, 10], [2, 2])
+    assert [each.key for each in old.schedules()] == ["1"]
+    assert old.unschedule(1)
+    assert new.schedules() == []
+
+
+@pytest.mark.parametrize("last", ["new", "old"])
+def test_schedules_outlast_the_alias_and_a_rollback(cluster, last):
+    old, node = task_version(cluster, "old")
+    old.schedule(Every("20s"), key=1, args=[1])
+    node.begin_stop()
+    task_version(cluster, "new", "old")[1].begin_stop()
+    task_version(cluster, last)
+    cluster.advance("21s")
+    assert fired(cluster) == [(last, 20)]
+
+
 def test_function_renamed_with_tasks_pending(cluster):
     work, node = task_version(cluster, "send")
     node.begin_stop()

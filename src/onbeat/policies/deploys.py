@@ -59,7 +59,10 @@ def revise(
         else:
             forebears = _forebears(name, former_names[name], old, jobs)
             source = forebears[0] if forebears else name
-            choices = chosen.get(name) or _inherited([old[each].choices for each in forebears])
+            # A rollback has passed their choices on already, and those may have changed since.
+            spent = old[source].former if source in old else ()
+            inherited = _inherited([old[each].choices for each in forebears if each not in spent])
+            choices = chosen.get(name) or inherited
             plan = _steered(plan, choices, controls, tuple(downstream[name]))
             if source in old:
                 gap = _gap(old[source], plan, jobs[source].cursor, now)
