@@ -20,6 +20,8 @@ from onbeat.policies.rules import Rules
 # An offer to a node that has just left only lapses, so an old census will do.
 _CENSUS_FOR_OFFERS = SECOND
 _SLACK_FOR_OFFERS = 3 * OFFER
+# So many runs overflow to the other nodes by themselves, and are claimed fastest from one lane.
+_CROWD = 400
 
 
 class Planned(NamedTuple):
@@ -54,7 +56,7 @@ class Placer:
                 self._assign(lease, planned)
             elif _can_wait(planned, now):
                 loose.append(planned)
-        if loose:
+        if 0 < len(loose) < _CROWD:
             self._offer(lease, loose, now)
 
     def _assign(self, lease: Lease, planned: Planned) -> None:
