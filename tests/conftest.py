@@ -45,6 +45,13 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
     for item in items:
         if isinstance(item, pytest.Function) and _uses_server(item):
             item.add_marker(pytest.mark.server)
+        elif isinstance(item, pytest.Function) and _repeats_on_sqlite(item):
+            item.add_marker(pytest.mark.slow)
+
+
+def _repeats_on_sqlite(test: pytest.Function) -> bool:
+    """Its twin on the memory store stands in for it among the quick tests."""
+    return hasattr(test, "callspec") and test.callspec.params.get("any_store_url") == "sqlite"
 
 
 def _uses_server(test: pytest.Function) -> bool:

@@ -21,6 +21,7 @@ def first_run(app, state, job=None):
     return wait_for(lambda: app.admin.runs(job=job, state=state), f"a {state} run")[-1]
 
 
+@pytest.mark.slow
 def test_a_handler_sees_its_run(any_store_url, namespace, request):
     app, seen = Scheduler(any_store_url, namespace=namespace, node_name="a/b"), SimpleQueue()
     request.addfinalizer(app.admin.close)
@@ -43,6 +44,7 @@ def test_a_handler_sees_its_run(any_store_url, namespace, request):
     "error", [ValueError("no"), SystemExit(3), KeyboardInterrupt(), Cancelled()]
 )
 @pytest.mark.parametrize("kind", ["plain", "coroutine"])
+@pytest.mark.slow
 def test_an_exception_is_recorded_and_the_schedule_goes_on(kind, error, caplog):
     app = Scheduler("memory://")
 
@@ -61,6 +63,7 @@ def test_an_exception_is_recorded_and_the_schedule_goes_on(kind, error, caplog):
     assert any(record.exc_info and record.exc_info[1] is error for record in caplog.records)
 
 
+@pytest.mark.slow
 def test_any_error_text_can_be_stored_and_holds_no_password(any_store_url, namespace, caplog):
     app = Scheduler(any_store_url, namespace=namespace)
     message = "\0 \ud800 postgresql://me:" + "s3cret@db/shop " + "x" * 1_000_000
@@ -88,6 +91,7 @@ class Reply(Exception):
 
 
 @pytest.mark.parametrize("kind", [Mute, Reply])
+@pytest.mark.slow
 def test_an_exception_that_cannot_be_printed_is_still_recorded(kind):
     app = Scheduler("memory://")
 
@@ -100,6 +104,7 @@ def test_an_exception_that_cannot_be_printed_is_still_recorded(kind):
     assert first_run(app, "failed").reason.startswith(kind.__name__)
 
 
+@pytest.mark.slow
 def test_a_password_in_the_part_that_is_cut_does_not_reach_the_log(caplog):
     app = Scheduler("memory://")
     message = "\n" + "x" * 20_000 + " redis://:" + "s3cret@cache " + "x" * 20_000
@@ -115,6 +120,7 @@ def test_a_password_in_the_part_that_is_cut_does_not_reach_the_log(caplog):
 
 
 @pytest.mark.parametrize("thread", ["onbeat-worker-0", "onbeat-loop"])
+@pytest.mark.slow
 def test_a_thread_that_cannot_be_started_costs_no_run(thread, monkeypatch):
     app, refused, start = Scheduler("memory://"), [], threading.Thread.start
 
@@ -134,6 +140,7 @@ def test_a_thread_that_cannot_be_started_costs_no_run(thread, monkeypatch):
     assert refused
 
 
+@pytest.mark.slow
 def test_every_caller_of_stop_waits_for_the_end():
     app, stopping = Scheduler("memory://"), threading.Event()
 
@@ -149,6 +156,7 @@ def test_every_caller_of_stop_waits_for_the_end():
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.slow
 def test_a_process_that_a_handler_forks_can_be_terminated():
     app, statuses = Scheduler("memory://"), []
     forking = multiprocessing.get_context("fork")
@@ -168,6 +176,7 @@ def test_a_process_that_a_handler_forks_can_be_terminated():
     assert statuses == [-signal.SIGTERM]
 
 
+@pytest.mark.slow
 def test_coroutines_run_on_the_applications_loop():
     async def main():
         app, loops = Scheduler("memory://"), asyncio.Queue()
@@ -191,6 +200,7 @@ def through_a_plain_decorator(function):
 
 
 @pytest.mark.parametrize("decorate", [lambda function: function, through_a_plain_decorator])
+@pytest.mark.slow
 def test_a_coroutine_is_cancelled_at_the_end_of_the_grace(decorate):
     app, events = Scheduler("memory://", shutdown_grace=0), SimpleQueue()
 
@@ -209,6 +219,7 @@ def test_a_coroutine_is_cancelled_at_the_end_of_the_grace(decorate):
     assert first_run(app, "lost").reason == "interrupted: its node was shutting down"
 
 
+@pytest.mark.slow
 def test_sleep_refuses_to_block_the_event_loop():
     app = Scheduler("memory://")
 
@@ -220,6 +231,7 @@ def test_sleep_refuses_to_block_the_event_loop():
         assert "await asyncio.sleep" in first_run(app, "failed").reason
 
 
+@pytest.mark.slow
 def test_a_thread_that_ignores_the_stop_keeps_its_run_until_it_ends():
     app = Scheduler("memory://", shutdown_grace=0)
     started, release = threading.Event(), threading.Event()
@@ -237,6 +249,7 @@ def test_a_thread_that_ignores_the_stop_keeps_its_run_until_it_ends():
     assert len(app.admin.runs(state="pending")) == 1
 
 
+@pytest.mark.slow
 def test_nothing_leaks_from_one_run_into_the_next():
     app, seen = Scheduler("memory://", workers=1), SimpleQueue()
     variable = contextvars.ContextVar("variable", default="clean")
@@ -250,6 +263,7 @@ def test_nothing_leaks_from_one_run_into_the_next():
         assert {seen.get(timeout=30) for _ in range(5)} == {"clean"}
 
 
+@pytest.mark.slow
 def test_a_scheduler_can_be_restarted_but_not_started_twice():
     app = Scheduler("memory://")
     app.stop()
@@ -259,6 +273,7 @@ def test_a_scheduler_can_be_restarted_but_not_started_twice():
     assert len({node.id for node in app.admin.nodes(ended=True)}) == 2
 
 
+@pytest.mark.slow
 def test_a_handler_can_stop_its_own_scheduler():
     app = Scheduler("memory://")
 
@@ -280,6 +295,7 @@ def test_a_decorated_function_is_the_plain_function():
         current_run()
 
 
+@pytest.mark.slow
 def test_the_schedulers_zone_applies_unless_the_job_has_one():
     app = Scheduler("memory://", timezone="Asia/Tokyo")
     app.cron("0 8 * * *", name="a")(print)
@@ -290,6 +306,7 @@ def test_the_schedulers_zone_applies_unless_the_job_has_one():
     assert (b.timezone, b.group, b.description) == ("Europe/Berlin", "g", "d")
 
 
+@pytest.mark.slow
 def test_the_store_and_namespace_come_from_the_environment(monkeypatch, tmp_path, caplog):
     monkeypatch.setenv("ONBEAT_STORE", f"sqlite:///{tmp_path}/env.db")
     monkeypatch.setenv("ONBEAT_NAMESPACE", "staging")
@@ -298,6 +315,7 @@ def test_the_store_and_namespace_come_from_the_environment(monkeypatch, tmp_path
     assert caplog.records == []
 
 
+@pytest.mark.slow
 def test_the_fallback_file_is_named_in_one_warning(monkeypatch, tmp_path, caplog):
     monkeypatch.chdir(tmp_path)
     app = Scheduler()
@@ -369,6 +387,7 @@ def test_bad_jobs_are_refused_when_declared(declare, message):
 
 
 @pytest.mark.parametrize("expression", ["0 0 29 2 *", "0 0 31 2 mon"])
+@pytest.mark.slow
 def test_rare_schedules_are_accepted(expression):
     app = Scheduler("memory://")
     app.cron(expression, name="rare")(print)
@@ -385,6 +404,7 @@ def test_rare_schedules_are_accepted(expression):
         (lambda admin: admin.reset_cursor("reprot"), "did you mean 'report'"),
     ],
 )
+@pytest.mark.slow
 def test_admin_refuses_bad_questions(call, message):
     app = Scheduler("memory://")
     app.cron("@daily", name="report")(print)

@@ -138,6 +138,7 @@ def test_cancel_goes_on_past_a_refusal(onbeat, app):
 
 
 @in_memory
+@pytest.mark.slow
 def test_backfill(onbeat, app, node):
     span = "--from", "2020-01-01T08:00+09:00", "--to", "2022-01-01T08:00+09:00"
     assert onbeat("backfill", "report", *span) == (0, "Asked for 2 windows of 'report'.\n", "")

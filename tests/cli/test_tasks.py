@@ -212,6 +212,7 @@ def test_retry_and_discard_by_job(onbeat, app, enqueue):
 
 
 @in_memory
+@pytest.mark.slow
 def test_a_store_that_fails_half_way_leaves_an_account(onbeat, app, enqueue, monkeypatch):
     first, second = enqueue("charge"), enqueue("charge")
     work_off(app)

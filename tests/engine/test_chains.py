@@ -109,6 +109,7 @@ def test_chains_that_cannot_work_are_refused(links, message):
         [app.job(name=name, after=after)(lambda: None) for name, after in links.items()]
 
 
+@pytest.mark.slow
 def test_an_unknown_upstream_job_is_reported_at_the_start(caplog):
     app = Scheduler("memory://")
     app.job(name="load", after="extarct")(lambda: None)

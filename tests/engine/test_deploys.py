@@ -1,5 +1,7 @@
 """One definition is in force at a time."""
 
+import pytest
+
 
 def version(cluster, jobs, name=None):
     app = cluster.app(retire_after="20s", node_name=name)
@@ -117,6 +119,7 @@ def test_runs_that_nobody_can_take_do_not_keep_a_node_asking(cluster):
     assert other.link.calls.count("claim") < 50
 
 
+@pytest.mark.slow
 def test_schedule_changed_in_a_rolling_deploy(memory_cluster):
     cluster, eight, nine = memory_cluster, {"job": "0 8 * * *"}, {"job": "0 9 * * *"}
     cluster.advance("7h")

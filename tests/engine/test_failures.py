@@ -121,6 +121,7 @@ def test_a_store_error_at_each_step_costs_no_window(cluster, step, lost):
 
 
 @pytest.mark.parametrize("lateness", ["1s", "5m"])
+@pytest.mark.slow
 def test_a_claim_that_commits_long_after_it_failed_is_handed_back(memory_cluster, lateness):
     cluster = memory_cluster
     node = node_with(cluster, "A", cluster.handler(), "10m")
@@ -180,6 +181,7 @@ def test_a_starting_node_retries_at_least_every_two_seconds(memory_cluster):
     assert len(cluster.admin.nodes()) == 1
 
 
+@pytest.mark.slow
 def test_records_of_ended_nodes_expire(memory_cluster):
     cluster = memory_cluster
     cluster.start(cluster.app(node_name="stays", node_timeout="1m"))

@@ -210,6 +210,7 @@ def test_broken_listeners_and_middleware_change_nothing(careless_cluster, caplog
         assert message in caplog.text
 
 
+@pytest.mark.slow
 def test_a_slow_listener_holds_up_no_run_and_misses_nothing_at_shutdown():
     app, gate, heard = Scheduler("memory://"), Flag(), []
     app.on(RunStarted)(lambda event: gate.wait(30))

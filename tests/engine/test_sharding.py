@@ -35,6 +35,7 @@ def test_a_join_and_a_departure_move_only_what_they_must(memory_sync):
     assert sync.shares(30) == {"a": 4, "b": 4, "d": 4}
 
 
+@pytest.mark.slow
 def test_placement_is_not_worked_out_again_while_nothing_changes(memory_sync, monkeypatch):
     calls, rebalance = [], owners.rebalance
     monkeypatch.setattr(owners, "rebalance", lambda *given: calls.append(1) or rebalance(*given))
@@ -292,6 +293,7 @@ class TestUnshardedJobs:
         sync.until(11)
         assert sync.shares(10) == {"a": 4, "b": 4, "c": 4}
 
+    @pytest.mark.slow
     def test_many_small_jobs(self, memory_sync):
         self.start(memory_sync, 100, 1, workers=10)
         memory_sync.until(105)

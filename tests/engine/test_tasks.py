@@ -83,6 +83,7 @@ def test_cancel_and_move_by_business_key(cluster):
         first.result()
 
 
+@pytest.mark.slow
 def test_a_key_enqueued_again_while_it_runs_waits_its_turn(cluster):
     work, _ = worker(cluster, "5s")
     worker(cluster, "5s")
@@ -362,6 +363,7 @@ def test_a_task_that_becomes_a_job_runs_no_old_window(cluster):
     assert cluster.history() == [(40, "succeeded")]
 
 
+@pytest.mark.slow
 def test_a_retried_window_waits_for_its_lock(memory_cluster):
     cluster = memory_cluster
     app, attempts = cluster.app(), []

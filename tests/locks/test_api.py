@@ -204,6 +204,7 @@ def test_threads_that_share_a_lock_wait_their_turns(locks):
     assert overlaps == [1] * 20
 
 
+@pytest.mark.slow
 def test_waiting_ends_when_the_lock_comes_free_or_the_time_is_up(locks):
     skips = []
     locks.on(LockSkipped)(skips.append)
@@ -236,6 +237,7 @@ def test_assert_locked(locks):
         outlives.run(assert_locked)
 
 
+@pytest.mark.slow
 def test_outliving_at_most_is_a_warning_and_keeps_the_result(locks, caplog):
     @locks.lock("a", at_most="200ms")
     def slow():

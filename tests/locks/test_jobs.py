@@ -24,6 +24,7 @@ DECLARATIONS = {
 
 @pytest.mark.parametrize("kind", ["plain", "coroutine"])
 @pytest.mark.parametrize("declare", DECLARATIONS.values(), ids=DECLARATIONS)
+@pytest.mark.slow
 def test_a_window_is_skipped_while_the_lock_is_held_elsewhere(declare, kind):
     app, calls, skips = Scheduler("memory://"), [], []
     app.on(LockSkipped)(skips.append)
@@ -111,6 +112,7 @@ def test_a_lock_above_a_task_is_refused(between):
             pass
 
 
+@pytest.mark.slow
 def test_a_skipped_helper_does_not_make_the_job_skipped():
     app = Scheduler("memory://")
     helper = app.lock("helper")(lambda: None)
@@ -125,6 +127,7 @@ def test_a_skipped_helper_does_not_make_the_job_skipped():
     app.locks.close()
 
 
+@pytest.mark.slow
 def test_a_store_error_fails_the_run(tmp_path):
     app = Scheduler("memory://", locks=f"sqlite:///{tmp_path}/no/such/folder.db")
     app.every("50ms", name="job", lock=app.lock("a", at_most="50ms"))(print)

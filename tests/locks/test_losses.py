@@ -75,6 +75,7 @@ def test_an_unanswered_release_may_have_freed_the_lock(locks, monkeypatch, lands
 
 
 @pytest.mark.parametrize("finder", ["extend", "release", "keep_alive"])
+@pytest.mark.slow
 def test_a_loss_listener_may_wait_for_a_thread_that_uses_the_lease(locks, finder):
     answers, done = [], threading.Event()
 
@@ -118,6 +119,7 @@ def test_an_interrupted_listener_strands_no_lock(locks):
     assert locks.records() == []
 
 
+@pytest.mark.slow
 def test_stuck_holders_are_warned_about_on_time_by_one_thread(locks, losses, caplog):
     with ExitStack() as blocks:
         locks.lock("bare", at_most="1ms").try_acquire()

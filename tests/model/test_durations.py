@@ -66,5 +66,6 @@ def test_formatting(millis, text):
 
 @settings(max_examples=50, derandomize=True, database=None, deadline=None)
 @given(st.integers(0, 36_525 * DAY))
+@pytest.mark.slow
 def test_formatted_text_reads_back(millis):
     assert to_millis(format_millis(millis), "grace") == millis

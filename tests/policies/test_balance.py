@@ -43,6 +43,7 @@ def without(placed, gone):
 
 @quick
 @given(JOBS, CAPACITIES, st.randoms())
+@pytest.mark.slow
 def test_each_node_has_its_share_of_each_job_to_within_one(jobs, capacities, random):
     anywhere = {
         f"job-{n}": [random.randrange(-1, len(capacities)) for _ in range(random.randrange(50))]

@@ -46,6 +46,7 @@ CALLS = {
     "cancel": [RUN.id, "reason"],
     "catalog": [],
     "claim": [NODE, [Want("lane", 1)]],
+    "busy_shards": ["job", [0]],
     "compact": [],
     "controls": [],
     "delete_history": [[RUN.id]],
@@ -54,6 +55,7 @@ CALLS = {
     "enqueue": [[Submission(RUN, When(0))], True],
     "fire": [NODE, [Firing("job", 1, 0, 1, 2, [RUN])], "blocked"],
     "forget_nodes": [[NODE.id]],
+    "hand_over": ["old", "new", 1],
     "jobs": ["", 1],
     "join": [NODE],
     "listen": [],
@@ -262,6 +264,7 @@ class TestTheApplicationsEngine:
             store_on(engine).members()
         assert "sesame" not in str(caught.value)
 
+    @pytest.mark.slow
     def test_a_sqlite_engine_names_the_file(self, tmp_path, engine_on, namespace):
         engine = engine_on(f"sqlite:///{tmp_path}/my shop.db")
         run_a_job(engine, namespace)

@@ -159,6 +159,7 @@ def run_a_task(url, namespace):
 
 
 class TestCreation:
+    @pytest.mark.slow
     def test_many_connections_may_race(self, empty_url, namespace):
         assert migrate_together(empty_url, namespace) == {FORMAT}
         run_a_job(empty_url, namespace)
@@ -173,6 +174,7 @@ class TestCreation:
         assert columns(empty_url) == expected | {("onbeat_format", "id")}
 
     @on_sql_stores
+    @pytest.mark.slow
     def test_the_script_does_all_that_first_use_would(self, empty_url, namespace):
         for _ in range(2):
             run_script(empty_url, script_for(empty_url))
@@ -279,6 +281,7 @@ class TestALaterStep:
         return add
 
     @on_sql_stores
+    @pytest.mark.slow
     def test_it_applies_once_and_keeps_the_data(self, empty_url, namespace, add_step, monkeypatch):
         run_a_job(empty_url, namespace)
         history = query(empty_url, "SELECT * FROM onbeat_history ORDER BY id")

@@ -99,6 +99,7 @@ def test_mysql_reads_few_rows(mariadb):
         assert 0 < rows_read() - before < MANY / 10
 
 
+@pytest.mark.slow
 def test_sqlite_takes_few_steps(tmp_path):
     with closing(Rig(f"sqlite:///{tmp_path}/onbeat.db")) as rig:
         node, hundreds = fill(rig), []

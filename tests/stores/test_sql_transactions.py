@@ -86,6 +86,7 @@ def test_wants_that_share_a_limit_share_its_room(rig):
     assert sorted(run.job for run in rig.store.claim(node, wants).runs) == ["new", "old", "old"]
 
 
+@pytest.mark.slow
 def test_writers_of_the_same_rows_do_not_deadlock(rig, monkeypatch):
     monkeypatch.setattr("onbeat.stores.sql.database._TRIES", 1)
     node = rig.node("a", "b")

@@ -356,6 +356,7 @@ class TestOutsideStores:
         )
         monkeypatch.syspath_prepend(tmp_path)
 
+    @pytest.mark.slow
     def test_an_entry_point_serves_its_scheme(self, namespace):
         app = Scheduler(f"acme://{namespace}", node_name="here")
         with app:

@@ -41,6 +41,7 @@ def assert_open_and_silent(end):
     end.settimeout(10)
 
 
+@pytest.mark.slow
 def test_silence_hides_bytes_and_closing_until_restored(proxy, ends):
     client, server = ends
     proxy.go_silent()
@@ -53,6 +54,7 @@ def test_silence_hides_bytes_and_closing_until_restored(proxy, ends):
     assert client.recv(1) == b""
 
 
+@pytest.mark.slow
 def test_requests_arrive_while_replies_are_dropped(proxy, ends):
     client, server = ends
     proxy.drop_replies()

@@ -58,12 +58,14 @@ def echo_of(app, kind):
         (Any, {"a": [1, 2.5, None, True]}),
     ],
 )
+@pytest.mark.slow
 def test_a_value_comes_back_as_it_went(app, kind, value):
     echo = echo_of(app, kind)
     with app:
         assert repr(echo.enqueue(value).result(30)) == repr(value)
 
 
+@pytest.mark.slow
 def test_text_survives_every_store(any_store_url, namespace):
     app = Scheduler(any_store_url, namespace=namespace)
     echo, text = echo_of(app, str), "\0 '\"%(x)s :a \\ \t🕗"
@@ -104,6 +106,7 @@ def test_a_value_that_contains_itself_is_refused(app):
         echo_of(app, Any).enqueue(value)
 
 
+@pytest.mark.slow
 def test_every_kind_of_parameter_works(app):
     @app.task
     async def mixed(a: int, b: int = 2, /, *rest: UUID, self: str = "s", **extra: date) -> str:
@@ -129,6 +132,7 @@ def test_a_call_that_does_not_fit_the_signature_is_refused(app, args, kwargs, me
         echo_of(app, int).enqueue(*args, **kwargs)
 
 
+@pytest.mark.slow
 def test_a_result_that_cannot_be_kept_does_not_repeat_the_work(app):
     calls = []
 

@@ -76,6 +76,7 @@ def callers(shop, kind):
 @pytest.mark.parametrize(
     "kind", ["connection", "session", "scoped session", "driver", "dict rows", "raw"]
 )
+@pytest.mark.slow
 def test_both_changes_happen_or_neither(shop, app, expire, kind):
     connection, add = callers(shop, kind)
 
@@ -212,6 +213,7 @@ def test_async_connections_that_cannot_be_used_are_refused(shop, expire):
 
 
 @on(*DATABASES)
+@pytest.mark.slow
 def test_a_running_node_picks_the_task_up_after_the_commit(shop, app, expire):
     with app:
         assert expire.enqueue(1).result("30s") == "1"

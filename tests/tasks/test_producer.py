@@ -28,6 +28,7 @@ def test_a_task_is_still_its_function():
     assert (double(4), double.__name__, double.__doc__) == (8, "double", "Twice as much.")
 
 
+@pytest.mark.slow
 def test_a_scheduler_that_was_never_started_feeds_one_that_runs(any_store_url, namespace):
     consumer, same = app_with_double(any_store_url, namespace=namespace)
     producer, double = app_with_double(any_store_url, namespace=namespace)
@@ -36,6 +37,7 @@ def test_a_scheduler_that_was_never_started_feeds_one_that_runs(any_store_url, n
         assert (handle.result("30s"), same.handle(handle.id).status()) == (42, "succeeded")
 
 
+@pytest.mark.slow
 def test_the_async_forms():
     async def main():
         app = Scheduler("memory://")
@@ -65,6 +67,7 @@ def test_a_result_can_time_out_or_be_unknown():
         double.handle("unknown").result()
 
 
+@pytest.mark.slow
 def test_many_are_streamed_in_batches(any_store_url, namespace, request):
     app, double = app_with_double(any_store_url, namespace=namespace)
     request.addfinalizer(app.admin.close)
@@ -151,6 +154,7 @@ def test_a_cancel_that_races_the_due_time_tells_the_truth(any_store_url, namespa
     assert sorted([*ran, *cancelled]) == list(range(500))
 
 
+@pytest.mark.slow
 def test_a_lock_can_name_a_tasks_argument():
     app = Scheduler("memory://")
 

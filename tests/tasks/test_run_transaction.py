@@ -65,6 +65,7 @@ def test_an_exception_rolls_back_and_is_retried(shop, cluster):
 
 
 @on(*DATABASES)
+@pytest.mark.slow
 def test_an_exception_after_the_block_neither_undoes_nor_repeats_it(shop, cluster, caplog):
     def charge():
         with current_run().transaction() as connection:
@@ -110,6 +111,7 @@ def test_an_attempt_has_one_transaction(shop, cluster, caplog):
 
 
 @on(*DATABASES)
+@pytest.mark.slow
 def test_a_node_that_was_taken_for_dead_writes_nothing(shop, cluster):
     errors = []
 
@@ -243,6 +245,7 @@ def test_a_swallowed_deadlock_does_not_complete_the_run(shop):
 
 @on(*DATABASES)
 @pytest.mark.parametrize("fails", [False, True])
+@pytest.mark.slow
 def test_an_orm_session_and_a_follow_up_share_the_transaction(shop, cluster, fails):
     class Order:
         pass
@@ -270,6 +273,7 @@ def test_an_orm_session_and_a_follow_up_share_the_transaction(shop, cluster, fai
 
 
 @on(*DATABASES)
+@pytest.mark.slow
 def test_a_scheduled_job_has_one_too(shop, cluster):
     app = cluster.app()
 
@@ -286,6 +290,7 @@ def test_a_scheduled_job_has_one_too(shop, cluster):
 
 
 @pytest.mark.parametrize("any_store_url", ["memory", "redis", "zookeeper"], indirect=True)
+@pytest.mark.slow
 def test_a_store_that_is_not_sql_refuses(any_store_url, namespace):
     app = Scheduler(any_store_url, namespace=namespace)
 

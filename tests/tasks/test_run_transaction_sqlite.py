@@ -59,6 +59,7 @@ def between_the_rows_of_a_batch(shop, connection):
 @pytest.mark.parametrize(
     "linger", [idle, in_a_long_statement, with_a_half_read_result, between_the_rows_of_a_batch]
 )
+@pytest.mark.slow
 def test_a_block_that_lasts_too_long_is_rolled_back(shop, store, linger):
     reached = []
 

@@ -15,6 +15,7 @@ def double(number: int) -> int:
     return number * 2
 
 
+@pytest.mark.slow
 def test_the_real_store_is_left_alone_and_restored():
     app = Scheduler("memory://")
     task, admin, lock = app.task(double), app.admin, app.lock("export")
@@ -91,6 +92,7 @@ async def an_hour_async():
 
 
 @pytest.mark.parametrize("handler", [lambda: current_run().sleep("1h"), an_hour_async])
+@pytest.mark.slow
 def test_a_lock_is_kept_alive_until_its_node_dies(app, harness, tmp_path, handler):
     locks = Locks(f"sqlite:///{tmp_path}/real.db")
     lock = locks.lock("report", at_most="5m", keep_alive=True)
@@ -143,6 +145,7 @@ def test_misuse_is_refused(app, harness, message):
         cluster.advance(1)
 
 
+@pytest.mark.slow
 def test_a_started_application_is_refused():
     with Scheduler("memory://") as app, pytest.raises(ConfigError, match="is started"):
         Harness(app).__enter__()

@@ -163,6 +163,7 @@ class World:
 
 
 @pytest.mark.parametrize(("zone", "change"), CHANGES)
+@pytest.mark.slow
 def test_every_question_agrees_with_the_scan(zone, change):
     world = World(zone, change)
     pick, seen = world.random, 0

@@ -85,6 +85,7 @@ def scan(readings, seconds, shows_match, fixed):
     weekdays=st.sampled_from([range(1, 8), range(1, 8), (7,), (5, 6), (2,)]),
     random=st.randoms(use_true_random=True),
 )
+@pytest.mark.slow
 def test_clock_changes_agree_with_a_scan(zone, change, seconds, minutes, hours, weekdays, random):
     listed = [",".join(map(str, values)) for values in (seconds, weekdays)]
     cron = Cron(f"{listed[0]} {minutes[0]} {hours[0]} * * {listed[1]}", "spring", zone)
@@ -147,6 +148,7 @@ WEEKDAYS = st.one_of(
 
 @seeded(100)
 @given(MONTH_DAYS, WEEKDAYS, st.sampled_from([1969, 2000, 2027, 2028, 2100]), st.booleans())
+@pytest.mark.slow
 def test_day_rules_agree_with_a_scan(month_day, weekday, year, unix):
     fields = f"0 12 {month_day[0]} * {weekday[0]}"
     cron = Cron(fields) if unix else Cron(f"0 {fields}", "spring")
@@ -179,6 +181,7 @@ def test_day_rules_agree_with_a_scan(month_day, weekday, year, unix):
     day=st.dates(date(2026, 1, 1), date(2031, 1, 1))
     | st.sampled_from([date(2027, 3, 13), date(2027, 3, 27), date(2027, 10, 30)]),
 )
+@pytest.mark.slow
 def test_unix_agrees_with_cronsim(fields, zone, day):
     expression = " ".join(text for text, *_ in fields)
     # From noon, because cronsim can go back in time when it starts inside a repeated hour.
@@ -202,6 +205,7 @@ NEARLY_CRON = st.lists(
 
 @seeded(300)
 @given(ANY_TEXT | NEARLY_CRON, st.sampled_from([None, None, "unix", "spring", "quartz"]))
+@pytest.mark.slow
 def test_any_text_gives_a_schedule_or_a_config_error(text, dialect):
     try:
         outcome = schedule_of(Cron(text, dialect), "Europe/Berlin")

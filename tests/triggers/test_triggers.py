@@ -79,6 +79,7 @@ def test_a_schedule_with_years_begins_and_ends():
     assert cron.previous_before(at("1975-01-01T00:00Z")) is None
 
 
+@pytest.mark.slow
 def test_equal_crons_share_one_parse():
     Cron("* * * * * *", timezone="Europe/Berlin")
     tracemalloc.start()
