@@ -46,7 +46,6 @@ CALLS = {
     "cancel": [RUN.id, "reason"],
     "catalog": [],
     "claim": [NODE, [Want("lane", 1)]],
-    "busy_shards": ["job", [0]],
     "compact": [],
     "controls": [],
     "delete_history": [[RUN.id]],
