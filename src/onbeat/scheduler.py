@@ -21,7 +21,14 @@ from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
 from onbeat.handlers.arguments import Codec
 from onbeat.handlers.dataflow import dataflow_handler
-from onbeat.handlers.function import Handler, body_of, function_handler, pool_of, with_hooks
+from onbeat.handlers.function import (
+    Handler,
+    body_of,
+    function_handler,
+    pool_of,
+    with_hooks,
+    with_strategy,
+)
 from onbeat.jobs import (
     DataflowOptions,
     JobOptions,
@@ -190,8 +197,7 @@ class Scheduler:
         def declare(function: F) -> F:
             name = name_of(function, options)
             handler = with_hooks(handler_of(function, name), hooks_of(options), name)
-            if callable(strategy := options.get("strategy")):
-                handler = handler._replace(strategy=strategy)
+            handler = with_strategy(handler, options.get("strategy"))
             self._registry.add(name, handler, definition, options.get("lock"), schedule)
             return function
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from onbeat import current_run
+from onbeat import ConfigError, current_run
 
 
 class Hooks:
@@ -82,6 +82,8 @@ def test_no_shard_runs_if_the_first_hook_fails(hooks):
     assert (hooks.of(10), hooks.of(20)) == (["before"], WHOLE)
     skipped = [run.reason for run in hooks.sync.records(10) if run.state == "skipped"]
     assert skipped == ["its before_window hook did not succeed"] * 3
+    with pytest.raises(ConfigError, match="its shards would not follow"):
+        hooks.sync.cluster.admin.retry(hooks.sync.cluster.admin.runs(state="failed")[0].id)
 
 
 @pytest.mark.parametrize("settles", [1, 2])

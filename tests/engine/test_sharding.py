@@ -206,16 +206,52 @@ def test_the_downstream_job_waits_for_every_shard_even_through_a_retry(sync):
     assert sync.cluster.history("report") == [(10, "succeeded")]
 
 
-def test_a_retried_shard_does_not_overlap_its_next_window(sync):
+def test_shards_are_retried_together_but_never_beside_themselves(sync):
+    sync.start("a", shards=3, takes={0: 1, 1: 1, 2: 4}, fails={0, 1, 2})
+    sync.until(22)
+    admin = sync.cluster.admin
+    with pytest.raises(ConfigError, match="it would overlap an unfinished run"):
+        admin.retry(sync.records(10)[2].id)
+    assert admin.retry_failed("sync") == 2
+    sync.until(25)
+    assert len({call.at for call in sync.calls[6:]}) == 1
+    assert sync.states(20) == ["succeeded", "succeeded", "failed"]
+    admin.override("sync", shards=2)
+    with pytest.raises(ConfigError, match="shards have changed since"):
+        admin.retry(sync.records(10)[0].id)
+
+
+def test_a_retry_gives_way_to_a_window_that_fires_at_that_moment(memory_sync, monkeypatch):
+    sync, store = memory_sync, memory_sync.cluster.store
     sync.start("a", shards=2, takes={1: 4}, fails={1})
-    sync.until(21)
-    sync.cluster.admin.retry_failed("sync")
-    sync.until(26)
-    assert [(c.due, int(c.at)) for c in sync.calls if c.shard == 1] == [
-        (10, 10),
-        (20, 20),
-        (10, 24),
-    ]
+    sync.until(19)
+    revive = store.revive
+    monkeypatch.setattr(store, "revive", lambda runs: (runs and sync.until(20.5), revive(runs))[1])
+    assert not sync.cluster.admin.retry(sync.records(10)[1].id)
+    sync.until(29)
+    assert [call.due for call in sync.calls if call.shard == 1] == [10, 20]
+
+
+@pytest.mark.parametrize("part", [{"shards": 3}, {"before_window": print, "after_window": print}])
+def test_a_rollback_leaves_no_run_waiting_for_code_that_is_gone(sync, part):
+    quick = {"settings": {"retire_after": "12s"}}
+    sync.start("a", **quick)
+    sync.start("b", **quick, **part).begin_stop()
+    sync.until(31)
+    expected = [30] if "shards" in part else [10, 30]
+    assert [call.due for call in sync.calls if call.due != 20] == expected
+    assert sync.cluster.admin.runs(state="pending") == []
+
+
+def test_weight_is_set_against_capacity_across_jobs(memory_sync):
+    for name, capacity in (("a", 3), ("b", 1)):
+        app = memory_sync.app(name, capacity=capacity)
+        app.every("10s", name="heavy", weight=6)(lambda: None)
+        for number in range(2):
+            app.every("10s", name=f"light-{number}", shards=1)(memory_sync.handler())
+        memory_sync.cluster.start(app)
+    memory_sync.until(11)
+    assert (memory_sync.records(10, "heavy")[0].node, memory_sync.owners(10)) == ("a", "bb")
 
 
 @pytest.mark.parametrize(("mode", "starts"), [("after-finish", [0, 13]), ("after-start", [0, 10])])
@@ -322,6 +358,8 @@ class TestUnshardedJobs:
         ({"shards": [START]}, "would not come back from JSON"),
         ({"shards": ["x" * 300_000]}, "keep them under 262,144"),
         ({"strategy": "even"}, "use 'balanced' or 'average' or 'rotate'"),
+        ({"strategy": lambda nodes: nodes}, r"must take \(job, shards, nodes\)"),
+        ({"require": "zone=a"}, "write labels like"),
         ({"weight": 0}, "weight=0 is not allowed"),
         ({"prefer": {"zone": 1}}, "prefer=1 is not a name"),
         ({"require": ""}, "require='' is not a name"),

@@ -48,6 +48,29 @@ def test_require_never_lapses_and_a_waiting_shard_says_why(sync):
     assert sync.owners(10) == "aa"
 
 
+@pytest.mark.parametrize("shards", [{}, {"shards": 2}])
+def test_a_new_requirement_applies_to_runs_that_already_wait(sync, shards):
+    options = {"retries": 1, "backoff": "5s", "fails": {0, 1}, **shards}
+    sync.start("a", **options)
+    sync.until(11)
+    sync.cluster.admin.override("sync", require="b")
+    sync.until(17)
+    sync.start("b", **options)
+    sync.until(19.9)
+    assert [call.node for call in sync.calls] == sorted("ab" * shards.get("shards", 1))
+
+
+def test_require_holds_for_old_nodes_during_a_rename(sync):
+    options = {"shards": 2, "require": "b"}
+    sync.start("a", **options)
+    sync.until(11)
+    app = sync.app("c")
+    app.every("10s", name="renamed", aliases="sync", **options)(sync.handler())
+    sync.cluster.start(app)
+    sync.until(19)
+    assert sync.calls == []
+
+
 def test_nodes_can_be_named(memory_sync):
     for name in "abc":
         memory_sync.start(name, shards=4, require=["b", "c"], prefer={"node": "c"})
@@ -121,6 +144,7 @@ def test_lifting_a_requirement_frees_the_runs_that_wait_for_it(sync):
         ({"shards": ["x"]}, lambda admin: admin.override("sync", shards=2), "list of parameters"),
         ({"shards": 2}, lambda admin: admin.override("sync"), "say what to override"),
         ({"shards": 2}, lambda admin: admin.disable_shard("sync", 2), "from 0 to 1"),
+        ({"shards": 1}, lambda admin: admin.disable_shard("sync", 0), "pause it instead"),
         ({"shards": "per-node"}, lambda admin: admin.disable_shard("sync", 0), "drain its node"),
     ],
 )

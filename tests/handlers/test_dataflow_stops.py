@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from onbeat import Scheduler
+from onbeat import ConfigError, Scheduler
 from onbeat.handlers.dataflow_settings import Hours
 from onbeat.model.instants import from_epoch, to_epoch
 from onbeat.triggers import Cron, Every
@@ -45,6 +45,17 @@ def test_a_failure_is_not_forgotten_in_a_hand_over(rig):
         cluster.add_node()
         cluster.advance("15s")
     assert rig.counts() == [("failed", 8, 4, 1)]
+
+
+def test_a_continuous_job_takes_no_request_that_would_wait_for_ever(rig):
+    rig.declare(mode="continuous")
+    with rig.harness() as cluster:
+        cluster.advance("2s")
+        (job,) = cluster.admin.jobs()
+        with pytest.raises(ConfigError, match="is running already"):
+            cluster.admin.run_now(job.name)
+        with pytest.raises(ConfigError, match="is continuous"):
+            cluster.admin.backfill(job.name, cluster.now)
 
 
 def test_an_idle_run_does_not_hold_up_a_shutdown(rig):

@@ -40,11 +40,14 @@ class Shards(Steering):
 
     def disable_shard(self, job: str, shard: int) -> bool:
         """From the next window on, record this shard as skipped."""
-        placement = read_rules(self._job(job).plan).placement
+        rules = read_rules(self._job(job).plan)
+        placement = rules.placement
         if placement.shards is None or placement.shards == PER_NODE:
             remedy = "drain its node" if placement.shards else "pause it"
             raise ConfigError(f"job {job!r} has no numbered shards to disable; {remedy}")
         checked_count(shard, "shard", least=0, most=placement.count - 1)
+        if {shard, *rules.plan.choices.disabled} >= set(range(placement.count)):
+            raise ConfigError(f"that would leave job {job!r} with no shard; pause it instead")
         return self._switch_shard(job, shard, "disable shard", {shard})
 
     def enable_shard(self, job: str, shard: int) -> bool:

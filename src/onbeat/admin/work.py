@@ -5,8 +5,9 @@ from collections.abc import Iterator
 from datetime import datetime
 
 from onbeat import producer
-from onbeat.admin.base import AdminBase, random
+from onbeat.admin.base import random
 from onbeat.admin.payloads import checked_payload
+from onbeat.admin.replays import Replays
 from onbeat.model.durations import Duration
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import to_epoch
@@ -28,7 +29,7 @@ _LONGEST_BACKFILL = 100_000
 _MOST_REQUESTS = 100
 
 
-class Work(AdminBase):
+class Work(Replays):
     def enqueue(
         self,
         task: str,
@@ -58,6 +59,8 @@ class Work(AdminBase):
         If `overlap` rules that out for now, the run is created when the job is idle.
         """
         (stored, rules, _), stamp = self._scheduled(job), self._stamp()
+        if rules.definition.continuous and self._store.runs(stored.name, "running", None, 1):
+            raise ConfigError(f"job {job!r} is continuous, and is running already")
         request = RunNow(new_run_id(stamp.at, random), stamp.at, f"run now by {stamp.by}")
         step = run_now_step(rules, stored, request)
         firing = firing_of(stored, step, rules.definition, None, stamp.at, random)
@@ -74,6 +77,8 @@ class Work(AdminBase):
         They run one at a time, oldest first, whether or not they have run before.
         """
         (stored, rules, schedule), stamp = self._scheduled(job), self._stamp()
+        if rules.definition.continuous:
+            raise ConfigError(f"job {job!r} is continuous, so its next run finds whatever was left")
         after = to_epoch(start, "start") - 1 + bool(start.microsecond % 1000)
         until = stamp.at if end is None else to_epoch(end, "end") - 1
         if until < after:
@@ -114,9 +119,10 @@ class Work(AdminBase):
         """Make a failed, lost or cancelled run pending again, with all its retries.
 
         Returns False if it is in another state, or if its key already has a pending run.
+        A shard or hook that cannot safely run again is refused with the reason.
         """
         run = self._run(run_id)
-        done = run.state in (*_DEAD, "cancelled") and self._replay([run])
+        done = run.state in (*_DEAD, "cancelled") and self._replay([run], explain=True)
         return bool(self._recorded(done, "retry", run.job, run.id))
 
     def retry_failed(self, job: str) -> int:
@@ -169,7 +175,3 @@ class Work(AdminBase):
         # Lost runs last: one that is retried and then fails is not taken a second time.
         for state in _DEAD:
             yield from self._pages(job, state, math.inf)
-
-    def _replay(self, runs: list[Run]) -> int:
-        now = self._store.members().now
-        return len(self._store.revive([outcomes.replayed(run, now) for run in runs]))

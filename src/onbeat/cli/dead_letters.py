@@ -37,7 +37,7 @@ def retry(
         found = sum(map(len, admin._dead_pages(job)))
         retried = admin.retry_failed(job)
     if left := max(found - retried, 0):
-        tell(f"{left:,} of {found:,} not retried: a run stays while its key has a pending run")
+        tell(f"{left:,} of {found:,} not retried: a run stays while its key or shard has another")
     write(_summary("Retried", retried, job) if retried or left else _nothing(job))
     if left:
         raise typer.Exit(FAILED)

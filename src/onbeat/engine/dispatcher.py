@@ -117,7 +117,7 @@ class Dispatcher(Service):
         presence, free = self._presence, self._executor.free()
         free = dict.fromkeys(free, 0) if presence.on_standby else free
         controls = presence.controls
-        standpoint = Standpoint(seat_of(lease.node), controls.placements, presence.census.latest)
+        standpoint = Standpoint(seat_of(lease.node), controls, presence.census.latest)
         return Load(free, deaths, controls.held, standpoint)
 
     def _annotate(self) -> None:

@@ -18,13 +18,14 @@ from onbeat.engine.service import log
 from onbeat.engine.settings import Roster
 from onbeat.handlers.failures import describe, storable
 from onbeat.model.events import RunStarted, RunStarting
-from onbeat.model.records import Run
+from onbeat.model.records import Node, Run
 from onbeat.model.words import counted
 from onbeat.policies import news, outcomes, windows
+from onbeat.policies.admission import diversion
+from onbeat.policies.census import seat_of
 from onbeat.policies.lanes import PoolName, for_pool
 from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
-from onbeat.policies.placement import pinned_elsewhere
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
@@ -117,9 +118,8 @@ class Executor:
         if not lease or lease.node.id != run.node or execution.stop.cause:
             self._end(execution, outcomes.unstarted(run))
             return False
-        if reason := (run.terms and _lacking(execution)) or self._hold(run):
-            again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
-            self._end(execution, outcomes.deferred(run, again, reason))
+        if outcome := self._diversion(execution, lease.node):
+            self._end(execution, outcome)
             return False
         if reason := self._objection(execution):
             log.info("%s was skipped: %s", label(run), reason)
@@ -157,10 +157,14 @@ class Executor:
         for pool in self._pools.values():
             pool.close()
 
-    def _hold(self, run: Run) -> str | None:
-        """Windows share lanes, so a pause cannot keep them from being claimed."""
-        held = run.job in self._presence.controls.held and not read_terms(run.terms).request
-        return "its job is paused" if held else None
+    def _diversion(self, execution: Execution, node: Node) -> Run | None:
+        presence, run = self._presence, execution.run
+        # In this order, the controls are no older than the time.
+        known_at, controls = presence.confirmed_at, presence.controls
+        if not (run.terms or controls.held or controls.placements):
+            return None
+        own, now = execution.definition, presence.time.now()
+        return diversion(run, own, seat_of(node).node, controls, known_at, now)
 
     def _objection(self, execution: Execution) -> str | None:
         run, emitter = execution.run, self._herald.emitter
@@ -168,8 +172,6 @@ class Executor:
         start_by = read_terms(run.terms).start_by if run.terms and run.attempt == 1 else None
         if start_by is not None and (run.started or 0) > start_by:
             return windows.too_late(execution.definition)
-        if pinned_elsewhere(run):
-            return "its node left the cluster, or was drained"
         if emitter and emitter.hears(RunStarting):
             emitter.emit(event := RunStarting(**news.about(run)))
             if event._vetoes:
@@ -190,12 +192,3 @@ class Executor:
             self._suspects.discard(execution)
             self._busy[execution.handler.pool] -= 1
             self._on_free()
-
-
-def _lacking(execution: Execution) -> str | None:
-    """During a deploy, this node's release may not know of a part that it has been given."""
-    hook, definition = read_terms(execution.run.terms).hook, execution.definition
-    if hook:
-        return None if hook in definition.hooks else f"it waits for a node with {hook}_window="
-    unsharded = execution.run.shards > 1 and not definition.is_sharded
-    return "it waits for a node whose code has shards=" if unsharded else None

@@ -102,6 +102,7 @@ class Heartbeat(Service):
         # Before the lease is published, or a new node could start work that is paused.
         if revised := pulse.revision != presence.revision:
             self._read_controls(pulse.revision)
+        presence.confirmed_at = pulse.now
         old = presence.trusted_lease()
         # Counted from before the request: the store cannot have started the lease any earlier.
         trusted_until = asked_at + settings.node_timeout / 1000 - settings.beat

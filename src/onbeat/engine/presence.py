@@ -48,6 +48,8 @@ class Presence:
     # What the heartbeat last read, at this revision of the catalog. Each is replaced whole.
     revision: int | None = None
     controls: Controls = field(default_factory=Controls)
+    # When the store last confirmed that revision, by its own clock.
+    confirmed_at: int = 0
     on_standby: bool = False
     # Why an operator has cancelled each of this node's runs, by id and token.
     cancellations: dict[tuple[str, int], str] = field(default_factory=dict)

@@ -62,9 +62,7 @@ class Roster:
     @cached_property
     def abilities(self) -> dict[str, Ability]:
         return {
-            name: Ability(
-                self.handlers[name].pool, each.most_running, self.names[name], each.is_exclusive
-            )
+            name: Ability(self.handlers[name].pool, each.most_running, self.names[name])
             for name, each in self.definitions.items()
         }
 

@@ -73,5 +73,15 @@ def with_hooks(handler: Handler, hooks: Mapping[Hook, Callable[[], Any]], job: s
     return handler._replace(hooks=calls or None)
 
 
+def with_strategy(handler: Handler, strategy: object) -> Handler:
+    if not callable(strategy):
+        return handler
+    try:
+        inspect.signature(strategy).bind("job", 1, [])
+    except (TypeError, ValueError):
+        raise ConfigError(f"strategy={shown(strategy)} must take (job, shards, nodes)") from None
+    return handler._replace(strategy=strategy)
+
+
 def pool_of(body: Callable[..., Any]) -> PoolName:
     return "coroutines" if inspect.iscoroutinefunction(body) else "threads"

@@ -57,6 +57,8 @@ class Controls(Struct, frozen=True, omit_defaults=True):
     held: frozenset[str] = frozenset()
     # Each task's latest.
     lulls: dict[str, Lull] = {}
+    # The jobs with hooks.
+    hooks: dict[str, tuple[str, ...]] = {}
     # From each alias to its job.
     heirs: dict[str, str] = {}
     # Those in force that are not the default, with counts in place of parameters.

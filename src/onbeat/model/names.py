@@ -35,6 +35,10 @@ def new_run_id(now: int, random: Random) -> str:
     return f"{now:011x}{random.getrandbits(68):017x}"
 
 
+def minted_at(run_id: str) -> int:
+    return int(run_id[:11], 16)
+
+
 def new_node_id(name: str, random: Random) -> str:
     """The name is part of the id, so that a run can name its node long after the node is gone."""
     return f"{name}/{random.getrandbits(40):010x}"

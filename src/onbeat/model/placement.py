@@ -91,6 +91,10 @@ def checked_selector(selector: object, option: str) -> Selector | None:
     """Labels, or else the names of nodes. An empty one selects nothing out."""
     if not selector and isinstance(selector, Mapping | list | tuple | None):
         return None
+    if isinstance(selector, str) and "=" in selector:
+        raise ConfigError(
+            f'{option}={shown(selector)} names a node; write labels like {{"zone": "a"}}'
+        )
     labels = selector if isinstance(selector, Mapping) else {NODE_LABEL: selector}
     return {checked_name(key, option): _choices(value, option) for key, value in labels.items()}
 

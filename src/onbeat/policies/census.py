@@ -71,7 +71,7 @@ class Census:
 
     def obstacle(self, job: str) -> str | None:
         """Why no node can take the job's runs. Nothing, if the whole cluster is down."""
-        owner = self._owner_of(job)
+        owner = self.controls.heirs.get(job, job)
         placement = self.controls.placements.get(owner, ANYWHERE)
         if not self._live_manifests or self.able(owner, placement):
             return None
@@ -95,10 +95,6 @@ class Census:
                 slot = (slot + 1) % _SLOTS
             slots[slot] = seat.tag
         return tuple(slots.items())
-
-    def _owner_of(self, name: str) -> str:
-        declared = (self._manifests[each].get(name) for each in self._live_manifests)
-        return next((heir for each in declared if each and (heir := outline(each).alias_of)), name)
 
     def _select(
         self, job: str, placement: Placement, selectors: tuple[Selector | None, ...]

@@ -84,7 +84,7 @@ def revise(
 
 
 def _with_digest(controls: Controls, plans: dict[str, Plan], heirs: dict[str, str]) -> Controls:
-    held, lulls, placements = set(), {}, {}
+    held, lulls, hooks, placements = set(), {}, {}, {}
     for name, plan in plans.items():
         if plan.retired or plan.alias_of:
             continue
@@ -93,10 +93,14 @@ def _with_digest(controls: Controls, plans: dict[str, Plan], heirs: dict[str, st
             held.update([name, *plan.former])
         if plan.lull and not declared.schedule:
             lulls[name] = plan.lull
+        if declared.hooks:
+            hooks[name] = declared.hooks
         if (placement := plan.placement_over(declared.placement)) != ANYWHERE:
             counted = isinstance(placement.shards, tuple)
             placements[name] = replace(placement, shards=placement.count) if counted else placement
-    return replace(controls, held=frozenset(held), lulls=lulls, heirs=heirs, placements=placements)
+    return replace(
+        controls, held=frozenset(held), lulls=lulls, hooks=hooks, heirs=heirs, placements=placements
+    )
 
 
 def plan_of(job: Job) -> Plan | None:

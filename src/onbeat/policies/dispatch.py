@@ -21,8 +21,6 @@ class Ability(NamedTuple):
     concurrency: int | None
     # The job's name, and then its aliases.
     names: tuple[str, ...] = ()
-    # Whether its windows must not overlap.
-    exclusive: bool = False
 
 
 class Load(NamedTuple):
@@ -119,9 +117,7 @@ class LaneBook:
         free, deaths, wants, limited = dict(load.free), load.deaths, [], set()
         for _, equals in groupby(ready, key=rank):
             group = list(equals)
-            for index, (name, lane, (pool, concurrency, names, exclusive)) in enumerate(group):
-                if lane.kind == "replay" and exclusive:
-                    concurrency = 1
+            for index, (name, lane, (pool, concurrency, names)) in enumerate(group):
                 job = names[0] if names else lane.job
                 # Rounded up, so that the lanes which have waited longest get the odd slots.
                 share = -(-_room(lane, free[pool]) // (len(group) - index))

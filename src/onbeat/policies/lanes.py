@@ -5,8 +5,6 @@ from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
 PoolName: TypeAlias = Literal["threads", "coroutines"]
-# A replay is an operator's retry of a part of a window.
-Kind: TypeAlias = Literal["window", "task", "replay"]
 # How firmly a lane's runs are meant for one node.
 Tie: TypeAlias = Literal["offered", "placed", "pinned"]
 
@@ -16,13 +14,13 @@ HEAVY_PAYLOAD = 16 * 1024
 MOST_SUSPECT = 2
 
 _NAME = re.compile(
-    r"(window|task|replay)(?::(offered|placed|pinned):(\w+))?"
+    r"(window|task)(?::(offered|placed|pinned):(\w+))?"
     r"/(-?\d+)/(\d+)/(heavy|light)/(?:(threads|coroutines)|=(.+))"
 )
 
 
 class Lane(NamedTuple):
-    kind: Kind
+    kind: Literal["window", "task"]
     priority: int
     # A lane is one job's, or is shared by the windows of all the jobs of one pool.
     job: str | None = None
@@ -61,13 +59,13 @@ def tied(name: str, tie: Tie, node: str) -> str:
     return lane_name(lane._replace(tie=tie, node=node)) if lane else name
 
 
-def own_lane(name: str, job: str, *, replay: bool = False) -> str:
+def own_lane(name: str, job: str) -> str:
     """The job's own lane, where its limits apply, in place of a shared one."""
     if not (lane := read_lane(name)):
         return name
     if lane.tie != "pinned":
         lane = lane._replace(tie=None, node=None)
-    return lane_name(lane._replace(kind="replay" if replay else lane.kind, job=job, pool=None))
+    return lane_name(lane._replace(job=job, pool=None))
 
 
 def after_deaths(name: str, deaths: int) -> str:

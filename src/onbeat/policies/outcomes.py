@@ -51,10 +51,9 @@ def postponed(run: Run, now: int, delay: int, reason: str) -> Run:
 
 def replayed(run: Run, now: int) -> Run:
     """A finished run as a pending one, with all its retries again."""
-    old = read_terms(run.terms)
-    lane = own_lane(after_deaths(run.lane, 0), run.job, replay=old.window is not None)
+    lane = own_lane(after_deaths(run.lane, 0), run.job)
     # Its turn has passed, and it is late on purpose.
-    terms = encode_terms(replace(old, turn=None, start_by=None))
+    terms = encode_terms(replace(read_terms(run.terms), turn=None, start_by=None))
     fresh = replace(_pending(run, now), failures=0, deaths=0, lane=lane, terms=terms)
     return replace(
         fresh, finished=None, reason=None, error=None, dead_letter=False, cancel_reason=None

@@ -18,6 +18,7 @@ class Outline(Struct, frozen=True):
     after: str | None = None
     alias_of: str | None = None
     placement: Placement | None = None
+    hooks: tuple[str, ...] = ()
 
 
 @lru_cache(maxsize=16_384)

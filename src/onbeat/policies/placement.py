@@ -1,18 +1,18 @@
 """Which node each run is meant for, and how long the others leave it to that one."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec import Struct
 
+from onbeat.model.controls import Controls
 from onbeat.model.definitions import encode, fingerprint
 from onbeat.model.durations import SECOND
-from onbeat.model.placement import ANYWHERE, Placement
-from onbeat.model.records import Run
+from onbeat.model.placement import ANYWHERE
 from onbeat.policies.balance import Demand, balance
-from onbeat.policies.census import Census, Seat, matches, tag_of
-from onbeat.policies.lanes import Lane, read_lane
+from onbeat.policies.census import Census, Seat, matches
+from onbeat.policies.lanes import Lane
 
 # After this a preference lapses, because its node must be full or frozen.
 PATIENCE = 3 * SECOND
@@ -76,23 +76,19 @@ def deal(
     return dealt
 
 
-def pinned_elsewhere(run: Run) -> bool:
-    lane = read_lane(run.lane)
-    return lane is not None and lane.tie == "pinned" and lane.node != tag_of(run.node or "")
-
-
 class Standpoint(NamedTuple):
     """What one node knows about itself and the others."""
 
     seat: Seat
-    placements: Mapping[str, Placement]
+    controls: Controls
     census: Census | None
 
     def wait(self, lane: Lane, job: str | None, known_since: int) -> float:
         """For how many milliseconds this node leaves a lane's ready runs to others."""
-        if lane.node is None and job not in self.placements:
+        job = self.controls.heirs.get(job or "", job or "")
+        census, placement = self.census, self.controls.placements.get(job, ANYWHERE)
+        if lane.node is None and placement is ANYWHERE:
             return 0
-        census, placement = self.census, self.placements.get(job or "", ANYWHERE)
         own = lane.node == self.seat.tag
         vacant = not lane.node or bool(census and census.has_left(lane.node, known_since))
         if lane.tie == "pinned":
@@ -103,6 +99,6 @@ class Standpoint(NamedTuple):
         if own:
             return 0
         outranked = not matches(self.seat.node, placement.prefer)
-        if outranked and (not census or census.preferred(job or "", placement)):
+        if outranked and (not census or census.preferred(job, placement)):
             return PATIENCE
         return 0 if vacant else OFFER if lane.tie == "offered" else PATIENCE
