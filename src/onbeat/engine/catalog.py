@@ -6,6 +6,7 @@ from onbeat.model.controls import Choices, Controls
 from onbeat.model.definitions import Manifest, decode, encode
 from onbeat.model.operations import Amendment, Catalog
 from onbeat.policies.deploys import revise
+from onbeat.policies.stored import deciding
 from onbeat.stores.protocols import Store, all_jobs
 
 
@@ -38,8 +39,8 @@ def amend(
 ) -> bool:
     """False if the catalog has changed since it was read."""
     added, before = dict(add or {}), read_controls(catalog.controls)
-    manifests = [each for key, each in (catalog.manifests | added).items() if key not in dropped]
+    kept = {key: each for key, each in (catalog.manifests | added).items() if key not in dropped}
     jobs = {job.name: job for job in all_jobs(store)}
-    changes, after = revise(jobs, manifests, controls or before, chosen or {}, catalog.now)
+    changes, after = revise(jobs, deciding(kept), controls or before, chosen or {}, catalog.now)
     text = None if after == before else encode(after)
     return store.amend(Amendment(catalog.revision, changes, added, list(dropped), text))

@@ -3,6 +3,7 @@
 from onbeat.model.controls import Controls
 from onbeat.model.definitions import Manifest
 from onbeat.policies.census import Census
+from onbeat.policies.stored import StoredJob, in_force
 from onbeat.stores.protocols import Reader
 
 
@@ -11,15 +12,16 @@ class CensusTaker:
 
     def __init__(self, store: Reader) -> None:
         self._store = store
-        self._manifests: dict[str, Manifest] = {}
+        self._catalog: tuple[dict[str, Manifest], dict[str, StoredJob]] = {}, {}
         self.latest: Census | None = None
 
     def take(self, controls: Controls) -> Census:
-        members, manifests = self._store.members(), self._manifests
+        members, (manifests, stored) = self._store.members(), self._catalog
         # A manifest never changes under its id.
-        if not manifests.keys() >= set(members.manifests):
-            manifests = self._manifests = self._store.catalog().manifests
-        census = self.latest = Census(members, manifests, controls)
+        if manifests.keys() != set(members.manifests):
+            manifests = self._store.catalog().manifests
+            self._catalog = manifests, (stored := in_force(manifests))
+        census = self.latest = Census(members, manifests, controls, stored)
         return census
 
     def since(self, moment: float, controls: Controls) -> Census:

@@ -10,8 +10,9 @@ from onbeat.engine.executor import Executor
 from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
+from onbeat.engine.stored import RosterKeeper
 from onbeat.model.errors import StoreError
-from onbeat.model.operations import Want
+from onbeat.model.operations import Claimed, Want
 from onbeat.model.records import Run
 from onbeat.policies import outcomes
 from onbeat.policies.census import seat_of
@@ -30,6 +31,8 @@ _TIME_TO_FIRE = 0.05
 # there, but not again so soon.
 _SUSPICIOUS_WAIT = 100
 _CENSUS_LIFE = 900
+# In milliseconds, for the heartbeat to learn of an import.
+_TIME_TO_CATCH_UP = 100
 
 
 class Dispatcher(Service):
@@ -39,14 +42,16 @@ class Dispatcher(Service):
         outbox: Outbox,
         returns: Outbox,
         executor: Executor,
-        on_drained: Callable[[], None],
+        keeper: RosterKeeper,
+        wake_heartbeat: Callable[[], None],
     ) -> None:
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._outbox = outbox
         self._returns = returns
         self._executor = executor
-        self._on_drained = on_drained
+        self._keeper = keeper
+        self._wake_heartbeat = wake_heartbeat
         self._lanes = LaneBook()
         # Other threads only add to these, so the lane book needs no lock.
         self._expected: deque[dict[str, int]] = deque(maxlen=1000)
@@ -152,16 +157,27 @@ class Dispatcher(Service):
         presence, asked_at = self._presence, self._clock.monotonic()
         try:
             claimed = presence.store.claim(lease.node, wants)
+            presence.time.observe(claimed.now, asked_at)
+            outdated = self._keeper.outdated(claimed.runs, lease.roster)
         except StoreError:
             if wants:
                 self._reconcile_at = asked_at
                 self._doubt_until = self._clock.monotonic() + self._beats(_BEATS_OF_DOUBT)
             raise
-        presence.time.observe(claimed.now, asked_at)
-        self._executor.start(claimed.runs, lease.roster)
+        runs = self._without(outdated, claimed) if outdated else claimed.runs
+        self._executor.start(runs, lease.roster)
         self._lanes.observe(wants, claimed)
         if polling:
             self._poll_at = asked_at + self._poll(lease)
+
+    def _without(self, outdated: set[str], claimed: Claimed) -> list[Run]:
+        """Hand back these jobs' runs, or they would do what an import has since replaced."""
+        self._wake_heartbeat()
+        for run in claimed.runs:
+            if run.job in outdated:
+                later = replace(outcomes.unstarted(run), ready_at=claimed.now + _TIME_TO_CATCH_UP)
+                self._outbox.put(Ending(run, later))
+        return [run for run in claimed.runs if run.job not in outdated]
 
     def _poll(self, lease: Lease) -> float:
         if self._presence.listening:
@@ -198,7 +214,7 @@ class Dispatcher(Service):
         self._outbox.flush()
         self._returns.flush()
         presence.drained = True
-        self._on_drained()
+        self._wake_heartbeat()
         return IDLE
 
     def _beats(self, count: int) -> float:

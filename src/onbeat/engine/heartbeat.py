@@ -15,6 +15,7 @@ from onbeat.engine.herald import Herald
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
 from onbeat.engine.settings import Roster
+from onbeat.engine.stored import RosterKeeper
 from onbeat.model.definitions import decode, encode
 from onbeat.model.errors import FormatTooNew, StoreError
 from onbeat.model.events import NodeJoined
@@ -29,7 +30,7 @@ class Heartbeat(Service):
     def __init__(
         self,
         presence: Presence,
-        roster: Callable[[], Roster],
+        keeper: RosterKeeper,
         herald: Herald,
         changes: ChangeWatch,
         on_change: Callable[[], None],
@@ -37,7 +38,7 @@ class Heartbeat(Service):
         """`on_change` is called when the lease comes or goes, or the catalog has changed."""
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
-        self._roster = roster
+        self._keeper = keeper
         self._herald = herald
         self._changes = changes
         self._on_change = on_change
@@ -50,11 +51,15 @@ class Heartbeat(Service):
         presence = self._presence
         if presence.drained:
             return self._leave()
-        began, roster, lease = self._clock.monotonic(), self._roster(), presence.lease
+        began, lease = self._clock.monotonic(), presence.lease
         try:
+            if not lease:
+                self._keeper.look()
+            roster = self._keeper.roster()
             if lease and presence.grace_ends is not None:
                 self._announce_leaving()
-            alive = self._renew(roster) if lease and lease.roster is roster else self._join(roster)
+            declared = lease and lease.roster is roster and self._node.manifest == roster.id
+            alive = self._renew(roster) if declared else self._join(roster)
         except StoreError as error:
             if presence.lease:
                 presence.lease = replace(presence.lease, steady_since=math.inf)
@@ -64,6 +69,8 @@ class Heartbeat(Service):
         if not alive:
             return self._start_over()
         self._report_skew()
+        if self._keeper.roster() is not roster:
+            return 0
         return max(began + presence.settings.beat - self._clock.monotonic(), 0)
 
     def _announce_leaving(self) -> None:
@@ -123,6 +130,7 @@ class Heartbeat(Service):
             for run in presence.store.running([self._node.id])
             if run.cancel_reason
         }
+        self._keeper.look()
         presence.revision = revision
 
     def _start_over(self) -> float:

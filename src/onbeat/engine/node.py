@@ -20,6 +20,7 @@ from onbeat.engine.reaper import Reaper
 from onbeat.engine.returner import Returner
 from onbeat.engine.service import Service
 from onbeat.engine.settings import Roster, Settings
+from onbeat.engine.stored import Adopt, RosterKeeper
 from onbeat.engine.wakeups import WakeUps
 from onbeat.engine.watchdog import Watchdog
 from onbeat.model.clock import Clock
@@ -42,6 +43,7 @@ class EngineNode:
         clock: Clock | None = None,
         random: Random | None = None,
         pools: Pools | None = None,
+        adopt: Adopt | None = None,
     ) -> None:
         self.presence = presence = Presence(store, settings, clock or Clock(), random or Random())
         self.herald = herald = Herald(presence, emitter)
@@ -58,9 +60,10 @@ class EngineNode:
             self._on_watched,
             pools or real_pools(),
         )
-        self.heartbeat = Heartbeat(presence, roster, herald, changes, self._wake_followers)
+        self.keeper = keeper = RosterKeeper(presence, roster, adopt)
+        self.heartbeat = Heartbeat(presence, keeper, herald, changes, self._wake_followers)
         self.dispatcher = Dispatcher(
-            presence, outbox, self.returner.outbox, executor, self.heartbeat.alarm.set
+            presence, outbox, self.returner.outbox, executor, keeper, self.heartbeat.alarm.set
         )
         placer = Placer(presence, executor.windows_in_hand)
         self.planner = Planner(

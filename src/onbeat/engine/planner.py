@@ -164,7 +164,9 @@ class Planner(Service):
                 log.warning("%s skipped its window at %s: %s", run.job, due, run.reason)
 
     def _report_conflict(self, job: str, rules: Rules) -> None:
-        if rules.schedule and self._per_job.allows(("conflict", job)):
+        # A node follows a stored job's changes by itself.
+        stored = rules.definition.stored
+        if rules.schedule and not stored and self._per_job.allows(("conflict", job)):
             log.warning(
                 "job %r follows a newer definition than this node's (%s, %s), until no node "
                 "has declared that one for retire_after",

@@ -53,6 +53,10 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     hooks: tuple[Hook, ...] = ()
     # Each run goes on until the next window is due.
     continuous: bool = False
+    # For a job that is defined in the store, the version of its table.
+    stored: str | None = None
+    # For listings: a job's command, or its method and URL. No node executes this.
+    command: str | None = None
 
     @property
     def is_sharded(self) -> bool:

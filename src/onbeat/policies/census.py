@@ -20,6 +20,7 @@ from onbeat.model.placement import (
 )
 from onbeat.model.records import Node, NodeDetails
 from onbeat.policies.outlines import outline
+from onbeat.policies.stored import StoredJob
 
 _SLOTS = 2**31
 
@@ -35,10 +36,16 @@ class Census:
     """The cluster at one moment."""
 
     def __init__(
-        self, members: Members, manifests: Mapping[str, Manifest], controls: Controls
+        self,
+        members: Members,
+        manifests: Mapping[str, Manifest],
+        controls: Controls,
+        stored: Mapping[str, StoredJob],
     ) -> None:
         self.at = members.now
         self.controls = controls
+        # The stored jobs that are in force.
+        self.stored = stored
         self._manifests = manifests
         self._known = {tag_of(node.id) for node in members.nodes}
         willing = [
@@ -70,12 +77,15 @@ class Census:
         return self.preferred(job, placement) or self.able(job, placement)
 
     def obstacle(self, job: str) -> str | None:
-        """Why no node can take the job's runs. Nothing, if the whole cluster is down."""
+        """Why no node can take the job's runs. That all nodes are down is left unsaid."""
         owner = self._owner_of(job)
         placement = self.controls.placements.get(owner, ANYWHERE)
+        declared = any(job in self._manifests[each] for each in self._live_manifests)
+        if job in self.stored and not declared:
+            return self.stored[job].obstacle
         if not self._live_manifests or self.able(owner, placement):
             return None
-        if not any(job in self._manifests[each] for each in self._live_manifests):
+        if not declared:
             return "no live node has a handler for it"
         if placement.require and self.able(job, ANYWHERE):
             return f"no node that takes work has {selector_text(placement.require)}, as it requires"

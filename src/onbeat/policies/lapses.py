@@ -4,6 +4,7 @@ from collections import defaultdict
 
 from onbeat.model.operations import Members
 from onbeat.model.records import Node
+from onbeat.policies.stored import is_stored
 
 
 def lapsed_manifests(members: Members, retire_after: int) -> list[str]:
@@ -20,7 +21,7 @@ def absences(members: Members) -> dict[str, int]:
     return {
         manifest: _uptime(members.nodes, last_seen[manifest])
         for manifest in members.manifests
-        if manifest not in in_use
+        if manifest not in in_use and not is_stored(manifest)
     }
 
 

@@ -18,6 +18,8 @@ class Outline(Struct, frozen=True):
     after: str | None = None
     alias_of: str | None = None
     placement: Placement | None = None
+    aliases: tuple[str, ...] = ()
+    stored: str | None = None
 
 
 @lru_cache(maxsize=16_384)

@@ -84,7 +84,7 @@ class JumpingSimulation(Simulation):
     def _deadlines(self, node: SteppedNode, lease: Lease, members: Members) -> Iterator[float]:
         """Milliseconds until each thing that this node will do of its own accord."""
         presence, now = node.engine.presence, self.timeline.monotonic()
-        if lease.roster is not node.roster():
+        if lease.roster is not node.engine.keeper.roster():
             yield 0
         if presence.working_lease():
             wake_at = None if presence.on_standby else self.store.first_wake(lease.roster.manifest)
