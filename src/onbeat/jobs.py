@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from onbeat.handlers.dataflow_settings import FlowOptions, FlowSettings
 from onbeat.locks import Lock
+from onbeat.model.actions import CommandOptions, HttpOptions
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Hook, Missed, Overlap
 from onbeat.model.durations import Duration, to_millis
@@ -86,6 +87,21 @@ class ShorthandOptions(JobOptions, TriggerOptions, total=False):
 
 class DataflowOptions(JobOptions, FlowOptions, total=False):
     pass
+
+
+class CommandJobOptions(JobOptions, CommandOptions, total=False):
+    pass
+
+
+class HttpJobOptions(JobOptions, HttpOptions, total=False):
+    pass
+
+
+def split_action(options: Mapping[str, Any], kind: type) -> tuple[Any, Any]:
+    """The action's options, and the job's. `kind` lists both."""
+    refuse_unknown(options, kind.__annotations__)
+    rest = {key: value for key, value in options.items() if key in JobOptions.__annotations__}
+    return {key: value for key, value in options.items() if key not in rest}, rest
 
 
 def split_dataflow(options: DataflowOptions, timezone: str) -> tuple[FlowSettings, Any]:

@@ -4,6 +4,8 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from msgspec.structs import replace
+
 from onbeat.engine.settings import Roster
 from onbeat.handlers.function import Handler
 from onbeat.handlers.isolation import isolated
@@ -50,6 +52,8 @@ class Registry:
                 f"job {name!r} has a lock on its function, which would skip single batches; "
                 "give the job lock= instead"
             )
+        if handler.action:
+            definition = replace(definition, command=handler.action.summary)
         if definition.isolate:
             handler = self._isolated(handler, name)
         if lock or any(guards.guards_of(function)):
@@ -110,7 +114,9 @@ class Registry:
             hook: isolated(handler._replace(call=call), name, self._lease_margin).call
             for hook, call in (handler.hooks or {}).items()
         }
-        return isolated(handler, name, self._lease_margin)._replace(hooks=hooks)
+        # A command or an HTTP call can be ended as it is.
+        main = handler if handler.action else isolated(handler, name, self._lease_margin)
+        return main._replace(hooks=hooks)
 
     def _new_roster(self) -> Roster:
         owners, definitions = self._owners.items(), self._definitions

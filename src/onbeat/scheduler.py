@@ -19,11 +19,14 @@ from onbeat.engine.pools import real_pools
 from onbeat.engine.service import log
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
+from onbeat.handlers.actions import action_handler
 from onbeat.handlers.arguments import Codec
 from onbeat.handlers.dataflow import dataflow_handler
 from onbeat.handlers.function import Handler, body_of, function_handler, pool_of, with_hooks
 from onbeat.jobs import (
+    CommandJobOptions,
     DataflowOptions,
+    HttpJobOptions,
     JobOptions,
     ShorthandOptions,
     TaskSettings,
@@ -31,10 +34,12 @@ from onbeat.jobs import (
     job_definition,
     name_of,
     split,
+    split_action,
     split_dataflow,
     task_definition,
 )
 from onbeat.locks import Lock, Locks
+from onbeat.model.actions import Action, Command, Http
 from onbeat.model.durations import SECOND, Duration, to_millis
 from onbeat.model.emitter import Emitter
 from onbeat.model.errors import ConfigError, shown
@@ -175,6 +180,34 @@ class Scheduler:
         settings, rest = split_dataflow(options, next(filter(None, zones), self._timezone))
         handler_of = partial(dataflow_handler, fetch=fetch, settings=settings)
         return self._job(flat, rest, handler_of, continuous=settings.mode == "continuous")
+
+    def command(  # type: ignore[misc]  # `name` is a job option too.
+        self,
+        name: str,
+        command: str | Sequence[str],
+        *triggers: Trigger | Sequence[Trigger],
+        **options: Unpack[CommandJobOptions],
+    ) -> None:
+        """Declare a job that runs a command: text in a shell, or a list of words without one."""
+        own, rest = split_action(options, CommandJobOptions)
+        self._action(name, Command.checked(command, **own), _flat(triggers), rest)
+
+    def http(  # type: ignore[misc]
+        self,
+        name: str,
+        url: str,
+        *triggers: Trigger | Sequence[Trigger],
+        **options: Unpack[HttpJobOptions],
+    ) -> None:
+        """Declare a job that calls a URL."""
+        own, rest = split_action(options, HttpJobOptions)
+        self._action(name, Http.checked(url, **own), _flat(triggers), rest)
+
+    def _action(
+        self, name: str, action: Action, triggers: list[Trigger], options: JobOptions
+    ) -> None:
+        handler = action_handler(action, checked_name(name, "name"))
+        self._job(triggers, {**options, "name": name}, lambda *_: handler)(handler.call)
 
     def _job(
         self,

@@ -27,6 +27,8 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     failover: bool = False
     group: str | None = None
     description: str | None = None
+    # A command job's command, or an HTTP job's method and URL, without credentials.
+    command: str | None = None
     aliases: list[str] = []
     after: str | None = None
     paused: Decision | None = None

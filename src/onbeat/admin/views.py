@@ -48,6 +48,7 @@ def job_record(
         failover=definition.failover,
         group=definition.group,
         description=definition.description,
+        command=definition.command,
         aliases=list(definition.aliases),
         after=definition.after,
         paused=_decision(plan.paused),

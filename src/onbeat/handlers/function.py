@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from onbeat.handlers.arguments import Codec
+from onbeat.model.actions import Action
 from onbeat.model.definitions import Hook
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.placement import StrategyFunction
@@ -24,6 +25,8 @@ class Handler(NamedTuple):
     strategy: StrategyFunction | None = None
     # What the application declared, if that is not `call` itself.
     function: Callable[..., Any] | None = None
+    # What `call` performs, for a command or HTTP job.
+    action: Action | None = None
 
     def invoke(self, payload: str | None) -> Any:
         if not self.codec:
