@@ -1,8 +1,8 @@
 """The jobs that an application has declared."""
 
 import threading
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
@@ -11,6 +11,7 @@ from onbeat.handlers.function import Handler
 from onbeat.handlers.isolation import isolated
 from onbeat.locks import Lock, guards
 from onbeat.locks.sites import warn_caller
+from onbeat.model.actions import Action
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, encode
 from onbeat.model.errors import ConfigError, shown
@@ -20,18 +21,34 @@ from onbeat.stores.forks import reset_after_fork
 from onbeat.triggers.schedule import Schedule
 
 
-class Registry:
-    """Jobs may be added while a node runs; it declares them at its next heartbeat."""
+class Declaration(NamedTuple):
+    """A job that was read from data."""
 
-    def __init__(self, lease_margin: float) -> None:
+    name: str
+    action: Action
+    handler: Handler
+    definition: Definition
+    schedule: Schedule
+    # The arguments of `Locks.lock`.
+    lock: Mapping[str, Any] | None = None
+    # What its `before_window` and `after_window` do. Whoever vets `action` must vet these too.
+    hooks: tuple[Action, ...] = ()
+
+
+class Registry:
+    """Jobs may be added or replaced while a node runs; it declares them at its next heartbeat."""
+
+    def __init__(self, lease_margin: float, new_lock: Callable[..., Lock]) -> None:
         """`lease_margin` is the seconds from a lapse of a node's lease until its runs pass on."""
         self._lease_margin = lease_margin
+        self._new_lock = new_lock
         self._functions: dict[str, Callable[..., Any]] = {}
         self._handlers: dict[str, Handler] = {}
         self._definitions: dict[str, Definition] = {}
         self._schedules: dict[str, Schedule | None] = {}
         # From each name and alias to its job.
         self._owners: dict[str, str] = {}
+        self._sources: dict[str, set[str]] = {}
         self._roster: Roster | None = None
         self._after_fork()
         reset_after_fork(self)
@@ -73,6 +90,30 @@ class Registry:
         guards.watch(function, self, name)
         self._adopt_locks(name)
 
+    def replace(self, source: str, declarations: Iterable[Declaration]) -> None:
+        """Swap all the jobs of `source` for these or, on an error, change nothing."""
+        declarations = list(declarations)
+        with self._mutex:
+            staged = self._without(source)
+            for each in declarations:
+                staged._declare(each)
+            self._functions, self._handlers = staged._functions, staged._handlers
+            self._definitions, self._schedules = staged._definitions, staged._schedules
+            self._owners = staged._owners
+            self._sources[source] = {each.name for each in declarations}
+            self._roster = None
+
+    def clashes(self, source: str, declarations: Iterable[Declaration]) -> dict[str, str]:
+        """The jobs to leave out for `replace` to succeed, each with the reason."""
+        with self._mutex:
+            staged, reasons = self._without(source), {}
+        for each in declarations:
+            try:
+                staged._declare(each)
+            except ConfigError as error:
+                reasons[each.name] = str(error)
+        return reasons
+
     def upstream_name(self, after: object) -> str:
         """`after` is a job's name or its function."""
         if not callable(after):
@@ -108,6 +149,21 @@ class Registry:
         with self._mutex:
             self._roster = self._roster or self._new_roster()
             return self._roster
+
+    def _without(self, source: str) -> "Registry":
+        rest, gone = Registry(self._lease_margin, self._new_lock), self._sources.get(source, ())
+        rest._owners = {name: job for name, job in self._owners.items() if job not in gone}
+        for name in self._handlers:
+            if name not in gone:
+                rest._functions[name] = self._functions[name]
+                rest._handlers[name] = self._handlers[name]
+                rest._definitions[name] = self._definitions[name]
+                rest._schedules[name] = self._schedules[name]
+        return rest
+
+    def _declare(self, job: Declaration) -> None:
+        lock = self._new_lock(**job.lock) if job.lock else None
+        self.add(job.name, job.handler, job.definition, lock, job.schedule)
 
     def _isolated(self, handler: Handler, name: str) -> Handler:
         hooks = {

@@ -106,7 +106,7 @@ class Scheduler:
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
         self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
         self._queue = Queue(lambda: self.admin, self._nudge, self._timezone)
-        self._registry = Registry(lease_margin=self._settings.beat)
+        self._registry = Registry(lease_margin=self._settings.beat, new_lock=self.lock)
         self._events = Emitter()
         self._locks_follow_store = locks is None
         self._locks: Locks | None = None

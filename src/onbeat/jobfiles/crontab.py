@@ -1,0 +1,162 @@
+"""Crontabs, read as cron reads them."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from onbeat.jobfiles.crontab_lines import Entry, directive_of, entry_of, is_cut_short, setting_of
+from onbeat.jobfiles.reading import MOST_BYTES, Finding, Reading, Table, refuse_too_many, text_of
+from onbeat.jobfiles.tables import admit
+from onbeat.model.definitions import encode, fingerprint
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.references import literal
+from onbeat.triggers.zones import read_zone
+
+# Cron starts an entry whether or not its last run has ended, and never makes up for lost time.
+_AS_CRON = {"overlap": "allow", "missed": "skip"}
+_NOT_HONOURED = {
+    "MAILTO": "onbeat sends no mail, and keeps the end of each run's output in the history",
+    "RANDOM_DELAY": "entries start on time",
+}
+_BEFORE_THE_PROGRAM = re.compile(r"(?:cd +\S+ *(?:&&|;) *|\w+=\S* +|[({] *)*+")
+# Each entry holds a copy of the settings above it.
+_MOST_COPIED = 8 * MOST_BYTES
+
+
+class _Job(NamedTuple):
+    line: int
+    name: str
+    is_named: bool
+    table: Table
+
+
+def read_crontab(path: Path | str, *, system: bool = False) -> Reading:
+    """`system` says that a user column comes before each command."""
+    return parse_crontab(text_of(path), str(path), system=system)
+
+
+def parse_crontab(text: str, source: str, *, system: bool = False) -> Reading:
+    if "\0" in text:
+        raise ConfigError(f"{source} is not text, as it has a NUL byte; save it as UTF-8")
+    reader = _Reader(Reading(source), system)
+    reading = reader.reading
+    if "\r" in text:
+        reading.warnings.append(Finding("its lines end in carriage returns, which are ignored"))
+    # One more, so that a comment on the last line is found to have no entry.
+    for number, line in enumerate([*re.split(r"\r\n|\r|\n", text), ""], 1):
+        reader.read(number, line.strip(" \t"))
+    admit(reading, _by_name(reader.jobs, reading))
+    reading.warnings.sort(key=lambda each: each.line or 0)
+    reading.mistakes.sort(key=lambda each: each.line or 0)
+    return reading
+
+
+class _Reader:
+    def __init__(self, reading: Reading, system: bool) -> None:
+        self.reading = reading
+        self.jobs: list[_Job] = []
+        self._system = system
+        self._settings: dict[str, str] = {}
+        self._options: Table | None = None
+        self._copied = 0
+
+    def read(self, number: int, line: str) -> None:
+        options, self._options = self._options, None
+        is_comment = not line.strip() or line.startswith("#")
+        setting = None if is_comment else setting_of(line)
+        if options and (is_comment or setting):
+            self._warn(number - 1, "this comment is ignored, as no entry is on the next line")
+        if not is_comment:
+            self._count()
+        try:
+            if is_comment:
+                self._options = directive_of(line)
+            elif setting:
+                self._set(number, *setting)
+            else:
+                self._add(number, entry_of(line, self._system), options or {})
+        except ConfigError as error:
+            self.reading.mistakes.append(Finding(str(error), line=number))
+
+    def _count(self) -> None:
+        self._copied += sum(len(name) + len(value) + 16 for name, value in self._settings.items())
+        refuse_too_many(len(self.jobs) + len(self.reading.mistakes) + 1, self.reading.source)
+        if self._copied > _MOST_COPIED:
+            raise ConfigError(f"{self.reading.source} has too many settings; split it up")
+
+    def _set(self, number: int, name: str, value: str) -> None:
+        self._settings[name] = value
+        if value and name in _NOT_HONOURED:
+            self._warn(number, f"{name} is not honoured: {_NOT_HONOURED[name]}")
+        if re.search(r"\$[{A-Za-z_]|(?:^|:)~/", value):
+            self._warn(number, f"{name} is taken literally, as cron expands nothing in a setting")
+        if re.search(r"[ \t]#", value):
+            self._warn(number, f"the # and what follows it are part of {name}, not a comment")
+        if name == "CRON_TZ" and value:
+            read_zone(value)
+
+    def _add(self, number: int, entry: Entry, options: Table) -> None:
+        if entry.schedule == "@reboot":
+            self._warn(number, "@reboot is not scheduled, because a cluster has no single start")
+            return
+        for doubt in _doubts(entry):
+            self._warn(number, doubt)
+        env = {name: literal(value) for name, value in self._settings.items()}
+        given = {
+            "cron": entry.schedule,
+            "timezone": env.pop("CRON_TZ", None),
+            "command": entry.command,
+            "stdin": entry.stdin and literal(entry.stdin),
+            "user": entry.user,
+            "shell": env.get("SHELL"),
+            "cwd": env.get("HOME") or "~",
+            "env": env,
+        }
+        table: Table = {key: value for key, value in given.items() if value}
+        table |= _AS_CRON | options
+        name = table.pop("name", None)
+        self.jobs.append(_Job(number, name or _name_for(entry), bool(name), table))
+
+    def _warn(self, number: int, text: str) -> None:
+        self.reading.warnings.append(Finding(text, line=number))
+
+
+def _doubts(entry: Entry) -> Iterator[str]:
+    if is_cut_short(entry):
+        yield (
+            f"a bare % ends the command at {shown(entry.command)}, and the rest is its input; "
+            "write \\% for a percent sign"
+        )
+    days = entry.schedule.split()[2::2]
+    if "*" not in days and any(day.startswith("*") for day in days):
+        yield (
+            f"it runs only on days that match both {shown(days[0])} and {shown(days[1])}, "
+            "as in cron when a day field starts with *"
+        )
+    if entry.command.startswith(("* ", "? ")):
+        yield "the command starts with a sixth time field, and a crontab has five; remove one"
+    if not entry.user and entry.command.startswith(("root ", "root\t")):
+        yield "the command starts with 'root'; if that is a user column, add --system"
+
+
+def _name_for(entry: Entry) -> str:
+    """The program's name and a digest of the entry, and so nothing that depends on its place."""
+    words = _BEFORE_THE_PROGRAM.sub("", entry.command, count=1).split()
+    program = re.sub(r"[^\w.-]", "", words[0].rpartition("/")[2] if words else "").strip("-.")
+    return f"{program[:40] or 'job'}-{fingerprint(encode(entry))[:8]}"
+
+
+def _by_name(jobs: list[_Job], reading: Reading) -> dict[str, Table]:
+    counts, seen, tables = Counter(job.name for job in jobs), Counter[str](), {}
+    # Entries that differ only in their settings are numbered by those, not by their order.
+    for job in sorted(jobs, key=lambda job: encode(job.table) if counts[job.name] > 1 else ""):
+        seen[job.name] += 1
+        name = job.name if job.is_named or seen[job.name] == 1 else f"{job.name}-{seen[job.name]}"
+        if name in tables:
+            text = f"line {reading.lines[name]} is named {shown(name)} too; rename one of them"
+            reading.mistakes.append(Finding(text, name, line=job.line))
+        else:
+            tables[name], reading.lines[name] = job.table, job.line
+    return {name: tables[name] for name in sorted(tables, key=reading.lines.__getitem__)}

@@ -1,0 +1,103 @@
+"""From tables to declarations."""
+
+from collections.abc import Mapping
+from typing import Any, cast
+
+from onbeat.handlers.actions import action_handler
+from onbeat.handlers.function import with_hooks
+from onbeat.jobfiles.actions import ACTION_KEYS, action_of, hook_of
+from onbeat.jobfiles.keys import Mistakes, checked_table
+from onbeat.jobfiles.reading import Finding, Reading, Table
+from onbeat.jobfiles.timing import TIMING_KEYS, has_trigger, triggers_of
+from onbeat.jobs import JobOptions, hooks_of, job_definition
+from onbeat.locks import Locks
+from onbeat.model.actions import Action
+from onbeat.model.definitions import Definition
+from onbeat.model.errors import ConfigError
+from onbeat.model.names import checked_name
+from onbeat.registry import Declaration, Registry
+from onbeat.triggers.schedule import Schedule, schedule_of
+
+# A command is a process of its own already, so there is nothing to isolate.
+_OPTION_KEYS = tuple(key for key in JobOptions.__annotations__ if key not in ("name", "isolate"))
+_KEYS = (*TIMING_KEYS, *ACTION_KEYS, *_OPTION_KEYS)
+_HOOK_KEYS = ("before_window", "after_window")
+_LOCK_KEYS = ("name", "at_most", "at_least", "keep_alive", "wait")
+_NO_SCHEDULE = schedule_of([], "UTC")
+
+
+def declaration(name: str, table: Table, timezone: str = "UTC") -> Declaration:
+    """`timezone` is for a table that names none. A `ConfigError` gives all of its mistakes."""
+    mistakes = Mistakes(name)
+    if declared := _declared(name, table, timezone, mistakes):
+        return declared
+    raise ConfigError("; ".join(map(str, mistakes.found)))
+
+
+def admit(reading: Reading, tables: Mapping[str, Table]) -> None:
+    """Add each table to the reading, or else its mistakes."""
+    good, found = [], []
+    for name, table in tables.items():
+        mistakes = Mistakes(name[:200])
+        if declared := _declared(name, table, "UTC", mistakes):
+            good.append(declared)
+        found += mistakes.found
+    clashes = Registry(0, Locks("memory://").lock).clashes(reading.source, good)
+    found += [Finding(text, name) for name, text in clashes.items()]
+    reading.mistakes += [each._replace(line=reading.lines.get(each.job or "")) for each in found]
+    reading.tables |= {each.name: tables[each.name] for each in good if each.name not in clashes}
+    reading.warnings += [
+        Finding("it has no trigger and no 'after', so only `onbeat run-now` starts it", name)
+        for name, table in reading.tables.items()
+        if not has_trigger(table) and "after" not in table
+    ]
+
+
+def _declared(name: str, table: Table, timezone: str, mistakes: Mistakes) -> Declaration | None:
+    with mistakes.at(None):
+        checked_name(name, "name")
+    if not isinstance(table, dict):
+        mistakes.add(None, "it is not a table; head each job with [jobs.NAME]")
+        return None
+    table = mistakes.known(table, _KEYS)
+    schedule = _schedule(table, timezone, mistakes)
+    action = action_of(table, mistakes)
+    hooks = {key: hook_of(table[key], key, mistakes) for key in _HOOK_KEYS if key in table}
+    lock = _lock(name, table["lock"], mistakes) if "lock" in table else None
+    options = {key: table[key] for key in _OPTION_KEYS if key in table and key not in hooks}
+    options |= {key: action_handler(each, name).call for key, each in hooks.items() if each}
+    definition = mistakes.built(lambda some: _definition(schedule, some), options)
+    if mistakes.found or not action or not definition:
+        return None
+    handler = with_hooks(action_handler(action, name), hooks_of(cast("JobOptions", options)), name)
+    hook_actions = cast("tuple[Action, ...]", tuple(hooks.values()))
+    return Declaration(name, action, handler, definition, schedule, lock, hook_actions)
+
+
+def _schedule(table: Table, timezone: str, mistakes: Mistakes) -> Schedule:
+    """After a mistake, one that lets the other keys be checked."""
+    before = len(mistakes.found)
+    triggers = triggers_of(table, mistakes)
+    if len(mistakes.found) == before:
+        with mistakes.at(None):
+            schedule = schedule_of(triggers, table.get("timezone", timezone))
+            # It refuses a schedule that never fires.
+            job_definition(schedule, {}, None)
+            return schedule
+    return _NO_SCHEDULE
+
+
+def _definition(schedule: Schedule, options: Any) -> Definition:
+    after = options.get("after")
+    return job_definition(
+        schedule, options, None if after is None else checked_name(after, "after")
+    )
+
+
+def _lock(job: str, value: Any, mistakes: Mistakes) -> Table | None:
+    with mistakes.at("lock"):
+        given = {"name": value} if isinstance(value, str) else value
+        terms = {"name": job} | checked_table(given, '{ name = "a", at_most = "1h" }', _LOCK_KEYS)
+        Locks("memory://").lock(**cast("Any", terms))
+        return terms
+    return None
