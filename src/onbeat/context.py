@@ -84,12 +84,15 @@ class RunContext:
         "_host",
         "_is_dataflow",
         "_names",
+        "_output",
         "_progress",
+        "_result",
         "_run",
         "_skip_reason",
         "_state",
         "_stop",
         "_stored_state",
+        "_timed",
         "_transacted",
     )
 
@@ -112,6 +115,11 @@ class RunContext:
         self._transacted = self._completing = self._completed = False
         self._is_dataflow = False
         self._clock = clock
+        # Whether its job has a timeout.
+        self._timed = False
+        # What a command or an HTTP call leaves for the history, however it ends.
+        self._output: str | None = None
+        self._result: str | None = None
         # Set when the job's lock was held elsewhere, so that the handler did nothing.
         self._skip_reason: str | None = None
 

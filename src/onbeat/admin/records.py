@@ -1,5 +1,6 @@
 """What `Admin` returns. Instants are aware datetimes; fields may be added in later releases."""
 
+from collections import Counter
 from datetime import datetime
 from typing import Any, Literal
 
@@ -29,6 +30,8 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     description: str | None = None
     # A command job's command, or an HTTP job's method and URL, without credentials.
     command: str | None = None
+    # Whether it was imported, where others are declared by nodes.
+    stored: bool = False
     aliases: list[str] = []
     after: str | None = None
     paused: Decision | None = None
@@ -107,7 +110,9 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     finished: datetime | None
     # The traceback of a failed run.
     error: str | None
-    # A task's, as JSON text.
+    # The end of a command's output, or the status and beginning of an HTTP reply.
+    output: str | None
+    # A task's, as JSON text. A command may have a result too.
     arguments: str | None
     result: str | None
     # What its handler last gave to `progress()`.
@@ -136,3 +141,30 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     running: int
     # Set while it takes no new work.
     standby: Decision | None
+
+
+class DifferenceRecord(Struct, frozen=True, kw_only=True):
+    """What an import does to one job."""
+
+    name: str
+    change: Literal["added", "changed", "removed", "unchanged"]
+    # Each dotted key that differs, with its JSON before and after. A likely secret is "***".
+    keys: dict[str, tuple[str | None, str | None]]
+    schedule: str = ""
+    timezone: str = "UTC"
+    next: datetime | None = None
+    command: str | None = None
+
+
+class ImportRecord(Struct, frozen=True, kw_only=True):
+    # In the order of the file, and then those that are removed.
+    jobs: list[DifferenceRecord]
+    # The stored jobs that the file does not have, and that stay.
+    others: list[str]
+    warnings: list[str]
+    mistakes: list[str]
+
+    @property
+    def summary(self) -> str:
+        counts = Counter(job.change for job in self.jobs)
+        return ", ".join(f"{count:,} {change}" for change, count in counts.items()) or "no jobs"

@@ -49,6 +49,7 @@ def job_record(
         group=definition.group,
         description=definition.description,
         command=definition.command,
+        stored=bool(definition.stored),
         aliases=list(definition.aliases),
         after=definition.after,
         paused=_decision(plan.paused),
@@ -117,6 +118,8 @@ def _problems(
         yield f"its cursor is {ahead} ahead of the store's clock; reset-cursor resumes it at once"
     if outdated := declared.total() - declared[plan.definition]:
         yield f"{outdated} of its {declared.total()} nodes declare an older definition"
+    if rules.definition.stored and not plan.retired:
+        return
     if not declared and not plan.retired:
         yield "no live node declares it"
     if stranded:
@@ -148,6 +151,7 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         started=None if run.started is None else from_epoch(run.started),
         finished=None if run.finished is None else from_epoch(run.finished),
         error=run.error,
+        output=run.output,
         arguments=run.payload,
         result=run.result,
         done=progress.done,

@@ -48,6 +48,9 @@ def runs(
     tracebacks: Annotated[
         bool, typer.Option("--tracebacks", help="Show the traceback of each failed run.")
     ] = False,
+    output: Annotated[
+        bool, typer.Option("--output", help="Show each command's output, or HTTP reply.")
+    ] = False,
     store: Store = None,
     namespace: Namespace = None,
     as_json: AsJson = False,
@@ -69,13 +72,15 @@ def runs(
         # Whoever asks for runs to retry, discard or cancel needs their ids.
         spare = ["ATTEMPT", "TOOK", "NODE"] if state in _ACTED_ON else ["ID", "ATTEMPT", "TOOK"]
         write_table(
-            [run_row(run, tracebacks) for run in records],
+            [run_row(run, tracebacks, output) for run in records],
             remarks="REASON",
             spare=["REQUEST", *spare, "WINDOWS"],
             optional=["SHARD", "KEY", "WINDOWS", "PROGRESS", "REQUEST"],
         )
         if terminal_width() and not tracebacks and any(run.error for run in records):
             tell("add --tracebacks to see where the failed runs went wrong")
+        if terminal_width() and not output and any(run.output and run.reason for run in records):
+            tell("add --output to see what the commands printed and the servers replied")
 
 
 def nodes(

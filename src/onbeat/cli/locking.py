@@ -14,8 +14,8 @@ from onbeat.cli.children import queued_signals
 from onbeat.cli.errors import FAILED, tell
 from onbeat.cli.lock_options import with_locks
 from onbeat.cli.logs import log, logs_told
-from onbeat.cli.process_groups import FORWARDED
 from onbeat.cli.wrapped import Wrapped
+from onbeat.handlers.process_groups import FORWARDED
 from onbeat.locks import Lease, Lock, Locks
 from onbeat.model.durations import to_millis
 from onbeat.model.errors import ConfigError, LockHeld, StoreError

@@ -93,7 +93,7 @@ def shard_row(shard: ShardRecord) -> Row:
     return Row(cells, msgspec.json.encode(shard.parameter).decode() if given else None)
 
 
-def run_row(run: RunRecord, tracebacks: bool) -> Row:
+def run_row(run: RunRecord, tracebacks: bool, output: bool = False) -> Row:
     took = run.finished - run.started if run.finished and run.started else None
     cells = {
         "DUE": timestamp(run.due),
@@ -109,7 +109,8 @@ def run_row(run: RunRecord, tracebacks: bool) -> Row:
         "ID": run.id,
         "REQUEST": run.request,
     }
-    return Row(cells, run.reason, run.error if tracebacks else None)
+    details = (tracebacks and run.error, output and run.output)
+    return Row(cells, run.reason, "\n".join(each.rstrip("\n") for each in details if each))
 
 
 def _progress(run: RunRecord) -> str:

@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from onbeat.cli import process_groups
+from onbeat.handlers import process_groups
+from onbeat.handlers.variables import inherited_variables
 
-_SECRETS = ("ONBEAT_STORE", "ONBEAT_TOKEN", "ONBEAT_VIEWER_TOKEN")
 _WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
 # Seconds.
 _POLL = 0.01
@@ -25,7 +25,7 @@ class Wrapped:
         line = self._line = cleanup.enter_context(_watchdog())
         self._process = subprocess.Popen(
             words,
-            env=_environment(),
+            env=inherited_variables(),
             # The caller's redirections, such as 3<file. Our own descriptors are not inheritable.
             close_fds=False,
             process_group=0,
@@ -158,12 +158,3 @@ def _pass_terminal(holder: int, successor: int) -> bool:
             os.tcsetpgrp(terminal.fileno(), successor)
             return True
     return False
-
-
-def _environment() -> dict[str, str]:
-    variables = {name: value for name, value in os.environ.items() if name not in _SECRETS}
-    # In cron's C locale Python sets this for itself, which would change how the command reads text.
-    with suppress(OSError):
-        if b"\0LC_CTYPE=" not in b"\0" + Path("/proc/self/environ").read_bytes():
-            variables.pop("LC_CTYPE", None)
-    return variables

@@ -45,6 +45,8 @@ def ending_of(
             outcome = _failure(execution, FailForGood(str(unstorable)), now, random)
         else:
             outcome = _success(execution, result, now)
+    if context._output is not None:
+        outcome = replace(outcome, output=context._output or None, result=context._result)
     return Ending(run, with_progress(outcome, context), state)
 
 
@@ -148,4 +150,4 @@ def _log_error(level: int, message: str, error: BaseException, failure: Failure)
     if failure.loggable:
         log.log(level, "%s", message, exc_info=error)
     else:
-        log.log(level, "%s\n%s", message, failure.traceback)
+        log.log(level, "%s\n%s", message, failure.traceback or failure.summary)

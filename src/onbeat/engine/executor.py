@@ -92,6 +92,7 @@ class Executor:
                     continue
                 stop = StopSignal()
                 context = RunContext(run, roster.names[run.job], stop, clock, self._attendant)
+                context._timed = definition.timeout is not None
                 execution = Execution(run, handler, definition, stop, context, began)
                 self._active.add(execution)
                 if run.deaths:

@@ -50,6 +50,10 @@ class NodeThreads:
             if planned:
                 self._node.planner.alarm.set()
 
+    def redeclare(self) -> None:
+        """The roster has changed, which should not wait for the next beat."""
+        self._node.heartbeat.alarm.set()
+
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Return once a signal, or a `stop` in another thread, has stopped the node."""
         while self._node.presence.grace_ends is None and signals.empty():
@@ -70,7 +74,8 @@ class NodeThreads:
         while not node.heartbeat.left.wait(0.05):
             if impatient():
                 node.begin_stop(0)
-            if time.monotonic() > (node.presence.grace_ends or 0) + _UNWIND:
+            needed = max((each.handler.time_to_stop for each in node.executor.active()), default=0)
+            if time.monotonic() > (node.presence.grace_ends or 0) + needed + _UNWIND:
                 break
         self._waited = True
         if stubborn := node.executor.active():

@@ -1,14 +1,34 @@
 """A command or an HTTP call as a handler."""
 
+from importlib.util import find_spec
+
+from onbeat.context import current_run
+from onbeat.handlers.command import run_command
 from onbeat.handlers.function import Handler
+from onbeat.handlers.spawned import PATIENCE
 from onbeat.handlers.users import can_switch_to
-from onbeat.model.actions import Action
+from onbeat.model.actions import Action, Command
+from onbeat.model.errors import ConfigError
 
 __all__ = ["action_handler", "can_switch_to"]
 
 
 def action_handler(action: Action, job: str) -> Handler:
-    def perform() -> None:
-        raise NotImplementedError(job)
+    if isinstance(action, Command):
 
-    return Handler(perform, "threads", action=action)
+        def command() -> None:
+            run_command(action, current_run())
+
+        return Handler(command, "threads", action=action, time_to_stop=PATIENCE)
+    if not find_spec("httpx"):
+        raise ConfigError(
+            f"job {job!r} calls a URL, which needs httpx; "
+            "install it with: pip install 'onbeat[http]'"
+        )
+
+    def call() -> None:
+        from onbeat.handlers.http import call_url
+
+        call_url(action, current_run())
+
+    return Handler(call, "threads", action=action)

@@ -6,6 +6,8 @@ from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
 
+from onbeat.model.errors import RunFailed
+
 _OWN_FRAMES = ("onbeat.engine.", "onbeat.handlers.", "onbeat.locks.")
 _DUMPED_FRAME = re.compile(r'^  File "(.*)", line (\d+) in (.*)$', re.MULTILINE)
 _RELAYED = "_onbeat_failure"
@@ -26,6 +28,12 @@ def relayed(stand_in: BaseException, failure: Failure) -> BaseException:
     """Have `stand_in` described as the exception of another process that it stands for."""
     vars(stand_in)[_RELAYED] = failure
     return stand_in
+
+
+def setback(summary: str) -> BaseException:
+    """The failure of a command or an HTTP call, of which a Python traceback would say nothing."""
+    summary = storable(summary)[:_LONGEST_SUMMARY]
+    return relayed(RunFailed(summary), Failure(summary, "", loggable=False))
 
 
 def describe(error: BaseException) -> Failure:

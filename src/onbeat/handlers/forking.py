@@ -17,15 +17,11 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cached_property
 from typing import Any, NoReturn
 
+from onbeat.handlers import tethers
 from onbeat.handlers.process import DUMP_AND_DIE, Process
 
 _STDIN = 0
 _BROKEN = 70
-
-# Held from the making of a child's sockets until its ends are closed here, so no sibling gets them.
-_forking = threading.Lock()
-# No fork may keep one of these open, or a child would not notice that this process has died.
-_parent_ends: set[socket.socket] = set()
 
 
 @contextmanager
@@ -35,7 +31,7 @@ def forked(serve: Callable[[socket.socket], object]) -> Iterator[Process]:
     Leaving the block ends the whole group.
     """
     with ExitStack() as ours:
-        with _forking, ExitStack() as theirs:
+        with tethers.starting_a_child(), ExitStack() as theirs:
             line, childs_line = _pair(ours, theirs)
             dumps, childs_dumps = _pair(ours, theirs)
             _, lifeline = _pair(ours, theirs)
@@ -58,9 +54,7 @@ def flush_output() -> None:
 
 def _pair(ours: ExitStack, theirs: ExitStack) -> tuple[socket.socket, socket.socket]:
     near, far = socket.socketpair()
-    _parent_ends.add(near)
-    ours.callback(_parent_ends.discard, near)
-    return ours.enter_context(near), theirs.enter_context(far)
+    return tethers.kept_from_forks(near, ours), theirs.enter_context(far)
 
 
 def _excuse_the_threads() -> None:
@@ -82,7 +76,7 @@ def _live(
         # Collecting the parent's garbage could roll back or close a connection that it still uses.
         gc.freeze()
         os.setsid()
-        _die_with_the_parent(lifeline)
+        tethers.kill_at_hangup(lifeline, os.getpid())
         _reset_signals()
         faulthandler.enable(dumps, all_threads=False)
         faulthandler.register(DUMP_AND_DIE, dumps, all_threads=False, chain=True)
@@ -95,16 +89,6 @@ def _live(
     finally:
         # Never back into the node's code, nor through its `atexit` hooks.
         os._exit(status)
-
-
-def _die_with_the_parent(lifeline: socket.socket) -> None:
-    """Linux kills the group when the other end closes. PR_SET_PDEATHSIG would kill one process."""
-    if sys.platform == "linux":
-        import fcntl
-
-        fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpid())
-        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
 
 
 def _reset_signals() -> None:
@@ -158,14 +142,3 @@ def _reset_locks() -> None:
         for member in (each for kind in classes for each in vars(kind).values()):
             if type(member) is cached_property:
                 vars(member)["lock"] = threading.RLock()
-
-
-def _after_any_fork() -> None:
-    global _forking
-    _forking = threading.Lock()
-    while _parent_ends:
-        _parent_ends.pop().close()
-
-
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_after_any_fork)

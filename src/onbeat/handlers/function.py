@@ -27,6 +27,8 @@ class Handler(NamedTuple):
     function: Callable[..., Any] | None = None
     # What `call` performs, for a command or HTTP job.
     action: Action | None = None
+    # Seconds that it may need once told to stop, which a node that shuts down allows it.
+    time_to_stop: float = 0
 
     def invoke(self, payload: str | None) -> Any:
         if not self.codec:

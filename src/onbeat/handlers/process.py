@@ -7,6 +7,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 
+from onbeat.handlers.process_groups import reap_orphans
+
 # The child answers it without needing the GIL: it writes its stack, and dies.
 DUMP_AND_DIE = signal.SIGUSR2 if hasattr(signal, "SIGUSR2") else signal.SIGTERM
 
@@ -66,10 +68,7 @@ class Process:
             self.fate = "its process ended before the handler returned"
 
     def _sweep_group(self) -> bool:
-        # Orphans fall to the node if it is a container's first process.
-        with suppress(ChildProcessError):
-            while os.waitpid(-self._pid, os.WNOHANG)[0]:
-                pass
+        reap_orphans(self._pid)
         return self._kill_group()
 
     def _kill_group(self) -> bool:
@@ -91,5 +90,8 @@ def _fate_of(code: int) -> str:
         return f"its process exited with status {code} before the handler returned"
     if code == -signal.SIGKILL:
         return "its process was killed by SIGKILL, as happens when memory runs out"
-    names = {each.value: each.name for each in signal.Signals}
-    return f"its process was killed by {names.get(-code, f'signal {-code}')}"
+    return f"its process was killed by {signal_name(-code)}"
+
+
+def signal_name(number: int) -> str:
+    return {each.value: each.name for each in signal.Signals}.get(number, f"signal {number}")

@@ -41,7 +41,7 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False):
     windows: int = 1
     # Attempts that ended in an exception, which are the ones that use up `retries`.
     failures: int = 0
-    # A task's arguments and its result, as JSON that stores do not read.
+    # A task's arguments, and its or a command's result, as JSON that stores do not read.
     payload: str | None = None
     result: str | None = None
     # Pruning spares it.
@@ -52,6 +52,8 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False):
     progress: str | None = None
     # Set while it is running, once an operator has cancelled it.
     cancel_reason: str | None = None
+    # The end of a command's output, or the beginning of an HTTP reply.
+    output: str | None = None
 
 
 class Job(Struct, frozen=True, gc=False):

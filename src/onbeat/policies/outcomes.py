@@ -39,7 +39,7 @@ def cancelled(run: Run, now: int, reason: str) -> Run:
 
 
 def failed(run: Run, now: int, summary: str, traceback: str | None, retry_in: int | None) -> Run:
-    run = replace(run, failures=run.failures + 1)
+    run, traceback = replace(run, failures=run.failures + 1), traceback or None
     if retry_in is None:
         return _final(run, "failed", now, summary, traceback)
     return replace(_pending(run, now + retry_in), reason=summary, error=traceback)
@@ -55,7 +55,7 @@ def replayed(run: Run, now: int) -> Run:
     lane = own_lane(after_deaths(run.lane, 0), run.job, replay=old.window is not None)
     # Its turn has passed, and it is late on purpose.
     terms = encode_terms(replace(old, turn=None, start_by=None))
-    fresh = replace(_pending(run, now), failures=0, deaths=0, lane=lane, terms=terms)
+    fresh = replace(_pending(run, now), failures=0, deaths=0, lane=lane, terms=terms, output=None)
     return replace(
         fresh, finished=None, reason=None, error=None, dead_letter=False, cancel_reason=None
     )
@@ -80,7 +80,7 @@ def deferred(run: Run, ready_at: int, reason: str) -> Run:
 
 def orphaned(run: Run, now: int) -> Run:
     """Its node ended without a word about it."""
-    run = replace(run, deaths=run.deaths + 1)
+    run = replace(run, deaths=run.deaths + 1, output=None, result=None)
     if run.cancel_reason:
         return cancelled(run, now, run.cancel_reason)
     died = f"node {node_name(run.node or '')} died during the run"

@@ -168,7 +168,8 @@ class Records(Data):
 
 
 def size_of(run: Run) -> int:
-    return _RECORD_BYTES + len(run.payload or "") + len(run.result or "") + len(run.error or "")
+    texts = (run.payload, run.result, run.error, run.output)
+    return _RECORD_BYTES + sum(len(text) for text in texts if text)
 
 
 def _difference(old: Changes, new: Changes) -> Changes:

@@ -100,6 +100,17 @@ class ClaimsContract(Rigged):
         assert rig.store.settle([outcome]) == []
         assert (rig.runs(), rig.store.running([node.id])) == ([outcome], [])
 
+    def test_output_is_kept_with_a_retry_and_with_an_outcome(self, rig: Rig) -> None:
+        node = rig.node("job")
+        rig.fire(node, rig.run("job"))
+        (first,) = rig.claim(node)
+        rig.store.settle([rig.handed_back(first, output=AWKWARD_TEXT)])
+        (second,) = rig.claim(node)
+        assert second.output == AWKWARD_TEXT
+        outcome = replace(rig.finished(second), output="é\n\\u0000 🕗" * 9999, result="[1]")
+        rig.store.settle([outcome])
+        assert rig.runs() == [outcome]
+
     def test_terms_and_progress_stay_with_the_run(self, rig: Rig) -> None:
         node, texts = rig.node("job"), {"terms": AWKWARD_TEXT, "progress": AWKWARD_TEXT * 2}
         fired, enqueued = rig.run("job", START - 1, **texts), rig.run("job", None, **texts)

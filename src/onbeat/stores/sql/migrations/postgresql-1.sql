@@ -88,6 +88,7 @@ CREATE TABLE IF NOT EXISTS onbeat_runs (
     dead_letter boolean NOT NULL,
     terms text,
     progress text,
+    output text,
     cancel_reason text
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 
@@ -131,6 +132,7 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     dead_letter boolean NOT NULL,
     terms text,
     progress text,
+    output text,
     cancel_reason text
 );
 

@@ -90,6 +90,7 @@ CREATE TABLE IF NOT EXISTS onbeat_runs (
     dead_letter boolean NOT NULL,
     terms text,
     progress text,
+    output text,
     cancel_reason text
 );
 
@@ -133,6 +134,7 @@ CREATE TABLE IF NOT EXISTS onbeat_history (
     dead_letter boolean NOT NULL,
     terms text,
     progress text,
+    output text,
     cancel_reason text
 );
 

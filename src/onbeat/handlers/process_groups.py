@@ -50,6 +50,13 @@ def is_alive(group: int) -> bool:
     return not (_PROC / "self/stat").exists() or any(each == group for *_, each in _processes())
 
 
+def reap_orphans(group: int) -> None:
+    """They fall to this process if it is a container's first."""
+    with suppress(ChildProcessError):
+        while os.waitpid(-group, os.WNOHANG)[0]:
+            pass
+
+
 def _processes() -> Iterator[tuple[int, int, int]]:
     """The id, parent and group of each live process. Empty without Linux's /proc."""
     for entry in _PROC.glob("[0-9]*"):

@@ -1,0 +1,172 @@
+"""One attempt of an HTTP job. Importing this needs httpx."""
+
+import asyncio
+import logging
+import re
+import string
+from base64 import b64encode
+from contextvars import ContextVar
+from functools import cache
+from ssl import SSLContext
+from urllib.parse import quote
+
+import httpx
+
+from onbeat.context import RunContext
+from onbeat.handlers import briefing
+from onbeat.handlers.excerpts import Excerpt
+from onbeat.handlers.failures import setback
+from onbeat.handlers.interrupts import interruptibly
+from onbeat.handlers.secrets import Secrets
+from onbeat.model.actions import Http
+from onbeat.model.durations import MINUTE, format_millis
+
+_DEFAULT_DEADLINE = MINUTE
+_MOST_REDIRECTS = 10
+_UNKNOWN = "outcome unknown, as the server may have acted"
+_SENSITIVE = re.compile("auth|cookie|key|pass|secret|sig|token", re.IGNORECASE)
+_AS_IT_IS = string.punctuation.replace("%", "")
+
+# These log URLs and headers. The application's own calls are logged as before.
+_LOGGERS = ("httpx", *(f"httpcore.{part}" for part in ("connection", "http11", "proxy", "socks")))
+_calling: ContextVar[bool] = ContextVar("onbeat_calling", default=False)
+for _name in _LOGGERS:
+    logging.getLogger(_name).addFilter(lambda _: not _calling.get())
+
+
+def call_url(http: Http, run: RunContext) -> None:
+    run._output = ""
+    call = _Call(http, run)
+    run.check()
+    # Only a coroutine can be cut off at any point. `asyncio.run` would wait for a stuck DNS query.
+    loop = asyncio.new_event_loop()
+    try:
+        problem = loop.run_until_complete(interruptibly(run._stop, call.make()))
+    except asyncio.CancelledError:
+        problem = run._stop.reason = f"{run._stop.reason}; {_UNKNOWN}"
+    finally:
+        run._output = call.reply.text()
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+    if problem:
+        raise setback(problem)
+
+
+class _Call:
+    def __init__(self, http: Http, run: RunContext) -> None:
+        self._http = http
+        self._deadline = http.deadline or (None if run._timed else _DEFAULT_DEADLINE)
+        self._secrets = secrets = Secrets()
+        self._url = _parsed(secrets.resolve(http.url).strip())
+        own = {name: secrets.resolve(value).strip() for name, value in http.headers.items()}
+        self._headers = httpx.Headers(_context_headers(http, run))
+        self._headers.update({name.encode(): _bytes(value) for name, value in own.items()})
+        self._body = None if http.body is None else _bytes(secrets.resolve(http.body))
+        self._note_credentials(own)
+        self.reply = Excerpt(secrets, tail=False)
+
+    async def make(self) -> str | None:
+        """What went wrong, if anything. httpx's exceptions hold the request, so none escapes."""
+        _calling.set(True)
+        try:
+            async with asyncio.timeout(self._deadline and self._deadline / 1000):
+                async with httpx.AsyncClient(timeout=None, verify=_tls()) as client:
+                    return await self._exchange(client)
+        except TimeoutError:
+            return f"timed out after {format_millis(self._deadline or 0)}; {_UNKNOWN}"
+        except httpx.ConnectError as error:
+            return f"could not connect: {self._said(error)}"
+        except httpx.LocalProtocolError:
+            return "the request is not valid HTTP; check its headers, and their references' values"
+        except httpx.TransportError as error:
+            return f"the call broke off ({type(error).__name__}); {_UNKNOWN}"
+        except Exception as error:
+            return f"the call could not be made ({type(error).__name__}); check its URL and proxy"
+
+    async def _exchange(self, client: httpx.AsyncClient) -> str | None:
+        http = self._http
+        request = client.build_request(
+            http.method, self._url, headers=self._headers, content=self._body
+        )
+        # httpx would read each redirect's body into memory, and pass most headers to any host.
+        for _ in range(_MOST_REDIRECTS + 1):
+            response = await client.send(request, stream=True)
+            try:
+                if not (http.redirects and response.next_request):
+                    return await self._read(response)
+            finally:
+                await response.aclose()
+            request = response.next_request
+            if not _is_same_site(self._url, request.url):
+                for name in http.headers:
+                    if name.lower() not in ("content-type", "host"):
+                        request.headers.pop(name, None)
+        return f"it was redirected more than {_MOST_REDIRECTS} times"
+
+    async def _read(self, response: httpx.Response) -> str | None:
+        code = response.status_code
+        status = f"HTTP {code} {httpx.codes.get_reason_phrase(code)}".strip()
+        self.reply.add(f"{status}\n".encode())
+        # A little compressed data can fill any amount of memory.
+        if compressed := response.headers.get("Content-Encoding", "identity") != "identity":
+            self.reply.add(b"[onbeat: a compressed reply is not kept]")
+        async for chunk in response.aiter_raw():
+            if not compressed:
+                self.reply.add(chunk)
+        if self._http.accepts(code):
+            return None
+        return f"{status}; set redirects to follow it" if response.next_request else status
+
+    def _note_credentials(self, headers: dict[str, str]) -> None:
+        """A server may echo them, whether or not they came from references."""
+        url, note = self._url, self._secrets.note
+        if url.userinfo:
+            note(url.password or url.username)
+            note(b64encode(_bytes(f"{url.username}:{url.password}")).decode())
+        if self._http.url.startswith("${") and self._http.url.endswith("}"):
+            note(url.raw_path.decode())
+        for name, value in (*headers.items(), *url.params.multi_items()):
+            if _SENSITIVE.search(name):
+                note(value)
+                note(value.rpartition(" ")[2])
+
+    def _said(self, error: BaseException) -> str:
+        """The innermost cause is the one that says why."""
+        while cause := error.__cause__ or error.__context__:
+            error = cause
+        return self._secrets.scrub(_bytes(str(error) or type(error).__name__)).decode(
+            errors="replace"
+        )
+
+
+def _parsed(text: str) -> httpx.URL:
+    try:
+        url = httpx.URL(text)
+        if url.scheme in ("http", "https") and url.host:
+            return url
+    except (httpx.InvalidURL, ValueError):
+        pass
+    raise setback("its URL is not a valid http or https one, once its references are filled in")
+
+
+def _context_headers(http: Http, run: RunContext) -> dict[str, str]:
+    headers = {"User-Agent": "onbeat", "Accept-Encoding": "identity", "Idempotency-Key": run.id}
+    for name, value in briefing.facts(run).items():
+        headers[f"Onbeat-{name.replace('_', '-').title()}"] = quote(value, safe=_AS_IT_IS)
+    if http.sharding_context:
+        headers["shardingContext"] = briefing.sharding_context(run)
+    return headers
+
+
+def _is_same_site(first: httpx.URL, later: httpx.URL) -> bool:
+    return first.netloc == later.netloc and later.scheme in (first.scheme, "https")
+
+
+def _bytes(text: str) -> bytes:
+    return text.encode(errors="surrogateescape")
+
+
+@cache
+def _tls() -> SSLContext:
+    """Reading the trusted certificates costs more than most calls."""
+    return httpx.create_ssl_context()
