@@ -125,3 +125,16 @@ def test_a_narrow_terminal_loses_spare_columns_but_no_text(capfd, monkeypatch):
     row = tables.Row({"JOB": "日報", "STATE": "lost", "ID": "0123456789"}, "its node died")
     tables.write_table([row], remarks="REASON", spare=["ID", "STATE"])
     assert capfd.readouterr().out.splitlines() == ["JOB   STATE", "日報  lost", "    its node died"]
+
+
+@pytest.mark.slow
+def test_runs_show_a_commands_output(onbeat, store_url, namespace, flags):
+    app = Scheduler(store_url, namespace=namespace)
+    app.command("greet", r"""printf 'hello\033[2J\n'; echo '{"a": 1}' > "$ONBEAT_RESULT_FILE" """)
+    with app.admin as admin, app:
+        admin.run_now("greet")
+        wait_for(lambda: admin.runs(state="succeeded"), "the run")
+    assert "hello" not in onbeat("runs", *flags).out
+    assert onbeat("runs", "--output", *flags).out.endswith("\n    hello\\x1b[2J\n")
+    (run,) = onbeat("runs", "--json", *flags).json()
+    assert (run["output"], run["result"]) == ("hello\x1b[2J\n", {"a": 1})

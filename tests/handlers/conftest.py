@@ -63,3 +63,20 @@ def outcome(app):
         return record
 
     return run
+
+
+@pytest.fixture
+def ended(app):
+    """Starts the node, runs a job once, and returns the records of its finished runs."""
+
+    def run(job="job", count=1, meanwhile=lambda: None):
+        def finished():
+            return [run for run in app.admin.runs(job=job) if run.finished]
+
+        app.start()
+        app.admin.run_now(job)
+        meanwhile()
+        wait_for(lambda: len(finished()) == count, "the runs to end")
+        return sorted(finished(), key=lambda run: run.shard)
+
+    return run

@@ -5,7 +5,7 @@ Build them with `checked`. Its errors and their reprs show nothing that might be
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from os import PathLike, fspath
 from typing import Any, Self, TypeAlias, TypedDict, Unpack, cast
 from urllib.parse import urlsplit
@@ -82,7 +82,7 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
     @property
     def summary(self) -> str:
         """For listings. It is safe to store."""
-        return _cut(_QUERY.sub(r"\1***", _CREDENTIALS.sub("***@", self.text)))
+        return _cut(_CREDENTIALS.sub("***@", _QUERY.sub(r"\1***", self.text)))
 
     def __repr__(self) -> str:
         return f"<Command {self.summary!r}>"
@@ -123,7 +123,7 @@ class Http(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
     @property
     def summary(self) -> str:
         """For listings. It is safe to store."""
-        address = re.split("[?#]", _CREDENTIALS.sub("", self.url))[0]
+        address = _CREDENTIALS.sub("", re.split("[?#]", self.url)[0])
         return _cut(f"{self.method} {address}")
 
     def __repr__(self) -> str:
@@ -131,6 +131,8 @@ class Http(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True, 
 
 
 Action: TypeAlias = Command | Http
+# Whether a URL may be called.
+UrlCheck: TypeAlias = Callable[[str], bool]
 
 
 def _cut(text: str) -> str:

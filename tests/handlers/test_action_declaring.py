@@ -1,0 +1,88 @@
+"""Declaring command and HTTP jobs, and the hiding of secrets."""
+
+import sys
+
+import msgspec
+import pytest
+
+from onbeat import ConfigError, Scheduler
+from onbeat.handlers.excerpts import MOST_KEPT, Excerpt
+from onbeat.handlers.secrets import Secrets
+from onbeat.model.actions import Action, Command, Http
+from onbeat.model.references import literal
+
+URL = "https://shop.example/warm"
+
+
+@pytest.mark.parametrize(
+    ("kind", "first", "options", "message"),
+    [
+        ("command", " ", {}, "command must be"),
+        ("command", [], {}, "command must be"),
+        ("command", ["sleep", 1], {}, "each word of command must be text"),
+        ("command", "hunter2\0", {}, "NUL"),
+        ("command", ["true"], {"shell": "/bin/bash"}, "shell="),
+        ("command", "true", {"env": {"PORT": 80}}, "env.PORT must be text"),
+        ("command", "true", {"env": ["A=hunter2"]}, "env must map"),
+        ("command", "true", {"env": {"A=hunter2": ""}}, "a name in env"),
+        ("command", "true", {"stdin": b"hunter2"}, "stdin must be text"),
+        ("command", "true", {"cwd": ""}, "cwd is empty"),
+        ("command", "true", {"retrys": 1}, "did you mean retries"),
+        ("command", "true", {"env": {"A": "${ONBEAT_STORE}"}}, "env.A refers to"),
+        ("command", "echo ${ONBEAT_TOKEN}", {}, "command refers to"),
+        ("http", "ftp://shop:hunter2@host", {}, "url is not valid"),
+        ("http", "http://shop:hunter2", {}, "url is not valid"),
+        ("http", URL + "?${ONBEAT_VIEWER_TOKEN}", {}, "url refers to"),
+        ("http", URL, {"method": "GET /"}, "method="),
+        ("http", URL, {"headers": {"A": "hunter2\r\n"}}, "headers.A has a line break"),
+        ("http", URL, {"headers": {"A: hunter2": ""}}, "a name in headers"),
+        ("http", URL, {"body": {"key": "hunter2"}}, "body must be text"),
+        ("http", URL, {"accept": [200, 2000]}, "accept="),
+        ("http", URL, {"accept": []}, "accept="),
+        ("http", URL, {"deadline": "5"}, "deadline="),
+        ("http", URL, {"redirects": "yes"}, "redirects="),
+    ],
+)
+def test_a_mistake_names_its_option_and_no_secret(kind, first, options, message):
+    with pytest.raises(ConfigError, match=message) as caught:
+        getattr(Scheduler("memory://"), kind)("job", first, **options)
+    assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("action", "summary"),
+    [
+        (Command.checked(["echo", "a b"], env={"A": "hunter2"}, stdin="hunter2"), "echo 'a b'"),
+        (Command.checked("curl 'http://a:hunter2@b/?c=hunter2'"), "curl 'http://***@b/?***'"),
+        (Http.checked("http://a:hunter2@b:${PORT}/c?hunter2"), "GET http://b:${PORT}/c"),
+        (Http.checked("http://b?to=a@b&key=hunter2"), "GET http://b"),
+        (Http.checked("${URL}", method="put", body="hunter2"), "PUT ${URL}"),
+    ],
+)
+def test_an_action_is_data_and_describes_itself_without_secrets(action, summary):
+    assert action.summary == summary
+    assert "hunter2" not in repr(action)
+    assert msgspec.json.decode(msgspec.json.encode(action), type=Action) == action
+
+
+def test_an_http_job_names_the_missing_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "httpx", None)
+    with pytest.raises(ConfigError, match=r"pip install 'onbeat\[http\]'"):
+        Scheduler("memory://").http("job", URL)
+
+
+@pytest.mark.parametrize("text", ["${HOME}", "$${HOME}", "$$${", "$ $$ ${1}"])
+def test_literal_text_resolves_to_itself(text):
+    assert Secrets().resolve(literal(text)) == text
+
+
+@pytest.mark.parametrize("tail", [True, False])
+def test_no_part_of_a_secret_survives_the_cut(tail):
+    secrets = Secrets()
+    secrets.note("QZQZ7QZQZ")
+    secrets.note("7QZQZW")
+    for padding in range(MOST_KEPT - 25, MOST_KEPT + 2):
+        excerpt, dots = Excerpt(secrets, tail=tail), b"." * padding
+        for chunk in (dots, b"QZQZ7QZ", b"QZ7QZQZW", dots):
+            excerpt.add(chunk)
+        assert not set(excerpt.text()) & set("QZW")

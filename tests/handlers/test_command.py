@@ -1,0 +1,177 @@
+"""What a command is given, and what the history keeps of it."""
+
+import json
+import logging
+import os
+import pwd
+import signal
+import sys
+import tracemalloc
+from pathlib import Path
+
+import pytest
+
+from onbeat.handlers.actions import can_switch_to
+from onbeat.handlers.excerpts import MOST_KEPT
+
+pytestmark = pytest.mark.slow
+
+SECRET = 'hun/ter"2-é'
+
+
+@pytest.fixture
+def run_of(app, ended):
+    def run(command, **options):
+        app.command("job", command, **options)
+        return ended()[0]
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("ending", "state", "reason"),
+    [
+        ("true", "succeeded", None),
+        ("exit 3", "failed", "exited with status 3"),
+        ("kill -SEGV $$", "failed", "killed by SIGSEGV"),
+    ],
+)
+def test_the_status_decides_and_the_output_is_kept(run_of, tmp_path, ending, state, reason):
+    run = run_of(rf"echo out; printf 'err\0\377' >&2; {ending}", cwd=tmp_path)
+    assert (run.state, run.reason, run.error) == (state, reason, None)
+    assert run.output == "out\nerr\ufffd\ufffd"
+
+
+def test_words_run_without_a_shell(run_of):
+    assert run_of(["echo", "$HOME ${HOME}; *"], isolate=True).output == "$HOME ${HOME}; *\n"
+
+
+def test_directory_variables_input_and_shell(run_of, tmp_path):
+    text = 'echo "$PWD $GREETING ${BASH_VERSION:+bash}"; wc -c'
+    options = {"cwd": tmp_path, "env": {"GREETING": "$${hi}"}, "shell": "/bin/bash"}
+    run = run_of(text, stdin="é" * 500_000, **options)
+    assert run.output == f"{tmp_path} ${{hi}} bash\n1000000\n"
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"command": ["no-such-program"]}, "No such file or directory: 'no-such-program'"),
+        ({"cwd": "/no/such/folder"}, "No such file or directory: '/no/such/folder'"),
+        ({"env": {"A": "${NOT_SET_HERE}"}}, "${NOT_SET_HERE}, which is not set on this node"),
+        ({"user": "no-such-user"}, "cannot run a command as 'no-such-user'"),
+    ],
+)
+def test_a_command_that_cannot_start_says_why(run_of, options, reason):
+    run = run_of(**{"command": "true"} | options)
+    assert run.state == "failed"
+    assert reason in run.reason
+
+
+def test_the_context_is_in_variables_and_the_nodes_keys_are_not(app, ended, monkeypatch):
+    for name in ("ONBEAT_STORE", "ONBEAT_TOKEN", "ONBEAT_VIEWER_TOKEN"):
+        monkeypatch.setenv(name, "withheld")
+    app.command("job", "env | grep ^ONBEAT_", shards=["$(exit 1)'", {"a": 1}])
+    for run, parameter in zip(ended(count=2), ["$(exit 1)'", '{"a":1}'], strict=True):
+        variables = dict(line.split("=", 1) for line in run.output.splitlines())
+        assert not Path(variables["ONBEAT_RESULT_FILE"]).parent.exists()
+        assert "withheld" not in run.output
+        expected = {"JOB": "job", "RUN_ID": run.id, "DUE": run.due.isoformat(), "ATTEMPT": "1"}
+        expected |= {"SHARD": str(run.shard), "SHARDS": "2", "PARAMETER": parameter}
+        assert {name: variables[f"ONBEAT_{name}"] for name in expected} == expected
+
+
+@pytest.mark.parametrize("command", ["printf %s\n", ["printf", "%s"]])
+def test_elasticjobs_argument(app, ended, command):
+    app.command("job", command, shards=["it's $(north)"], sharding_context=True)
+    (run,) = ended()
+    assert json.loads(run.output) == {
+        "jobName": "job",
+        "taskId": f"job@-@0@-@READY@-@{run.node}",
+        "shardingTotalCount": 1,
+        "jobParameter": "",
+        "shardingItem": 0,
+        "shardingParameter": "it's $(north)",
+    }
+
+
+@pytest.mark.parametrize(
+    ("writer", "result", "remark"),
+    [
+        ("""echo '{"rows": 12345678901234567890}' >""", '{"rows":12345678901234567890}', ""),
+        (r"printf '\357\273\277[1]\r\n' >", "[1]", ""),
+        ("touch", None, ""),
+        ("echo done >", None, "not JSON"),
+        (r"""printf '"\377"' >""", None, "not JSON"),
+        ("seq 100000 >", None, "over 65,536 bytes"),
+        ("mkfifo", None, "no plain"),
+        ("mkdir", None, "no plain"),
+        ("echo 1 > other; ln -s $PWD/other", None, "no plain"),
+    ],
+)
+def test_a_result_is_kept_if_it_is_json(run_of, tmp_path, writer, result, remark):
+    run = run_of(f'{writer} "$ONBEAT_RESULT_FILE"', cwd=tmp_path)
+    assert (run.state, run.result) == ("succeeded", result)
+    assert remark in run.output if remark else run.output is None
+
+
+def test_a_retry_replaces_the_output(run_of):
+    run = run_of('[ "$ONBEAT_ATTEMPT" = 2 ] || { echo first; exit 1; }', retries=1, backoff=0)
+    assert (run.state, run.attempt, run.output) == ("succeeded", 2, None)
+
+
+def test_memory_stays_flat(run_of):
+    tracemalloc.start()
+    try:
+        run = run_of("head -c 500000000 /dev/zero | tr '\\0' x; echo end")
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    left_out = 500_000_004 - MOST_KEPT
+    assert run.output == f"[{left_out:,} bytes left out]\n{'x' * (MOST_KEPT - 4)}end\n"
+    assert peak < 20_000_000
+
+
+def test_secrets_reach_the_command_and_nothing_else(app, run_of, monkeypatch, caplog, tmp_path):
+    caplog.set_level(logging.DEBUG)
+    monkeypatch.setenv("PASSWORD", SECRET)
+    script = (
+        "import json, os, sys; key = os.environ['KEY']; print(len(key), key, input(), flush=True);"
+        "json.dump([key], open(os.environ['ONBEAT_RESULT_FILE'], 'w')); sys.exit(key)"
+    )
+    variables = {"KEY": "${PASSWORD}", "OTHER": "plain-" + "value"}
+    run = run_of([sys.executable, "-c", script], env=variables, stdin="in ${PASSWORD}")
+    assert (run.output, run.result) == (f"{len(SECRET)} *** in ***\n***\n", '["***"]')
+    app.stop()
+    stored = b"".join(file.read_bytes() for file in tmp_path.glob("onbeat.db*"))
+    for text in (stored, caplog.text.encode()):
+        assert b"hun/ter" not in text
+        assert b"plain-value" not in text
+
+
+def test_a_secret_that_the_shell_expands_is_hidden(run_of, monkeypatch):
+    monkeypatch.setenv("PASSWORD", SECRET)
+    monkeypatch.setenv("HOME", "/home/shop")
+    assert run_of('echo "${PASSWORD} ${HOME}"').output == "*** /home/shop\n"
+
+
+def test_an_unknown_status_is_no_success(run_of):
+    previous = signal.signal(signal.SIGCHLD, signal.SIG_IGN)
+    try:
+        assert "exit status is unknown" in run_of("exit 1").reason
+    finally:
+        signal.signal(signal.SIGCHLD, previous)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can switch user")
+def test_another_user_has_its_own_groups_and_home(run_of):
+    entry = pwd.getpwnam("nobody")
+    text = 'echo $(id -u) $(id -G) $HOME $LOGNAME > /dev/stderr; echo 1 > "$ONBEAT_RESULT_FILE"'
+    run = run_of(text, user="nobody", cwd="/")
+    assert run.output == f"{entry.pw_uid} {entry.pw_gid} {entry.pw_dir} nobody\n"
+    assert run.result == "1"
+
+
+def test_only_root_can_switch_to_another_user(monkeypatch):
+    monkeypatch.setattr(os, "geteuid", lambda: pwd.getpwnam("nobody").pw_uid)
+    assert [*map(can_switch_to, ["nobody", "root", "no-such-user"])] == [True, False, False]
