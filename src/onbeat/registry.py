@@ -48,6 +48,7 @@ class Registry:
         self._schedules: dict[str, Schedule | None] = {}
         # From each name and alias to its job.
         self._owners: dict[str, str] = {}
+        self._advise: Callable[[str], None] = warn_caller
         self._sources: dict[str, set[str]] = {}
         self._roster: Roster | None = None
         self._after_fork()
@@ -153,6 +154,8 @@ class Registry:
     def _without(self, source: str) -> "Registry":
         rest, gone = Registry(self._lease_margin, self._new_lock), self._sources.get(source, ())
         rest._owners = {name: job for name, job in self._owners.items() if job not in gone}
+        # Whoever read the declarations has given the advice, and knows their place.
+        rest._advise = lambda _: None
         for name in self._handlers:
             if name not in gone:
                 rest._functions[name] = self._functions[name]
@@ -178,7 +181,7 @@ class Registry:
         owners, definitions = self._owners.items(), self._definitions
         return Roster(
             {
-                name: encode(definitions[job] if name == job else Definition({}, alias_of=job))
+                name: encode(definitions[job] if name == job else _alias_of(job, definitions[job]))
                 for name, job in owners
             },
             {name: self._handlers[job] for name, job in owners},
@@ -223,10 +226,14 @@ class Registry:
             guard.jobs.add(name)
             schedule, terms, now = self._schedules[name], guard.terms, Clock().wall()
             if schedule and (mistake := advice(schedule, now, terms.at_most, terms.at_least)):
-                warn_caller(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
+                self._advise(f"job {name!r} has the lock {guard.name!r}, whose {mistake}")
 
     def _after_fork(self) -> None:
         self._mutex = threading.Lock()
+
+
+def _alias_of(job: str, definition: Definition) -> Definition:
+    return Definition({}, alias_of=job, stored=definition.stored)
 
 
 def _check_lockable(name: str, definition: Definition) -> None:

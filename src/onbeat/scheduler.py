@@ -23,6 +23,8 @@ from onbeat.handlers.actions import action_handler
 from onbeat.handlers.arguments import Codec
 from onbeat.handlers.dataflow import dataflow_handler
 from onbeat.handlers.function import Handler, body_of, function_handler, pool_of, with_hooks
+from onbeat.jobfiles.allowance import Allowance
+from onbeat.jobfiles.stored import Adopter
 from onbeat.jobs import (
     CommandJobOptions,
     DataflowOptions,
@@ -47,7 +49,7 @@ from onbeat.model.events import Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
-from onbeat.registry import Registry
+from onbeat.registry import Declaration, Registry
 from onbeat.stores import StoreChoice, StoreTarget
 from onbeat.stores.forks import reset_after_fork
 from onbeat.tasks import Prepared, Task, bulk
@@ -89,7 +91,11 @@ class Scheduler:
         history_limit: int = 100_000,
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         locks: "Locks | StoreTarget | None" = None,
+        allow_commands: bool = False,
+        allow_http: str | Iterable[str] = (),
+        allow_env: str | Iterable[str] = (),
     ) -> None:
+        self._allowance = Allowance.checked(allow_commands, allow_http, allow_env)
         self._timezone = read_zone(timezone).key
         self._settings = Settings(
             workers=checked_count(workers, "workers", most=10_000),
@@ -346,6 +352,7 @@ class Scheduler:
                 self._registry.roster,
                 self._events,
                 pools=real_pools(loop),
+                adopt=self._adopter(),
             )
             threads = self._threads = NodeThreads(node)
             threads.start()
@@ -353,6 +360,11 @@ class Scheduler:
             self.stop()
             raise node.heartbeat.refusal
         return threads
+
+    def _adopter(self) -> Adopter | None:
+        if not self._allowance:
+            return None
+        return Adopter(self._allowance, self._settings.beat, self.lock, self._locks_follow_store)
 
     def _restore_signals(self) -> None:
         while self._displaced_handlers:
@@ -362,6 +374,11 @@ class Scheduler:
     def _nudge(self, planned: bool) -> None:
         if threads := self._threads:
             threads.nudge(planned)
+
+    def _replace_jobs(self, source: str, declarations: Iterable[Declaration]) -> None:
+        self._registry.replace(source, declarations)
+        if threads := self._threads:
+            threads.redeclare()
 
     def _redirect(self, store: str | None, namespace: str | None) -> None:
         """Let the command line's flags win over the code."""

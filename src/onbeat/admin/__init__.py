@@ -4,6 +4,8 @@ from onbeat.admin.admin import Admin
 from onbeat.admin.records import (
     ChangeRecord,
     Decision,
+    DifferenceRecord,
+    ImportRecord,
     JobRecord,
     NodeRecord,
     RunRecord,
@@ -15,6 +17,8 @@ __all__ = [
     "Admin",
     "ChangeRecord",
     "Decision",
+    "DifferenceRecord",
+    "ImportRecord",
     "JobRecord",
     "NodeRecord",
     "RunRecord",

@@ -2,6 +2,7 @@
 
 from typing import Self
 
+from onbeat.admin.importing import Importing
 from onbeat.admin.listings import Listings
 from onbeat.admin.shards import Shards
 from onbeat.admin.work import Work
@@ -11,7 +12,7 @@ from onbeat.stores import StoreChoice, StoreTarget
 _DEADLINE = 5.0
 
 
-class Admin(Listings, Shards, Work):
+class Admin(Importing, Listings, Shards, Work):
     def __init__(self, store: "StoreTarget | None" = None, *, namespace: str | None = None) -> None:
         self._choice = StoreChoice(store, namespace, _DEADLINE)
 

@@ -10,7 +10,9 @@ from onbeat.admin import views
 from onbeat.admin.base import PAGE, AdminBase, Change
 from onbeat.admin.records import ChangeRecord, JobRecord, NodeRecord, RunRecord, ScheduleRecord
 from onbeat.engine.catalog import read_controls
+from onbeat.jobfiles import declaration
 from onbeat.model.definitions import decode
+from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_choice, checked_count
@@ -18,10 +20,12 @@ from onbeat.model.records import RUN_STATES, Job, RunState
 from onbeat.model.topics import CHANGES
 from onbeat.policies.census import has_lease
 from onbeat.policies.deploys import plan_of
+from onbeat.policies.stored import StoredJob
 from onbeat.producer import Key
 from onbeat.stores.protocols import all_jobs
 
 _MOST = 10_000_000
+_DISPLACED = "the stored job of this name is not in force, as a node declares one of its names"
 
 
 class Listings(AdminBase):
@@ -33,8 +37,15 @@ class Listings(AdminBase):
             if not ((plan := plan_of(job)) and plan.alias_of):
                 stranded = not declared[job.name] and bool(store.runs(job.name, "pending", None, 1))
                 record = views.job_record(job, declared[job.name], stranded, census.controls, now)
-                if record.nodes and (obstacle := census.obstacle(job.name)):
+                if stored := census.stored.get(job.name):
+                    if not record.nodes and (flaw := _flaw(job.name, stored)):
+                        record.problems[:] = [flaw]
+                    elif obstacle := census.obstacle(job.name):
+                        record.problems.append(obstacle)
+                elif record.nodes and (obstacle := census.obstacle(job.name)):
                     record.problems.append(obstacle)
+                if job.name in census.displaced:
+                    record.problems.append(_DISPLACED)
                 records.append(record)
         return records
 
@@ -109,3 +120,11 @@ class Listings(AdminBase):
             for name, definition in catalog.manifests.get(manifest, {}).items():
                 declared[name][definition] += nodes
         return declared, catalog.now
+
+
+def _flaw(name: str, stored: StoredJob) -> str | None:
+    try:
+        declaration(name, stored.table)
+    except ConfigError as error:
+        return f"its stored table cannot be read here: {error}"
+    return None

@@ -138,7 +138,7 @@ class Steering(AdminBase):
             revision, stored = store.catalog().revision, self._record_of(job)
             if not ((plan := plan_of(stored)) and plan.retired):
                 raise ConfigError(
-                    f"job {job!r} is not retired; remove it from the code, or pause it"
+                    f"job {job!r} is not retired; remove it from the code or the store, or pause it"
                 )
             if not force and (
                 store.runs(job, "pending", None, 1) or store.schedules(job, "", 2)[1:]

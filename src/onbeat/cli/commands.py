@@ -13,6 +13,7 @@ from onbeat.cli import (
     enqueueing,
     errors,
     holders,
+    importing,
     listings,
     locking,
     maintenance,
@@ -26,7 +27,7 @@ from onbeat.cli import (
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
 
-_GROUPS: dict[str, list[Callable[..., None]]] = {
+_GROUPS: dict[str, list[Callable[..., object]]] = {
     "Run": [running.run, locking.lock, demo],
     "Preview, without a store": [previews.check, previews.next_],
     "Inspect a cluster": [
@@ -53,6 +54,7 @@ _GROUPS: dict[str, list[Callable[..., None]]] = {
         pausing.drain,
         pausing.undrain,
     ],
+    "Define jobs in the store": [importing.import_, importing.export, importing.remove],
     "Maintain a store": [maintenance.migrate, maintenance.reset_cursor, maintenance.delete],
 }
 

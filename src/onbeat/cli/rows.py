@@ -56,6 +56,8 @@ def local_next(record: JobRecord | ScheduleRecord) -> datetime | None:
 
 
 def _job_notes(job: JobRecord) -> Iterator[str]:
+    if job.stored:
+        yield "imported"
     if job.paused and job.paused_as:
         yield f"{_PAUSES[job.paused_as]} {_by_whom(job.paused)}"
     if job.overridden:

@@ -12,7 +12,7 @@ from onbeat.policies.stored import StoredJob
 
 # From a job's name and table to a roster of that job. It raises ConfigError if the node must not
 # run it, or cannot.
-Adopt: TypeAlias = Callable[[str, Mapping[str, Any]], Roster]
+Adopt: TypeAlias = Callable[[str, dict[str, Any]], Roster]
 
 
 class RosterKeeper:

@@ -7,13 +7,13 @@ from onbeat.handlers.command import run_command
 from onbeat.handlers.function import Handler
 from onbeat.handlers.spawned import PATIENCE
 from onbeat.handlers.users import can_switch_to
-from onbeat.model.actions import Action, Command
+from onbeat.model.actions import Action, Command, UrlCheck
 from onbeat.model.errors import ConfigError
 
 __all__ = ["action_handler", "can_switch_to"]
 
 
-def action_handler(action: Action, job: str) -> Handler:
+def action_handler(action: Action, job: str, within: UrlCheck | None = None) -> Handler:
     if isinstance(action, Command):
 
         def command() -> None:
@@ -29,6 +29,6 @@ def action_handler(action: Action, job: str) -> Handler:
     def call() -> None:
         from onbeat.handlers.http import call_url
 
-        call_url(action, current_run())
+        call_url(action, current_run(), within)
 
     return Handler(call, "threads", action=action)

@@ -18,7 +18,7 @@ from onbeat.handlers.excerpts import Excerpt
 from onbeat.handlers.failures import setback
 from onbeat.handlers.interrupts import interruptibly
 from onbeat.handlers.secrets import Secrets
-from onbeat.model.actions import Http
+from onbeat.model.actions import Http, UrlCheck
 from onbeat.model.durations import MINUTE, format_millis
 
 _DEFAULT_DEADLINE = MINUTE
@@ -34,9 +34,9 @@ for _name in _LOGGERS:
     logging.getLogger(_name).addFilter(lambda _: not _calling.get())
 
 
-def call_url(http: Http, run: RunContext) -> None:
+def call_url(http: Http, run: RunContext, within: UrlCheck | None = None) -> None:
     run._output = ""
-    call = _Call(http, run)
+    call = _Call(http, run, within)
     run.check()
     # Only a coroutine can be cut off at any point. `asyncio.run` would wait for a stuck DNS query.
     loop = asyncio.new_event_loop()
@@ -53,8 +53,9 @@ def call_url(http: Http, run: RunContext) -> None:
 
 
 class _Call:
-    def __init__(self, http: Http, run: RunContext) -> None:
+    def __init__(self, http: Http, run: RunContext, within: UrlCheck | None) -> None:
         self._http = http
+        self._within = within
         self._deadline = http.deadline or (None if run._timed else _DEFAULT_DEADLINE)
         self._secrets = secrets = Secrets()
         self._url = _parsed(secrets.resolve(http.url).strip())
@@ -90,6 +91,8 @@ class _Call:
         )
         # httpx would read each redirect's body into memory, and pass most headers to any host.
         for _ in range(_MOST_REDIRECTS + 1):
+            if self._within and not self._within(str(request.url)):
+                return "it leads to a URL that this node's --allow-http does not cover"
             response = await client.send(request, stream=True)
             try:
                 if not (http.redirects and response.next_request):

@@ -10,26 +10,33 @@ from onbeat.jobfiles.keys import Mistakes, checked_table
 from onbeat.jobfiles.reading import Finding, Reading, Table
 from onbeat.jobfiles.timing import TIMING_KEYS, has_trigger, triggers_of
 from onbeat.jobs import JobOptions, hooks_of, job_definition
-from onbeat.locks import Locks
-from onbeat.model.actions import Action
+from onbeat.locks import Lock, Locks
+from onbeat.model.actions import Action, UrlCheck
+from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition
 from onbeat.model.errors import ConfigError
 from onbeat.model.names import checked_name
+from onbeat.policies.lock_advice import advice
 from onbeat.registry import Declaration, Registry
 from onbeat.triggers.schedule import Schedule, schedule_of
 
 # A command is a process of its own already, so there is nothing to isolate.
 _OPTION_KEYS = tuple(key for key in JobOptions.__annotations__ if key not in ("name", "isolate"))
-_KEYS = (*TIMING_KEYS, *ACTION_KEYS, *_OPTION_KEYS)
+KEYS = (*TIMING_KEYS, *ACTION_KEYS, *_OPTION_KEYS)
 _HOOK_KEYS = ("before_window", "after_window")
 _LOCK_KEYS = ("name", "at_most", "at_least", "keep_alive", "wait")
 _NO_SCHEDULE = schedule_of([], "UTC")
 
 
-def declaration(name: str, table: Table, timezone: str = "UTC") -> Declaration:
-    """`timezone` is for a table that names none. A `ConfigError` gives all of its mistakes."""
+def declaration(
+    name: str, table: Table, timezone: str = "UTC", within: UrlCheck | None = None
+) -> Declaration:
+    """`timezone` is for a table that names none. A `ConfigError` gives all of its mistakes.
+
+    `within` says which URLs the job may call, or be redirected to.
+    """
     mistakes = Mistakes(name)
-    if declared := _declared(name, table, timezone, mistakes):
+    if declared := _declared(name, table, timezone, mistakes, within):
         return declared
     raise ConfigError("; ".join(map(str, mistakes.found)))
 
@@ -42,7 +49,7 @@ def admit(reading: Reading, tables: Mapping[str, Table]) -> None:
         if declared := _declared(name, table, "UTC", mistakes):
             good.append(declared)
         found += mistakes.found
-    clashes = Registry(0, Locks("memory://").lock).clashes(reading.source, good)
+    clashes = Registry(0, _new_lock).clashes(reading.source, good)
     found += [Finding(text, name) for name, text in clashes.items()]
     reading.mistakes += [each._replace(line=reading.lines.get(each.job or "")) for each in found]
     reading.tables |= {each.name: tables[each.name] for each in good if each.name not in clashes}
@@ -51,25 +58,41 @@ def admit(reading: Reading, tables: Mapping[str, Table]) -> None:
         for name, table in reading.tables.items()
         if not has_trigger(table) and "after" not in table
     ]
+    for job in good:
+        if job.lock:
+            terms, now = _new_lock(**job.lock)._terms, Clock().wall()
+            if text := advice(job.schedule, now, terms.at_most, terms.at_least):
+                reading.warnings.append(
+                    Finding(text, job.name, "lock", reading.lines.get(job.name))
+                )
 
 
-def _declared(name: str, table: Table, timezone: str, mistakes: Mistakes) -> Declaration | None:
+def _new_lock(**terms: Any) -> Lock:
+    """One to check, which is never taken."""
+    return Locks("memory://").lock(**terms)
+
+
+def _declared(
+    name: str, table: Table, timezone: str, mistakes: Mistakes, within: UrlCheck | None = None
+) -> Declaration | None:
     with mistakes.at(None):
         checked_name(name, "name")
     if not isinstance(table, dict):
         mistakes.add(None, "it is not a table; head each job with [jobs.NAME]")
         return None
-    table = mistakes.known(table, _KEYS)
+    table = mistakes.known(table, KEYS)
     schedule = _schedule(table, timezone, mistakes)
     action = action_of(table, mistakes)
     hooks = {key: hook_of(table[key], key, mistakes) for key in _HOOK_KEYS if key in table}
     lock = _lock(name, table["lock"], mistakes) if "lock" in table else None
     options = {key: table[key] for key in _OPTION_KEYS if key in table and key not in hooks}
-    options |= {key: action_handler(each, name).call for key, each in hooks.items() if each}
+    options |= {key: action_handler(each, name, within).call for key, each in hooks.items() if each}
     definition = mistakes.built(lambda some: _definition(schedule, some), options)
     if mistakes.found or not action or not definition:
         return None
-    handler = with_hooks(action_handler(action, name), hooks_of(cast("JobOptions", options)), name)
+    handler = with_hooks(
+        action_handler(action, name, within), hooks_of(cast("JobOptions", options)), name
+    )
     hook_actions = cast("tuple[Action, ...]", tuple(hooks.values()))
     return Declaration(name, action, handler, definition, schedule, lock, hook_actions)
 
@@ -98,6 +121,6 @@ def _lock(job: str, value: Any, mistakes: Mistakes) -> Table | None:
     with mistakes.at("lock"):
         given = {"name": value} if isinstance(value, str) else value
         terms = {"name": job} | checked_table(given, '{ name = "a", at_most = "1h" }', _LOCK_KEYS)
-        Locks("memory://").lock(**cast("Any", terms))
+        _new_lock(**terms)
         return terms
     return None

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
@@ -20,7 +20,7 @@ from onbeat.model.placement import (
 )
 from onbeat.model.records import Node, NodeDetails
 from onbeat.policies.outlines import outline
-from onbeat.policies.stored import StoredJob
+from onbeat.policies.stored import StoredJob, stored_entries
 
 _SLOTS = 2**31
 
@@ -61,6 +61,11 @@ class Census:
         self._selections: dict[object, tuple[int, ...]] = {}
         live = {node.manifest for node in members.nodes if has_lease(node, members.now)}
         self._live_manifests = sorted(live & manifests.keys())
+
+    @cached_property
+    def displaced(self) -> set[str]:
+        """The stored jobs that are not in force."""
+        return stored_entries(self._manifests).keys() - self.stored.keys()
 
     def has_left(self, tag: str, since: int) -> bool:
         """`since` is a time by which the node had joined."""

@@ -4,7 +4,7 @@ They are the entries of one manifest that no node has, and that never lapses. A 
 one lists it in its own manifest too, but only to get its runs: that entry decides nothing.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -12,7 +12,8 @@ from typing import Any
 from msgspec import Struct
 
 from onbeat.model.definitions import Definition, Manifest, decode, encode, fingerprint
-from onbeat.model.errors import ConfigError
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.references import names_in
 from onbeat.policies.outlines import outline
 
 _PREFIX = "stored-"
@@ -37,8 +38,8 @@ class StoredJob(Struct, frozen=True):
     @property
     def obstacle(self) -> str:
         """Why it waits, if no node has taken it on."""
-        flag = "--allow-commands" if "command" in self.table else "--allow-http for its URL"
-        return f"no live node may run this stored job; start one with {flag}"
+        needs = " and ".join(dict.fromkeys(_needs(self.table))) or "the flags that allow it"
+        return f"no live node may run this stored job; start one with {needs}"
 
 
 def version_of(table: Mapping[str, Any]) -> str:
@@ -71,11 +72,15 @@ def read_entry(entry: str) -> StoredJob:
     return StoredJob({}, "")
 
 
+def names_in_code(manifests: Mapping[str, Manifest]) -> set[str]:
+    return {name for manifest in _from_code(manifests) for name in manifest}
+
+
 def in_force(manifests: Mapping[str, Manifest]) -> dict[str, StoredJob]:
     """The stored jobs none of whose names is declared in code."""
     if not (entries := stored_entries(manifests)):
         return {}
-    taken = {name for manifest in _from_code(manifests) for name in manifest}
+    taken = names_in_code(manifests)
     jobs = {name: read_entry(entry) for name, entry in entries.items()}
     return {name: job for name, job in jobs.items() if taken.isdisjoint((name, *job.aliases))}
 
@@ -97,3 +102,15 @@ def _from_code(manifests: Mapping[str, Manifest]) -> list[Manifest]:
         for key, manifest in manifests.items()
         if not is_stored(key)
     ]
+
+
+def _needs(table: Mapping[str, Any]) -> Iterator[str]:
+    hooks = [table[key] for key in ("before_window", "after_window") if key in table]
+    for action in (table, *hooks):
+        if not isinstance(action, dict) or "command" in action:
+            yield "--allow-commands"
+        elif "http" in action:
+            yield "--allow-http for its URL"
+            yield from (f"--allow-env {name}" for name in names_in(encode(action["http"])))
+        if isinstance(action, dict) and "user" in action:
+            yield f"the right to run as {shown(action['user'])}"

@@ -55,6 +55,7 @@ class SteppedNode(Process):
             clock=self.clock,
             random=Random(seed),
             pools=pools,
+            adopt=app._adopter(),
         )
         engine.wake_ups.patience = 0
         self._turn_at: dict[Service, float] = {
