@@ -25,6 +25,7 @@ class Child:
         environment: Mapping[str, str] | None = None,
         folder: Path | None = None,
         stderr: IO[bytes] | None = None,
+        descriptors: Sequence[int] = (),
     ) -> None:
         # -P keeps the folder's files from shadowing our imports, unless onbeat is among them.
         isolation = [] if Path(onbeat.__file__).parents[1] == (folder or Path.cwd()) else ["-P"]
@@ -35,6 +36,7 @@ class Child:
                 [sys.executable, *isolation, "-m", module, *arguments],
                 stdin=theirs.fileno(),
                 stderr=stderr,
+                pass_fds=descriptors,
                 env=environment,
                 cwd=folder,
                 # Out of the terminal's reach, so that only the parent hears Ctrl-C.

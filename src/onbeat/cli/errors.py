@@ -30,10 +30,16 @@ def report(error: Exception) -> int:
         tell(f"{error.format_message()} (see `{command} --help`)")
         return BAD_USAGE
     if isinstance(error, OnbeatError):
-        tell(str(error))
+        for line in lines_of(error):
+            tell(line)
     else:
         tell(f"unexpected {described(error, in_application=False)}")
     return status_of(error)
+
+
+def lines_of(error: Exception) -> list[str]:
+    """An error that stands for several mistakes has a note for each."""
+    return [str(error), *(f"  {note}" for note in getattr(error, "__notes__", ()))]
 
 
 def status_of(error: Exception) -> int:

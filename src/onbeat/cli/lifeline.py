@@ -49,6 +49,9 @@ class Lifeline:
         forwarded = 0
         with suppress(OSError):
             while message := self._line.recv(1):
+                if message[0] == signal.SIGHUP:
+                    os.kill(os.getpid(), signal.SIGHUP)
+                    continue
                 forwarded += 1
                 self._stop(message[0], forwarded)
         if not forwarded:

@@ -4,15 +4,6 @@ from typing import Annotated
 
 import typer
 
-Target = Annotated[
-    str,
-    typer.Argument(
-        metavar="TARGET",
-        help="app.py, app.py:name, pkg.module or pkg.module:name.",
-        show_default=False,
-    ),
-]
-
 # The library reads the variables. Were Typer to, they would pass for flags and win over the code.
 Store = Annotated[
     str | None,

@@ -14,9 +14,11 @@ import typer
 from msgspec import Struct
 
 from onbeat.admin import JobRecord, views
+from onbeat.cli import file_options
 from onbeat.cli.errors import tell
+from onbeat.cli.file_targets import FileTarget, file_target
 from onbeat.cli.inputs import read_expression, read_instant
-from onbeat.cli.options import AsJson, Dialect, Namespace, Store, Target
+from onbeat.cli.options import AsJson, Dialect, Namespace, Store
 from onbeat.cli.output import dated, timestamp, weekday, write, write_json
 from onbeat.cli.rows import local_next, schedule_cells
 from onbeat.cli.tables import Row, write_table
@@ -39,7 +41,7 @@ class Firing(Struct):
     dialect: str
 
 
-class CheckedJob(Struct):
+class CheckedJob(Struct, omit_defaults=True):
     name: str
     schedule: str
     timezone: str
@@ -47,6 +49,7 @@ class CheckedJob(Struct):
     in_words: str
     after: str | None
     aliases: list[str]
+    command: str | None = None
 
 
 def next_(
@@ -90,21 +93,34 @@ def _firings(cron: Cron, after: datetime) -> Iterator[datetime]:
 
 
 def check(
-    target: Target, store: Store = None, namespace: Namespace = None, as_json: AsJson = False
+    target: file_options.OptionalTarget = None,
+    store: Store = None,
+    namespace: Namespace = None,
+    as_json: AsJson = False,
+    crontab: file_options.Crontab = None,
+    system: file_options.System = False,
+    any_user: file_options.AnyUser = False,
+    timezone: file_options.Timezone = None,
 ) -> None:
-    """Validate an application, and show each job with its next run."""
-    sys.dont_write_bytecode = True
-    with _prints_diverted():
-        scheduler = load_scheduler(target, store, namespace)
+    """Validate an application, a jobs file or a crontab, and show each job with its next run."""
+    settings = file_options.node_settings(timezone=timezone)
+    chosen = file_target(target, crontab, system, any_user, settings)
+    if isinstance(chosen, FileTarget):
+        contents = chosen.read(lambda warning: tell(f"warning: {warning}"), to_run=False)
+        scheduler = contents.scheduler(store, namespace)
+    else:
+        sys.dont_write_bytecode = True
+        with _prints_diverted():
+            scheduler = load_scheduler(chosen, store, namespace)
     roster, now = scheduler._registry.roster(), Clock().wall()
     jobs = [_as_first_deployed(name, roster.manifest[name], now) for name in sorted(roster.jobs)]
-    if not jobs:
-        tell(no_jobs_warning(target))
+    if not jobs and isinstance(chosen, str):
+        tell(no_jobs_warning(chosen))
     problems = [f"job {job.name!r}: {problem}" for job in jobs for problem in job.problems]
     for warning in [*scheduler._registry.unknown_upstreams(), *problems]:
         tell(f"warning: {warning}")
     if as_json:
-        write_json([_checked(job) for job in jobs])
+        write_json([_checked(job, roster.definitions[job.name].command) for job in jobs])
     elif jobs:
         rows = [Row({"NAME": job.name, **schedule_cells(job)}, job.in_words) for job in jobs]
         write_table(rows, remarks="IN WORDS", spare=["TIMEZONE"])
@@ -116,9 +132,16 @@ def _as_first_deployed(name: str, definition: str, now: int) -> JobRecord:
     return views.job_record(job, Counter([definition]), False, Controls(), now)
 
 
-def _checked(job: JobRecord) -> CheckedJob:
+def _checked(job: JobRecord, command: str | None) -> CheckedJob:
     return CheckedJob(
-        job.name, job.schedule, job.timezone, local_next(job), job.in_words, job.after, job.aliases
+        job.name,
+        job.schedule,
+        job.timezone,
+        local_next(job),
+        job.in_words,
+        job.after,
+        job.aliases,
+        command,
     )
 
 

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from queue import Empty
+from threading import Event
 
 from onbeat.cli.children import Child, ending, queued_signals
 from onbeat.cli.errors import BAD_USAGE
@@ -35,6 +36,11 @@ class Supervisor:
         self._slots = [_Slot() for _ in range(count)]
         self._stopping = False
         self._failure: OnbeatError | None = None
+        self._outdated = Event()
+
+    def reload(self) -> None:
+        """Have SIGHUP passed to every child. Any thread may call this."""
+        self._outdated.set()
 
     def run(self) -> None:
         """Return once a signal has stopped every child. Raise if one of them cannot run."""
@@ -42,6 +48,9 @@ class Supervisor:
             while not self._stopping or any(slot.child for slot in self._slots):
                 for slot in self._slots:
                     self._tend(slot)
+                if self._outdated.is_set():
+                    self._outdated.clear()
+                    self._forward(signal.SIGHUP)
                 try:
                     number = signals.get(timeout=_POLL)
                 except Empty:
@@ -92,6 +101,9 @@ class Supervisor:
 
     def _stop(self, number: int) -> None:
         self._stopping = True
+        self._forward(number)
+
+    def _forward(self, number: int) -> None:
         for slot in self._slots:
             if slot.child:
                 slot.child.forward(number)

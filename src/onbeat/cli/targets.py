@@ -17,7 +17,7 @@ from onbeat.cli.errors import described, tell
 from onbeat.model.errors import ConfigError
 from onbeat.scheduler import Scheduler
 
-_FORMS = "write app.py, app.py:name, pkg.module or pkg.module:name"
+_FORMS = "write app.py, app.py:name, pkg.module, pkg.module:name, jobs.toml or --crontab FILE"
 
 
 def load_scheduler(

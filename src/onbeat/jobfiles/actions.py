@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
+from onbeat.handlers.actions import action_handler
 from onbeat.jobfiles.keys import Mistakes, checked_table
 from onbeat.jobfiles.reading import Table
 from onbeat.model.actions import Action, Command, CommandOptions, Http, HttpOptions
@@ -42,4 +43,9 @@ def hook_of(value: Any, key: str, mistakes: Mistakes) -> Action | None:
 def _built(
     build: Callable[..., Action], given: Table, valid: Table, mistakes: Mistakes, prefix: str
 ) -> Action | None:
-    return mistakes.built(lambda some: build(**valid | some), given, prefix)
+    action = mistakes.built(lambda some: build(**valid | some), given, prefix)
+    with mistakes.at(prefix[:-1] or None):
+        # An extra may be missing.
+        if action and action_handler(action, mistakes.job or ""):
+            return action
+    return None

@@ -60,7 +60,8 @@ class _Reader:
         self._system = system
         self._settings: dict[str, str] = {}
         self._options: Table | None = None
-        self._copied = 0
+        self._wrong_comment: int | None = None
+        self._entries = self._copied = 0
 
     def read(self, number: int, line: str) -> None:
         options, self._options = self._options, None
@@ -69,7 +70,7 @@ class _Reader:
         if options and (is_comment or setting):
             self._warn(number - 1, "this comment is ignored, as no entry is on the next line")
         if not is_comment:
-            self._count()
+            self._count(is_entry=not setting)
         try:
             if is_comment:
                 self._options = directive_of(line)
@@ -79,10 +80,12 @@ class _Reader:
                 self._add(number, entry_of(line, self._system), options or {})
         except ConfigError as error:
             self.reading.mistakes.append(Finding(str(error), line=number))
+            self._wrong_comment = number if is_comment else None
 
-    def _count(self) -> None:
+    def _count(self, is_entry: bool) -> None:
         self._copied += sum(len(name) + len(value) + 16 for name, value in self._settings.items())
-        refuse_too_many(len(self.jobs) + len(self.reading.mistakes) + 1, self.reading.source)
+        self._entries += is_entry
+        refuse_too_many(self._entries, self.reading.source)
         if self._copied > _MOST_COPIED:
             raise ConfigError(f"{self.reading.source} has too many settings; split it up")
 
@@ -110,14 +113,16 @@ class _Reader:
             "command": entry.command,
             "stdin": entry.stdin and literal(entry.stdin),
             "user": entry.user,
-            "shell": env.get("SHELL"),
-            "cwd": env.get("HOME") or "~",
+            "shell": self._settings.get("SHELL"),
+            "cwd": "~",
             "env": env,
         }
         table: Table = {key: value for key, value in given.items() if value}
         table |= _AS_CRON | options
         name = table.pop("name", None)
-        self.jobs.append(_Job(number, name or _name_for(entry), bool(name), table))
+        # Or a partial import would take it without the name and options that were meant.
+        if self._wrong_comment != number - 1:
+            self.jobs.append(_Job(number, name or _name_for(entry), bool(name), table))
 
     def _warn(self, number: int, text: str) -> None:
         self.reading.warnings.append(Finding(text, line=number))

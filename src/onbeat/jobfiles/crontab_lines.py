@@ -4,7 +4,9 @@ import re
 import shlex
 from typing import Any, NamedTuple
 
+from onbeat.jobfiles.tables import KEYS
 from onbeat.model.errors import ConfigError, shown
+from onbeat.model.options import refuse_unknown
 
 _BLANKS = re.compile(r"[ \t]+")
 _SETTING = re.compile(r"""("[^"=]+"|'[^'=]+'|[^ \t=]+)[ \t]*=[ \t]*(.*)""", re.DOTALL)
@@ -41,12 +43,16 @@ def directive_of(line: str) -> dict[str, Any] | None:
     if not words or not all("=" in word for word in words):
         raise ConfigError(f"{shown(line)} is not understood; write it like # onbeat: name=backup")
     pairs = (word.split("=", 1) for word in words)
-    return {key.lower(): _typed(key.lower(), value) for key, value in pairs}
+    options = {key.lower(): _typed(key.lower(), value) for key, value in pairs}
+    refuse_unknown(options, ("name", *KEYS))
+    return options
 
 
 def entry_of(line: str, system: bool) -> Entry:
     times = 1 if line.startswith("@") else 5
     fields = _BLANKS.split(line, times + system)
+    if odd := re.search(r"[^\S ]", " ".join(fields[:times])):
+        raise ConfigError(f"the time fields have the character {odd[0]!a}; use spaces or tabs")
     if len(fields) < times or line[0] not in "@*0123456789":
         raise ConfigError(
             f"{shown(line)} is neither a setting, NAME=value, "

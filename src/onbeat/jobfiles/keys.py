@@ -17,11 +17,11 @@ _MOST_UNKNOWN = 20
 
 class Mistakes:
     def __init__(self, job: str | None = None) -> None:
-        self._job = job
+        self.job = job
         self.found: list[Finding] = []
 
     def add(self, key: str | None, text: str) -> None:
-        self.found.append(Finding(text, self._job, key))
+        self.found.append(Finding(text, self.job, key))
 
     @contextmanager
     def at(self, key: str | None) -> Iterator[None]:

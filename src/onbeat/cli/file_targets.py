@@ -1,0 +1,107 @@
+"""From a jobs file or a crontab to a `Scheduler`."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from msgspec import Struct
+
+from onbeat import jobfiles
+from onbeat.handlers.actions import can_switch_to
+from onbeat.jobfiles import Declaration, Finding, Reading, Table
+from onbeat.model.errors import ConfigError
+from onbeat.scheduler import Scheduler
+
+_SOURCE = "file"
+
+
+class Contents(Struct, frozen=True):
+    """A file without mistakes, with the flags applied."""
+
+    tables: dict[str, Table]
+    # Arguments for the `Scheduler`.
+    node: dict[str, Any]
+
+    def scheduler(self, store: str | None, namespace: str | None) -> Scheduler:
+        scheduler = Scheduler(store, namespace=namespace, **self.node)
+        self.apply(scheduler)
+        return scheduler
+
+    def apply(self, scheduler: Scheduler) -> None:
+        scheduler._replace_jobs(_SOURCE, self.declarations())
+
+    def declarations(self) -> list[Declaration]:
+        zone = self.node.get("timezone", "UTC")
+        return [jobfiles.declaration(name, table, zone) for name, table in self.tables.items()]
+
+
+@dataclass(frozen=True)
+class FileTarget:
+    path: str
+    is_crontab: bool
+    system: bool
+    any_user: bool
+    flags: dict[str, Any]
+
+    def read(self, warn: Callable[[str], None], *, to_run: bool = True) -> Contents:
+        """A file that is only checked may be meant for a host with other users."""
+        if self.is_crontab:
+            reading = jobfiles.read_crontab(self.path, system=self.system)
+        else:
+            reading = jobfiles.read_toml(self.path)
+        self._check_users(reading, to_run)
+        _check_node(reading)
+        for warning in reading.warnings:
+            warn(f"{self.path}: {warning}")
+        reading.mistakes.sort(key=lambda each: each.line or 0)
+        reading.refuse_mistakes()
+        if not reading.tables:
+            warn(f"{self.path} has no jobs")
+        labels = reading.node.get("labels", {}) | self.flags.get("labels", {})
+        return Contents(reading.tables, reading.node | self.flags | {"labels": labels})
+
+    def _check_users(self, reading: Reading, to_run: bool) -> None:
+        for name, table in reading.tables.items():
+            for command in _commands_in(table):
+                if (user := command.get("user")) is None or can_switch_to(user):
+                    continue
+                if self.any_user:
+                    del command["user"]
+                    remedy = "it runs as the node's user"
+                else:
+                    remedy = "run as root where that user exists, or consent with --any-user"
+                text = f"this process cannot switch to the user {user!r}; {remedy}"
+                findings = reading.mistakes if to_run and not self.any_user else reading.warnings
+                findings.append(Finding(text, name, "user", reading.lines.get(name)))
+
+
+def file_target(
+    target: str | None, crontab: str | None, system: bool, any_user: bool, flags: dict[str, Any]
+) -> FileTarget | str:
+    """The file, or else the Python target."""
+    if (target is None) == (crontab is None):
+        raise ConfigError("give either a TARGET, such as app.py or jobs.toml, or --crontab FILE")
+    if system and crontab is None:
+        raise ConfigError("--system says how to read a crontab; give it with --crontab FILE")
+    if target is None or target.lower().endswith(".toml"):
+        return FileTarget(target or crontab or "", target is None, system, any_user, flags)
+    if flags or any_user:
+        flag = next(iter(flags), "any_user").replace("_", "-").replace("labels", "label")
+        raise ConfigError(
+            f"--{flag} is for jobs files and crontabs; an application sets up its own Scheduler"
+        )
+    return target
+
+
+def _commands_in(table: Table) -> Iterator[Table]:
+    for each in (table, table.get("before_window"), table.get("after_window")):
+        if isinstance(each, dict):
+            yield each
+
+
+def _check_node(reading: Reading) -> None:
+    for key, value in reading.node.items():
+        try:
+            Scheduler("memory://", **{key: value})
+        except ConfigError as error:
+            reading.mistakes.append(Finding(str(error), key=f"node.{key}"))

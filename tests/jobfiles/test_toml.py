@@ -1,0 +1,202 @@
+"""Jobs files declare what the same options declare in Python."""
+
+import json
+
+import pytest
+
+from onbeat import ConfigError, Scheduler
+from onbeat.jobfiles import declaration, parse_toml, read_toml
+from onbeat.triggers import (
+    AnnualDays,
+    At,
+    CalendarEvery,
+    Cron,
+    CronPattern,
+    DailyEvery,
+    DateRange,
+    Dates,
+    Every,
+    MonthDays,
+    TimeRange,
+    Weekdays,
+)
+
+START = "2027-01-31T09:00:00+01:00"
+BERLIN = "Europe/Berlin"
+CLEAN = f'timezone = "{BERLIN}"\n[jobs.a]\ncron = "0 8 * * MON"\ncommand = """\none\ntwo\n"""\n'
+
+
+def declarations(text):
+    reading = parse_toml(text, "jobs.toml")
+    reading.refuse_mistakes()
+    tables = json.loads(json.dumps(reading.tables))
+    return [declaration(name, table) for name, table in tables.items()]
+
+
+def app_with(text):
+    app = Scheduler("memory://")
+    app._replace_jobs("file", declarations(text))
+    return app
+
+
+def jobs(*names):
+    return "".join(f"[jobs.{name}]\nevery = '1m'\ncommand = 'x'\n" for name in names)
+
+
+@pytest.mark.parametrize(
+    ("text", "triggers"),
+    [
+        ("cron = '0 0 8 ? * 2'\ndialect = 'quartz'", [Cron("0 0 8 ? * 2", "quartz")]),
+        ("cron = ['@daily', '@hourly']", [Cron("@daily"), Cron("@hourly")]),
+        ("every = '5m'\nmode = 'after-finish'", [Every("5m", mode="after-finish")]),
+        (f"at = {START}", [At(START)]),
+        (
+            f"calendar = {{ months = 1 }}\nstart = {START}\ntimes = 3\ntimezone = '{BERLIN}'",
+            [CalendarEvery(months=1, start=START, times=3, timezone=BERLIN)],
+        ),
+        (
+            "daily = { every = '15m', between = [09:00:00, '17:00'], weekdays = 'MON-FRI' }",
+            [DailyEvery("15m", between=("09:00", "17:00"), weekdays="MON-FRI")],
+        ),
+        (
+            f"end = {START}\n"
+            f"triggers = [{{ cron = '@daily', timezone = '{BERLIN}' }}, {{ every = 9 }}]",
+            [Cron("@daily", timezone=BERLIN, end=START), Every(9, end=START)],
+        ),
+        *(
+            (f"every = '1h'\nexclude = {text}", [Every("1h", exclude=exclusion)])
+            for text, exclusion in {
+                "{ dates = [2027-12-24], weekdays = 'SUN' }": Dates("2027-12-24") | Weekdays("SUN"),
+                "[{ month_days = [1, 'last'] }]": MonthDays(1, "last"),
+                "{ date_range = [2027-08-01, 2027-08-14] }": DateRange("2027-08-01", "2027-08-14"),
+                "{ outside = { time_range = ['09:00', '17:00'] } }": ~TimeRange("09:00", "17:00"),
+                "{ all = [{ annual_days = '05-01' }, { cron = '* 1 * * *' }] }": (
+                    AnnualDays("05-01") & CronPattern("* 1 * * *")
+                ),
+            }.items()
+        ),
+    ],
+)
+def test_every_trigger(text, triggers):
+    expected = Scheduler("memory://")
+    expected.command("a", "x", *triggers)
+    actual = app_with(f"[jobs.a]\ncommand = 'x'\n{text}")
+    assert actual._registry.roster().manifest == expected._registry.roster().manifest
+
+
+def test_every_option():
+    options = {
+        "aliases": ["old"],
+        "group": "g",
+        "description": "d",
+        "failover": True,
+        "retries": 2,
+        "backoff": "1s",
+        "timeout": "1m",
+        "warn_after": 30,
+        "priority": 5,
+        "concurrency": 2,
+        "prefer": ["n1"],
+        "require": "n2",
+        "missed": "all",
+        "grace": "5m",
+        "overlap": "queue",
+        "after": "b",
+        "shards": ["north", "south"],
+        "strategy": "rotate",
+        "weight": 2.5,
+    }
+    expected = Scheduler("memory://")
+    expected.http("a", "https://shop.invalid/", method="POST", after_window=print, **options)
+    text = "\n".join(f"{key} = {json.dumps(value)}" for key, value in options.items())
+    http = "http = { method = 'POST', url = 'https://shop.invalid/' }"
+    actual = app_with(f"[jobs.a]\n{http}\nafter_window = 'x'\n{text}")
+    assert actual._registry.roster().manifest == expected._registry.roster().manifest
+
+
+def test_all_mistakes_are_found_and_the_good_tables_kept():
+    reading = parse_toml(
+        f"""
+        timezon = "UTC"
+        node.worker = 1
+        [jobs.a]
+        cron = "0 25 * * *"
+        command = "x"
+        timout = "1m"
+        retries = -1
+        missed = "some"
+        env = {{ A = 1 }}
+        exclude = {{ weekday = "SUN" }}
+        [jobs.b]
+        every = "1m"
+        http = {{ url = "nowhere", metod = "GET" }}
+        lock = {{ at_most = "soon" }}
+        [jobs.c]
+        after = "c"
+        command = "x"
+        [jobs.d]
+        {jobs("good")}
+        """,
+        "jobs.toml",
+    )
+    found = {(each.job, each.key): each.text for each in reading.mistakes}
+    expected = {
+        (None, "timezon"): "did you mean 'timezone'?",
+        (None, "node.worker"): "did you mean 'workers'?",
+        ("a", "cron"): "hour '25'",
+        ("a", "timout"): "did you mean 'timeout'?",
+        ("a", "retries"): "-1",
+        ("a", "missed"): "'some'",
+        ("a", "env"): "quotes",
+        ("a", "exclude"): "did you mean 'weekdays'?",
+        ("b", "http.url"): "not valid",
+        ("b", "http.metod"): "did you mean 'method'?",
+        ("b", "lock"): "'soon'",
+        ("c", None): "cycle",
+        ("d", None): "neither",
+    }
+    assert found.keys() == expected.keys()
+    assert all(text in found[place] for place, text in expected.items()), found
+    assert list(reading.tables) == ["good"]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + CLEAN,
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace(" = ", "\t=\t"),
+        CLEAN.rstrip(),
+    ],
+)
+def test_the_way_it_was_saved_changes_nothing(text, tmp_path):
+    path = tmp_path / "jobs.toml"
+    path.write_bytes(text.encode())
+    table = {"timezone": BERLIN, "cron": "0 8 * * MON", "command": "one\ntwo\n"}
+    assert read_toml(path).tables == {"a": table}
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ("[jobs.a]\nevery = 5m", "not valid TOML.*line 2"),
+        ("a." * 100_000 + "a = 1", "nested too deeply"),
+        ("a = " + "[" * 5000, "nested too deeply"),
+        ("".join(f"[jobs.a{number}]\n" for number in range(10_001)), "more than 10,000"),
+    ],
+    ids=["syntax", "keys", "arrays", "jobs"],
+)
+def test_text_that_is_no_jobs_file_is_refused(text, cause):
+    with pytest.raises(ConfigError, match=cause):
+        parse_toml(text, "jobs.toml")
+
+
+def test_a_group_of_jobs_is_swapped_whole_or_not_at_all():
+    app = app_with(jobs("a", "b"))
+    app.command("coded", "x")
+    before = app._registry.roster()
+    with pytest.raises(ConfigError, match="two jobs are named 'coded'"):
+        app._replace_jobs("file", declarations(jobs("c", "coded")))
+    assert app._registry.roster() is before
+    app._replace_jobs("file", declarations(jobs("b", "c")))
+    assert sorted(app._registry.roster().jobs) == ["b", "c", "coded"]
