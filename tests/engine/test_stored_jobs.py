@@ -7,6 +7,7 @@ from onbeat import ConfigError
 from onbeat.engine import catalog
 from onbeat.handlers import actions
 from onbeat.handlers.failures import setback
+from onbeat.jobfiles.stored import Adopter
 from onbeat.policies.stored import is_stored, stored_entries, stored_manifest
 
 WAITING = "no live node may run this stored job; start one with --allow-commands"
@@ -91,6 +92,22 @@ def test_a_node_that_has_not_heard_of_an_import_does_not_run_the_old_command(clu
     cluster.advance("3s")
     assert commands(ran) == ["second"]
     assert [run.attempt for run in cluster.admin.runs()] == [1]
+
+
+def test_a_node_keeps_its_lease_while_it_reads_a_large_import(memory_cluster, ran, monkeypatch):
+    cluster, adopt, leases = memory_cluster, Adopter.__call__, []
+
+    def slowly(*arguments):
+        cluster.elapsed += 1000
+        leases.append(node.engine.presence.trusted_lease())
+        return adopt(*arguments)
+
+    monkeypatch.setattr(Adopter, "__call__", slowly)
+    node = start(cluster)
+    cluster.admin.import_jobs("".join(f'[jobs.j{n}]\ncommand = "true"\n' for n in range(20)))
+    cluster.advance("30s")
+    assert (len(leases), all(leases)) == (20, True)
+    assert [each.nodes for each in cluster.admin.jobs()] == [1] * 20
 
 
 def test_shards_go_to_permitted_nodes_alone(cluster, ran):

@@ -35,7 +35,8 @@ class Listings(AdminBase):
         census, records = self._census(), []
         for job in all_jobs(store):
             if not ((plan := plan_of(job)) and plan.alias_of):
-                stranded = not declared[job.name] and bool(store.runs(job.name, "pending", None, 1))
+                unserved = not declared[job.name] and job.name not in census.stored
+                stranded = unserved and bool(store.runs(job.name, "pending", None, 1))
                 record = views.job_record(job, declared[job.name], stranded, census.controls, now)
                 if stored := census.stored.get(job.name):
                     if not record.nodes and (flaw := _flaw(job.name, stored)):

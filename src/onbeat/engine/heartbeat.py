@@ -55,6 +55,7 @@ class Heartbeat(Service):
         try:
             if not lease:
                 self._keeper.look()
+                self._keeper.catch_up(math.inf)
             roster = self._keeper.roster()
             if lease and presence.grace_ends is not None:
                 self._announce_leaving()
@@ -69,7 +70,8 @@ class Heartbeat(Service):
         if not alive:
             return self._start_over()
         self._report_skew()
-        if self._keeper.roster() is not roster:
+        caught_up = self._keeper.catch_up(began + presence.settings.beat)
+        if not caught_up or self._keeper.roster() is not roster:
             return 0
         return max(began + presence.settings.beat - self._clock.monotonic(), 0)
 

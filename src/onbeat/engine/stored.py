@@ -25,6 +25,9 @@ class RosterKeeper:
         self._adopt = adopt
         # By name and version. None stands for a refusal, which is thus logged once.
         self._adopted: dict[tuple[str, str], Roster | None] = {}
+        # What the store has, and the new ones among them so far, until they replace the above.
+        self._wanted: dict[tuple[str, str], StoredJob] | None = None
+        self._prepared: dict[tuple[str, str], Roster | None] = {}
         # The declared roster, and the whole one that was made from it.
         self._merged: tuple[Roster, Roster] | None = None
 
@@ -38,20 +41,24 @@ class RosterKeeper:
         return self._merged[1]
 
     def look(self) -> None:
-        """Catch up with the store. For the heartbeat alone."""
-        if not self._adopt:
-            return
-        jobs = {(name, job.version): job for name, job in self._in_force().items()}
-        if jobs.keys() != self._adopted.keys():
-            self._merged, self._adopted = (
-                None,
-                {
-                    key: self._adopted[key]
-                    if key in self._adopted
-                    else _try(self._adopt, key[0], job)
-                    for key, job in jobs.items()
-                },
-            )
+        """Learn what the store has. For the heartbeat alone, like `catch_up`."""
+        if self._adopt:
+            self._wanted = {(name, job.version): job for name, job in self._in_force().items()}
+
+    def catch_up(self, until: float) -> bool:
+        """False if there is more to do: thousands of jobs take longer than a renewal may wait."""
+        if not self._adopt or self._wanted is None:
+            return True
+        for key, job in self._wanted.items():
+            if key not in self._adopted and key not in self._prepared:
+                self._prepared[key] = _try(self._adopt, key[0], job)
+                if self._presence.clock.monotonic() >= until:
+                    return False
+        if self._wanted.keys() != self._adopted.keys():
+            known = self._adopted | self._prepared
+            self._merged, self._adopted = None, {key: known[key] for key in self._wanted}
+        self._wanted, self._prepared = None, {}
+        return True
 
     def outdated(self, runs: Iterable[Run], roster: Roster) -> set[str]:
         """Those of these runs' jobs that an import or a deploy has changed since `roster`."""
