@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import signal
 import threading
 import time
 from collections.abc import Iterator
@@ -29,6 +30,11 @@ URL_FIXTURES = ("any_store_url", "store_url", "server_url", "lock_url", "shared_
 THREAD_EXIT_SECONDS = 5
 # Read on import, because tests run with every ONBEAT_ variable cleared.
 GIVEN_MYSQL_URL = os.environ.get("ONBEAT_TEST_MYSQL_URL")
+
+# A shell ignores these for a background job, and the processes under test would inherit that.
+for _number in (signal.SIGINT, signal.SIGQUIT, signal.SIGHUP):
+    if signal.getsignal(_number) is signal.SIG_IGN:
+        signal.signal(_number, lambda *_: None)
 
 settings.register_profile(
     "onbeat",

@@ -19,6 +19,7 @@ from onbeat.engine.pools import real_pools
 from onbeat.engine.service import log
 from onbeat.engine.settings import Settings
 from onbeat.engine.threads import NodeThreads
+from onbeat.handlers.actions import action_handler
 from onbeat.handlers.arguments import Codec
 from onbeat.handlers.dataflow import dataflow_handler
 from onbeat.handlers.function import (
@@ -29,8 +30,12 @@ from onbeat.handlers.function import (
     with_hooks,
     with_strategy,
 )
+from onbeat.jobfiles.allowance import Allowance
+from onbeat.jobfiles.stored import Adopter
 from onbeat.jobs import (
+    CommandJobOptions,
     DataflowOptions,
+    HttpJobOptions,
     JobOptions,
     ShorthandOptions,
     TaskSettings,
@@ -38,10 +43,12 @@ from onbeat.jobs import (
     job_definition,
     name_of,
     split,
+    split_action,
     split_dataflow,
     task_definition,
 )
 from onbeat.locks import Lock, Locks
+from onbeat.model.actions import Action, Command, Http
 from onbeat.model.durations import SECOND, Duration, to_millis
 from onbeat.model.emitter import Emitter
 from onbeat.model.errors import ConfigError, shown
@@ -49,7 +56,7 @@ from onbeat.model.events import Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
-from onbeat.registry import Registry
+from onbeat.registry import Declaration, Registry
 from onbeat.stores import StoreChoice, StoreTarget
 from onbeat.stores.forks import reset_after_fork
 from onbeat.tasks import Prepared, Task, bulk
@@ -91,7 +98,11 @@ class Scheduler:
         history_limit: int = 100_000,
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         locks: "Locks | StoreTarget | None" = None,
+        allow_commands: bool = False,
+        allow_http: str | Iterable[str] = (),
+        allow_env: str | Iterable[str] = (),
     ) -> None:
+        self._allowance = Allowance.checked(allow_commands, allow_http, allow_env)
         self._timezone = read_zone(timezone).key
         self._settings = Settings(
             workers=checked_count(workers, "workers", most=10_000),
@@ -108,7 +119,7 @@ class Scheduler:
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
         self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
         self._queue = Queue(lambda: self.admin, self._nudge, self._timezone)
-        self._registry = Registry(lease_margin=self._settings.beat)
+        self._registry = Registry(lease_margin=self._settings.beat, new_lock=self.lock)
         self._events = Emitter()
         self._locks_follow_store = locks is None
         self._locks: Locks | None = None
@@ -182,6 +193,34 @@ class Scheduler:
         settings, rest = split_dataflow(options, next(filter(None, zones), self._timezone))
         handler_of = partial(dataflow_handler, fetch=fetch, settings=settings)
         return self._job(flat, rest, handler_of, continuous=settings.mode == "continuous")
+
+    def command(  # type: ignore[misc]  # `name` is a job option too.
+        self,
+        name: str,
+        command: str | Sequence[str],
+        *triggers: Trigger | Sequence[Trigger],
+        **options: Unpack[CommandJobOptions],
+    ) -> None:
+        """Declare a job that runs a command: text in a shell, or a list of words without one."""
+        own, rest = split_action(options, CommandJobOptions)
+        self._action(name, Command.checked(command, **own), _flat(triggers), rest)
+
+    def http(  # type: ignore[misc]
+        self,
+        name: str,
+        url: str,
+        *triggers: Trigger | Sequence[Trigger],
+        **options: Unpack[HttpJobOptions],
+    ) -> None:
+        """Declare a job that calls a URL."""
+        own, rest = split_action(options, HttpJobOptions)
+        self._action(name, Http.checked(url, **own), _flat(triggers), rest)
+
+    def _action(
+        self, name: str, action: Action, triggers: list[Trigger], options: JobOptions
+    ) -> None:
+        handler = action_handler(action, checked_name(name, "name"))
+        self._job(triggers, {**options, "name": name}, lambda *_: handler)(handler.call)
 
     def _job(
         self,
@@ -319,6 +358,7 @@ class Scheduler:
                 self._registry.roster,
                 self._events,
                 pools=real_pools(loop),
+                adopt=self._adopter(),
             )
             threads = self._threads = NodeThreads(node)
             threads.start()
@@ -326,6 +366,11 @@ class Scheduler:
             self.stop()
             raise node.heartbeat.refusal
         return threads
+
+    def _adopter(self) -> Adopter | None:
+        if not self._allowance:
+            return None
+        return Adopter(self._allowance, self._settings.beat, self.lock, self._locks_follow_store)
 
     def _restore_signals(self) -> None:
         while self._displaced_handlers:
@@ -335,6 +380,11 @@ class Scheduler:
     def _nudge(self, planned: bool) -> None:
         if threads := self._threads:
             threads.nudge(planned)
+
+    def _replace_jobs(self, source: str, declarations: Iterable[Declaration]) -> None:
+        self._registry.replace(source, declarations)
+        if threads := self._threads:
+            threads.redeclare()
 
     def _redirect(self, store: str | None, namespace: str | None) -> None:
         """Let the command line's flags win over the code."""

@@ -13,6 +13,7 @@ import pytest
 
 from onbeat import Cancelled, current_run
 from onbeat.events import RunTimedOut
+from onbeat.triggers import Every
 from tests.support.pids import exists, running
 from tests.support.waiting import wait_for
 
@@ -159,18 +160,17 @@ def test_the_node_holds_the_lock_and_releases_it_after_a_kill(app, notes):
 
 @pytest.mark.parametrize("form", ["option", "decorator"])
 def test_a_window_is_skipped_while_its_lock_is_held_elsewhere(app, notes, form):
-    lock = app.lock("export", at_most="10m")
+    lock, first = app.lock("export", at_most="10m"), Every("1d", mode="after-finish")
 
     def export():
         notes.write("ran")
 
     if form == "option":
-        app.job(isolate=True, lock=lock)(export)
+        app.job(first, isolate=True, lock=lock)(export)
     else:
-        app.job(isolate=True)(lock(export))
-    app.start()
+        app.job(first, isolate=True)(lock(export))
     with lock.try_acquire():
-        app.admin.run_now("export")
+        app.start()
         wait_for(lambda: app.admin.runs(state="skipped"), "the skip")
     assert not notes.has("ran")
     app.admin.run_now("export")

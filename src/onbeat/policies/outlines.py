@@ -19,6 +19,8 @@ class Outline(Struct, frozen=True):
     alias_of: str | None = None
     placement: Placement | None = None
     hooks: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    stored: str | None = None
 
 
 @lru_cache(maxsize=16_384)
