@@ -52,6 +52,16 @@ def test_other_jobs_stay_until_they_are_pruned_or_removed(onbeat, write):
     assert "start one with --allow-commands; imported" in onbeat("jobs").out
 
 
+def test_an_empty_file_prunes_nothing(onbeat, write):
+    write("jobs.toml", JOBS)
+    onbeat("import", "jobs.toml")
+    write("jobs.toml", "")
+    assert "is empty" in onbeat("import", "jobs.toml", "--prune").refusal()
+    assert "is empty" in onbeat("import", "--crontab", "jobs.toml", "--prune").refusal()
+    write("jobs.toml", "# none")
+    assert onbeat("import", "jobs.toml", "--prune").out.endswith("Imported: 2 removed.\n")
+
+
 def test_mistakes_keep_everything_out_unless_the_import_is_partial(onbeat, folder):
     arguments = "import", "--crontab", str(CRONTABS / "system.crontab"), "--system"
     for result in (onbeat(*arguments), onbeat(*arguments, "--dry-run")):

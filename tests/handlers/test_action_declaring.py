@@ -86,3 +86,28 @@ def test_no_part_of_a_secret_survives_the_cut(tail):
         for chunk in (dots, b"QZQZ7QZ", b"QZ7QZQZW", dots):
             excerpt.add(chunk)
         assert not set(excerpt.text()) & set("QZW")
+
+
+@pytest.mark.parametrize(
+    "spelling",
+    [
+        r"a\/b&c d@\u00e9\ud83d\ude00",
+        r"a/b\u0026c d@é😀",
+        "a/b&c%20d@%C3%A9%F0%9F%98%80",
+        "a%2fb%26c+d%40%c3%a9%f0%9f%98%80",
+        r"a\/b\u0026c%20d@é😀",
+    ],
+    ids=["PHP's JSON", "Go's JSON", "a path", "a form", "a URL in JSON"],
+)
+def test_a_secret_is_hidden_whichever_characters_are_escaped(spelling):
+    secrets = Secrets()
+    secrets.note("a/b&c d@é😀")
+    around = rb"%41\n\ud83d"
+    assert secrets.scrub(around + spelling.encode() + around) == around + b"***" + around
+    assert secrets.scrub(spelling.encode()) == b"***"
+
+
+def test_each_line_of_a_secret_is_hidden():
+    secrets = Secrets()
+    secrets.note("first-line\nsecond-line\n")
+    assert secrets.scrub(b"first-line second-line\r\n") == b"*** ***\r\n"

@@ -149,10 +149,11 @@ def test_secrets_reach_the_command_and_nothing_else(app, run_of, monkeypatch, ca
         assert b"plain-value" not in text
 
 
-def test_a_secret_that_the_shell_expands_is_hidden(run_of, monkeypatch):
+@pytest.mark.parametrize("reference", ["${PASSWORD}", "${PASSWORD:?unset}"])
+def test_a_secret_that_the_shell_expands_is_hidden(run_of, monkeypatch, reference):
     monkeypatch.setenv("PASSWORD", SECRET)
     monkeypatch.setenv("HOME", "/home/shop")
-    assert run_of('echo "${PASSWORD} ${HOME}"').output == "*** /home/shop\n"
+    assert run_of(f'echo "{reference} ${{HOME}}"').output == "*** /home/shop\n"
 
 
 def test_an_unknown_status_is_no_success(run_of):

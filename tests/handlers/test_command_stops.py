@@ -1,11 +1,14 @@
 """A run is over only when its command's processes are."""
 
 import os
+import socket
+import subprocess
 import time
 
 import pytest
 
 from onbeat.events import RunFinished, RunTimedOut
+from onbeat.handlers.tethers import kill_at_hangup
 from tests.support.pids import exists, running
 from tests.support.waiting import wait_for
 
@@ -44,9 +47,10 @@ def test_what_ignores_sigterm_is_killed_before_the_outcome(app, ended, notes, tm
     [
         f"sleep 600 & {NOTE_PIDS}; kill -STOP $$",
         f"timeout 600 sh -c 'sleep 600 & {NOTE_PIDS}; wait'; true",
+        f"(timeout 600 sh -c 'sleep 1; sleep 600 & {NOTE_PIDS}; wait' &); sleep 600",
         f"exec >&- 2>&-; sleep 600 & {NOTE_PIDS}; wait",
     ],
-    ids=["suspended", "in another group", "without output"],
+    ids=["suspended", "in another group", "in an orphaned group", "without output"],
 )
 def test_a_cancellation_ends_every_process(app, ended, notes, tmp_path, text):
     def cancel():
@@ -87,3 +91,11 @@ def test_many_runs_leave_no_descriptors(app, ended):
     assert {run.state for run in ended(count=60)} == {"succeeded"}
     app.stop()
     assert pipes_and_sockets() <= before
+
+
+def test_tying_a_group_that_is_already_gone_is_no_error():
+    with subprocess.Popen(["true"], start_new_session=True) as process:
+        pass
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        kill_at_hangup(ours, process.pid)

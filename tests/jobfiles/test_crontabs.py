@@ -165,6 +165,8 @@ def test_a_comment_sets_the_name_and_options_of_the_next_line_only():
         (["# onbeat: backup", "@daily a"], {1: "name=backup"}),
         (["# onbeat: name=a", "@daily a"] * 2, {4: "line 2"}),
         (["CRON_TZ=Europe/Berln", "@daily a"], {1: "Europe/Berlin", 2: "Europe/Berlin"}),
+        (["export TOKEN=hunter2"], {1: "'export TOKEN=...' is neither"}),
+        (["@every 5m a"], {1: 'every = "5m" in a jobs file'}),
         (["export A=1", "0 8 * * *", "@dayly a"], {1: "neither", 2: "no command", 3: "macro"}),
     ],
 )

@@ -200,3 +200,9 @@ def test_a_group_of_jobs_is_swapped_whole_or_not_at_all():
     assert app._registry.roster() is before
     app._replace_jobs("file", declarations(jobs("b", "c")))
     assert sorted(app._registry.roster().jobs) == ["b", "c", "coded"]
+
+
+def test_a_time_without_an_offset_gets_a_remedy_in_toml():
+    text = '[jobs.a]\nat = 2040-06-01T09:00:00\ncommand = "true"'
+    (mistake,) = parse_toml(text, "jobs.toml").mistakes
+    assert "end it with Z or an offset" in mistake.text

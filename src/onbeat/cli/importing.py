@@ -12,7 +12,8 @@ from onbeat.cli.outcomes import jobs_afterwards
 from onbeat.cli.output import dated, write
 from onbeat.cli.tables import Row, write_table
 from onbeat.cli.text import inert
-from onbeat.jobfiles import Reading, read_crontab, read_toml
+from onbeat.jobfiles import Reading, parse_crontab, parse_toml
+from onbeat.jobfiles.reading import text_of
 from onbeat.model.errors import ConfigError
 from onbeat.model.names import checked_name
 from onbeat.model.words import counted
@@ -58,8 +59,8 @@ def import_(
         raise ConfigError("give a jobs file, or --crontab FILE")
     if (system and not crontab) or (any_user and not system):
         raise ConfigError("--system goes with --crontab FILE, and --any-user with --system")
-    readings = [read_toml(path) for path in files or []]
-    readings += [_crontab(path, system, any_user) for path in crontab or []]
+    readings = [parse_toml(_text(path, prune), path) for path in files or []]
+    readings += [_crontab(_text(path, prune), path, system, any_user) for path in crontab or []]
     admin = Admin(store, namespace=namespace)
     if dry_run and missing_file(admin._choice):
         # A preview must leave no empty database behind.
@@ -100,8 +101,18 @@ def remove(
     write(inert(f"Removed {', '.join(map(repr, jobs))}.") + "\n")
 
 
-def _crontab(path: str, system: bool, any_user: bool) -> Reading:
-    reading = read_crontab(path, system=system)
+def _text(path: str, prune: bool) -> str:
+    text = text_of(path)
+    # A save or a pipe that failed would pass for a file without jobs.
+    if prune and not text.strip():
+        raise ConfigError(
+            f"{path} is empty; to have --prune remove its jobs, leave a comment in it"
+        )
+    return text
+
+
+def _crontab(text: str, path: str, system: bool, any_user: bool) -> Reading:
+    reading = parse_crontab(text, path, system=system)
     for table in reading.tables.values() if any_user else ():
         table.pop("user", None)
     return reading

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable
@@ -21,11 +22,12 @@ from onbeat.handlers.spawned import Spawned
 from onbeat.handlers.users import account_of
 from onbeat.handlers.variables import inherited_variables
 from onbeat.model.actions import Command
-from onbeat.model.references import names_in
 
 log = logging.getLogger("onbeat.runs")
 
 _SHELL = "/bin/sh"
+# Also in forms such as ${NAME:?unset}.
+_EXPANDED = re.compile(r"\$\{([A-Za-z_][A-Za-z0-9_]*)")
 _LARGEST_RESULT = 64 * 1024
 # Seconds for a process such as the `tee` in `> >(tee log)` to finish after the command.
 _LINGER = 1.0
@@ -38,7 +40,7 @@ def run_command(command: Command, run: RunContext) -> None:
     own = {name: secrets.resolve(value) for name, value in command.env.items()}
     stdin = secrets.resolve(command.stdin or "")
     # The shell expands these itself.
-    for name in names_in(command.text):
+    for name in _EXPANDED.findall(command.text):
         secrets.note_variable(name)
     output = Excerpt(secrets, tail=True)
 

@@ -39,6 +39,16 @@ def with_offshoots(groups: Set[int]) -> set[int]:
         found |= more
 
 
+def in_session(leader: int) -> set[int]:
+    """On Linux, its groups, also those whose parents have exited."""
+    groups = set()
+    for pid, _, group in _processes():
+        with suppress(OSError):
+            if os.getsid(pid) == leader:
+                groups.add(group)
+    return groups
+
+
 def is_alive(group: int) -> bool:
     try:
         os.killpg(group, 0)

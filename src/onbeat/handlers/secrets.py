@@ -1,10 +1,9 @@
 """Resolves one attempt's references, and keeps their values out of what it leaves behind."""
 
-import json
 import os
 from collections.abc import Iterator
-from urllib.parse import quote, quote_plus
 
+from onbeat.handlers.escapes import MOST_PER_BYTE, readings
 from onbeat.handlers.failures import setback
 from onbeat.model.references import WITHHELD, substituted
 
@@ -20,7 +19,7 @@ class Secrets:
 
     @property
     def longest(self) -> int:
-        return max(map(len, self._forms), default=0)
+        return MOST_PER_BYTE * max(map(len, self._forms), default=0)
 
     def resolve(self, text: str) -> str:
         return substituted(text, self._value_of)
@@ -30,12 +29,11 @@ class Secrets:
             self.note(os.environ.get(name, ""))
 
     def note(self, value: str) -> None:
-        """Hide it as it is, and as URLs and JSON spell it."""
-        if len(value := value.strip()) >= _SHORTEST:
-            raw = os.fsencode(value)
-            spellings = [quote(raw), quote(raw, safe=""), quote_plus(raw)]
-            spellings += [json.dumps(value, ensure_ascii=each)[1:-1] for each in (True, False)]
-            self._forms |= {raw, *map(os.fsencode, spellings)}
+        """Hide each of its lines too, because shells and terminals change what is between them."""
+        for part in map(str.strip, (value, *value.splitlines())):
+            if len(part) >= _SHORTEST:
+                raw = os.fsencode(part)
+                self._forms |= {raw, raw.replace(b" ", b"+")}
 
     def scrub(self, data: bytes, start: int = 0, end: int | None = None) -> bytes:
         """`data[start:end]`. The rest is there so that a secret cut in two is still known."""
@@ -49,10 +47,11 @@ class Secrets:
         return b"".join([*pieces, data[start:end]])
 
     def _spans(self, data: bytes) -> Iterator[tuple[int, int]]:
-        for form in self._forms:
-            at = -1
-            while (at := data.find(form, at + 1)) >= 0:
-                yield at, at + len(form)
+        for text, places in readings(data) if self._forms else ():
+            for form in self._forms:
+                at = -1
+                while (at := text.find(form, at + 1)) >= 0:
+                    yield places[at], places[at + len(form)]
 
     def _value_of(self, name: str) -> str:
         # An action that came from a store may never have been checked.

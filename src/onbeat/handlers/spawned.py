@@ -87,6 +87,9 @@ class Spawned:
             self.wait_for_group(1)
 
     def _send(self, number: int) -> None:
+        # Otherwise the session's id may have been reused.
+        if self._process.pid in self._groups:
+            self._groups |= process_groups.in_session(self._process.pid)
         self._groups = process_groups.with_offshoots(self._groups)
         process_groups.send(self._groups, number)
 

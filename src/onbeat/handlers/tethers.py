@@ -5,7 +5,7 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import AbstractContextManager, ExitStack
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 _starting = threading.Lock()
 # No fork may keep one of these open, or a child would not notice that this process has died.
@@ -28,7 +28,9 @@ def kill_at_hangup(end: socket.socket, group: int) -> None:
     if sys.platform == "linux":
         import fcntl
 
-        fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+        # It may be over and reaped already, if the application ignores SIGCHLD.
+        with suppress(ProcessLookupError):
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
         fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
         fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
 

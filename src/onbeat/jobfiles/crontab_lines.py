@@ -54,8 +54,10 @@ def entry_of(line: str, system: bool) -> Entry:
     if odd := re.search(r"[^\S ]", " ".join(fields[:times])):
         raise ConfigError(f"the time fields have the character {odd[0]!a}; use spaces or tabs")
     if len(fields) < times or line[0] not in "@*0123456789":
+        # What follows may be a secret, as in `export TOKEN=...`, and a reload logs this.
+        start = re.sub(r"=.+", "=...", line)
         raise ConfigError(
-            f"{shown(line)} is neither a setting, NAME=value, "
+            f"{shown(start)} is neither a setting, NAME=value, "
             "nor an entry: five time fields and a command"
         )
     schedule, rest = " ".join(fields[:times]), fields[times:]

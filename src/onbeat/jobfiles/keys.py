@@ -13,6 +13,11 @@ T = TypeVar("T")
 
 # A suggestion is slow, and a table with more unknown keys than this is something else.
 _MOST_UNKNOWN = 20
+_REMEDIES = {
+    "True or False": "true or false",
+    "give an aware datetime, such as datetime.now(UTC)": "end it with Z or an offset, like +02:00",
+    'use Every, as in Every("5m")': 'write every = "5m" in a jobs file',
+}
 
 
 class Mistakes:
@@ -28,7 +33,10 @@ class Mistakes:
         try:
             yield
         except ConfigError as error:
-            self.add(key, str(error).replace("True or False", "true or false"))
+            text = str(error)
+            for in_python, in_a_file in _REMEDIES.items():
+                text = text.replace(in_python, in_a_file)
+            self.add(key, text)
 
     def built(self, build: Callable[[Table], T], given: Table, prefix: str = "") -> T | None:
         """If `build` refuses the table, blame each key that it refuses alone, or else the job."""
