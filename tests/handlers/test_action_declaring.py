@@ -40,6 +40,8 @@ URL = "https://shop.example/warm"
         ("http", URL, {"accept": [200, 2000]}, "accept="),
         ("http", URL, {"accept": []}, "accept="),
         ("http", URL, {"deadline": "5"}, "deadline="),
+        ("command", "sync # note", {"sharding_context": True}, "appends an argument"),
+        ("command", "sync;\n", {"sharding_context": True}, "appends an argument"),
         ("http", URL, {"redirects": "yes"}, "redirects="),
     ],
 )

@@ -81,7 +81,9 @@ def test_the_context_is_in_variables_and_the_nodes_keys_are_not(app, ended, monk
         assert {name: variables[f"ONBEAT_{name}"] for name in expected} == expected
 
 
-@pytest.mark.parametrize("command", ["printf %s\n", ["printf", "%s"]])
+@pytest.mark.parametrize(
+    "command", ["printf %s\n", "# note\n: ' # ' \\;; printf %s", ["printf", "%s"]]
+)
 def test_elasticjobs_argument(app, ended, command):
     app.command("job", command, shards=["it's $(north)"], sharding_context=True)
     (run,) = ended()

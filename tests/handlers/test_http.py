@@ -38,8 +38,8 @@ class Replies(BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(body)
 
-    def redirect(self, port):
-        self.status(302, Location=f"http://127.0.0.1:{port}/status/204")
+    def redirect(self, port, code=302):
+        self.status(code, Location=f"http://127.0.0.1:{port}/status/204")
 
     def circle(self):
         self.status(302, Location="/circle")
@@ -133,6 +133,15 @@ def test_a_redirect_to_another_site_goes_without_the_jobs_headers(run_of, server
     run = run_of(f"/redirect/{target.server_port}", redirects=True, headers={"X-Key": "hunter2"})
     assert run.state == "succeeded"
     assert ("X-Key" in target.requests[-1].headers) == same_site
+
+
+@pytest.mark.parametrize("same_site", [True, False])
+def test_a_redirect_takes_the_body_to_no_other_site(run_of, server, serve, same_site):
+    target = server if same_site else serve()
+    path = f"/redirect/{target.server_port}/307"
+    run = run_of(path, redirects=True, method="POST", body="hunter2")
+    assert run.state == ("succeeded" if same_site else "failed")
+    assert [each.body for each in target.requests] == [b"hunter2"] * 2 * same_site
 
 
 @pytest.mark.parametrize("limit", ["deadline", "timeout"])

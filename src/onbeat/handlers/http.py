@@ -101,6 +101,8 @@ class _Call:
                 await response.aclose()
             request = response.next_request
             if not _is_same_site(self._url, request.url):
+                if self._body and request.method == http.method:
+                    return "a redirect would send its body to another host; give that URL itself"
                 for name in http.headers:
                     if name.lower() not in ("content-type", "host"):
                         request.headers.pop(name, None)

@@ -18,6 +18,7 @@ from onbeat.model.options import checked_switch, refuse_unknown
 from onbeat.model.references import names_in, refuse_withheld, substituted
 
 _LONGEST_SUMMARY = 1000
+_QUOTED = re.compile(r"""\\.|'[^']*'|"(?:\\.|[^"\\])*\"""", re.DOTALL)
 _TOKEN = re.compile(r"[!#$%&'*+.^_`|~0-9A-Za-z-]+")
 _CONTROL = re.compile(r"[\x00-\x08\x0a-\x1f\x7f]")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -71,6 +72,11 @@ class Command(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=Tru
         )
         if checked.shell and not isinstance(checked.command, str):
             raise ConfigError("shell= is for a command given as text; an array runs without one")
+        if checked.sharding_context and not _takes_an_argument(checked.command):
+            raise ConfigError(
+                "sharding_context= appends an argument, which would be lost or run as a command; "
+                "end the text with a program's words, not with a comment, ; & or |"
+            )
         refuse_withheld(set(names_in(checked.text)) - set(checked.env), "command")
         return checked
 
@@ -167,6 +173,13 @@ def _template(value: object, option: str) -> str:
 
 def _optional_template(value: object, option: str) -> str | None:
     return None if value is None else _template(value, option)
+
+
+def _takes_an_argument(command: str | tuple[str, ...]) -> bool:
+    if not isinstance(command, str):
+        return True
+    unquoted = _QUOTED.sub("x", command).rstrip().rpartition("\n")[2]
+    return not re.search(r"[;&|]$|(^|\s)#", unquoted)
 
 
 def _command(command: object) -> str | tuple[str, ...]:
