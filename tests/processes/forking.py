@@ -29,7 +29,8 @@ def main(settings):
         if not (pid := os.fork()):
             child(app)
         statuses.append(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-    print("the children exited with", set(statuses), flush=True)
+    # One write: unbuffered, print makes several, and a reader or a log line can come between them.
+    os.write(1, f"the children exited with {set(statuses)}\n".encode())
     sys.stdin.readline()
     app.stop()
 
