@@ -67,6 +67,7 @@ FINDERS_BY_PACKAGE: dict[str, Callable[[], Path | None]] = {
     "default-jre-headless": lambda: _find_on_path("java"),
     "libfaketime": _find_libfaketime,
     "openssl": lambda: _find_on_path("openssl"),
+    "chromium": lambda: _find_on_path("chromium") or _find_on_path("chromium-browser"),
 }
 
 

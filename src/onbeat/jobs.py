@@ -11,7 +11,7 @@ from onbeat.locks import Lock
 from onbeat.model.actions import CommandOptions, HttpOptions
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition, Hook, Missed, Overlap
-from onbeat.model.durations import Duration, to_millis
+from onbeat.model.durations import SECOND, Duration, to_millis
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
 from onbeat.model.options import (
@@ -51,6 +51,7 @@ class TaskSettings(TypedDict, total=False):
     backoff: Duration
     timeout: Duration | None
     warn_after: Duration | None
+    expect_success_every: Duration | None
     isolate: bool
     priority: int
     concurrency: int | None
@@ -196,6 +197,9 @@ def _definition(schedule: dict[str, Any], options: TaskSettings, *, failover: bo
         backoff=_optional_millis(options.get("backoff"), "backoff", 0),
         timeout=_optional_millis(options.get("timeout"), "timeout", 1),
         warn_after=_optional_millis(options.get("warn_after"), "warn_after", 1),
+        expect_success_every=_optional_millis(
+            options.get("expect_success_every"), "expect_success_every", SECOND
+        ),
         isolate=checked_switch(options.get("isolate", False), "isolate"),
         aliases=_checked_aliases(options.get("aliases", ())),
         placement=_placement(options),

@@ -153,6 +153,13 @@ class Scheduler(Declaring):
             # A handler cannot wait for its own end.
             threads.stop(wait=active_run.get(None) is None)
 
+    def stalled(self) -> list[str]:
+        """The engine's services that have made no progress for three `node_timeout`s.
+
+        It is empty while the node is healthy or not started, and it does no I/O.
+        """
+        return list(threads.stalled()) if (threads := self._threads) else []
+
     def run(self) -> None:
         """Run a node until SIGINT, SIGTERM or `stop()`. A second signal ends the grace."""
         if threading.current_thread() is not threading.main_thread():

@@ -15,7 +15,7 @@ from onbeat.engine.census import CensusTaker
 from onbeat.model.controls import Stamp
 from onbeat.model.definitions import encode
 from onbeat.model.durations import DAY
-from onbeat.model.errors import ConfigError, shown
+from onbeat.model.errors import NotFound, shown
 from onbeat.model.names import checked_name
 from onbeat.model.records import Job, Note, Run, RunState
 from onbeat.model.topics import CHANGES, change_slot
@@ -77,11 +77,11 @@ class AdminBase:
                 return job
         near = get_close_matches(name, [job.name for job in all_jobs(self._store)], n=1)
         remedy = f"did you mean {near[0]!r}?" if near else "`onbeat jobs` lists them"
-        raise ConfigError(f"there is no job {shown(name)}; {remedy}")
+        raise NotFound(f"there is no job {shown(name)}; {remedy}")
 
     def _run(self, run_id: str) -> Run:
         if not (run := self._store.run(checked_name(run_id, "run_id"))):
-            raise ConfigError(f"there is no run {shown(run_id)}; `onbeat runs` lists them")
+            raise NotFound(f"there is no run {shown(run_id)}; `onbeat runs` lists them")
         return run
 
     def _pages(self, job: str | None, state: RunState | None, limit: float) -> Iterator[list[Run]]:

@@ -11,7 +11,7 @@ from onbeat.engine import catalog
 from onbeat.jobfiles import Reading, Table, parse_crontab, parse_toml
 from onbeat.jobfiles.reading import MOST_BYTES
 from onbeat.jobfiles.stored import as_toml, exported
-from onbeat.model.errors import ConfigError, shown
+from onbeat.model.errors import ConfigError, NotFound, shown
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_choice, checked_switch
 from onbeat.policies.stored import is_stored, read_entry, stored_entries, stored_manifest
@@ -61,7 +61,7 @@ class Importing(AdminBase):
             if checked_name(job, "job") not in stored:
                 near = get_close_matches(job, stored, n=1)
                 remedy = f"did you mean {near[0]!r}?" if near else "`onbeat export` lists them"
-                raise ConfigError(f"there is no stored job {shown(job)}; {remedy}")
+                raise NotFound(f"there is no stored job {shown(job)}; {remedy}")
         self._apply(Import({}, removing=jobs))
 
     def stored_jobs(self) -> dict[str, Table]:

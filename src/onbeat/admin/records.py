@@ -52,6 +52,14 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     declared_shards: int | str = 1
     # Backfills and single runs that wait their turn.
     requests: list[str] = []
+    # The jobs that name it in `after`.
+    downstream: list[str] = []
+    # `prefer` and `require` in the code.
+    declared_prefer: dict[str, list[str]] = {}
+    declared_require: dict[str, list[str]] = {}
+    declared_timezone: str = "UTC"
+    # Its other options that apply, such as "retries" or "timeout", as they would be typed.
+    options: dict[str, str] = {}
     # How many live nodes declare it.
     nodes: int
     # What keeps it from running as its owner would expect, with the remedy.
@@ -86,6 +94,14 @@ class ChangeRecord(Struct, frozen=True, kw_only=True):
     # The name of a job, a group, a node or the namespace.
     target: str
     detail: str | None
+
+
+class AttemptRecord(Struct, frozen=True, kw_only=True):
+    attempt: int
+    node: str
+    started: datetime
+    finished: datetime
+    reason: str
 
 
 class RunRecord(Struct, frozen=True, kw_only=True):
@@ -123,6 +139,12 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     failed: int | None
     # Who asked for it, if its schedule did not.
     request: str | None
+    # When it may start, or could: later than `due` for a retry.
+    ready: datetime
+    # It is kept until it is retried or discarded.
+    dead_letter: bool
+    # Up to ten attempts that ended without ending the run, the oldest first.
+    attempts: list[AttemptRecord]
 
 
 class NodeRecord(Struct, frozen=True, kw_only=True):
@@ -141,6 +163,11 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     running: int
     # Set while it takes no new work.
     standby: Decision | None
+    # Its slots for plain and for coroutine handlers.
+    workers: int
+    async_workers: int
+    # Those of its services that have stopped making progress.
+    stalled: list[str]
 
 
 class DifferenceRecord(Struct, frozen=True, kw_only=True):

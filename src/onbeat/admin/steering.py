@@ -11,7 +11,7 @@ from onbeat.admin.base import PAGE, AdminBase
 from onbeat.engine import catalog
 from onbeat.model.controls import Choices, Controls, Override, Relocation, Stamp
 from onbeat.model.definitions import Plan, decode, encode
-from onbeat.model.errors import ConfigError, shown
+from onbeat.model.errors import ConfigError, NotFound, shown
 from onbeat.model.names import checked_name, node_name
 from onbeat.model.operations import Amendment, JobChange, Post
 from onbeat.model.options import checked_switch
@@ -230,7 +230,7 @@ class Steering(AdminBase):
         if checked_name(node, "node", 255) in (*names.values(), *standby):
             return node
         if node not in names:
-            raise ConfigError(f"there is no node {shown(node)}; `onbeat nodes` lists them")
+            raise NotFound(f"there is no node {shown(node)}; `onbeat nodes` lists them")
         return names[node]
 
 

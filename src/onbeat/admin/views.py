@@ -5,15 +5,22 @@ from collections.abc import Iterator
 
 from msgspec.structs import replace
 
-from onbeat.admin.records import Decision, JobRecord, NodeRecord, RunRecord, ScheduleRecord
+from onbeat.admin.records import (
+    AttemptRecord,
+    Decision,
+    JobRecord,
+    NodeRecord,
+    RunRecord,
+    ScheduleRecord,
+)
 from onbeat.model.controls import Controls, Stamp
-from onbeat.model.definitions import decode
+from onbeat.model.definitions import Definition, decode
 from onbeat.model.durations import MINUTE, format_millis
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.memos import Backfill, RunNow
 from onbeat.model.names import node_name
-from onbeat.model.placement import ANYWHERE, PER_NODE, Placement
+from onbeat.model.placement import ANYWHERE, PER_NODE, Placement, Selector
 from onbeat.model.progress import Progress
 from onbeat.model.records import Job, Node, NodeDetails, Run
 from onbeat.policies.census import has_lease
@@ -35,7 +42,8 @@ def job_record(
     except ConfigError as error:
         return replace(record, problems=[f"{error}; deploy the job again"])
     plan, definition, schedule, _, placement, _ = rules
-    relocation = plan.choices.relocation
+    relocation, in_code = plan.choices.relocation, definition.placement or ANYWHERE
+    declared_zone = schedule_from_data(definition.schedule).timezone if schedule else "UTC"
     override = plan.choices.override
     wider = "group" if definition.group in controls.groups else "everything"
     return replace(
@@ -52,18 +60,23 @@ def job_record(
         stored=bool(definition.stored),
         aliases=list(definition.aliases),
         after=definition.after,
-        paused=_decision(plan.paused),
+        paused=decision(plan.paused),
         paused_as=("job" if plan.choices.pause else wider) if plan.paused else None,
-        overridden=_decision(override.stamp if override else None),
+        overridden=decision(override.stamp if override else None),
         declared_schedule=declared_schedule,
         shards=_shard_count(placement),
         disabled_shards=list(plan.choices.disabled),
         strategy=placement.strategy,
         weight=placement.weight,
-        prefer={label: list(each) for label, each in (placement.prefer or {}).items()},
-        require={label: list(each) for label, each in (placement.require or {}).items()},
-        relocated=_decision(relocation.stamp if relocation else None),
-        declared_shards=_shard_count(definition.placement or ANYWHERE),
+        prefer=_labels(placement.prefer),
+        require=_labels(placement.require),
+        relocated=decision(relocation.stamp if relocation else None),
+        declared_shards=_shard_count(in_code),
+        declared_prefer=_labels(in_code.prefer),
+        declared_require=_labels(in_code.require),
+        declared_timezone=declared_zone,
+        downstream=list(plan.downstream),
+        options=_options(definition),
         requests=[_request(each) for each in read_memo(job.memo).requests],
         problems=list(_problems(job, rules, following, declared, stranded, now)),
     )
@@ -85,6 +98,32 @@ def schedule_record(job: Job, task: str) -> ScheduleRecord:
         next=None if following is None else from_epoch(following),
         arguments=job.payload or "{}",
     )
+
+
+def _labels(selector: Selector | None) -> dict[str, list[str]]:
+    return {label: list(values) for label, values in (selector or {}).items()}
+
+
+def _options(definition: Definition) -> dict[str, str]:
+    timed = bool(definition.schedule)
+    plain = {
+        "missed": timed and definition.missed,
+        "overlap": timed and definition.overlap,
+        "retries": definition.retries,
+        "priority": definition.priority,
+        "concurrency": definition.concurrency,
+        "isolate": definition.isolate,
+    }
+    durations = {
+        "grace": definition.grace if definition.missed == "skip" else None,
+        "backoff": definition.backoff,
+        "timeout": definition.timeout,
+        "warn_after": definition.warn_after,
+        "expect_success_every": definition.expect_success_every,
+    }
+    return {name: str(value) for name, value in plain.items() if value} | {
+        name: format_millis(value) for name, value in durations.items() if value is not None
+    }
 
 
 def _shard_count(placement: Placement) -> int | str:
@@ -126,7 +165,7 @@ def _problems(
         yield "its pending runs have no handler; declare it, or list it in another job's aliases"
 
 
-def _decision(stamp: Stamp | None) -> Decision | None:
+def decision(stamp: Stamp | None) -> Decision | None:
     return Decision(by=stamp.by, at=from_epoch(stamp.at)) if stamp else None
 
 
@@ -159,6 +198,18 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         fetched=progress.fetched,
         failed=progress.failed,
         request=read_terms(run.terms).request,
+        ready=from_epoch(run.ready_at),
+        dead_letter=run.dead_letter,
+        attempts=[
+            AttemptRecord(
+                attempt=each.number,
+                node=each.node,
+                started=from_epoch(each.started),
+                finished=from_epoch(each.finished),
+                reason=each.reason,
+            )
+            for each in read_terms(run.terms).attempts
+        ],
     )
 
 
@@ -176,5 +227,8 @@ def node_record(node: Node, running: int, controls: Controls, now: int) -> NodeR
         last_seen=from_epoch(node.seen),
         clock_offset=node.skew / 1000,
         running=running,
-        standby=_decision(controls.standby.get(node_name(node.id))),
+        standby=decision(controls.standby.get(node_name(node.id))),
+        workers=details.workers,
+        async_workers=details.async_workers,
+        stalled=list(details.stalled),
     )

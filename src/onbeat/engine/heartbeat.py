@@ -34,6 +34,7 @@ class Heartbeat(Service):
         herald: Herald,
         changes: ChangeWatch,
         on_change: Callable[[], None],
+        stalled: Callable[[], tuple[str, ...]],
     ) -> None:
         """`on_change` is called when the lease comes or goes, or the catalog has changed."""
         super().__init__(presence.clock, presence.outages)
@@ -42,6 +43,8 @@ class Heartbeat(Service):
         self._herald = herald
         self._changes = changes
         self._on_change = on_change
+        self._stalled = stalled
+        self._suspects: tuple[str, ...] = ()
         self._node = self._new_identity()
         self._skewed = False
         self.refusal: FormatTooNew | None = None
@@ -57,8 +60,8 @@ class Heartbeat(Service):
                 self._keeper.look()
                 self._keeper.catch_up(math.inf)
             roster = self._keeper.roster()
-            if lease and presence.grace_ends is not None:
-                self._announce_leaving()
+            if lease:
+                self._announce_state()
             declared = lease and lease.roster is roster and self._node.manifest == roster.id
             alive = self._renew(roster) if declared else self._join(roster)
         except StoreError as error:
@@ -75,14 +78,20 @@ class Heartbeat(Service):
             return 0
         return max(began + presence.settings.beat - self._clock.monotonic(), 0)
 
-    def _announce_leaving(self) -> None:
-        """So that shards go to other nodes at once, and not only when the grace has ended."""
-        details = decode(self._node.details, NodeDetails)
-        if not details.leaving:
-            details = structs.replace(details, leaving=True)
-            leaving = structs.replace(self._node, details=encode(details))
-            self._presence.store.join(leaving)
-            self._node = leaving
+    def _announce_state(self) -> None:
+        """Leaving sends its shards to other nodes at once, and not only when the grace ends."""
+        old = decode(self._node.details, NodeDetails)
+        # Twice in a row, because at the end of a freeze every service is overdue.
+        suspects, self._suspects = self._suspects, self._stalled()
+        stalled = tuple(name for name in self._suspects if name in suspects and name != self.name)
+        new = structs.replace(old, leaving=self._presence.grace_ends is not None, stalled=stalled)
+        if new == old:
+            return
+        node = structs.replace(self._node, details=encode(new), skew=self._presence.time.skew())
+        self._presence.store.join(node)
+        self._node = node
+        if stalled and stalled != old.stalled:
+            log.error("node %s is stalled: no progress in its %s", node.id, ", ".join(stalled))
 
     def _join(self, roster: Roster) -> bool:
         store, joining = self._presence.store, self._presence.lease is None

@@ -31,4 +31,5 @@ class Herald(Service):
     def step(self) -> float:
         while self._waiting:
             self.emitter.emit(self._waiting.popleft())
+            self.progress_at = self._clock.monotonic()
         return IDLE

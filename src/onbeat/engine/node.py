@@ -61,7 +61,9 @@ class EngineNode:
             pools or real_pools(),
         )
         self.keeper = keeper = RosterKeeper(presence, roster, adopt)
-        self.heartbeat = Heartbeat(presence, keeper, herald, changes, self._wake_followers)
+        self.heartbeat = Heartbeat(
+            presence, keeper, herald, changes, self._wake_followers, self.stalled
+        )
         self.dispatcher = Dispatcher(
             presence, outbox, self.returner.outbox, executor, keeper, self.heartbeat.alarm.set
         )
@@ -83,6 +85,11 @@ class EngineNode:
             self.wake_ups,
             self.herald,
         ]
+
+    def stalled(self) -> tuple[str, ...]:
+        """The services that are stuck in a round, have missed one, or crash in each."""
+        since = self.presence.clock.monotonic() - self.presence.settings.stall
+        return tuple(each.name for each in self.services if each.vital and each.progress_at < since)
 
     def begin_stop(self, grace: float) -> None:
         """Take no more work, and tell handlers to stop after `grace` seconds. Then leave."""

@@ -66,6 +66,9 @@ class OutageLog:
 class Service(ABC):
     """Does one round of work at a time. Its driver, a thread or a test, does all the waiting."""
 
+    # Whether the node is unhealthy while this service is stalled.
+    vital = True
+
     def __init__(self, clock: Clock, outages: OutageLog) -> None:
         # Set to ask for a round before the time that the last one named.
         self.alarm = Event()
@@ -73,6 +76,12 @@ class Service(ABC):
         self._outages = outages
         self._throttle = Throttle(clock)
         self._retry = 0.0
+        # When it last got on with its work, or else when it is next to.
+        self.progress_at = clock.monotonic()
+
+    @property
+    def name(self) -> str:
+        return type(self).__name__.lower()
 
     @abstractmethod
     def step(self) -> float:
@@ -82,14 +91,18 @@ class Service(ABC):
         """A step that outlives any error, and backs off while errors last."""
         self.alarm.clear()
         began = self._clock.monotonic()
+        self.progress_at = min(self.progress_at, began)
         try:
             delay = self.step()
         except StoreError as error:
+            # Restarting the node would not bring the store back, so this is no stall.
+            self.progress_at = self._clock.monotonic()
             self._outages.failed(self, error)
         except Exception:
             if self._throttle.allows("crash"):
-                log.exception("the %s failed, and will try again", type(self).__name__.lower())
+                log.exception("the %s failed, and will try again", self.name)
         else:
+            self.progress_at = self._clock.monotonic() + delay
             if self._retry:
                 self._retry = 0
                 self._outages.recovered(self)

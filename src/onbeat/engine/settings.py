@@ -35,6 +35,11 @@ class Settings:
         return min(max(self.node_timeout / 3000, 1), 10)
 
     @property
+    def stall(self) -> float:
+        """Seconds without progress that make a service stalled. A round may wait for many calls."""
+        return max(self.node_timeout * 3 / 1000, 5)
+
+    @property
     def longest_write_lock(self) -> float:
         """Seconds that a handler may keep all other writers out, the heartbeat among them."""
         return self.beat

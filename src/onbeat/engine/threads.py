@@ -30,7 +30,7 @@ class NodeThreads:
             Thread(
                 target=self._drive,
                 args=[service],
-                name=f"onbeat-{type(service).__name__.lower()}",
+                name=f"onbeat-{service.name}",
                 daemon=True,
             )
             for service in node.services
@@ -42,6 +42,9 @@ class NodeThreads:
             thread.start()
         atexit.register(self._at_exit)
         self._tried_to_join.wait()
+
+    def stalled(self) -> tuple[str, ...]:
+        return self._node.stalled()
 
     def nudge(self, planned: bool) -> None:
         """There is a new run, or a schedule if `planned`. A store with wake-ups says so itself."""

@@ -45,6 +45,7 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     after: str | None = None
     timeout: int | None = None
     warn_after: int | None = None
+    expect_success_every: int | None = None
     isolate: bool = False
     aliases: tuple[str, ...] = ()
     # A manifest lists each alias too, with only this set, so that its nodes get that name's runs.

@@ -11,6 +11,10 @@ class ConfigError(OnbeatError, ValueError):
     """A setting, schedule or definition is wrong. Trying again will not help."""
 
 
+class NotFound(ConfigError):
+    """There is no such job, run or node."""
+
+
 class StoreError(OnbeatError):
     """The store did not answer, or refused. The outcome of a write is unknown."""
 

@@ -14,6 +14,16 @@ Turn: TypeAlias = Literal["pace", "catch-up", "backfill"]
 HOOK_SLOT = -1
 
 
+class Attempt(Struct, frozen=True, array_like=True):
+    """One that did not end its run."""
+
+    number: int
+    node: str
+    started: int
+    finished: int
+    reason: str
+
+
 class Terms(Struct, frozen=True, omit_defaults=True):
     turn: Turn | None = None
     # The jobs that its success starts.
@@ -37,6 +47,10 @@ class Terms(Struct, frozen=True, omit_defaults=True):
     failed: tuple[int, ...] = ()
     # When a continuous run makes way for the next window's.
     until: int | None = None
+    # The last few attempts before this one.
+    attempts: tuple[Attempt, ...] = ()
+    # The W3C `traceparent` of the span that enqueued it.
+    trace: str | None = None
 
 
 class Layout(Struct, frozen=True, omit_defaults=True):

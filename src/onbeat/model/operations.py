@@ -150,6 +150,27 @@ class Claimed(Struct, frozen=True):
     heads: list[Head]
 
 
+class Depth(Struct, frozen=True):
+    """A lane that has pending runs."""
+
+    lane: str
+    # The earliest `ready_at`.
+    first: int
+    # How many runs are ready, and how many there are, each up to the cap that was asked for.
+    ready: int
+    pending: int
+
+
+class Facts(Struct, frozen=True):
+    """What a store's server says of itself. Nothing here is secret."""
+
+    # Such as "PostgreSQL 15.4".
+    server: str
+    format: int
+    # Those of its settings that bear on losing data, by their own names, as far as it tells them.
+    settings: dict[str, str] = {}
+
+
 class HistoryGroup(Struct, frozen=True):
     job: str
     state: RunState

@@ -108,3 +108,5 @@ class NodeDetails(Struct, frozen=True, omit_defaults=True):
     async_workers: int = 0
     # It is shutting down, and takes no more work.
     leaving: bool = False
+    # Those of its services that have stopped making progress.
+    stalled: tuple[str, ...] = ()
