@@ -101,7 +101,7 @@ class Scheduler(Declaring):
     @property
     def admin(self) -> Admin:
         """Reads and changes this application's cluster. It needs no started node."""
-        return Admin._on(self._choice)
+        return Admin._on(self._choice, lambda: self.locks)
 
     @property
     def locks(self) -> Locks:

@@ -1,7 +1,19 @@
 """What operators read and change."""
 
 from onbeat.admin.admin import Admin
+from onbeat.admin.insights import (
+    ActivityRecord,
+    FindingRecord,
+    GroupRecord,
+    Page,
+    PeriodRecord,
+    PreviewRecord,
+    QueueRecord,
+    SummaryRecord,
+    WindowRecord,
+)
 from onbeat.admin.records import (
+    AttemptRecord,
     ChangeRecord,
     Decision,
     DifferenceRecord,
@@ -14,14 +26,24 @@ from onbeat.admin.records import (
 )
 
 __all__ = [
+    "ActivityRecord",
     "Admin",
+    "AttemptRecord",
     "ChangeRecord",
     "Decision",
     "DifferenceRecord",
+    "FindingRecord",
+    "GroupRecord",
     "ImportRecord",
     "JobRecord",
     "NodeRecord",
+    "Page",
+    "PeriodRecord",
+    "PreviewRecord",
+    "QueueRecord",
     "RunRecord",
     "ScheduleRecord",
     "ShardRecord",
+    "SummaryRecord",
+    "WindowRecord",
 ]

@@ -1,31 +1,60 @@
 """`Admin`: a cluster as seen from its store alone, without the application's code."""
 
+from collections.abc import Callable
 from typing import Self
 
 from onbeat.admin.importing import Importing
-from onbeat.admin.listings import Listings
+from onbeat.admin.job_search import JobSearch
+from onbeat.admin.overview import Overview
+from onbeat.admin.run_search import RunSearch
 from onbeat.admin.shards import Shards
 from onbeat.admin.work import Work
-from onbeat.model.names import checked_name
+from onbeat.locks import Locks
+from onbeat.model.names import checked_name, checked_namespace
 from onbeat.stores import StoreChoice, StoreTarget
 
 _DEADLINE = 5.0
 
 
-class Admin(Importing, Listings, Shards, Work):
-    def __init__(self, store: "StoreTarget | None" = None, *, namespace: str | None = None) -> None:
+class Admin(Importing, JobSearch, Overview, RunSearch, Shards, Work):
+    def __init__(
+        self,
+        store: "StoreTarget | None" = None,
+        *,
+        namespace: str | None = None,
+        locks: "Locks | StoreTarget | None" = None,
+    ) -> None:
         self._choice = StoreChoice(store, namespace, _DEADLINE)
+        if isinstance(locks, Locks):
+            self._given_locks = lambda: locks
+        elif locks is not None:
+            self._own_locks = Locks(locks)
 
     @classmethod
-    def _on(cls, choice: StoreChoice) -> Self:
+    def _on(cls, choice: StoreChoice, locks: Callable[[], Locks] | None = None) -> Self:
         admin = cls.__new__(cls)
-        admin._choice = choice
+        admin._choice, admin._given_locks = choice, locks
+        return admin
+
+    @property
+    def namespace(self) -> str:
+        return self._choice.namespace
+
+    def namespaces(self) -> list[str]:
+        """This one, and the others that are in use in its store."""
+        return sorted({self.namespace, *self._store.namespaces()})
+
+    def in_namespace(self, namespace: str) -> Self:
+        """Another cluster on the same store, with the same locks. Close it when you are done."""
+        choice = StoreChoice(self._choice.target, checked_namespace(namespace), _DEADLINE)
+        admin = self._on(choice, lambda: self._locks)
+        admin._operator = self._operator
         return admin
 
     def acting_as(self, operator: str) -> Self:
         """The same cluster, with changes recorded under this name and not as `user@host`."""
-        admin = self._on(self._choice)
-        admin._operator = checked_name(operator, "operator")
+        admin = self._on(self._choice, lambda: self._locks)
+        admin._operator, admin._directory = checked_name(operator, "operator"), self._directory
         return admin
 
     def migrate(self) -> int:
@@ -35,6 +64,8 @@ class Admin(Importing, Listings, Shards, Work):
     def close(self) -> None:
         """Close the idle connections. A later call opens new ones."""
         self._choice.close()
+        if "_own_locks" in vars(self):
+            self._own_locks.close()
 
     def __enter__(self) -> Self:
         return self

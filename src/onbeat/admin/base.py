@@ -3,15 +3,16 @@
 import getpass
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
+from functools import cached_property
 from random import SystemRandom
 
 from msgspec import Struct
 
-from onbeat.engine.catalog import read_controls
-from onbeat.engine.census import CensusTaker
+from onbeat.admin.directory import Directory
+from onbeat.locks import Locks
 from onbeat.model.controls import Stamp
 from onbeat.model.definitions import encode
 from onbeat.model.durations import DAY
@@ -22,7 +23,7 @@ from onbeat.model.topics import CHANGES, change_slot
 from onbeat.policies.census import Census
 from onbeat.policies.deploys import plan_of
 from onbeat.stores import StoreChoice
-from onbeat.stores.protocols import Store, all_jobs
+from onbeat.stores.protocols import Store
 
 PAGE = 200
 random = SystemRandom()
@@ -43,16 +44,30 @@ class Change(Struct, frozen=True):
 class AdminBase:
     _choice: StoreChoice
     _operator: str | None = None
+    # None if the locks are the store's own.
+    _given_locks: Callable[[], Locks] | None = None
 
     @property
     def _store(self) -> Store:
         return self._choice.use()
 
+    @cached_property
+    def _directory(self) -> Directory:
+        return Directory()
+
+    @property
+    def _locks(self) -> Locks:
+        return self._given_locks() if self._given_locks else self._own_locks
+
+    @cached_property
+    def _own_locks(self) -> Locks:
+        return Locks(self._choice.target)
+
     def _stamp(self) -> Stamp:
         return Stamp(self._operator or _this_user(), self._store.members().now)
 
     def _census(self) -> Census:
-        return CensusTaker(self._store).take(read_controls(self._store.controls()))
+        return self._directory.census(self._store)
 
     def _record(self, stamp: Stamp, action: str, target: str, detail: str | None = None) -> None:
         change = Change(stamp.at, stamp.by, action, target, detail)
@@ -75,7 +90,8 @@ class AdminBase:
         for job in self._store.schedules(checked_name(name, "job"), "", 1):
             if not job.key:
                 return job
-        near = get_close_matches(name, [job.name for job in all_jobs(self._store)], n=1)
+        entries = self._directory.index(self._store).entries
+        near = get_close_matches(name, [each.name for each in entries], n=1)
         remedy = f"did you mean {near[0]!r}?" if near else "`onbeat jobs` lists them"
         raise NotFound(f"there is no job {shown(name)}; {remedy}")
 

@@ -1,13 +1,16 @@
 """What operators read."""
 
 import heapq
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator
 from itertools import islice
 
 from onbeat import producer
 from onbeat.admin import views
 from onbeat.admin.base import PAGE, AdminBase, Change
+from onbeat.admin.directory import declarations, is_alias
+from onbeat.admin.insights import Page
+from onbeat.admin.paging import checked_limit, cut, position
 from onbeat.admin.records import ChangeRecord, JobRecord, NodeRecord, RunRecord, ScheduleRecord
 from onbeat.engine.catalog import read_controls
 from onbeat.jobfiles import declaration
@@ -16,10 +19,9 @@ from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_choice, checked_count
-from onbeat.model.records import RUN_STATES, Job, RunState
+from onbeat.model.records import RUN_STATES, Job, Note, Run, RunState
 from onbeat.model.topics import CHANGES
-from onbeat.policies.census import has_lease
-from onbeat.policies.deploys import plan_of
+from onbeat.policies.census import Census
 from onbeat.policies.stored import StoredJob
 from onbeat.producer import Key
 from onbeat.stores.protocols import all_jobs
@@ -31,24 +33,10 @@ _DISPLACED = "the stored job of this name is not in force, as a node declares on
 class Listings(AdminBase):
     def jobs(self) -> list[JobRecord]:
         """Every job that a node has declared, retired ones too, in order of name."""
-        store, (declared, now) = self._store, self._declarations()
-        census, records = self._census(), []
-        for job in all_jobs(store):
-            if not ((plan := plan_of(job)) and plan.alias_of):
-                unserved = not declared[job.name] and job.name not in census.stored
-                stranded = unserved and bool(store.runs(job.name, "pending", None, 1))
-                record = views.job_record(job, declared[job.name], stranded, census.controls, now)
-                if stored := census.stored.get(job.name):
-                    if not record.nodes and (flaw := _flaw(job.name, stored)):
-                        record.problems[:] = [flaw]
-                    elif obstacle := census.obstacle(job.name):
-                        record.problems.append(obstacle)
-                elif record.nodes and (obstacle := census.obstacle(job.name)):
-                    record.problems.append(obstacle)
-                if job.name in census.displaced:
-                    record.problems.append(_DISPLACED)
-                records.append(record)
-        return records
+        census = self._census()
+        declared = declarations(census)
+        jobs = (job for job in all_jobs(self._store) if not is_alias(job))
+        return [self._job_record(job, declared[job.name], census) for job in jobs]
 
     def runs(
         self, *, job: str | None = None, state: RunState | None = None, limit: int = 100
@@ -59,11 +47,7 @@ class Listings(AdminBase):
         if state is not None:
             checked_choice(state, "state", RUN_STATES)
         checked_count(limit, "limit", most=_MOST)
-        runs = [run for page in self._pages(job, state, limit) for run in page]
-        waiting = {run.job for run in runs if run.state == "pending"}
-        census = self._census() if waiting else None
-        obstacles = {name: census.obstacle(name) for name in waiting} if census else {}
-        return [views.run_record(run, obstacles.get(run.job)) for run in runs]
+        return self._run_records([run for page in self._pages(job, state, limit) for run in page])
 
     def nodes(self, *, ended: bool = False) -> list[NodeRecord]:
         """The cluster's nodes, oldest first; with `ended`, also those that lately died or left."""
@@ -87,16 +71,35 @@ class Listings(AdminBase):
     def changes(self, *, limit: int = 100) -> list[ChangeRecord]:
         """What operators have done in the last year, the newest first."""
         notes = self._store.notes(CHANGES, "", checked_count(limit, "limit", most=100_000))
-        return [
-            ChangeRecord(
-                at=from_epoch(each.at),
-                by=each.by,
-                action=each.action,
-                target=each.target,
-                detail=each.detail,
-            )
-            for each in (decode(note.text or "", Change) for note in notes)
-        ]
+        return list(map(_change_record, notes))
+
+    def find_changes(self, *, after: str | None = None, limit: int = 50) -> Page[ChangeRecord]:
+        """The same, a page at a time."""
+        most, (_, last) = checked_limit(limit), position(after) or (0, "")
+        found = [note for note in self._store.notes(CHANGES, last, most + 2) if note.key != last]
+        notes, token = cut(found, most, lambda note: (0, note.key))
+        return Page(items=list(map(_change_record, notes)), next=token)
+
+    def _job_record(self, job: Job, declared: Counter[str], census: Census) -> JobRecord:
+        unserved = not declared and job.name not in census.stored
+        stranded = unserved and bool(self._store.runs(job.name, "pending", None, 1))
+        record = views.job_record(job, declared, stranded, census.controls, census.at)
+        if stored := census.stored.get(job.name):
+            if not record.nodes and (flaw := _flaw(job.name, stored)):
+                record.problems[:] = [flaw]
+            elif obstacle := census.obstacle(job.name):
+                record.problems.append(obstacle)
+        elif record.nodes and (obstacle := census.obstacle(job.name)):
+            record.problems.append(obstacle)
+        if job.name in census.displaced:
+            record.problems.append(_DISPLACED)
+        return record
+
+    def _run_records(self, runs: list[Run]) -> list[RunRecord]:
+        waiting = {run.job for run in runs if run.state == "pending"}
+        census = self._census() if waiting else None
+        obstacles = {name: census.obstacle(name) for name in waiting} if census else {}
+        return [views.run_record(run, obstacles.get(run.job)) for run in runs]
 
     def _schedules(
         self, names: tuple[str, ...], after: Key | None, limit: int | None
@@ -112,15 +115,16 @@ class Listings(AdminBase):
             yield from page
             key = page[-1].key
 
-    def _declarations(self) -> tuple[defaultdict[str, Counter[str]], int]:
-        """How many live nodes are behind each definition of each job, and the time."""
-        members, catalog = self._store.members(), self._store.catalog()
-        live = Counter(each.manifest for each in members.nodes if has_lease(each, members.now))
-        declared: defaultdict[str, Counter[str]] = defaultdict(Counter)
-        for manifest, nodes in live.items():
-            for name, definition in catalog.manifests.get(manifest, {}).items():
-                declared[name][definition] += nodes
-        return declared, catalog.now
+
+def _change_record(note: Note) -> ChangeRecord:
+    change = decode(note.text or "", Change)
+    return ChangeRecord(
+        at=from_epoch(change.at),
+        by=change.by,
+        action=change.action,
+        target=change.target,
+        detail=change.detail,
+    )
 
 
 def _flaw(name: str, stored: StoredJob) -> str | None:

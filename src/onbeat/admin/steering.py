@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from onbeat.admin.base import PAGE, AdminBase
+from onbeat.admin.typed import typed_trigger
 from onbeat.engine import catalog
 from onbeat.model.controls import Choices, Controls, Override, Relocation, Stamp
 from onbeat.model.definitions import Plan, decode, encode
@@ -29,8 +30,7 @@ from onbeat.model.topics import state_topic
 from onbeat.policies.deploys import plan_of
 from onbeat.policies.memos import lines, read_memo
 from onbeat.policies.rules import Rules, read_rules
-from onbeat.stores.protocols import all_jobs
-from onbeat.triggers import Cron, Trigger
+from onbeat.triggers import Trigger
 from onbeat.triggers.schedule import Schedule, schedule_of
 from onbeat.triggers.zones import read_zone
 
@@ -63,8 +63,8 @@ class Steering(AdminBase):
     ) -> bool:
         """Put what is given in the place of what the job's code says, until cleared.
 
-        Triggers, or a cron expression, are read in `timezone`, or else in that of the job's
-        schedule. An empty `prefer` or `require` lifts the one in the code.
+        Triggers, a cron expression or "every 5m" are read in `timezone`, or else in that of the
+        job's schedule. An empty `prefer` or `require` lifts the one in the code.
         """
         rules, stamp = read_rules(self._job(job).plan), self._stamp()
         timing = None if schedule is None else _schedule(job, rules, schedule, timezone, stamp.at)
@@ -215,13 +215,7 @@ class Steering(AdminBase):
                 return True
 
     def _groups(self) -> set[str]:
-        groups = set()
-        for job in all_jobs(self._store):
-            try:
-                groups.add(read_rules(job.plan).definition.group)
-            except ConfigError:
-                continue
-        return set(filter(None, groups))
+        return {each.group for each in self._directory.index(self._store).entries if each.group}
 
     def _node_name(self, node: str) -> str:
         """From a name or an id."""
@@ -244,7 +238,7 @@ def _schedule(
     if not rules.schedule:
         raise ConfigError(f"{job!r} is a task, and has no schedule to override")
     zone = rules.schedule.timezone if timezone is None else read_zone(timezone).key
-    new = schedule_of(Cron(schedule) if isinstance(schedule, str) else schedule, zone)
+    new = schedule_of(typed_trigger(schedule) if isinstance(schedule, str) else schedule, zone)
     if new.next_after(now) is None:
         raise ConfigError(f"{new.text!r} never fires from now on; to stop a job, pause it")
     return new

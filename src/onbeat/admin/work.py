@@ -1,11 +1,14 @@
 """Operators' ways to start, stop and repeat runs."""
 
 import math
-from collections.abc import Iterator
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from datetime import datetime
+from itertools import islice
 
 from onbeat import producer
 from onbeat.admin.base import random
+from onbeat.admin.paging import LARGEST_PAGE
 from onbeat.admin.payloads import checked_payload
 from onbeat.admin.replays import Replays
 from onbeat.model.durations import Duration
@@ -115,6 +118,16 @@ class Work(Replays):
         self._record(stamp, "cancel", run.job, run.id)
         return True
 
+    def cancel_key(self, task: str, key: Key) -> CancelResult:
+        """Cancel the pending run that has this key, as the task's own `cancel` does."""
+        job, text = self._job(task), producer.checked_key(key)
+        rules = read_rules(job.plan)
+        if rules.schedule:
+            raise ConfigError(f"{task!r} is a scheduled job, whose runs have no keys; give a task")
+        result = producer.withdraw(self._store, (job.name, *rules.definition.aliases), text, None)
+        self._recorded(bool(result), "cancel key", job.name, text)
+        return result
+
     def retry(self, run_id: str) -> bool:
         """Make a failed, lost or cancelled run pending again, with all its retries.
 
@@ -124,6 +137,20 @@ class Work(Replays):
         run = self._run(run_id)
         done = run.state in (*_DEAD, "cancelled") and self._replay([run], explain=True)
         return bool(self._recorded(done, "retry", run.job, run.id))
+
+    def retry_many(self, run_ids: Iterable[str]) -> int:
+        """Retry those of these runs that can be, and return how many are pending again."""
+        if isinstance(run_ids, str):
+            raise ConfigError("run_ids is one id; give a list of them, or use retry()")
+        ids = list(islice(run_ids, LARGEST_PAGE + 1))
+        if len(ids) > LARGEST_PAGE:
+            raise ConfigError(f"over {LARGEST_PAGE:,} runs are too many; retry a job's failed runs")
+        by_job: defaultdict[str, list[Run]] = defaultdict(list)
+        for run_id in dict.fromkeys(checked_name(each, "run_id") for each in ids):
+            if (run := self._store.run(run_id)) and run.state in (*_DEAD, "cancelled"):
+                by_job[run.job].append(run)
+        counts = ((job, self._replay(runs)) for job, runs in by_job.items())
+        return sum(self._recorded(count, "retry runs", job, f"{count:,}") for job, count in counts)
 
     def retry_failed(self, job: str) -> int:
         """Retry every failed and lost run of a job, and return how many are pending again."""

@@ -21,6 +21,7 @@ from onbeat.engine.returner import Returner
 from onbeat.engine.service import Service
 from onbeat.engine.settings import Roster, Settings
 from onbeat.engine.stored import Adopt, RosterKeeper
+from onbeat.engine.tallier import Tallier
 from onbeat.engine.wakeups import WakeUps
 from onbeat.engine.watchdog import Watchdog
 from onbeat.model.clock import Clock
@@ -47,6 +48,8 @@ class EngineNode:
     ) -> None:
         self.presence = presence = Presence(store, settings, clock or Clock(), random or Random())
         self.herald = herald = Herald(presence, emitter)
+        self.tallier = Tallier(presence)
+        emitter.tap = self.tallier.hear
         self._pruner, changes = Pruner(presence), ChangeWatch(presence, herald)
         self.returner = Returner(presence, self._on_settled)
         self.outbox = outbox = Outbox(store, self._on_settled, self.returner.divert)
@@ -69,9 +72,11 @@ class EngineNode:
         )
         placer = Placer(presence, executor.windows_in_hand)
         self.planner = Planner(
-            presence, outbox, herald, placer, self._on_written, self.dispatcher.look_soon
+            presence, outbox, herald, placer, self._on_fired, self.dispatcher.look_soon
         )
-        self.watchdog = Watchdog(presence, executor, herald, self.dispatcher.look)
+        self.watchdog = Watchdog(
+            presence, executor, herald, self.dispatcher.look, self.tallier.note_slow
+        )
         reaper = Reaper(presence, herald, self._on_settled)
         self.janitor = Janitor(presence, reaper, self._pruner, changes)
         self.wake_ups = WakeUps(presence, self._on_topic)
@@ -84,6 +89,7 @@ class EngineNode:
             self.janitor,
             self.wake_ups,
             self.herald,
+            self.tallier,
         ]
 
     def stalled(self) -> tuple[str, ...]:
@@ -116,11 +122,16 @@ class EngineNode:
 
     def _on_settled(self, endings: Sequence[Ending]) -> None:
         self._on_written(each.outcome for each in endings)
+        self.tallier.note_endings(endings)
         self.herald.announce(
             event for each in endings for event in news.of_outcome(each.run, each.outcome)
         )
         if any(each.outcome.terms and effects_of(each.outcome) for each in endings):
             self.planner.alarm.set()
+
+    def _on_fired(self, runs: Sequence[Run]) -> None:
+        self._on_written(runs)
+        self.tallier.note_fired(runs)
 
     def _on_written(self, runs: Iterable[Run]) -> None:
         runs = list(runs)

@@ -1,7 +1,7 @@
 """Turns due jobs into runs."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
@@ -39,7 +39,7 @@ class Planner(Service):
         outbox: Outbox,
         herald: Herald,
         placer: Placer,
-        on_written: Callable[[Iterable[Run]], None],
+        on_written: Callable[[Sequence[Run]], None],
         on_due: Callable[[], None],
     ) -> None:
         """`on_due` is called when other nodes are firing, and no wake-up will say so."""

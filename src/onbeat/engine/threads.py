@@ -138,5 +138,5 @@ class NodeThreads:
             node.wake_ups.close()
         elif service is node.dispatcher:
             node.executor.close()
-        elif service is node.herald:
+        elif service in (node.herald, node.tallier):
             service.turn()

@@ -11,6 +11,7 @@ from onbeat.engine.presence import Presence
 from onbeat.engine.service import IDLE, Service
 from onbeat.model.durations import format_millis
 from onbeat.model.events import RunSlow, RunTimedOut
+from onbeat.model.records import Run
 from onbeat.policies import news
 from onbeat.policies.outcomes import Stop
 
@@ -20,13 +21,19 @@ _SLACK = 1e-6
 
 class Watchdog(Service):
     def __init__(
-        self, presence: Presence, executor: Executor, herald: Herald, on_remark: Callable[[], None]
+        self,
+        presence: Presence,
+        executor: Executor,
+        herald: Herald,
+        on_remark: Callable[[], None],
+        on_slow: Callable[[Run, str], None],
     ) -> None:
         super().__init__(presence.clock, presence.outages)
         self._presence = presence
         self._executor = executor
         self._herald = herald
         self._on_remark = on_remark
+        self._on_slow = on_slow
 
     def step(self) -> float:
         # Read first: a run claimed under a newer lease must not be judged by an older one.
@@ -55,6 +62,7 @@ class Watchdog(Service):
             return left
         execution.slow, run = True, execution.run
         log.warning("%s is still running after %s", label(run), format_millis(limit))
+        self._on_slow(run, f"still running after {format_millis(limit)}")
         self._herald.announce([RunSlow(**news.about(run), after=timedelta(milliseconds=limit))])
         return IDLE
 

@@ -94,8 +94,9 @@ class Locks:
             defaults.at_least if at_least is None else to_millis(at_least, "at_least"),
             checked_switch(keep_alive, "keep_alive"),
             to_millis(wait, "wait"),
+            name if "{" in checked_lock_name(name) else None,
         )
-        if "{" not in checked_lock_name(name):
+        if not terms.template:
             self._check_name(name)
         return Lock(self, name, terms)
 
@@ -180,7 +181,7 @@ class Locks:
         lease._begin()
         return lease
 
-    def _refusal(self, name: str) -> LockHeld:
+    def _refusal(self, name: str, template: str | None) -> LockHeld:
         record = None
         # The refusal itself was the store's answer. This only adds to it.
         with suppress(StoreError):
@@ -194,7 +195,8 @@ class Locks:
         if held and held.lock_until:
             message += f" until {held.lock_until.isoformat(timespec='milliseconds')}"
         log.debug("%s", message)
-        self._events.emit(LockSkipped(name=name, holder=held.holder if held else None))
+        holder = held.holder if held else None
+        self._events.emit(LockSkipped(name=name, template=template, holder=holder))
         return LockHeld(message)
 
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import timedelta
-from typing import Self
+from typing import Any, Self
 
 from onbeat.locks.expiry import Expiry
 from onbeat.locks.offloading import Offloader
@@ -131,7 +131,7 @@ class Lease:
             return False
         held_for = self._held_for()
         log.info("released lock %r after %.3f s", self.name, held_for.total_seconds())
-        self._events.emit(LockReleased(name=self.name, held_for=held_for))
+        self._events.emit(LockReleased(**self._about(), held_for=held_for))
         return True
 
     async def aextend(self, at_most: Duration, *, at_least: Duration | None = None) -> bool:
@@ -181,7 +181,9 @@ class Lease:
             if changed := self._changed:
                 self._clock.spawn(lambda: self._keep_alive(changed), "onbeat-keep-alive")
             log.info("acquired lock %r for at most %s", self.name, format_millis(at_most))
-            self._events.emit(LockAcquired(name=self.name, at_most=timedelta(milliseconds=at_most)))
+            self._events.emit(
+                LockAcquired(**self._about(), at_most=timedelta(milliseconds=at_most))
+            )
         except BaseException:
             # Nobody gets this lease, so it would be renewed for ever.
             self._abandon()
@@ -301,7 +303,10 @@ class Lease:
             told, self._loss_told = self._loss_told, True
         if not told:
             log.warning("lost lock %r: %s", self.name, reason)
-            self._events.emit(LockLost(name=self.name, held_for=self._held_for(), reason=reason))
+            self._events.emit(LockLost(**self._about(), held_for=self._held_for(), reason=reason))
+
+    def _about(self) -> dict[str, Any]:
+        return {"name": self.name, "template": self._terms.template}
 
     def _lost_error(self) -> LeaseLost:
         reason = self._loss or self._revoked or _UNCONFIRMED

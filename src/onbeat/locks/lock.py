@@ -151,7 +151,7 @@ class Lock:
         pauses = self._pauses()
         while not (lease := self._locks._try(name, self._terms, threading.current_thread())):
             if (pause := next(pauses, None)) is None:
-                raise self._locks._refusal(name)
+                raise self._locks._refusal(name, self._terms.template)
             self._locks._clock.sleep(pause)
         return lease
 
@@ -160,7 +160,7 @@ class Lock:
         attempt = partial(locks._try, name, self._terms, threading.current_thread())
         while not (lease := await locks._offloader.run(attempt, _abandon)):
             if (pause := next(pauses, None)) is None:
-                raise await locks._offloader.run(lambda: locks._refusal(name))
+                raise await locks._offloader.run(lambda: locks._refusal(name, self._terms.template))
             await locks._clock.asleep(pause)
         return lease
 

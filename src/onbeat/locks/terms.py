@@ -14,6 +14,7 @@ class Terms:
     at_least: int = 0
     keep_alive: bool = False
     wait: int = 0
+    template: str | None = None
 
     def __post_init__(self) -> None:
         if self.at_least > self.at_most:

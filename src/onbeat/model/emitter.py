@@ -22,6 +22,8 @@ class Emitter:
         # Replaced whole, so that reading them needs no lock.
         self._listeners: tuple[tuple[type[Event], Callable[[Any], object]], ...] = ()
         self._middleware: tuple[Wrapper, ...] = ()
+        # The node's own ear. It is no listener, so no event is built for its sake.
+        self.tap: Callable[[Event], None] | None = None
 
     def __bool__(self) -> bool:
         return bool(self._listeners or self._middleware)
@@ -54,6 +56,8 @@ class Emitter:
         return any(issubclass(kind, heard) for heard, _ in self._listeners)
 
     def emit(self, event: Event) -> None:
+        if tap := self.tap:
+            tap(event)
         for kind, listener in self._listeners:
             if isinstance(event, kind):
                 try:

@@ -125,6 +125,8 @@ class JobChanged(Event, frozen=True, kw_only=True):
 
 class LockEvent(Event, frozen=True, kw_only=True):
     name: str
+    # What the name was made from, such as "order-{order_id}".
+    template: str | None = None
 
 
 class LockAcquired(LockEvent, frozen=True, kw_only=True):

@@ -2,6 +2,7 @@
 
 CHANGES = "changes"
 PLACEMENT, SHARD_MAP = "placement", "map"
+TALLIES, ACTIVITY = "tallies", "activity"
 
 _END_OF_TIME = 16**12 - 1
 
@@ -17,3 +18,8 @@ def state_slot(key: str | None, shard: int = 0) -> str:
 def change_slot(at: int, serial: str = "") -> str:
     """The newest sorts first."""
     return f"{_END_OF_TIME - at:012x}/{serial}"
+
+
+def hour_slot(hour: int) -> str:
+    """`hour` counts from the epoch."""
+    return f"{hour:08x}"

@@ -43,6 +43,7 @@ class Census:
         stored: Mapping[str, StoredJob],
     ) -> None:
         self.at = members.now
+        self.members = members
         self.controls = controls
         # The stored jobs that are in force.
         self.stored = stored
@@ -59,8 +60,12 @@ class Census:
         # In order of name.
         self.seats = [seat_of(node) for node in willing if has_lease(node, members.now)]
         self._selections: dict[object, tuple[int, ...]] = {}
-        live = {node.manifest for node in members.nodes if has_lease(node, members.now)}
-        self._live_manifests = sorted(live & manifests.keys())
+        self._live = Counter(each.manifest for each in members.nodes if has_lease(each, self.at))
+        self._live_manifests = sorted(self._live.keys() & manifests.keys())
+
+    def live_manifests(self) -> list[tuple[Manifest, int]]:
+        """Each with the number of nodes behind it."""
+        return [(self._manifests[each], self._live[each]) for each in self._live_manifests]
 
     @cached_property
     def displaced(self) -> set[str]:

@@ -4,12 +4,15 @@ from enum import Enum
 
 from msgspec.structs import replace
 
+from onbeat.model.memos import Attempt
 from onbeat.model.names import node_name
 from onbeat.model.records import Run, RunState
 from onbeat.policies.lanes import HEAVY_PAYLOAD, after_deaths, own_lane
 from onbeat.policies.memos import encode_terms, read_terms
 
 MOST_DEATHS = 3
+_ATTEMPTS_KEPT = 10
+_LONGEST_REASON = 200
 
 
 class Stop(Enum):
@@ -42,16 +45,18 @@ def failed(run: Run, now: int, summary: str, traceback: str | None, retry_in: in
     run, traceback = replace(run, failures=run.failures + 1), traceback or None
     if retry_in is None:
         return _final(run, "failed", now, summary, traceback)
-    return replace(_pending(run, now + retry_in), reason=summary, error=traceback)
+    return replace(_again(run, now, now + retry_in, summary), reason=summary, error=traceback)
 
 
 def postponed(run: Run, now: int, delay: int, reason: str) -> Run:
-    return replace(_pending(run, now + delay), reason=reason, error=None)
+    return replace(_again(run, now, now + delay, reason), reason=reason, error=None)
 
 
 def replayed(run: Run, now: int) -> Run:
     """A finished run as a pending one, with all its retries again."""
     lane = own_lane(after_deaths(run.lane, 0), run.job)
+    if run.started is not None:
+        run = _with_attempt(run, run.finished or now, run.reason or run.state)
     # Its turn has passed, and it is late on purpose.
     terms = encode_terms(replace(read_terms(run.terms), turn=None, start_by=None))
     fresh = replace(_pending(run, now), failures=0, deaths=0, lane=lane, terms=terms, output=None)
@@ -62,9 +67,10 @@ def replayed(run: Run, now: int) -> Run:
 
 def interrupted(run: Run, now: int, cause: Stop, delay: int = 0) -> Run:
     """The node stopped it and says so itself, which does not count as a death."""
+    reason = f"interrupted: {cause.value}"
     if run.failover:
-        return _pending(run, now + delay if delay else run.ready_at)
-    return _final(run, "lost", now, f"interrupted: {cause.value}")
+        return _again(run, now, now + delay if delay else run.ready_at, reason)
+    return _final(run, "lost", now, reason)
 
 
 def unstarted(run: Run) -> Run:
@@ -88,7 +94,7 @@ def orphaned(run: Run, now: int) -> Run:
     if run.deaths >= MOST_DEATHS:
         return _final(run, "failed", now, f"{run.deaths} nodes died while running it")
     lane = after_deaths(run.lane, run.deaths)
-    return replace(_pending(run, run.ready_at), lane=lane, reason=died, error=None)
+    return replace(_again(run, now, run.ready_at, died), lane=lane, reason=died, error=None)
 
 
 def stop_decides(cause: Stop, noticed: bool) -> bool:
@@ -98,6 +104,17 @@ def stop_decides(cause: Stop, noticed: bool) -> bool:
     and the store accepts its result unless the node has been reaped.
     """
     return noticed or cause is not Stop.LEASE
+
+
+def _again(run: Run, now: int, ready_at: int, reason: str) -> Run:
+    return _pending(_with_attempt(run, now, reason), ready_at)
+
+
+def _with_attempt(run: Run, ended: int, reason: str) -> Run:
+    terms, started = read_terms(run.terms), run.started or ended
+    node, reason = node_name(run.node or ""), reason[:_LONGEST_REASON]
+    attempts = (*terms.attempts, Attempt(run.attempt, node, started, max(ended, started), reason))
+    return replace(run, terms=encode_terms(replace(terms, attempts=attempts[-_ATTEMPTS_KEPT:])))
 
 
 def _pending(run: Run, ready_at: int) -> Run:

@@ -1,0 +1,136 @@
+"""Every job at a glance. Plans change only with the catalog's revision, so they are kept."""
+
+from collections import Counter, defaultdict
+from contextlib import suppress
+from functools import cached_property
+from threading import Lock
+from typing import NamedTuple
+
+from onbeat.engine.catalog import read_controls
+from onbeat.engine.census import CensusTaker
+from onbeat.model.errors import ConfigError
+from onbeat.model.records import Job
+from onbeat.policies.census import Census
+from onbeat.policies.deploys import plan_of
+from onbeat.policies.planning import next_window
+from onbeat.policies.rules import Rules, read_rules
+from onbeat.stores.forks import reset_after_fork
+from onbeat.stores.protocols import Reader, all_jobs
+
+
+class Entry(NamedTuple):
+    name: str
+    state: str
+    kind: str
+    stored: bool
+    group: str | None
+    # What a search looks through, in one case.
+    text: str
+
+
+class Surveyed(NamedTuple):
+    job: Job
+    # None if this release cannot read it.
+    rules: Rules | None
+    # The first window that has not been fired.
+    following: int | None
+    # How many live nodes are behind each of its definitions.
+    declared: Counter[str]
+
+
+class Index:
+    """The jobs at one revision, in order of name. Aliases are left out."""
+
+    def __init__(self, revision: int, jobs: list[Job]) -> None:
+        self.revision = revision
+        self.entries = [entry for job in jobs if (entry := _entry(job))]
+
+    @cached_property
+    def groups(self) -> Counter[str]:
+        return Counter(e.group for e in self.entries if e.group and e.state != "retired")
+
+    @cached_property
+    def states(self) -> Counter[str]:
+        return Counter(each.state for each in self.entries)
+
+
+class Directory:
+    """What an `Admin` remembers. Any thread may use it."""
+
+    def __init__(self) -> None:
+        self._after_fork()
+        reset_after_fork(self)
+        self._index: Index | None = None
+        self._taker: CensusTaker | None = None
+        self._following: dict[tuple[str, int, str], int | None] = {}
+
+    def index(self, store: Reader) -> Index:
+        revision = store.revision()
+        # One thread reads the jobs, and the others wait for it and then find them read.
+        with self._lock:
+            if not self._index or self._index.revision != revision:
+                self._index = Index(revision, list(all_jobs(store)))
+            return self._index
+
+    def census(self, store: Reader) -> Census:
+        self._taker = self._taker or CensusTaker(store)
+        return self._taker.take(read_controls(store.controls()))
+
+    def surveyed(self, jobs: list[Job], census: Census) -> list[Surveyed]:
+        declared, found = declarations(census), []
+        known, following = self._following, {}
+        for job in jobs:
+            rules, alike = None, (job.plan, job.cursor, job.memo)
+            with suppress(ConfigError):
+                read = read_rules(job.plan)
+                if alike not in following:
+                    following[alike] = known[alike] if alike in known else next_window(read, job)
+                rules = read
+            if not is_alias(job, rules):
+                found.append(Surveyed(job, rules, following.get(alike), declared[job.name]))
+        self._following = following
+        return found
+
+    def _after_fork(self) -> None:
+        self._lock = Lock()
+
+
+def declarations(census: Census) -> defaultdict[str, Counter[str]]:
+    declared: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    for manifest, nodes in census.live_manifests():
+        for name, definition in manifest.items():
+            declared[name][definition] += nodes
+    return declared
+
+
+def declarations_of(name: str, census: Census) -> Counter[str]:
+    declared = Counter[str]()
+    for manifest, nodes in census.live_manifests():
+        if name in manifest:
+            declared[manifest[name]] += nodes
+    return declared
+
+
+def is_alias(job: Job, rules: Rules | None = None) -> bool:
+    plan = rules.plan if rules else plan_of(job)
+    return bool(plan and plan.alias_of)
+
+
+def _entry(job: Job) -> Entry | None:
+    try:
+        rules = read_rules(job.plan)
+    except ConfigError:
+        unreadable = Entry(job.name, "active", "job", False, None, job.name.casefold())
+        return None if is_alias(job) else unreadable
+    plan, definition = rules.plan, rules.definition
+    if plan.alias_of:
+        return None
+    words = job.name, *definition.aliases, definition.group, definition.description
+    return Entry(
+        job.name,
+        "retired" if plan.retired else "paused" if plan.paused else "active",
+        "job" if definition.schedule else "task",
+        bool(definition.stored),
+        definition.group,
+        "\n".join(filter(None, words)).casefold(),
+    )

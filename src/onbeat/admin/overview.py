@@ -1,0 +1,104 @@
+"""The cluster as a whole: its queues, its activity and its locks."""
+
+from collections import defaultdict
+from datetime import datetime
+from typing import NamedTuple
+
+from onbeat.admin import views
+from onbeat.admin.directory import Surveyed
+from onbeat.admin.insights import ActivityRecord, Page, QueueRecord, SummaryRecord
+from onbeat.admin.listings import Listings
+from onbeat.admin.paging import checked_limit
+from onbeat.admin.periods import activity_record, checked_span, first_minute
+from onbeat.engine.totals import read_hours, read_totals
+from onbeat.locks import LockRecord
+from onbeat.model.durations import HOUR, Duration
+from onbeat.model.instants import from_epoch
+from onbeat.model.operations import Depth, Members
+from onbeat.model.tallies import Totals
+from onbeat.policies.census import Census, has_lease
+from onbeat.policies.lanes import read_lane
+from onbeat.stores.protocols import all_jobs
+
+# Counting a lane stops here.
+_DEEPEST = 100_000
+_MOST_RUNNING = 1_000_000
+
+
+class Survey(NamedTuple):
+    now: int
+    members: Members
+    census: Census
+    jobs: list[Surveyed]
+
+
+class Overview(Listings):
+    def now(self) -> datetime:
+        """The store's clock."""
+        return from_epoch(self._store.members().now)
+
+    def summary(self) -> SummaryRecord:
+        store, census = self._store, self._census()
+        states, depths = self._directory.index(store).states, store.depths(_DEEPEST)
+        return SummaryRecord(
+            namespace=self._choice.namespace,
+            store=str(self._choice.url),
+            now=from_epoch(census.at),
+            jobs=states["active"] + states["paused"],
+            paused_jobs=states["paused"],
+            paused=views.decision(census.controls.everything),
+            nodes=sum(has_lease(node, census.at) for node in census.members.nodes),
+            running=store.count(None, "running", _MOST_RUNNING),
+            ready=sum(each.ready for each in depths),
+            pending=sum(each.pending for each in depths),
+            capped=any(each.pending >= _DEEPEST for each in depths),
+        )
+
+    def queues(self) -> list[QueueRecord]:
+        """Each task that has pending runs, in order of name, after the windows' shared queue."""
+        by_job: defaultdict[str | None, list[Depth]] = defaultdict(list)
+        for depth in self._store.depths(_DEEPEST):
+            lane = read_lane(depth.lane)
+            by_job[lane.job if lane and lane.kind == "task" else None].append(depth)
+        now = self._store.members().now
+        return [
+            QueueRecord(
+                job=job,
+                ready=sum(each.ready for each in depths),
+                pending=sum(each.pending for each in depths),
+                capped=any(each.pending >= _DEEPEST for each in depths),
+                age=max(now - min(each.first for each in depths), 0) / 1000,
+            )
+            for job, depths in sorted(by_job.items(), key=lambda item: item[0] or "")
+        ]
+
+    def activity(self, span: Duration = "1h") -> ActivityRecord:
+        """Outcomes and lateness over this much of the past. It outlasts the history."""
+        millis, now = checked_span(span), self._store.members().now
+        first = first_minute(millis, now) // 60
+        hours = read_hours(self._store, first, now // HOUR - first + 1)
+        return activity_record(hours, millis, now)
+
+    def find_locks(
+        self, *, prefix: str = "", held_only: bool = True, limit: int = 200
+    ) -> Page[LockRecord]:
+        """In order of name, whoever took them. If `capped`, narrow the prefix to see the rest."""
+        most = checked_limit(limit)
+        found = self._locks.records(prefix=prefix, held_only=held_only, limit=most + 1)
+        return Page(items=found[:most], total=len(found[:most]), capped=len(found) > most)
+
+    def force_open(self, name: str) -> bool:
+        """End the lease on this lock, whoever holds it. Its holder's code is not stopped."""
+        stamp = self._stamp()
+        if opened := self._locks.force_open(name):
+            self._record(stamp, "force open", name)
+        return opened
+
+    def _totals(self) -> Totals:
+        return read_totals(self._store)
+
+    def _survey(self) -> Survey:
+        # The clock first, so that no job looks later than it is.
+        census = self._census()
+        jobs = self._directory.surveyed(list(all_jobs(self._store)), census)
+        return Survey(census.at, census.members, census, jobs)
