@@ -32,6 +32,7 @@ bench: $(DEV_INSTALLED) system-packages ## Run the benchmarks on real servers
 	$(BIN)/python -m benchmarks.recurring
 	$(BIN)/python -m benchmarks.backlog
 	$(BIN)/python -m benchmarks.placement
+	$(BIN)/python -m benchmarks.console
 
 system-packages: | $(BIN)/pip
 	@$(BIN)/python scripts/system_packages.py
