@@ -16,7 +16,9 @@ from onbeat.model.operations import (
     CancelResult,
     Catalog,
     Claimed,
+    Depth,
     Effects,
+    Facts,
     Fired,
     Firing,
     HistoryGroup,
@@ -80,6 +82,15 @@ class Reader(Protocol):
     def controls(self) -> str:
         """The catalog's controls alone."""
 
+    def revision(self) -> int:
+        """The catalog's revision alone."""
+
+    def namespaces(self) -> list[str]:
+        """Those of this store that a node has joined or that were amended, sorted."""
+
+    def facts(self) -> Facts:
+        """What the server says of itself. A setting that it will not tell is left out."""
+
     def jobs(self, after: str, limit: int) -> list[Job]:
         """Jobs whose names come after `after`, in order of code points. None has a key."""
 
@@ -96,6 +107,15 @@ class Reader(Protocol):
         self, job: str | None, state: RunState | None, before: Position | None, limit: int
     ) -> list[Run]:
         """Live and finished runs, from the highest position down."""
+
+    def count(self, job: str | None, state: RunState, cap: int) -> int:
+        """How many runs are in this state, up to `cap`."""
+
+    def depths(self, cap: int) -> list[Depth]:
+        """Each lane that has pending runs, in order of code points."""
+
+    def waiting(self, lane: str, after: Position | None, limit: int) -> list[Run]:
+        """A lane's pending runs whose `ready_at` and `id` come after `after`, in that order."""
 
     def run(self, run_id: str) -> Run | None: ...
 
@@ -160,6 +180,12 @@ class Store(Reader, Protocol):
 
     def write_notes(self, notes: Sequence[Note]) -> None:
         """Write or delete them all. Of two with one topic and key, the later one holds."""
+
+    def swap_notes(self, guard: Note, notes: Sequence[Note], /) -> bool:
+        """Write them all if the guard's note has exactly its text, or with None, is absent.
+
+        The check and the writes are one atomic step. `notes` usually rewrites the guard's note too.
+        """
 
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         """Take jobs in the node's manifest, and their run-time schedules, whose `wake_at` has come.

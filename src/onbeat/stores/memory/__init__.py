@@ -1,5 +1,6 @@
 """`memory://`: the store in plain Python, and the reference for what the others must do."""
 
+from functools import partial
 from weakref import WeakValueDictionary
 
 from onbeat.stores.memory.data import Data
@@ -17,4 +18,11 @@ def open_store(url: StoreUrl, options: StoreOptions) -> Store:
     """`memory://` is private to its owner; `memory://name` is shared within the process."""
     if not url.addresses:
         return MemoryStore(Data(), options)
-    return MemoryStore(_named.setdefault((str(url), options.namespace), Data()), options)
+    data = _named.setdefault((str(url), options.namespace), Data())
+    return MemoryStore(data, options, partial(_namespaces_of, str(url)))
+
+
+def _namespaces_of(url: str) -> dict[str, Data]:
+    # The references are copied in one step, so another thread may open a store meanwhile.
+    known = ((ref.key, ref()) for ref in _named.valuerefs())
+    return {namespace: data for (owner, namespace), data in known if data and owner == url}

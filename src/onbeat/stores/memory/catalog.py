@@ -1,7 +1,7 @@
 """The memory store's nodes, jobs and notes."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from heapq import nsmallest
 
 from msgspec.structs import replace
@@ -10,6 +10,7 @@ from onbeat.model.definitions import Manifest
 from onbeat.model.operations import (
     Amendment,
     Catalog,
+    Facts,
     JobChange,
     Members,
     Post,
@@ -23,7 +24,14 @@ from onbeat.stores.protocols import StoreOptions
 
 
 class MemoryCatalog:
-    def __init__(self, data: Data, options: StoreOptions) -> None:
+    def __init__(
+        self,
+        data: Data,
+        options: StoreOptions,
+        neighbours: Callable[[], Mapping[str, Data]] = dict,
+    ) -> None:
+        self._namespace = options.namespace
+        self._neighbours = neighbours
         self._data = data
         self._lock = data.lock
         self._now = options.clock or (lambda: time.time_ns() // 1_000_000)
@@ -46,6 +54,17 @@ class MemoryCatalog:
 
     def controls(self) -> str:
         return self._data.controls
+
+    def revision(self) -> int:
+        with self._lock:
+            return self._data.revision
+
+    def namespaces(self) -> list[str]:
+        known = {**self._neighbours(), self._namespace: self._data}
+        return sorted(name for name, data in known.items() if data.is_used())
+
+    def facts(self) -> Facts:
+        return Facts("memory", self.migrate())
 
     def jobs(self, after: str, limit: int) -> list[Job]:
         with self._lock:
@@ -155,6 +174,12 @@ class MemoryCatalog:
         with self._lock:
             for note in notes:
                 self._data.write_note(note)
+
+    def swap_notes(self, guard: Note, notes: Sequence[Note], /) -> bool:
+        with self._lock:
+            if holds := self._data.notes.get(guard.topic, {}).get(guard.key) == guard.text:
+                self.write_notes(notes)
+            return holds
 
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         with self._lock:

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from threading import Condition
 
 from onbeat.model.definitions import Manifest
-from onbeat.model.operations import Head, Topic
+from onbeat.model.operations import Depth, Head, Topic
 from onbeat.model.records import Node, Note, Run, RunState
 from onbeat.stores.memory.jobs import Jobs
 
@@ -37,6 +37,9 @@ class Data:
     history: dict[str, Run] = field(default_factory=dict)
     signals: Counter[Topic] = field(default_factory=Counter)
 
+    def is_used(self) -> bool:
+        return bool(self.revision or self.nodes)
+
     def keyed(self, job: str, key: str | None, state: RunState) -> Run | None:
         run_id = self.keys.get((job, key, state))
         return self.live[run_id] if run_id else None
@@ -45,6 +48,11 @@ class Data:
         entries = self.lanes[lane]
         future = bisect_left(entries, (now + 1,))
         return Head(lane, entries[0][0], entries[future][0] if future < len(entries) else None)
+
+    def depth(self, lane: str, now: int, cap: int) -> Depth:
+        entries = self.lanes[lane]
+        ready = bisect_left(entries, (now + 1,))
+        return Depth(lane, entries[0][0], min(ready, cap), min(len(entries), cap))
 
     def put(self, run: Run) -> None:
         if run.state not in ("pending", "running"):

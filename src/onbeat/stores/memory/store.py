@@ -1,6 +1,6 @@
 """The memory store's runs."""
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from itertools import chain, islice
@@ -12,6 +12,7 @@ from onbeat.model.definitions import Manifest
 from onbeat.model.operations import (
     CancelResult,
     Claimed,
+    Depth,
     Effects,
     Fired,
     Firing,
@@ -39,6 +40,24 @@ class MemoryStore(MemoryCatalog):
                 and (before is None or (run.due, run.id) < before)
             ]
         return highest(matching, limit)
+
+    def count(self, job: str | None, state: RunState, cap: int) -> int:
+        with self._lock:
+            data = self._data
+            among = {"pending": data.live, "running": data.running}.get(state, data.history)
+            matching = (r for r in among.values() if r.state == state and job in (None, r.job))
+            return sum(1 for _ in islice(matching, cap))
+
+    def depths(self, cap: int) -> list[Depth]:
+        with self._lock:
+            now = self._now()
+            return [self._data.depth(lane, now, cap) for lane in sorted(self._data.lanes)]
+
+    def waiting(self, lane: str, after: Position | None, limit: int) -> list[Run]:
+        with self._lock:
+            entries = self._data.lanes.get(lane, [])
+            start = bisect_right(entries, after) if after else 0
+            return [self._data.live[run_id] for _, run_id in entries[start : start + limit]]
 
     def run(self, run_id: str) -> Run | None:
         with self._lock:

@@ -174,6 +174,10 @@ class Database(ABC):
         """Refuse a caller's connection that is known to lead to another database."""
 
     @abstractmethod
+    def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
+        """The server's name and version, and its settings that bear on losing data."""
+
+    @abstractmethod
     def begin(self, connection: Connection) -> None: ...
 
     @abstractmethod

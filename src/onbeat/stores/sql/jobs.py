@@ -6,6 +6,7 @@ A transaction takes its locks in this order: the catalog, its node, jobs, schedu
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from secrets import token_hex
 from typing import Any, TypeAlias
 
 from msgspec import Struct
@@ -15,7 +16,7 @@ from sqlalchemy import Connection
 from onbeat.model.operations import Amendment, Effects, Post, Standing, Topic
 from onbeat.model.records import Job, Note
 from onbeat.stores.sql.batches import ROWS_AT_ONCE, Address, chunks, lock_order
-from onbeat.stores.sql.reader import SqlReader
+from onbeat.stores.sql.browsing import SqlBrowsing
 from onbeat.stores.sql.sessions import CoreSession, Session
 from onbeat.stores.sql.tables import jobs, notes
 
@@ -39,7 +40,7 @@ _INHERIT_SCHEDULE = _REPLACE_SCHEDULE | {
 }
 
 
-class SqlJobs(SqlReader, ABC):
+class SqlJobs(SqlBrowsing, ABC):
     def put_schedules(self, schedules: Sequence[Standing]) -> None:
         ordered = sorted(schedules, key=lambda each: (each.job, each.key))
 
@@ -89,6 +90,26 @@ class SqlJobs(SqlReader, ABC):
 
     def write_notes(self, written: Sequence[Note], /) -> None:
         self._call(lambda connection: self._write_notes(connection, written), atomic=True)
+
+    def swap_notes(self, guard: Note, written: Sequence[Note], /) -> bool:
+        address, expected = (guard.topic, guard.key), guard.text
+        addresses = [address, *((note.topic, note.key) for note in written)]
+        if expected is None:
+            # An absent row cannot be locked, so a stand-in is added, which no other note equals.
+            expected, written = token_hex(16), [guard, *written]
+
+        def write(connection: Connection) -> bool:
+            # All of them, to keep to the order in which other writers lock.
+            self._batches.lock(connection, notes, addresses)
+            if guard.text is None:
+                stand_in = self._row(Note(*address, expected))
+                self._batches.upsert(connection, notes, [stand_in], {"text": "old.text"})
+            if self._batches.lock(connection, notes, [address], "text").get(address) != (expected,):
+                return False
+            self._write_notes(connection, written)
+            return True
+
+        return self._call(write, atomic=True)
 
     def _move_schedules(
         self, connection: Connection, former: str, heir: str, keys: list[str]

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import get_args
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, literal_column, select
+from sqlalchemy import ColumnElement, Connection, select
 
 from onbeat.model.operations import Claimed, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
@@ -14,6 +14,7 @@ from onbeat.stores.sql.firing import SqlFiring
 from onbeat.stores.sql.limits import within_limit
 from onbeat.stores.sql.sessions import CoreSession, Session
 from onbeat.stores.sql.tables import (
+    PENDING,
     Query,
     along,
     counters,
@@ -24,8 +25,6 @@ from onbeat.stores.sql.tables import (
     runs,
 )
 
-# A literal, because a partial index is used only when the statement repeats its condition.
-_PENDING = runs.c.state == literal_column("'pending'")
 _LISTENER_POLL = 0.05
 
 
@@ -175,7 +174,7 @@ class PortableStore(SqlFiring):
         )
         rows = connection.execute(
             along(self._records(runs), runs, "onbeat_runs_waiting")
-            .where(_PENDING, runs.c.lane == want.lane, runs.c.ready_at <= now)
+            .where(PENDING, runs.c.lane == want.lane, runs.c.ready_at <= now)
             .where(self._declares(node, runs.c.job))
             .where(runs.c["key"].is_(None) | running_twin.scalar_subquery().is_(None))
             .order_by(runs.c.ready_at)
@@ -188,7 +187,7 @@ class PortableStore(SqlFiring):
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
         front = (
             along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
-            .where(runs.c.namespace == self._namespace, _PENDING)
+            .where(runs.c.namespace == self._namespace, PENDING)
             .order_by(runs.c.lane, runs.c.ready_at)
             .limit(1)
         )

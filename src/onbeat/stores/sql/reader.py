@@ -10,13 +10,12 @@ from sqlalchemy import (
     literal,
     literal_column,
     select,
-    tuple_,
 )
 
 from onbeat.model.definitions import Manifest
-from onbeat.model.operations import Catalog, Members, Position
-from onbeat.model.records import FINAL_STATES, Job, Node, Note, Run, RunState
-from onbeat.stores.protocols import StoreOptions, highest
+from onbeat.model.operations import Catalog, Facts, Members
+from onbeat.model.records import Job, Node, Note, Run
+from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import schema
 from onbeat.stores.sql.batches import Batches
 from onbeat.stores.sql.database import Database
@@ -79,6 +78,17 @@ class SqlReader:
     def controls(self) -> str:
         return self._call(lambda connection: connection.scalar(self._of_catalog("controls")) or "")
 
+    def revision(self) -> int:
+        return self._call(lambda connection: connection.scalar(self._of_catalog("revision")) or 0)
+
+    def namespaces(self) -> list[str]:
+        return sorted(self._call(lambda own: own.scalars(select(namespaces.c.name)).all()))
+
+    def facts(self) -> Facts:
+        version = self.migrate()
+        server, settings = self._call(self._database.describe)
+        return Facts(server, version, settings)
+
     def jobs(self, after: str, limit: int) -> list[Job]:
         page = (
             along(self._records(jobs), jobs, "onbeat_jobs_listed")
@@ -95,39 +105,6 @@ class SqlReader:
     def notes(self, topic: str, first: str, limit: int) -> list[Note]:
         page = self._from_key(notes, first, limit).where(notes.c.topic == topic)
         return self._call(lambda connection: [Note(*row) for row in connection.execute(page)])
-
-    def runs(
-        self, job: str | None, state: RunState | None, before: Position | None, limit: int
-    ) -> list[Run]:
-        def page(table: TableClause, *conditions: ColumnElement[bool]) -> Query:
-            query = self._records(table).where(*conditions)
-            if job is not None:
-                query = query.where(of_jobs(table, job))
-            if before is not None:
-                query = query.where(self._below(table, before))
-            return query.order_by(table.c.due.desc(), table.c.id.desc()).limit(limit)
-
-        # Live runs first, so that one which finishes meanwhile is not missed.
-        pages = []
-        if state is None:
-            pages.append(page(runs))
-        elif state == "running":
-            pages.append(page(runs, runs.c.node.is_not(None)))
-        elif state == "pending":
-            pages.append(page(runs, runs.c.node.is_(None)))
-        # One page for each state, because that is the order of the indexes.
-        across_jobs = [history.c.windows > literal_column("0")] if job is None else []
-        index = "onbeat_history_by_state" if job is None else "onbeat_history_by_job"
-        pages += [
-            along(page(history, history.c.state == final, *across_jobs), history, index)
-            for final in FINAL_STATES
-            if state in (None, final)
-        ]
-
-        def read(connection: Connection) -> list[Run]:
-            return [Run(*row) for query in pages for row in connection.execute(query)]
-
-        return highest(self._call(read), limit)
 
     def run(self, run_id: str) -> Run | None:
         def read(connection: Connection) -> Run | None:
@@ -155,9 +132,6 @@ class SqlReader:
         if not self._migrated:
             self.migrate()
         return self._database.call(work, atomic=atomic, bulk=bulk)
-
-    def _below(self, table: TableClause, position: Position) -> ColumnElement[bool]:
-        return (table.c.due <= position[0]) & (tuple_(table.c.due, table.c.id) < position)
 
     def _clock_sql(self) -> ColumnElement[int]:
         return literal(self._clock()) if self._clock else literal_column(self._database.now)

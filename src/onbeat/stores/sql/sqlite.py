@@ -111,6 +111,9 @@ class SqliteDatabase(Database):
             if atomic:
                 writer.release()
 
+    def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
+        return f"SQLite {sqlite3.sqlite_version}", {}
+
     def begin(self, connection: Connection) -> None:
         # A deferred transaction that reads and then writes fails at once instead of waiting.
         connection.exec_driver_sql("BEGIN IMMEDIATE")

@@ -54,3 +54,6 @@ runs = _table("runs", "namespace", *Run.__struct_fields__)
 history = _table("history", "namespace", *Run.__struct_fields__)
 # For databases without sequences and notifications.
 counters = _table("counters", "namespace", "name", "value")
+
+# A literal, because a partial index is used only when the statement repeats its condition.
+PENDING = runs.c.state == literal_column("'pending'")

@@ -6,6 +6,7 @@ class TestMyStore(StoreContract):
         return "mystore://localhost"
 """
 
+from onbeat.testing.store_contract.browsing import BrowsingContract
 from onbeat.testing.store_contract.cancelling import CancellingContract
 from onbeat.testing.store_contract.catalog import CatalogContract
 from onbeat.testing.store_contract.claims import ClaimsContract
@@ -16,6 +17,7 @@ from onbeat.testing.store_contract.nodes import NodesContract
 from onbeat.testing.store_contract.notes import NotesContract
 from onbeat.testing.store_contract.queue import QueueContract
 from onbeat.testing.store_contract.schedules import SchedulesContract
+from onbeat.testing.store_contract.swapping import SwappingContract
 from onbeat.testing.store_contract.wakeups import WakeupsContract
 
 
@@ -29,6 +31,8 @@ class StoreContract(
     SchedulesContract,
     MemosContract,
     NotesContract,
+    SwappingContract,
+    BrowsingContract,
     CancellingContract,
     WakeupsContract,
 ):

@@ -125,6 +125,12 @@ class MysqlDatabase(NetworkedDatabase):
             with self.idle_limited(connection):
                 yield connection
 
+    def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
+        setting = "innodb_flush_log_at_trx_commit"
+        version, value = connection.exec_driver_sql(f"SELECT VERSION(), @@{setting}").one()
+        product = "MariaDB" if "mariadb" in version.lower() else "MySQL"
+        return f"{product} {version.partition('-')[0]}", {setting: str(value)}
+
     def begin(self, connection: Connection) -> None:
         connection.exec_driver_sql("START TRANSACTION")
 

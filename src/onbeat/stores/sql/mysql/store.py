@@ -28,10 +28,15 @@ class MysqlStore(PortableStore):
         """
         return self._call(super()._next_token)
 
-    def _below(self, table: TableClause, position: Position) -> ColumnElement[bool]:
+    def _below(
+        self, table: TableClause, due: ColumnElement[int], run_id: ColumnElement[str]
+    ) -> ColumnElement[bool]:
         """MySQL takes no range of an index from a comparison of rows."""
-        due, run_id = position
         return (table.c.due < due) | ((table.c.due == due) & (table.c.id < run_id))
+
+    def _ready_after(self, position: Position) -> ColumnElement[bool]:
+        ready_at, run_id = position
+        return (runs.c.ready_at > ready_at) | ((runs.c.ready_at == ready_at) & (runs.c.id > run_id))
 
     def _delete(self, session: Session, table: TableClause, ids: Collection[str]) -> None:
         if ids:

@@ -26,6 +26,10 @@ _TUNING = (
     # A call that was given up must not stay queued on the server.
     "SET lock_timeout = {patience}"
 )
+_SETTINGS = (
+    "SELECT name, current_setting(name) "
+    "FROM unnest(ARRAY['server_version', 'fsync', 'synchronous_commit']) AS name"
+)
 _CONFLICTS = (
     errors.DeadlockDetected,
     errors.SerializationFailure,
@@ -88,6 +92,11 @@ class PostgresDatabase(NetworkedDatabase):
                 return connection
         except (psycopg.Error, TimeoutError) as error:
             raise self.url.failure(error) from None
+
+    def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
+        settings = {name: value for name, value in connection.exec_driver_sql(_SETTINGS)}  # noqa: C416
+        # A packager's name may follow the number.
+        return f"PostgreSQL {settings.pop('server_version').split()[0]}", settings
 
     def begin(self, connection: Connection) -> None:
         begin = f"BEGIN ISOLATION LEVEL READ COMMITTED; {self._idle_limit()}"

@@ -16,6 +16,7 @@ from sqlalchemy import ColumnElement, Connection, func, select, text
 from onbeat.model.definitions import fingerprint
 from onbeat.model.operations import (
     Claimed,
+    Depth,
     Effects,
     Fired,
     Firing,
@@ -100,6 +101,9 @@ class PostgresStore(SqlFiring):
 
     def jobs(self, after: str, limit: int) -> list[Job]:
         return self._execute("jobs", list[Job], after=after, limit=limit)
+
+    def depths(self, cap: int) -> list[Depth]:
+        return self._execute("depths", list[Depth], cap=cap)
 
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         return self._execute(

@@ -1,0 +1,182 @@
+"""The SQL store's pages and counts of runs, whose cost does not grow with the tables."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, TypeAlias
+
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Executable,
+    TableClause,
+    bindparam,
+    case,
+    func,
+    literal_column,
+    select,
+    tuple_,
+    union_all,
+)
+
+from onbeat.model.operations import Depth, Position
+from onbeat.model.records import FINAL_STATES, LIVE_STATES, Run, RunState
+from onbeat.stores.protocols import highest
+from onbeat.stores.sql.reader import SqlReader
+from onbeat.stores.sql.tables import PENDING, Query, along, history, runs
+
+# Whether a listing is of one job, its state, and whether it starts below a position.
+_Shape: TypeAlias = tuple[bool, RunState | None, bool]
+
+# So many live runs are sorted in about the time that it takes to ask for one job's page.
+_STRIDE = 1000
+_END_OF_TIME = 2**62
+
+
+class SqlBrowsing(SqlReader):
+    def runs(
+        self, job: str | None, state: RunState | None, before: Position | None, limit: int
+    ) -> list[Run]:
+        due, run_id = before or (None, None)
+        given = {"job": job, "due": due, "id": run_id, "limit": limit}
+        listing = self._listing((job is not None, state, before is not None))
+
+        def read(connection: Connection) -> list[Run]:
+            # Live runs first, so that one which finishes meanwhile is not missed.
+            found: list[Run] = []
+            if job is None and state in (None, "pending"):
+                for some in self._live_of_all_jobs(connection, state, given):
+                    found = highest([*found, *some], limit)
+            return found if listing is None else found + _read(connection, listing, given)
+
+        return highest(self._call(read), limit)
+
+    def count(self, job: str | None, state: RunState, cap: int) -> int:
+        if job is None and state == "pending":
+            matching = self._waiting_runs().order_by(runs.c.lane, runs.c.ready_at)
+        elif state == "running":
+            matching = self._live_runs(job is not None, state)
+        elif state == "pending":
+            matching = self._live_runs(True, state).order_by(runs.c.due)
+        else:
+            matching = self._finished_runs(job is not None, state).order_by(history.c.due)
+        ones: Query = matching.with_only_columns(
+            literal_column("1").label("one"), maintain_column_froms=True
+        )
+        counting = select(func.count()).select_from(ones.limit(cap).subquery())
+        return self._call(lambda connection: connection.scalar(counting, {"job": job}) or 0)
+
+    def waiting(self, lane: str, after: Position | None, limit: int) -> list[Run]:
+        in_lane = self._waiting_runs().where(runs.c.lane == lane)
+        page = in_lane.where(self._ready_after(after)) if after else in_lane
+        later = in_lane.where(runs.c.ready_at > after[0]) if after else in_lane
+        # The index orders no ties, so without an end some planners would sort the whole lane.
+        last = later.with_only_columns(runs.c.ready_at).order_by(runs.c.ready_at)
+        end = last.offset(limit).limit(1).correlate(None).scalar_subquery()
+        page = page.where(runs.c.ready_at <= func.coalesce(end, _END_OF_TIME))
+        page = page.order_by(runs.c.ready_at, runs.c.id).limit(limit)
+        return self._call(lambda connection: _read(connection, page, {}))
+
+    def depths(self, cap: int) -> list[Depth]:
+        """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
+        fronts = self._waiting_runs().with_only_columns(runs.c.lane, runs.c.ready_at)
+        hop = fronts.where(runs.c.lane > bindparam("lane"))
+        hop = hop.order_by(runs.c.lane, runs.c.ready_at).limit(1)
+        in_lane = fronts.where(runs.c.lane == bindparam("lane"))
+        front = in_lane.order_by(runs.c.ready_at).limit(cap).subquery()
+        counts = select(func.count(case((front.c.ready_at <= bindparam("now"), 1))), func.count())
+
+        def read(connection: Connection) -> list[Depth]:
+            depths, lane, now = [], "", self._now(connection)
+            while row := connection.execute(hop, {"lane": lane}).first():
+                lane, first = row
+                ready, pending = connection.execute(counts, {"lane": lane, "now": now}).one()
+                # Else the lane was emptied between the two statements.
+                if pending or not cap:
+                    depths.append(Depth(lane, first, ready, pending))
+            return depths
+
+        return self._call(read)
+
+    @cached_property
+    def _listings(self) -> dict[_Shape, Executable | None]:
+        """Building one costs several times as much as running it."""
+        return {}
+
+    def _listing(self, shape: _Shape) -> Executable | None:
+        """One statement, and so one moment, for all but the pending runs of all jobs."""
+        if shape not in self._listings:
+            of_job, state, bounded = shape
+            pages = []
+            if state == "running" or (of_job and state in (None, *LIVE_STATES)):
+                pages.append(self._page(self._live_runs(of_job, state), runs, bounded))
+            # One page for each state, because that is the order of the indexes.
+            pages += [
+                self._page(self._finished_runs(of_job, final), history, bounded)
+                for final in FINAL_STATES
+                if state in (None, final)
+            ]
+            if self._database.name == "sqlite":
+                # It takes no LIMIT on a part of a union.
+                pages = [page.subquery().select() for page in pages]
+            self._listings[shape] = union_all(*pages) if len(pages) > 1 else next(iter(pages), None)
+        return self._listings[shape]
+
+    def _live_of_all_jobs(
+        self, connection: Connection, state: RunState | None, given: dict[str, Any]
+    ) -> Iterator[list[Run]]:
+        """Pages that between them hold the highest live runs.
+
+        No index orders them across jobs, since every enqueue would pay for it. So stride along the
+        index by job: sort the runs that are passed, and take a page of the job that is landed on.
+        """
+        bounded, past = given["id"] is not None, runs.c.job > bindparam("past")
+        landing = self._live_runs(False, None).with_only_columns(runs.c.job).where(past)
+        landing = landing.order_by(runs.c.job).offset(_STRIDE).limit(1)
+        rest = self._page(self._live_runs(False, state).where(past), runs, bounded)
+        passed = rest.where(runs.c.job < bindparam("job"))
+        landed = self._page(self._live_runs(True, state), runs, bounded)
+        given = given | {"past": ""}
+        while (job := connection.scalar(landing, given)) is not None:
+            for page in (passed, landed):
+                yield _read(connection, page, given | {"job": job})
+            given["past"] = job
+        yield _read(connection, rest, given)
+
+    def _live_runs(self, of_job: bool, state: RunState | None) -> Query:
+        found = self._records(runs)
+        if of_job:
+            found = found.where(runs.c.job == bindparam("job"))
+        if state == "running":
+            # Not by job, where they lie among any number of pending runs.
+            return along(found.where(runs.c.node.is_not(None)), runs, "onbeat_runs_held")
+        if state == "pending":
+            found = found.where(runs.c.node.is_(None))
+        return along(found.where(runs.c.shards > literal_column("0")), runs, "onbeat_runs_by_job")
+
+    def _finished_runs(self, of_job: bool, state: RunState) -> Query:
+        found = self._records(history).where(history.c.state == state)
+        if of_job:
+            found = found.where(history.c.job == bindparam("job"))
+        admitting, index = ("shards", "by_job") if of_job else ("windows", "by_state")
+        found = found.where(history.c[admitting] > literal_column("0"))
+        return along(found, history, f"onbeat_history_{index}")
+
+    def _waiting_runs(self) -> Query:
+        return along(self._records(runs).where(PENDING), runs, "onbeat_runs_waiting")
+
+    def _page(self, matching: Query, table: TableClause, bounded: bool) -> Query:
+        if bounded:
+            matching = matching.where(self._below(table, bindparam("due"), bindparam("id")))
+        return matching.order_by(table.c.due.desc(), table.c.id.desc()).limit(bindparam("limit"))
+
+    def _below(
+        self, table: TableClause, due: ColumnElement[int], run_id: ColumnElement[str]
+    ) -> ColumnElement[bool]:
+        return (table.c.due <= due) & (tuple_(table.c.due, table.c.id) < tuple_(due, run_id))
+
+    def _ready_after(self, position: Position) -> ColumnElement[bool]:
+        return (runs.c.ready_at >= position[0]) & (tuple_(runs.c.ready_at, runs.c.id) > position)
+
+
+def _read(connection: Connection, statement: Executable, given: dict[str, Any]) -> list[Run]:
+    return [Run(*row) for row in connection.execute(statement, given).all()]
