@@ -1,0 +1,40 @@
+"""The doctor's findings for pages, which must not wait for a whole examination."""
+
+from onbeat.admin import Admin
+from onbeat.admin.insights import FindingRecord
+from onbeat.model.errors import StoreError
+from onbeat.web.recent import Recent
+from onbeat.web.tokens import log
+
+_FRESH = 5
+_USABLE = 60
+
+
+class Findings:
+    def __init__(self, admin: Admin) -> None:
+        self._admin = admin
+        self._recent = Recent(self._examine, "onbeat-console-doctor")
+
+    def latest(self, wait: float | None) -> list[FindingRecord] | None:
+        """None if there are no usable ones after `wait` seconds. Without a limit, errors rise."""
+        if (fresh := self._recent.within(_FRESH)) is not None:
+            return fresh
+        examination = self._recent.refresh()
+        if (usable := self._recent.within(_USABLE)) is not None:
+            return usable
+        try:
+            return examination.result(wait)
+        except Exception:
+            if wait is None:
+                raise
+            return None
+
+    def _examine(self) -> list[FindingRecord]:
+        try:
+            return self._admin.doctor()
+        except StoreError:
+            raise
+        except Exception:
+            # Often nobody is waiting for the result.
+            log.exception("the doctor failed")
+            raise

@@ -1,0 +1,65 @@
+"""What machines ask: whether the process works, whether the store answers, and the metrics."""
+
+import asyncio
+
+from fastapi import APIRouter, Request, Response
+
+from onbeat.admin import Admin
+from onbeat.model.errors import OnbeatError
+from onbeat.web.access import Viewer
+from onbeat.web.messages import json_reply
+from onbeat.web.refusals import Refusal
+from onbeat.web.site import site_of
+from onbeat.web.workers import off_the_loop
+
+router = APIRouter()
+
+# Anyone may ask, so the store is asked no more often than this.
+_READY_FOR = 1
+_PATIENCE = 2
+
+
+@router.api_route("/healthz", methods=["GET", "HEAD"])
+async def health(request: Request) -> Response:
+    """On the event loop, so it answers while every thread waits for the store."""
+    if stalled := list(site_of(request).stalled()):
+        return json_reply({"status": "stalled", "stalled": stalled}, 503)
+    return json_reply({"status": "ok"})
+
+
+@router.api_route("/readyz", methods=["GET", "HEAD"])
+async def readiness(request: Request) -> Response:
+    probe = site_of(request).store_answers
+    if (ready := probe.within(_READY_FOR)) is None:
+        try:
+            ready = await asyncio.wait_for(asyncio.wrap_future(probe.refresh()), _PATIENCE)
+        except TimeoutError:
+            ready = False
+    return json_reply({"status": "ok" if ready else "the store is away"}, 200 if ready else 503)
+
+
+@router.get("/metrics")
+async def metrics(request: Request, visitor: Viewer) -> Response:
+    accept = request.headers.get("accept")
+    body, content_type = await off_the_loop(lambda: _exposition(visitor.admin, accept))
+    return Response(body, headers={"Content-Type": content_type})
+
+
+def store_answers(admin: Admin) -> bool:
+    try:
+        admin.now()
+    except OnbeatError:
+        return False
+    return True
+
+
+def _exposition(admin: Admin, accept: str | None) -> tuple[bytes, str]:
+    try:
+        import prometheus_client  # noqa: F401
+    except ImportError:
+        raise Refusal(
+            501, "metrics need prometheus-client; install it with: pip install 'onbeat[metrics]'"
+        ) from None
+    from onbeat.observe.metrics import exposition
+
+    return exposition(admin, accept)

@@ -1,0 +1,53 @@
+"""What `hide_arguments` keeps from visitors."""
+
+import re
+from typing import TypeVar, cast
+
+from msgspec.structs import replace
+
+from onbeat.admin.insights import WindowRecord
+from onbeat.admin.records import RunRecord, ScheduleRecord
+from onbeat.web.access import Visitor
+
+_Record = RunRecord | ScheduleRecord | WindowRecord
+R = TypeVar("R", bound=_Record)
+
+_FRAME = re.compile(r'^  File "[^"\n]*", line \d+, in [\w<>]+$', re.MULTILINE)
+
+
+def shown(record: R, visitor: Visitor) -> R:
+    return cast(R, _hidden(record)) if visitor.hide_arguments else record
+
+
+def _hidden(record: _Record) -> _Record:
+    if isinstance(record, RunRecord):
+        return _run(record)
+    if isinstance(record, ScheduleRecord):
+        return replace(record, arguments="null")
+    quotes = not record.runs or any(map(_may_quote, record.runs))
+    reason = _kind(record.reason) if record.reason and quotes else record.reason
+    return replace(record, reason=reason, runs=[_run(each) for each in record.runs])
+
+
+def _run(run: RunRecord) -> RunRecord:
+    hidden = replace(run, arguments=None, result=None, output=None)
+    if not _may_quote(run):
+        return hidden
+    reason = run.reason and _kind(run.reason)
+    return replace(
+        hidden,
+        reason=reason,
+        error=run.error and "\n".join([*_FRAME.findall(run.error), reason or "", ""]),
+        attempts=[replace(each, reason=_kind(each.reason)) for each in run.attempts],
+    )
+
+
+def _may_quote(run: RunRecord) -> bool:
+    """Whether its messages may repeat what is hidden. Success drops large arguments."""
+    return run.state == "succeeded" or (run.arguments, run.result, run.output) != (None,) * 3
+
+
+def _kind(reason: str) -> str:
+    """Such as an exception's type. Its message often quotes the value that it was about."""
+    kind, colon, _ = reason.partition(": ")
+    return f"{kind}: (hidden)" if colon else kind

@@ -1,0 +1,89 @@
+"""The cluster as a whole: its health, nodes, locks and audit log."""
+
+from onbeat.admin.insights import ActivityRecord, FindingRecord, Page, SummaryRecord
+from onbeat.admin.records import ChangeRecord, NodeRecord
+from onbeat.model.instants import to_epoch
+from onbeat.stores.lock_protocol import LockRecord
+from onbeat.web.access import Visitor
+from onbeat.web.rest.routing import Api
+from onbeat.web.rest.shapes import PAGE, After, Changed, Limit, paged
+
+api = Api("cluster")
+
+
+@api.read("/summary")
+def get_summary(visitor: Visitor) -> SummaryRecord:
+    """How many jobs, nodes and live runs there are."""
+    return visitor.admin.summary()
+
+
+@api.read("/activity")
+def get_activity(visitor: Visitor, *, span: str = "1h") -> ActivityRecord:
+    """Throughput, failures and lateness over a span of up to 7d."""
+    return visitor.admin.activity(span)
+
+
+@api.read("/doctor")
+def list_findings(visitor: Visitor) -> Page[FindingRecord]:
+    """What is wrong, each with its cause and remedy."""
+    findings = visitor.admin.doctor()
+    return Page(items=findings, total=len(findings))
+
+
+@api.read("/namespaces")
+def list_namespaces(visitor: Visitor, *, after: After = "", limit: Limit = PAGE) -> Page[str]:
+    """The namespaces that `?namespace=` may name."""
+    return paged(visitor.namespaces(), lambda name: (0, name), after, limit)
+
+
+@api.read("/changes")
+def list_changes(visitor: Visitor, *, after: After = "", limit: Limit = PAGE) -> Page[ChangeRecord]:
+    """The audit log, the newest first."""
+    return visitor.admin.find_changes(after=after or None, limit=limit)
+
+
+@api.read("/nodes")
+def list_nodes(
+    visitor: Visitor, *, ended: bool = False, after: After = "", limit: Limit = PAGE
+) -> Page[NodeRecord]:
+    """The nodes, oldest first. With `ended`, also those that lately died or left."""
+    nodes = visitor.admin.nodes(ended=ended)
+    return paged(nodes, lambda each: (to_epoch(each.started, "started"), each.id), after, limit)
+
+
+@api.read("/locks")
+def list_locks(
+    visitor: Visitor, *, prefix: str = "", held_only: bool = True, limit: Limit = 200
+) -> Page[LockRecord]:
+    """Locks, whoever took them. There is one page: if it is `capped`, narrow it by `prefix`."""
+    return visitor.admin.find_locks(prefix=prefix, held_only=held_only, limit=limit)
+
+
+@api.write("/pause")
+def pause_everything(visitor: Visitor) -> Changed:
+    """Stop every job of the namespace from starting runs."""
+    return Changed(visitor.admin.pause(everything=True))
+
+
+@api.write("/resume")
+def resume_everything(visitor: Visitor) -> Changed:
+    """Lift the pause of everything. Those of jobs and groups stay."""
+    return Changed(visitor.admin.resume(everything=True))
+
+
+@api.write("/nodes/{name}/drain")
+def drain(visitor: Visitor, name: str) -> Changed:
+    """Put the nodes of this name or id on standby: they finish their runs, and take no more."""
+    return Changed(visitor.admin.drain(name))
+
+
+@api.write("/nodes/{name}/undrain")
+def undrain(visitor: Visitor, name: str) -> Changed:
+    """Let drained nodes take runs again."""
+    return Changed(visitor.admin.undrain(name))
+
+
+@api.write("/locks/{name}/force-open")
+def force_open(visitor: Visitor, name: str) -> Changed:
+    """Free a lock, whoever holds it. Its holder is not stopped."""
+    return Changed(visitor.admin.force_open(name))

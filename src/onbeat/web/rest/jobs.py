@@ -1,0 +1,201 @@
+"""Reading and steering jobs."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from onbeat.admin.insights import GroupRecord, Page, PreviewRecord, WindowRecord
+from onbeat.admin.records import JobRecord, ScheduleRecord, ShardRecord
+from onbeat.web.access import Visitor
+from onbeat.web.redaction import shown
+from onbeat.web.rest.routing import Api
+from onbeat.web.rest.shapes import (
+    PAGE,
+    After,
+    Changed,
+    Counted,
+    Created,
+    Instant,
+    Limit,
+    counted,
+    paged,
+)
+
+api = Api("jobs")
+
+
+class Override(Struct, frozen=True, forbid_unknown_fields=True):
+    """`schedule` is a cron expression, or like "every 5m". What is left out stays as it is."""
+
+    schedule: str | None = None
+    timezone: str | None = None
+    shards: int | Literal["per-node"] | list[Any] | None = None
+    prefer: str | list[str] | dict[str, str | list[str]] | None = None
+    require: str | list[str] | dict[str, str | list[str]] | None = None
+
+
+class Backfill(Struct, frozen=True, forbid_unknown_fields=True):
+    """The windows from `start` to before `end`, or up to now."""
+
+    start: Instant
+    end: Instant | None = None
+
+
+@api.read("/jobs")
+def list_jobs(
+    visitor: Visitor,
+    *,
+    search: str = "",
+    group: str | None = None,
+    state: Literal["active", "paused", "retired"] | None = None,
+    kind: Literal["job", "task", "stored"] | None = None,
+    after: After = "",
+    limit: Limit = PAGE,
+) -> Page[JobRecord]:
+    """Jobs and tasks, in order of name."""
+    return visitor.admin.find_jobs(
+        search=search, group=group, state=state, kind=kind, after=after or None, limit=limit
+    )
+
+
+@api.read("/jobs/{name}")
+def get_job(visitor: Visitor, name: str) -> JobRecord:
+    """One job. A former name leads to the job that has it now."""
+    return visitor.admin.job(name)
+
+
+@api.read("/jobs/{name}/windows")
+def list_windows(visitor: Visitor, name: str, *, limit: Limit = 20) -> Page[WindowRecord]:
+    """The fate of its latest windows, the newest first."""
+    return Page(items=[shown(each, visitor) for each in visitor.admin.windows(name, limit)])
+
+
+@api.read("/jobs/{name}/shards")
+def list_shards(
+    visitor: Visitor, name: str, *, after: After = "", limit: Limit = PAGE
+) -> Page[ShardRecord]:
+    """Each shard, with the node that its next window is meant for."""
+    return paged(visitor.admin.shards(name), lambda each: (each.shard, ""), after, limit)
+
+
+@api.read("/jobs/{name}/schedules")
+def list_schedules(
+    visitor: Visitor, name: str, *, after: After = "", limit: Limit = PAGE
+) -> Page[ScheduleRecord]:
+    """A task's run-time schedules, in order of key."""
+    found = visitor.admin.schedules(name, after=after or None, limit=limit + 1)
+    items = [shown(each, visitor) for each in found[:limit]]
+    return Page(items=items, next=items[-1].key if found[limit:] else None)
+
+
+@api.read("/upcoming")
+def list_upcoming(visitor: Visitor, *, limit: Limit = 10) -> Page[JobRecord]:
+    """The jobs that are due next, the soonest first."""
+    return Page(items=visitor.admin.upcoming(limit))
+
+
+@api.read("/groups")
+def list_groups(visitor: Visitor, *, after: After = "", limit: Limit = PAGE) -> Page[GroupRecord]:
+    """The groups of jobs, in order of name."""
+    return paged(visitor.admin.groups(), lambda each: (0, each.name), after, limit)
+
+
+@api.read("/preview")
+def preview(
+    visitor: Visitor,
+    *,
+    schedule: str,
+    timezone: str = "UTC",
+    dialect: Literal["unix", "spring", "quartz"] | None = None,
+    count: int = 5,
+) -> PreviewRecord:
+    """A cron expression, or the like of "every 5m", in words and with its next windows."""
+    return visitor.admin.preview(schedule, timezone=timezone, dialect=dialect, count=count)
+
+
+@api.write("/jobs/{name}/pause")
+def pause_job(visitor: Visitor, name: str) -> Changed:
+    """Stop it from starting runs. Those in progress go on."""
+    return Changed(visitor.admin.pause(name))
+
+
+@api.write("/jobs/{name}/resume")
+def resume_job(visitor: Visitor, name: str) -> Changed:
+    """Lift its own pause. Paused windows are not replayed."""
+    return Changed(visitor.admin.resume(name))
+
+
+@api.write("/jobs/{name}/run-now")
+def run_now(visitor: Visitor, name: str) -> Created:
+    """Run it once, even if it is paused. If `overlap` forbids that, once it is idle."""
+    return Created(visitor.admin.run_now(name))
+
+
+@api.write("/jobs/{name}/backfill")
+def backfill(visitor: Visitor, name: str, body: Backfill) -> Counted:
+    """Run past windows, one at a time, whether or not they have run before."""
+    return counted(visitor.admin.backfill(name, body.start, body.end))
+
+
+@api.write("/jobs/{name}/requests", "DELETE")
+def clear_requests(visitor: Visitor, name: str) -> Changed:
+    """Drop the rest of a backfill, and any single run that waits for the job to be idle."""
+    return Changed(visitor.admin.clear_requests(name))
+
+
+@api.write("/jobs/{name}/reset-cursor")
+def reset_cursor(visitor: Visitor, name: str) -> Changed:
+    """Bring a cursor that is ahead of the store's clock back to the present."""
+    return Changed(visitor.admin.reset_cursor(name))
+
+
+@api.write("/jobs/{name}/override", "PUT")
+def override(visitor: Visitor, name: str, body: Override) -> Changed:
+    """Put a schedule, shards or placement in the place of what its code says."""
+    return Changed(
+        visitor.admin.override(
+            name,
+            body.schedule,
+            timezone=body.timezone,
+            shards=body.shards,
+            prefer=body.prefer,
+            require=body.require,
+        )
+    )
+
+
+@api.write("/jobs/{name}/override", "DELETE")
+def clear_override(visitor: Visitor, name: str) -> Changed:
+    """Return it to the schedule, the shards and the placement in its code."""
+    return Changed(visitor.admin.clear_override(name))
+
+
+@api.write("/jobs/{name}/shards/{shard}/disable")
+def disable_shard(visitor: Visitor, name: str, shard: int) -> Changed:
+    """From the next window on, record this shard as skipped."""
+    return Changed(visitor.admin.disable_shard(name, shard))
+
+
+@api.write("/jobs/{name}/shards/{shard}/enable")
+def enable_shard(visitor: Visitor, name: str, shard: int) -> Changed:
+    """Let a disabled shard run again."""
+    return Changed(visitor.admin.enable_shard(name, shard))
+
+
+@api.write("/jobs/{name}", "DELETE")
+def delete_job(visitor: Visitor, name: str, *, force: bool = False) -> Changed:
+    """Forget a retired job. With `force`, also its pending runs and run-time schedules."""
+    visitor.admin.delete(name, force=force)
+    return Changed(True)
+
+
+@api.write("/groups/{name}/pause")
+def pause_group(visitor: Visitor, name: str) -> Changed:
+    """Pause every job of a group."""
+    return Changed(visitor.admin.pause(group=name))
+
+
+@api.write("/groups/{name}/resume")
+def resume_group(visitor: Visitor, name: str) -> Changed:
+    """Lift a group's pause."""
+    return Changed(visitor.admin.resume(group=name))

@@ -1,0 +1,184 @@
+"""Runs: the history, the queue and the dead letters."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Raw, Struct
+from msgspec.structs import replace
+
+from onbeat.admin.insights import Page, QueueRecord
+from onbeat.admin.records import RunRecord
+from onbeat.model.errors import ConfigError
+from onbeat.model.operations import CancelResult
+from onbeat.model.records import RunState
+from onbeat.web.access import Visitor
+from onbeat.web.redaction import shown
+from onbeat.web.rest.routing import Api
+from onbeat.web.rest.shapes import (
+    PAGE,
+    After,
+    Changed,
+    Counted,
+    Created,
+    Instant,
+    Limit,
+    counted,
+    paged,
+)
+
+api = Api("runs")
+
+_ARGUMENTS = Meta(
+    description="An object by name or an array, or either as JSON text. Every digit is kept.",
+    extra_json_schema={"type": ["object", "array", "string"]},
+)
+
+
+class Call(Struct, frozen=True, forbid_unknown_fields=True):
+    """`delay` is seconds, or a duration such as "30m"."""
+
+    arguments: Annotated[Raw, _ARGUMENTS] = msgspec.field(default_factory=lambda: Raw(b"{}"))
+    key: str | int | None = None
+    delay: str | float | None = None
+    at: Instant | None = None
+    priority: int | None = None
+    on_conflict: Literal["replace", "keep"] = "replace"
+
+
+class ByKey(Struct, frozen=True, forbid_unknown_fields=True):
+    key: str | int
+
+
+class Cancellation(Struct, frozen=True):
+    """Only a run that is "cancelled" will never start."""
+
+    changed: bool
+    result: CancelResult
+
+
+class RunIds(Struct, frozen=True, forbid_unknown_fields=True):
+    """Up to 1,000."""
+
+    ids: list[str]
+
+
+@api.read("/runs")
+def list_runs(
+    visitor: Visitor,
+    *,
+    job: str | None = None,
+    state: tuple[RunState, ...] = (),
+    until: Instant | None = None,
+    after: After = "",
+    limit: Limit = PAGE,
+) -> Page[RunRecord]:
+    """Live and finished runs, the latest `due` first."""
+    page = visitor.admin.find_runs(
+        job=job, state=state or None, until=until, after=after or None, limit=limit
+    )
+    return _shown(page, visitor)
+
+
+@api.read("/runs/{run_id}")
+def get_run(visitor: Visitor, run_id: str) -> RunRecord:
+    """One run, with its attempts, traceback, output and progress."""
+    return shown(visitor.admin.run(run_id), visitor)
+
+
+@api.read("/dead-letters")
+def list_dead_letters(
+    visitor: Visitor, *, job: str | None = None, after: After = "", limit: Limit = PAGE
+) -> Page[RunRecord]:
+    """Failed and lost runs. Those with `dead_letter` are kept until retried or discarded."""
+    return list_runs(visitor, job=job, state=("failed", "lost"), after=after, limit=limit)
+
+
+@api.read("/queue")
+def list_pending(
+    visitor: Visitor,
+    *,
+    job: str | None = None,
+    key: str | None = None,
+    after: After = "",
+    limit: Limit = PAGE,
+) -> Page[RunRecord]:
+    """Pending runs, the soonest first. `key` must match exactly."""
+    return _shown(visitor.admin.queue(job=job, key=key, after=after or None, limit=limit), visitor)
+
+
+@api.read("/queues")
+def list_queues(visitor: Visitor, *, after: After = "", limit: Limit = PAGE) -> Page[QueueRecord]:
+    """The depth and age of each queue that has pending runs."""
+    return paged(visitor.admin.queues(), lambda each: (0, each.job or ""), after, limit)
+
+
+@api.write("/jobs/{name}/enqueue")
+def enqueue(visitor: Visitor, name: str, body: Call) -> Created:
+    """Enqueue a task that a node has declared. The types of arguments are checked when it runs."""
+    return Created(
+        visitor.admin.enqueue(
+            name,
+            _json_text(body.arguments),
+            delay=body.delay,
+            at=body.at,
+            key=body.key,
+            priority=body.priority,
+            on_conflict=body.on_conflict,
+        )
+    )
+
+
+@api.write("/jobs/{name}/cancel")
+def cancel_key(visitor: Visitor, name: str, body: ByKey) -> Cancellation:
+    """Cancel the task's pending run that has this key."""
+    result = visitor.admin.cancel_key(name, body.key)
+    return Cancellation(bool(result), result)
+
+
+@api.write("/jobs/{name}/retry-failed")
+def retry_failed(visitor: Visitor, name: str) -> Counted:
+    """Retry every failed and lost run of a job."""
+    return counted(visitor.admin.retry_failed(name))
+
+
+@api.write("/jobs/{name}/discard-failed")
+def discard_failed(visitor: Visitor, name: str) -> Counted:
+    """Delete every failed and lost run of a job."""
+    return counted(visitor.admin.discard_failed(name))
+
+
+@api.write("/runs/retry")
+def retry_runs(visitor: Visitor, body: RunIds) -> Counted:
+    """Retry those of these runs that failed, were lost or were cancelled."""
+    return counted(visitor.admin.retry_many(body.ids))
+
+
+@api.write("/runs/{run_id}/retry")
+def retry_run(visitor: Visitor, run_id: str) -> Changed:
+    """Make a failed, lost or cancelled run pending again, with all its retries."""
+    return Changed(visitor.admin.retry(run_id))
+
+
+@api.write("/runs/{run_id}/cancel")
+def cancel_run(visitor: Visitor, run_id: str) -> Changed:
+    """Cancel a pending run, or tell a running one to stop."""
+    return Changed(visitor.admin.cancel(run_id))
+
+
+@api.write("/runs/{run_id}", "DELETE")
+def discard_run(visitor: Visitor, run_id: str) -> Changed:
+    """Delete a finished run, such as a dead letter."""
+    return Changed(visitor.admin.discard(run_id))
+
+
+def _shown(page: Page[RunRecord], visitor: Visitor) -> Page[RunRecord]:
+    return replace(page, items=[shown(each, visitor) for each in page.items])
+
+
+def _json_text(arguments: Raw) -> str:
+    """As text they are what a run's record has, and what a browser can send without rounding."""
+    text = bytes(arguments).decode()
+    try:
+        return msgspec.json.decode(text, type=str) if text.startswith('"') else text
+    except msgspec.DecodeError as error:
+        raise ConfigError(f"the arguments cannot be read ({error}); send valid Unicode") from None

@@ -1,0 +1,85 @@
+"""Serving a console from a thread, beside whatever else the process does."""
+
+import os
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+
+import uvicorn
+
+from onbeat.model.errors import ConfigError, shown
+from onbeat.model.options import checked_count
+from onbeat.stores.forks import reset_after_fork
+from onbeat.web.console import Console
+
+# For requests in progress at the end.
+_GRACE = 2
+
+
+class Served:
+    def __init__(self, listener: socket.socket) -> None:
+        self._listener = listener
+        host, self.port = listener.getsockname()[:2]
+        # No browser goes to the address that stands for all of them.
+        host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+        self.url = f"http://[{host}]:{self.port}" if ":" in host else f"http://{host}:{self.port}"
+        reset_after_fork(self)
+
+    def _after_fork(self) -> None:
+        # Or a handler's child process would keep the port from the next console.
+        self._listener.close()
+
+
+@contextmanager
+def serve(console: Console, host: str, port: int) -> Iterator[Served]:
+    """Port 0 takes any free one. Signals stay the caller's to handle."""
+    with _listen(host, port) as listener, closing(console):
+        served, server = Served(listener), uvicorn.Server(_config(console))
+        thread = threading.Thread(
+            target=server.run, args=([listener],), name="onbeat-console", daemon=True
+        )
+        thread.start()
+        try:
+            # Uvicorn does not close a server that is told to stop before it has started.
+            while not server.started:
+                thread.join(0.005)
+                if not thread.is_alive():
+                    raise ConfigError(f"the console did not start on {served.url}; see the log")
+            yield served
+        finally:
+            server.should_exit = True
+            thread.join(2 * _GRACE)
+
+
+def _config(console: Console) -> uvicorn.Config:
+    return uvicorn.Config(
+        console,
+        loop="asyncio",
+        ws="none",
+        lifespan="off",
+        log_config=None,
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        # Uvicorn would believe any local client's X-Forwarded-For, which would undo the throttle.
+        proxy_headers=bool(os.environ.get("FORWARDED_ALLOW_IPS")),
+        timeout_graceful_shutdown=_GRACE,
+    )
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    checked_count(port, "port", least=0, most=65535)
+    try:
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
+        family, _, _, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.create_server(address, family=family)
+    except (OSError, UnicodeError) as error:
+        why = str(getattr(error, "strerror", error)).partition(" (while")[0]
+        raise ConfigError(
+            f"the console cannot listen on {shown(f'{host}:{port}')}: {why}; "
+            "choose another address or port"
+        ) from None
+    # Its connections inherit this. Without it, a body waits 40 ms behind its headers.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener

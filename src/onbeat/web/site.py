@@ -1,0 +1,26 @@
+"""What the routes of one console share."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+from fastapi import Request
+
+from onbeat.web.namespaces import Namespaces
+from onbeat.web.recent import Recent
+from onbeat.web.sessions import Sessions
+from onbeat.web.throttle import Throttle
+
+
+@dataclass(frozen=True)
+class Site:
+    throttle: Throttle
+    sessions: Sessions
+    namespaces: Namespaces
+    hide_arguments: bool
+    stalled: Callable[[], Sequence[str]]
+    store_answers: Recent[bool]
+
+
+def site_of(request: Request) -> Site:
+    return cast(Site, request.app.state.site)
