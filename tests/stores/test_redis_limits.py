@@ -35,8 +35,9 @@ def test_no_poll_or_listing_does_more_work_for_more_schedules():
         assert work() < 2 * few
 
         assert rig.amend(delete=["task", "job"])
-        left = {key.decode().split(":")[2] for key in client.keys("*")}
-        assert left == {"meta", "nodes", "manifests", "manifest"}
+        left = {key.decode().replace(f"{{{rig.namespace}}}:", "") for key in client.keys("*")}
+        kinds = {key.split(":")[1] for key in left}
+        assert kinds == {"meta", "nodes", "manifests", "manifest", "namespaces"}
 
 
 def test_a_full_server_refuses_producers_whole_and_lets_the_others_go_on():
@@ -65,5 +66,13 @@ def test_a_full_server_refuses_producers_whole_and_lets_the_others_go_on():
         assert rig.store.settle(outcomes, {first.id: effects}) == []
         rig.store.post(effects.posts)
         rig.store.write_notes(effects.notes)
+        assert rig.store.swap_notes(effects.notes[0], [Note("topic", "key", "x" * 2**20)])
+        assert rig.store.swap_notes(Note("topic", "new", None), [Note("topic", "new", "text")])
+        assert [len(text) for text in rig.notes("topic").values()] == [2**20, 4]
+        assert rig.store.join(node).alive
+        assert rig.store.depths(9) == rig.store.waiting("lane", None, 9) == []
+        assert rig.store.count("task", "cancelled", 9) == 2
+        assert rig.store.namespaces() == [rig.namespace]
+        assert rig.store.facts().settings["maxmemory"] == "1"
         assert rig.job("task", "a").memo == "xxx"
         assert rig.amend(delete=["task"])

@@ -9,6 +9,7 @@ from onbeat.model.definitions import Manifest
 from onbeat.model.operations import (
     Amendment,
     Catalog,
+    Facts,
     Members,
     Post,
     Pulse,
@@ -24,12 +25,15 @@ from onbeat.stores.redis.scripts import Scripts
 from onbeat.stores.redis.server import Server
 
 _decode_node = msgspec.json.Decoder(Node).decode
+# A set outside every namespace's slot, so no script touches it, and an account may be denied it.
+_NAMESPACES = "onbeat:namespaces"
 
 
 class RedisCatalog:
     def __init__(self, server: Server, options: StoreOptions) -> None:
         self._server = server
         self._scripts = Scripts(server, options)
+        self._namespace = options.namespace
         self._migrated = False
 
     def migrate(self) -> int:
@@ -62,6 +66,18 @@ class RedisCatalog:
     def controls(self) -> str:
         return str(self._run("controls", ()))
 
+    def revision(self) -> int:
+        return int(self._run("revision", ()))
+
+    def namespaces(self) -> list[str]:
+        own = [self._namespace] if self._run("is_used", ()) else []
+        return sorted({*own, *(self._server.if_allowed("SMEMBERS", _NAMESPACES) or ())})
+
+    def facts(self) -> Facts:
+        version = self.migrate()
+        server, settings = self._server.describe()
+        return Facts(server, version, settings)
+
     def jobs(self, after: str, limit: int) -> list[Job]:
         return rows.jobs(*self._run("jobs", (after, limit)))
 
@@ -78,6 +94,7 @@ class RedisCatalog:
         # A node also joins after the server has lost its data, and the format with it.
         self.migrate()
         now, alive, revision = self._run("join", node)
+        self._mark_used()
         return Pulse(now, bool(alive), revision)
 
     def renew(self, node: Node) -> Pulse:
@@ -99,7 +116,9 @@ class RedisCatalog:
             "controls": amendment.controls,
             "delete": amendment.delete,
         }
-        return bool(self._run("amend", request, [*amendment.drop, *amendment.add]))
+        if amended := bool(self._run("amend", request, [*amendment.drop, *amendment.add])):
+            self._mark_used()
+        return amended
 
     def put_schedules(self, schedules: Sequence[Standing]) -> None:
         request = [(rows.job_id(each.job, each.key), each.plan, each.payload) for each in schedules]
@@ -117,6 +136,9 @@ class RedisCatalog:
     def write_notes(self, notes: Sequence[Note]) -> None:
         self._run("write_notes", rows.of_notes(notes))
 
+    def swap_notes(self, guard: Note, notes: Sequence[Note], /) -> bool:
+        return bool(self._run("swap_notes", (*rows.of_notes([guard]), rows.of_notes(notes))))
+
     def take_due(self, node: Node, limit: int, hold: int) -> Taken:
         now, earliest, columns = self._run("take_due", (node.id, limit, hold), [node.manifest])
         return Taken(now, rows.jobs(columns, [now + hold] * len(columns[0])), earliest)
@@ -129,6 +151,9 @@ class RedisCatalog:
 
     def close(self) -> None:
         self._server.close()
+
+    def _mark_used(self) -> None:
+        self._server.if_allowed("SADD", _NAMESPACES, self._namespace)
 
     def _run(self, script: str, request: object, manifests: Sequence[str] = ()) -> Any:
         if not self._migrated:

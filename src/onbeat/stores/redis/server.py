@@ -3,7 +3,7 @@
 import logging
 import weakref
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import redis
@@ -37,6 +37,7 @@ _IGNORED = {
     "socket_keepalive",
     "socket_timeout",
 }
+_SETTINGS = ("maxmemory", "maxmemory-policy", "appendonly", "appendfsync", "save")
 _SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
@@ -69,14 +70,33 @@ class Server:
                 self.close()
             raise self.url.failure(error) from None
 
+    def if_allowed(self, *command: str) -> Any:
+        """The reply, or None if the server refuses, as it does to an account without the right."""
+        with self.errors(), suppress(redis.ResponseError):
+            return self.client.execute_command(*command)
+        return None
+
+    def describe(self) -> tuple[str, dict[str, str]]:
+        """The server's name and version, and its settings that bear on losing data."""
+        info = self.if_allowed("INFO") or {}
+        # Hosted servers often refuse CONFIG, and INFO tells a part of the same.
+        told = {
+            "maxmemory": info.get("maxmemory"),
+            "maxmemory-policy": info.get("maxmemory_policy"),
+            "appendonly": {0: "no", 1: "yes"}.get(info.get("aof_enabled", -1)),
+        }
+        for name in _SETTINGS:
+            if (answer := self.if_allowed("CONFIG GET", name)) is None:
+                break
+            told |= answer
+        product = "Valkey" if "valkey_version" in info else "Redis"
+        server = f"{product} {info.get(f'{product.lower()}_version', '')}".strip()
+        return server, {name: str(value) for name, value in told.items() if value is not None}
+
     def warn_if_evicting(self) -> None:
         if self._checked_eviction:
             return
-        with self.errors():
-            try:
-                memory = self.client.info("memory")
-            except redis.ResponseError:
-                memory = {}  # The account may not ask.
+        memory = self.if_allowed("INFO", "memory") or {}
         self._checked_eviction = True
         if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
             log.warning(

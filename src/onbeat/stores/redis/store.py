@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 from onbeat.model.operations import (
     CancelResult,
     Claimed,
+    Depth,
     Effects,
     Fired,
     Firing,
@@ -46,6 +47,16 @@ class RedisStore(RedisCatalog):
             "limit": limit,
         }
         return highest(rows.runs(*self._run("runs", request)), limit)
+
+    def count(self, job: str | None, state: RunState, cap: int) -> int:
+        return min(int(self._run("count", (state, job))), cap)
+
+    def depths(self, cap: int) -> list[Depth]:
+        return [Depth(*depth) for depth in self._run("depths", cap)]
+
+    def waiting(self, lane: str, after: Position | None, limit: int) -> list[Run]:
+        low = f"[{lane}\t{after[0]:015}\t{after[1]}\n" if after else f"[{lane}\t"
+        return list(map(rows.decode_run, self._run("waiting", (low, f"({lane}\n", limit))))
 
     def run(self, run_id: str) -> Run | None:
         return next(iter(rows.runs(*self._run("run", run_id))), None)

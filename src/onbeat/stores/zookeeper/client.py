@@ -51,8 +51,9 @@ class _Handler(SequentialThreadingHandler):  # type: ignore[misc]
         thread.start()
         return thread
 
-    def create_connection(self, **options: Any) -> Any:
-        connection = super().create_connection(**options | {"timeout": self._connect_seconds})
+    def create_connection(self, *address: Any, **options: Any) -> Any:
+        options["timeout"] = self._connect_seconds
+        connection = super().create_connection(*address, **options)
         self.server_sockets.add(connection)
         return connection
 

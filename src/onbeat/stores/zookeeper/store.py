@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Concatenate, NoReturn, ParamSpec, TypeAlias, TypeVar
 
-from onbeat.model.operations import Fired, Firing
+from onbeat.model.operations import Amendment, Facts, Fired, Firing, Pulse
 from onbeat.model.records import Node
 from onbeat.stores.protocols import StoreOptions, not_sql
 from onbeat.stores.urls import StoreUrl
+from onbeat.stores.zookeeper import directory
 from onbeat.stores.zookeeper.connection import Connection
 from onbeat.stores.zookeeper.limits import Limits
 from onbeat.stores.zookeeper.listener import ZookeeperListener
@@ -53,6 +54,7 @@ def _limited(operation: _Operation[P, T]) -> _Method[P, T]:
 class ZookeeperStore:
     def __init__(self, url: StoreUrl, options: StoreOptions) -> None:
         connection = self._connection = Connection(url, options.deadline)
+        self._namespace = options.namespace
         self._log = Log(url, connection.chroot, options.namespace)
         self._limits = Limits(url, connection.settings)
         new_replica = partial(Replica, connection, self._log, self._limits, options)
@@ -60,19 +62,21 @@ class ZookeeperStore:
 
     migrate = _listing(Draft.migrate)
     controls = _listing(Draft.controls)
+    revision = _listing(Draft.revision)
     jobs = _listing(Draft.jobs)
     schedules = _listing(Draft.schedules)
     notes = _listing(Draft.notes)
     runs = _listing(Draft.runs)
+    count = _listing(Draft.count)
+    waiting = _listing(Draft.waiting)
     run = _listing(Draft.run)
     running = _listing(Draft.running)
     busy_shards = _listing(Draft.busy_shards)
     pending_id = _listing(Draft.pending_id)
 
     catalog = _shared(Draft.catalog, deadlines=_BULK)
-    amend = _shared(Draft.amend, deadlines=_BULK)
     members = _shared(Draft.members)
-    join = _shared(Draft.join)
+    depths = _shared(Draft.depths)
     renew = _shared(Draft.renew)
     end_node = _shared(Draft.end_node)
     forget_nodes = _shared(Draft.forget_nodes)
@@ -80,6 +84,7 @@ class ZookeeperStore:
     hand_over = _shared(Draft.hand_over)
     post = _shared(Draft.post)
     write_notes = _shared(Draft.write_notes)
+    swap_notes = _shared(Draft.swap_notes)
     take_due = _shared(Draft.take_due)
     claim = _shared(Draft.claim)
     settle = _shared(Draft.settle)
@@ -94,6 +99,27 @@ class ZookeeperStore:
     enqueue = _limited(Draft.enqueue)
     put_schedules = _limited(Draft.put_schedules)
     revive = _limited(Draft.revive)
+
+    def namespaces(self) -> list[str]:
+        is_used = self._ask(lambda draft: draft.records.is_used(), timed=False)
+        with self._connection.call() as call:
+            found = directory.used_namespaces(call, self._log.root)
+        return sorted(found | {self._namespace} if is_used else found)
+
+    def facts(self) -> Facts:
+        version = self.migrate()
+        with self._connection.call() as call:
+            return Facts(directory.server_name(call), version)
+
+    def join(self, node: Node) -> Pulse:
+        pulse = self._ask(lambda draft: draft.join(node))
+        self._mark_used()
+        return pulse
+
+    def amend(self, amendment: Amendment) -> bool:
+        if amended := self._ask(lambda draft: draft.amend(amendment), deadlines=_BULK):
+            self._mark_used()
+        return amended
 
     def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> Fired:
         restrain = self._limits.restrain
@@ -118,6 +144,10 @@ class ZookeeperStore:
     def close(self) -> None:
         self._worker.finish()
         self._connection.close()
+
+    def _mark_used(self) -> None:
+        with self._connection.call() as call:
+            directory.mark_used(call, self._log.root)
 
     def _ask(self, operation: Callable[[Draft], T], timed: bool = True, deadlines: int = 1) -> T:
         seconds = self._connection.deadline * deadlines

@@ -1,0 +1,3 @@
+local meta, nodes = unpack(KEYS)
+
+return revision(meta) + redis.call('EXISTS', nodes)

@@ -1,0 +1,3 @@
+local meta = unpack(KEYS)
+
+return revision(meta)

@@ -1,0 +1,82 @@
+"""What each server says of itself, also to an account with few rights."""
+
+import re
+import sqlite3
+from contextlib import closing
+
+import pytest
+
+from onbeat.model.operations import Facts
+from onbeat.stores.formats import FORMAT
+from onbeat.testing.store_contract.rig import Rig
+
+
+def facts_of(url):
+    with closing(Rig(url)) as rig:
+        return rig.store.facts()
+
+
+@pytest.fixture
+def redis_account(redis_server, namespace):
+    """Makes an account with these rules, and returns its URL."""
+    with redis_server.client() as client:
+
+        def create(*rules):
+            client.execute_command("ACL SETUSER", namespace, "on", ">secret", "+@all", *rules)
+            return f"redis://{namespace}:secret@{redis_server.url.rpartition('@')[2]}"
+
+        yield create
+        client.execute_command("ACL DELUSER", namespace)
+
+
+@pytest.mark.slow
+def test_sqlite_tells_the_linked_version(tmp_path):
+    url = f"sqlite:///{tmp_path}/onbeat.db"
+    assert facts_of(url) == Facts(f"SQLite {sqlite3.sqlite_version}", FORMAT)
+
+
+def test_postgres_tells_the_settings_that_our_connections_have(postgres):
+    url = postgres.create_database()
+    with postgres.connect(url) as connection:
+        name, major = connection.info.dbname, connection.info.server_version // 10_000
+        connection.execute(f'ALTER DATABASE "{name}" SET synchronous_commit = local')
+        (fsync,) = connection.execute("SHOW fsync").fetchone()
+    facts = facts_of(url)
+    assert re.fullmatch(rf"PostgreSQL {major}\.\d+", facts.server)
+    assert facts.settings == {"fsync": fsync, "synchronous_commit": "local"}
+
+
+def test_mysql_tells_how_it_flushes(mariadb):
+    with mariadb.connect(mariadb.url) as connection, connection.cursor() as cursor:
+        cursor.execute("SHOW VARIABLES LIKE 'innodb_flush_log_at_trx_commit'")
+        settings = dict(cursor.fetchall())
+    facts = facts_of(mariadb.url)
+    assert re.fullmatch(r"(MariaDB|MySQL) \d+\.\d+\.\d+", facts.server)
+    assert facts.settings == settings
+
+
+def test_zookeeper_tells_its_version(zookeeper):
+    assert re.fullmatch(r"ZooKeeper 3\.\d+\.\d+", facts_of(zookeeper.url).server)
+
+
+def test_redis_tells_as_much_as_the_account_may_ask(redis_account):
+    in_info = {"maxmemory": "0", "maxmemory-policy": "noeviction", "appendonly": "yes"}
+    facts = facts_of(redis_account("~*"))
+    assert re.fullmatch(r"Redis \d+\.\d+\.\d+", facts.server)
+    assert facts.settings == in_info | {"appendfsync": "no", "save": ""}
+    assert facts_of(redis_account("-config")) == Facts(facts.server, FORMAT, in_info)
+    assert facts_of(redis_account("-config", "-info")) == Facts("Redis", FORMAT)
+
+
+def test_a_redis_account_for_one_namespace_works_and_lists_only_that(redis_account, namespace):
+    with closing(Rig(redis_account(f"~onbeat:{{{namespace}}}:*"), namespace)) as rig:
+        assert rig.store.namespaces() == []
+        rig.node("job")
+        assert rig.store.namespaces() == [namespace]
+
+
+def test_zookeeper_lists_namespaces_that_it_cannot_name(zookeeper, namespace):
+    url = f"{zookeeper.url.rstrip('/')}/{namespace}"
+    with closing(Rig(url, "..")) as rig:
+        rig.node()
+        assert rig.open("other").namespaces() == [".."]
