@@ -1,10 +1,12 @@
 """The console's pages. They only read: their script writes through the REST API."""
 
-from fastapi import APIRouter, Request, Response
-from fastapi.responses import PlainTextResponse
+from fastapi import APIRouter
+
+from onbeat.web.pages import cluster, editor, entrance, jobs, overview, runs
+from onbeat.web.pages.entrance import error_page
+
+__all__ = ["error_page", "router"]
 
 router = APIRouter(include_in_schema=False)
-
-
-def error_page(request: Request, status: int, message: str) -> Response:
-    return PlainTextResponse(message, status)
+for part in (entrance, overview, jobs, editor, runs, cluster):
+    router.include_router(part.router)
