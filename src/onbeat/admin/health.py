@@ -1,0 +1,168 @@
+"""The judgements that the doctor and the alerts share. All but `read_waiting` are pure."""
+
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
+from typing import Literal, NamedTuple, TypeAlias
+
+from onbeat.admin.overview import Survey
+from onbeat.model.definitions import decode
+from onbeat.model.durations import DAY, HOUR, MINUTE, SECOND, format_millis
+from onbeat.model.operations import Depth
+from onbeat.model.placement import ANYWHERE
+from onbeat.model.records import Node, NodeDetails
+from onbeat.model.tallies import OTHER_LOCKS, LockTally, Totals
+from onbeat.policies.census import has_lease, matches, seat_of
+from onbeat.policies.lanes import read_lane
+from onbeat.policies.rules import Rules
+from onbeat.policies.windows import PAUSED
+from onbeat.stores.protocols import Reader
+
+# For each job with pending runs, when the first of them was or will be ready.
+Waiting: TypeAlias = Mapping[str, int]
+
+# How late a planner may be, and how long a node may be away for a restart.
+PATIENCE = MINUTE
+# How long a ready run may wait.
+LONG_WAIT = 5 * MINUTE
+
+_NOTHING: Waiting = MappingProxyType({})
+_FRONT = 500
+# A success reaches the tallies 5 s after it happened, or up to 30 s in a large cluster.
+_LEAST_LAG, _MOST_LAG = 6 * SECOND, 35 * SECOND
+# Skips, and the time that they span. Many nodes can skip one window, so a count is not enough.
+_STARVED = ((10, 10 * MINUTE), (3, HOUR))
+
+
+class Overdue(NamedTuple):
+    job: str
+    # No planner fires its window; its window gets no worker; `expect_success_every` has passed.
+    kind: Literal["unfired", "unstarted", "no success"]
+    since: int
+    # Follows the job's name in a sentence.
+    text: str
+
+
+class Unserved(NamedTuple):
+    job: str
+    kind: Literal["undeclared", "unallowed", "unmatched", "standby"]
+    cause: str
+    # A deploy or a drain explains it, so far.
+    passing: bool
+
+
+def read_waiting(store: Reader, depths: list[Depth], now: int) -> dict[str, int]:
+    """Of a lane that jobs share, only the front is read, and only if it is slow."""
+    waiting: dict[str, int] = {}
+    for depth in depths:
+        lane, heads = read_lane(depth.lane), []
+        if lane and lane.job:
+            heads = [(lane.job, depth.first)]
+        elif lane and depth.first < now - LONG_WAIT:
+            heads = [(run.job, run.ready_at) for run in store.waiting(depth.lane, None, _FRONT)]
+        for job, ready in heads:
+            waiting[job] = min(ready, waiting.get(job, ready))
+    return waiting
+
+
+def overdue(survey: Survey, totals: Totals, waiting: Waiting = _NOTHING) -> Iterator[Overdue]:
+    """At most one for each job. None for one that is paused."""
+    now, has_nodes = survey.now, bool(live_nodes(survey))
+    for job, rules, following, declared in survey.jobs:
+        if not rules or is_paused(rules):
+            continue
+        # While other nodes run, a job that none declares is on its way to retirement.
+        patience = LONG_WAIT if has_nodes and not declared else PATIENCE
+        # A planner that is waiting for the job's last run keeps moving `wake_at`.
+        if following is not None and max(following, job.wake_at or 0) < now - patience:
+            text = f"has a window that was due {span(now - following)} ago and has not been fired"
+            yield Overdue(job.name, "unfired", following, text)
+        elif (ready := waiting.get(job.name, now)) < now - LONG_WAIT and _starts_at_once(rules):
+            text = f"has a window that has waited {span(now - ready)} to start"
+            yield Overdue(job.name, "unstarted", ready, text)
+        elif missed := _missed_success(job.name, rules, totals, now):
+            yield missed
+
+
+def unserved(survey: Survey, waiting: Waiting = _NOTHING) -> Iterator[Unserved]:
+    """The jobs that no node can take. That all nodes are down is left unsaid."""
+    census, now, departed = survey.census, survey.now, departing_nodes(survey)
+    if not live_nodes(survey):
+        return
+    for job, rules, following, declared in survey.jobs:
+        if not rules or is_paused(rules) or (rules.plan.retired and job.name not in waiting):
+            continue
+        if not (cause := census.obstacle(job.name)):
+            continue
+        owed = min(now if following is None else following, waiting.get(job.name, now))
+        if not declared and job.name in census.stored:
+            yield Unserved(job.name, "unallowed", cause, bool(departed))
+        elif not declared:
+            passing = not rules.plan.retired and owed >= now - LONG_WAIT
+            yield Unserved(job.name, "undeclared", cause, passing)
+        elif rules.placement.require and census.able(job.name, ANYWHERE):
+            passing = any(matches(seat_of(each).node, rules.placement.require) for each in departed)
+            yield Unserved(job.name, "unmatched", cause, passing)
+        else:
+            yield Unserved(job.name, "standby", cause, owed >= now - LONG_WAIT)
+    # A producer may be deployed a little before the nodes that have its task.
+    for name in sorted(waiting.keys() - {each.job.name for each in survey.jobs}):
+        if name not in census.controls.held and (cause := census.obstacle(name)):
+            yield Unserved(name, "undeclared", cause, waiting[name] >= now - LONG_WAIT)
+
+
+def always_skipped(totals: Totals, now: int) -> Iterator[tuple[str, LockTally]]:
+    """The locks that nodes keep asking for, and that none of them has got for a long time."""
+    for name, tally in sorted(totals.locks.items()):
+        if name == OTHER_LOCKS or tally.starved_since is None or tally.last_skipped is None:
+            continue
+        lasted = tally.last_skipped - tally.starved_since
+        is_current = now - tally.last_skipped <= max(lasted, HOUR)
+        if is_current and any(tally.starved >= n and lasted >= time for n, time in _STARVED):
+            yield name, tally
+
+
+def live_nodes(survey: Survey) -> list[Node]:
+    return [node for node in survey.members.nodes if has_lease(node, survey.now)]
+
+
+def departing_nodes(survey: Survey) -> list[Node]:
+    """Those that are shutting down in good order, or just have."""
+    return [
+        node
+        for node in survey.members.nodes
+        if (node.state == "left" and node.seen >= survey.now - PATIENCE)
+        or (has_lease(node, survey.now) and decode(node.details, NodeDetails).leaving)
+    ]
+
+
+def is_paused(rules: Rules) -> bool:
+    """A retired job's plan keeps the pause that it had then, so there its own choice counts."""
+    return bool(rules.plan.choices.pause if rules.plan.retired else rules.plan.paused)
+
+
+def span(millis: int) -> str:
+    """To two units at most."""
+    unit = HOUR if millis >= DAY else MINUTE if millis >= HOUR else SECOND
+    return format_millis(millis // unit * unit or millis)
+
+
+def _starts_at_once(rules: Rules) -> bool:
+    """Tasks, shards and queued windows are meant to wait their turn."""
+    definition = rules.definition
+    waits = definition.is_split or definition.takes_turns
+    return bool(rules.schedule) and not waits and not rules.plan.retired
+
+
+def _missed_success(name: str, rules: Rules, totals: Totals, now: int) -> Overdue | None:
+    if not (expected := rules.definition.expect_success_every):
+        return None
+    plan, tally = rules.plan, totals.jobs.get(name)
+    tallies = [tally, *map(totals.jobs.get, plan.former)]
+    last = max((each.last_success or 0 for each in tallies if each), default=0)
+    resumed = plan.lull.until if plan.lull and plan.lull.reason == PAUSED else 0
+    deadline = max(last or plan.adopted, resumed) + expected
+    if now <= deadline + min(max(expected // 10, _LEAST_LAG), _MOST_LAG):
+        return None
+    record = f"last succeeded {span(now - last)} ago" if last else "has never succeeded"
+    text = f"{record}, and expects a success every {format_millis(expected)}"
+    return Overdue(name, "no success", deadline, text)
