@@ -6,8 +6,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
+
+_UNPACKED_PROMTOOL = Path(__file__).resolve().parents[1] / ".venv/bin/promtool"
+_HOW_TO_GET_PROMTOOL = (
+    "Not installed: promtool. On Debian or Ubuntu, run `apt-get update` and `make system-packages`;"
+    "\nelsewhere, put the promtool of a Prometheus release on PATH.\n"
+)
 
 
 def _find_on_path(name: str) -> Path | None:
@@ -86,6 +93,34 @@ def locate_mariadb_tool(name: str) -> Path:
     return found
 
 
+def locate_promtool() -> Path:
+    found = _find_promtool()
+    if found is None:
+        raise FileNotFoundError(_HOW_TO_GET_PROMTOOL)
+    return found
+
+
+def _find_promtool() -> Path | None:
+    return _find_on_path("promtool") or _find_file(str(_UNPACKED_PROMTOOL))
+
+
+def _unpack_promtool() -> None:
+    """Unpacked, because installing `prometheus` would start a server, and again at every boot."""
+    if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
+        return
+    print("Unpacking promtool", flush=True)
+    # Only later releases have a package for it alone.
+    for package in ("promtool", "prometheus"):
+        with tempfile.TemporaryDirectory() as folder:
+            subprocess.run(["apt-get", "download", package], cwd=folder, capture_output=True)
+            for archive in Path(folder).glob("*.deb"):
+                subprocess.run(["dpkg-deb", "--extract", archive, folder], check=True)
+            if program := _find_file(f"{folder}/usr/bin/promtool"):
+                _UNPACKED_PROMTOOL.parent.mkdir(parents=True, exist_ok=True)
+                shutil.move(program, _UNPACKED_PROMTOOL)
+                return
+
+
 def _missing_packages() -> list[str]:
     return [package for package, find in FINDERS_BY_PACKAGE.items() if find() is None]
 
@@ -113,7 +148,7 @@ def _install(packages: list[str]) -> None:
     prefix = [] if os.geteuid() == 0 else ["sudo", "-n"]
     if shutil.which("apt-get") is None or (prefix and not _has_passwordless_sudo()):
         return
-    print(f"Installing {', '.join(packages)}", flush=True)
+    print(f"Installing {', '.join(packages)}" if packages else "Updating apt's lists", flush=True)
     for command in _apt_commands(packages):
         # Unchecked, because one unrelated broken source fails the update but not the install.
         subprocess.run(
@@ -126,6 +161,14 @@ def main() -> None:
         _install(missing)
     if still_missing := _missing_packages():
         sys.exit(_how_to_install(still_missing))
+    if _find_promtool() is None:
+        _unpack_promtool()
+    if _find_promtool() is None:
+        # A fresh image has no package lists. Installing nothing fetches them.
+        _install([])
+        _unpack_promtool()
+    if _find_promtool() is None:
+        sys.exit(_HOW_TO_GET_PROMTOOL)
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from random import SystemRandom
 from typing import Literal, NamedTuple, TypeAlias, get_args
 from uuid import UUID
 
+from onbeat import tracing
 from onbeat.model.clock import Clock
 from onbeat.model.definitions import Definition
 from onbeat.model.durations import Duration, to_millis
@@ -88,7 +89,19 @@ def submit(
     aliases: Mapping[str, tuple[str, ...]],
     connection: object,
 ) -> list[str]:
-    """Enqueue, with each key's rule also applied to what waits under its task's former names."""
+    """Enqueue, and return the id of the run that stands for each submission."""
+    if spans := tracing.active():
+        return spans.enqueue(submissions, lambda runs: _submit(store, runs, aliases, connection))
+    return _submit(store, submissions, aliases, connection)
+
+
+def _submit(
+    store: Store,
+    submissions: list[Submission],
+    aliases: Mapping[str, tuple[str, ...]],
+    connection: object,
+) -> list[str]:
+    """Each key's rule is also applied to what waits under its task's former names."""
     former = [
         (each, alias, each.run.key)
         for each in submissions

@@ -17,11 +17,14 @@ from onbeat.model.progress import Progress
 from onbeat.model.records import Note, Run
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.policies import outcomes
-from onbeat.policies.memos import read_terms
+from onbeat.policies.memos import read_terms, shard_of
 from onbeat.policies.outcomes import Stop
 from onbeat.policies.retries import lock_delay, retry_delay
 
 log = logging.getLogger("onbeat.runs")
+
+# The attribute of a log record that says which run it is about.
+RUN_ATTRIBUTE = "onbeat_run"
 
 _SWALLOWED = "its transaction() did not commit, and the handler went on as if it had"
 
@@ -33,9 +36,7 @@ def ending_of(
     run, context, state = execution.run, execution.context, None
     if context._completed:
         if error is not None:
-            _log_error(
-                logging.ERROR, f"{label(run)} raised after its transaction", error, describe(error)
-            )
+            _log_error(logging.ERROR, run, "raised after its transaction", error, describe(error))
         return None
     if not (outcome := _setback(execution, error, now, random)):
         try:
@@ -74,7 +75,7 @@ def _setback(
     if stop.cause and outcomes.stop_decides(stop.cause, stop.noticed):
         return _stopped(execution, stop.cause, error, now, random)
     if isinstance(error, RetryLater):
-        log.info("%s asked to run again in %s", label(run), format_millis(error._millis))
+        _log(logging.INFO, run, f"asked to run again in {format_millis(error._millis)}")
         postponed = outcomes.postponed(run, now, error._millis, describe(error).summary)
         # A dataflow run carries on from its counts, where any other starts again.
         has_counts = Progress.read(context._progress).fetched is not None
@@ -93,16 +94,16 @@ def _stopped(
 ) -> Run:
     run, reason = execution.run, execution.stop.reason
     if cause is Stop.OPERATOR:
-        log.info("%s was %s", label(run), reason)
+        _log(logging.INFO, run, f"was {reason}")
         return outcomes.cancelled(run, now, reason)
     if cause is Stop.TIMEOUT:
         delay = retry_delay(execution.definition, run.failures + 1, random.random())
-        log.error("%s %s%s", label(run), reason, "" if delay is None else ", and will be retried")
+        _log(logging.ERROR, run, reason if delay is None else f"{reason}, and will be retried")
         # Its traceback shows where the handler was held up.
         return outcomes.failed(
             run, now, reason, None if error is None else describe(error).traceback, delay
         )
-    log.warning("%s was interrupted: %s", label(run), reason)
+    _log(logging.WARNING, run, f"was interrupted: {reason}")
     return outcomes.interrupted(run, now, cause)
 
 
@@ -110,12 +111,21 @@ def label(run: Run) -> str:
     return f"{run.job} (due {from_epoch(run.due).isoformat()}, run {run.id})"
 
 
+def run_fields(run: Run) -> dict[str, object]:
+    return {"job": run.job, "run_id": run.id, "attempt": run.attempt, "shard": shard_of(run)}
+
+
+def about(run: Run) -> dict[str, object]:
+    """The `extra` for a line in the log. Under one name, which no application's record has."""
+    return {RUN_ATTRIBUTE: run_fields(run)}
+
+
 def _locked_out(run: Run, reason: str, now: int, random: Random) -> Run:
     """Whoever holds the lock is serving a fresh window, but no task, request or second attempt."""
     if run.payload is None and run.attempt == 1 and not read_terms(run.terms).request:
-        log.info("%s was skipped: %s", label(run), reason)
+        _log(logging.INFO, run, f"was skipped: {reason}")
         return outcomes.skipped(run, now, reason)
-    log.debug("%s waits: %s", label(run), reason)
+    _log(logging.DEBUG, run, f"waits: {reason}")
     delay = lock_delay(now - run.due, random.random())
     return outcomes.deferred(run, now + delay, reason)
 
@@ -123,14 +133,14 @@ def _locked_out(run: Run, reason: str, now: int, random: Random) -> Run:
 def _success(execution: Execution, result: object, now: int) -> Run:
     run, codec = execution.run, execution.handler.codec
     if log.isEnabledFor(logging.INFO):
-        log.info("%s succeeded in %.3f s", label(run), (now - (run.started or now)) / 1000)
+        _log(logging.INFO, run, f"succeeded in {(now - (run.started or now)) / 1000:.3f} s")
     if result is None or not codec:
         return outcomes.succeeded(run, now)
     try:
         return outcomes.succeeded(run, now, codec.encode_result(result))
     except ConfigError as error:
         # The work is done, so this must not be a reason to do it again.
-        log.warning("%s succeeded, but %s", label(run), error)
+        _log(logging.WARNING, run, f"succeeded, but {error}")
         return outcomes.succeeded(run, now, remark=storable(str(error))[:500])
 
 
@@ -139,15 +149,20 @@ def _failure(execution: Execution, error: BaseException, now: int, random: Rando
     if not isinstance(error, FailForGood):
         delay = retry_delay(execution.definition, run.failures + 1, random.random())
     if delay is None:
-        _log_error(logging.ERROR, f"{label(run)} failed", error, failure)
+        _log_error(logging.ERROR, run, "failed", error, failure)
     else:
-        message = f"{label(run)} failed, and will be retried in {format_millis(delay)}"
-        _log_error(logging.WARNING, message, error, failure)
+        message = f"failed, and will be retried in {format_millis(delay)}"
+        _log_error(logging.WARNING, run, message, error, failure)
     return outcomes.failed(run, now, failure.summary, failure.traceback, delay)
 
 
-def _log_error(level: int, message: str, error: BaseException, failure: Failure) -> None:
+def _log_error(level: int, run: Run, message: str, error: BaseException, failure: Failure) -> None:
     if failure.loggable:
-        log.log(level, "%s", message, exc_info=error)
+        _log(level, run, message, error)
     else:
-        log.log(level, "%s\n%s", message, failure.traceback or failure.summary)
+        _log(level, run, f"{message}\n{failure.traceback or failure.summary}")
+
+
+def _log(level: int, run: Run, message: str, error: BaseException | None = None) -> None:
+    if log.isEnabledFor(level):
+        log.log(level, "%s %s", label(run), message, exc_info=error, extra=about(run))

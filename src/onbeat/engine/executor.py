@@ -16,6 +16,7 @@ from onbeat.engine.pools import Execution, Pools
 from onbeat.engine.presence import Presence
 from onbeat.engine.service import log
 from onbeat.engine.settings import Roster
+from onbeat.engine.traces import end_span, traced
 from onbeat.handlers.failures import describe, storable
 from onbeat.model.events import RunStarted, RunStarting
 from onbeat.model.records import Node, Run
@@ -132,7 +133,7 @@ class Executor:
 
     def around(self, execution: Execution) -> AbstractContextManager[None]:
         emitter = self._herald.emitter
-        return emitter.around(execution.context) if emitter else _UNWRAPPED
+        return traced(execution, emitter.around(execution.context) if emitter else _UNWRAPPED)
 
     def conclude(
         self, execution: Execution, error: BaseException | None, result: object = None
@@ -145,6 +146,8 @@ class Executor:
             failure = describe(trouble if error is None else error)
             failed = outcomes.failed(run, now, failure.summary, failure.traceback, None)
             ending = Ending(run, outcomes.succeeded(run, now) if error is None else failed)
+        # First, so that a node which has stopped has no span left to end.
+        end_span(execution, ending, error)
         self._release(execution, ending)
 
     def abandon(self) -> None:
@@ -152,7 +155,9 @@ class Executor:
         now = self._presence.time.now()
         for execution in self.active():
             run = execution.run
-            self._end(execution, outcomes.interrupted(run, now, Stop.SHUTDOWN, _EXIT_ALLOWANCE))
+            ending = Ending(run, outcomes.interrupted(run, now, Stop.SHUTDOWN, _EXIT_ALLOWANCE))
+            self._release(execution, ending)
+            end_span(execution, ending, None)
 
     def close(self) -> None:
         for pool in self._pools.values():

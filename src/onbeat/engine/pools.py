@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, suppress
 from contextvars import Context
 from queue import SimpleQueue
 from threading import Thread
-from typing import Protocol, TypeAlias
+from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from onbeat.context import RunContext, StopSignal, active_run
 from onbeat.handlers.function import Handler
@@ -15,6 +15,9 @@ from onbeat.handlers.interrupts import interruptibly
 from onbeat.model.definitions import Definition
 from onbeat.model.records import Run
 from onbeat.policies.lanes import PoolName
+
+if TYPE_CHECKING:
+    from onbeat.tracing.spans import OpenSpan
 
 
 class Execution:
@@ -29,6 +32,7 @@ class Execution:
         "run",
         "shown",
         "slow",
+        "span",
         "stop",
     )
 
@@ -53,6 +57,7 @@ class Execution:
         # What operators should read about it, and the remark and progress that the store has.
         self.remark = run.reason
         self.shown = run.reason, run.progress
+        self.span: OpenSpan | None = None
 
 
 class Supervisor(Protocol):
@@ -60,7 +65,7 @@ class Supervisor(Protocol):
         """The last word before a handler is called. If it is no, the execution is over."""
 
     def around(self, execution: Execution) -> AbstractContextManager[None]:
-        """The application's middleware."""
+        """The attempt's span, and the application's middleware."""
 
     def conclude(
         self, execution: Execution, error: BaseException | None, result: object = None

@@ -69,7 +69,7 @@ class SqlReader:
             row = self._of_catalog("revision", "controls")
             revision, controls = connection.execute(row).first() or (0, "")
             found: dict[str, dict[str, str]] = {key: {} for key in self._manifest_ids(connection)}
-            for manifest, job, definition in connection.execute(self._records(declarations)):
+            for manifest, job, definition in connection.execute(self._records(declarations)).all():
                 found.setdefault(manifest, {})[job] = definition
             return Catalog(self._now(connection), revision, dict[str, Manifest](found), controls)
 
@@ -96,7 +96,7 @@ class SqlReader:
             .order_by(jobs.c.name)
             .limit(limit)
         )
-        return self._call(lambda connection: [Job(*row) for row in connection.execute(page)])
+        return self._call(lambda connection: [Job(*row) for row in connection.execute(page).all()])
 
     def schedules(self, job: str, first: str, limit: int) -> list[Job]:
         page = self._from_key(jobs, first, limit).where(jobs.c.name == job)

@@ -68,7 +68,7 @@ class JumpingSimulation(Simulation):
         alive = {node.id for node in members.nodes if node.state == "alive"}
         if len(leases) < len(nodes) or alive != {lease.node.id for lease in leases.values()}:
             return 0
-        shape = alive, self.store.revision, [lease.steady_since for lease in leases.values()]
+        shape = alive, self.store.revision(), [lease.steady_since for lease in leases.values()]
         if shape != self._shape:
             self._shape, self._reshaped_at = shape, elapsed
         reaction = _TIMEOUTS_TO_REACT * max(lease.node.timeout for lease in leases.values())

@@ -19,10 +19,6 @@ class KeepingStore(MemoryStore):
         super().__init__(Data(), StoreOptions("default", 1, now))
         self._serials = count()
 
-    @property
-    def revision(self) -> int:
-        return self._data.revision
-
     def first_wake(self, manifest: Manifest) -> int | None:
         with self._lock:
             return next((at for at, _ in self._data.jobs.earliest(manifest, 1)), None)

@@ -1,0 +1,1 @@
+"""Telling other systems how the cluster does: metrics and alerts."""
