@@ -1,16 +1,14 @@
 """The demo's three processes."""
 
-import signal
 import time
 from contextlib import ExitStack
 from pathlib import Path
 from typing import NamedTuple
 
 from onbeat.admin import Admin
-from onbeat.cli.children import Child, ending
 from onbeat.cli.demo import node
 from onbeat.cli.demo.ledger import Entry
-from onbeat.model.errors import OnbeatError
+from onbeat.cli.demo.processes import Processes
 
 _NAMES = ("node-1", "node-2", "node-3")
 
@@ -22,47 +20,19 @@ class Kill(NamedTuple):
     at: float
 
 
-class Cluster:
+class Cluster(Processes):
     def __init__(self, folder: Path, cleanup: ExitStack) -> None:
-        """Start the processes. `cleanup` kills whichever are left."""
         self.kill: Kill | None = None
-        self._folder = folder
         self._admin = cleanup.enter_context(Admin(node.store_in(folder), namespace=node.NAMESPACE))
-        self._children: dict[str, Child] = {}
-        for name in _NAMES:
-            with self._log_of(name).open("wb") as log:
-                child = self._children[name] = Child(node.__name__, [str(folder), name], stderr=log)
-            cleanup.callback(child.release)
-            cleanup.callback(child.kill)
-
-    @property
-    def pids(self) -> dict[str, int]:
-        return {name: child.pid for name, child in self._children.items()}
+        super().__init__(node.__name__, _NAMES, folder, cleanup)
 
     def has_formed(self) -> bool:
-        return len(self._admin.nodes()) == len(self._children)
+        return len(self._admin.nodes()) == len(_NAMES)
 
     def kill_during(self, run: Entry) -> None:
         """Kill the run's node, unless this is not cleanly the middle of that one run."""
         # Work that is done but not yet recorded would rightly run again, and count as a duplicate.
         held = [each for each in self._admin.runs(state="running") if each.node == run.node]
         if len(held) == 1 and 0.25 < (time.time() - run.at) / node.WORK_SECONDS < 0.6:
-            child = self._children[run.node]
-            child.kill()
-            self.kill = Kill(run, child.pid, time.time())
-
-    def raise_if_one_crashed(self) -> None:
-        for name, child in self._children.items():
-            if (status := child.status()) and not (self.kill and self.kill.run.node == name):
-                last_words = self._log_of(name).read_text(errors="replace").splitlines()[-1:]
-                raise OnbeatError(": ".join([f"{name} {ending(status)}", *last_words]))
-
-    def drain(self) -> None:
-        for child in self._children.values():
-            child.forward(signal.SIGTERM)
-
-    def has_stopped(self) -> bool:
-        return all(child.status() is not None for child in self._children.values())
-
-    def _log_of(self, name: str) -> Path:
-        return self._folder / f"{name}.log"
+            self._kill(run.node)
+            self.kill = Kill(run, self.pids[run.node], time.time())

@@ -1,5 +1,6 @@
 """The demo's plot."""
 
+import os
 import signal
 import time
 from collections.abc import Callable
@@ -7,14 +8,16 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from tempfile import TemporaryDirectory
+from typing import Annotated
 
 import typer
 
+from onbeat.cli.addresses import DEFAULT, Address
 from onbeat.cli.children import queued_signals
 from onbeat.cli.demo.cluster import Cluster
 from onbeat.cli.demo.ledger import Ledger, Tally, tally, unfinished
 from onbeat.cli.demo.views import View, open_view, write_introduction, write_tally
-from onbeat.model.errors import OnbeatError
+from onbeat.model.errors import ConfigError, OnbeatError
 
 _WINDOWS_BEFORE_KILL = 7
 _WINDOWS_AFTER_TAKEOVER = 5
@@ -22,8 +25,32 @@ _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 30
 
 
-def demo() -> None:
+def demo(
+    console: Annotated[
+        bool, typer.Option("--console", help="Instead, fill the web console with a shop's jobs.")
+    ] = False,
+    bind: Annotated[
+        str | None,
+        typer.Option(
+            metavar="HOST:PORT", help=f"With --console: a loopback address; else {DEFAULT}."
+        ),
+    ] = None,
+) -> None:
     """Watch three processes share a job, and survive the death of one."""
+    # A demo's mishaps are no news for the user's real channels.
+    os.environ.pop("ONBEAT_ALERTS", None)
+    if console:
+        # Here, because no other command has a use for the simulation.
+        from onbeat.cli.demo.showcase import show_console
+
+        show_console(Address.read(DEFAULT if bind is None else bind, "--bind"))
+    elif bind is not None:
+        raise ConfigError("--bind says where the console listens; give it with --console")
+    else:
+        _show_a_takeover()
+
+
+def _show_a_takeover() -> None:
     write_introduction()
     with ExitStack() as cleanup:
         signals = cleanup.enter_context(

@@ -1,0 +1,229 @@
+"""The web shop whose jobs fill the demo's console. Its work is only waiting, and calls nobody."""
+
+from collections.abc import Iterator
+from itertools import islice
+from random import Random
+from typing import Any
+
+from onbeat.context import RunContext, current_run
+from onbeat.scheduler import Scheduler
+from onbeat.triggers import Cron, Every
+
+_BERLIN = "Europe/Berlin"
+_WAREHOUSES = ["berlin", "hamburg", "lyon", "madrid", "milan", "warsaw"]
+_CUSTOMERS = ["ada", "bruno", "chiara", "dmitri", "elif", "femi", "greta", "hugo", "ines"]
+_PRODUCTS = 4800
+_ORDERS_PER_IMPORT = 3
+_IMPORT_SECONDS = 120
+
+# A table of a jobs file.
+DISK_REPORT = {
+    "every": "10m",
+    "command": 'echo "Disk usage for the window $ONBEAT_DUE"; df -h .',
+    "timeout": "30s",
+    "group": "upkeep",
+    "description": "Shows how full the disk is. It is defined in the store, so you can edit it.",
+}
+
+
+class GatewayTimeout(Exception):
+    pass
+
+
+class MailboxUnknown(Exception):
+    pass
+
+
+def declare_daily_jobs(app: Scheduler) -> None:
+    @app.cron(
+        "0 8 * * MON-FRI",
+        timezone=_BERLIN,
+        group="reports",
+        description="Mails yesterday's sales to the management.",
+        retries=3,
+        warn_after="5m",
+        failover=True,
+    )
+    def send_daily_report() -> None:
+        _work(25, 70)
+
+    @app.cron(
+        "30 2 * * *",
+        timezone=_BERLIN,
+        group="upkeep",
+        description="Moves orders that were closed a year ago to the archive.",
+        require={"zone": "eu-central"},
+        failover=True,
+    )
+    def archive_old_orders() -> None:
+        _work(30, 50)
+
+    @app.job(
+        Cron("0 0 9 LW * ?", dialect="quartz", timezone=_BERLIN),
+        group="billing",
+        description="Pays the marketplace's sellers on the last working day of the month.",
+    )
+    def pay_sellers() -> None:
+        _work(20, 40)
+
+
+def declare_all_jobs(app: Scheduler) -> None:
+    declare_daily_jobs(app)
+    _declare_catalogue(app)
+    _declare_orders(app)
+    _declare_billing(app)
+    _declare_sales_figures(app)
+
+
+def declare_staging_jobs(app: Scheduler) -> None:
+    @app.every("2m", group="checks", description="Buys a test product from end to end.")
+    def check_checkout() -> None:
+        _work(2, 6)
+
+    @app.cron("0 5 * * *", group="upkeep", description="Restores the sample customers and orders.")
+    def reset_sample_data() -> None:
+        _work(10, 20)
+
+
+def _declare_catalogue(app: Scheduler) -> None:
+    @app.every(
+        "20s",
+        group="catalogue",
+        description="Applies discounts and exchange rates to the prices on display.",
+        expect_success_every="5m",
+        failover=True,
+    )
+    def refresh_prices() -> None:
+        _work(0.1, 2.5)
+
+    @app.every(
+        "3m",
+        group="catalogue",
+        description="Reads each warehouse's stock levels.",
+        shards=_WAREHOUSES,
+        failover=True,
+    )
+    def sync_stock() -> None:
+        _work(1, 3 + 2 * current_run().shard)
+
+    @app.every(
+        "2m",
+        group="catalogue",
+        description="Indexes every product. When it outlasts its interval, a window is skipped.",
+        lock=app.lock("searchIndex", at_most="90s", keep_alive=True),
+        failover=True,
+    )
+    def rebuild_search_index() -> None:
+        run, steps = current_run(), 8
+        seconds = _dice().uniform(85, 140)
+        for step in range(steps):
+            run.progress(step * _PRODUCTS // steps, _PRODUCTS)
+            run.sleep(seconds / steps)
+        run.progress(_PRODUCTS, _PRODUCTS)
+
+    @app.every("10m", group="marketing", description="Reminds customers of carts that they left.")
+    def send_cart_reminders() -> None:
+        _work(2, 9)
+
+
+def _declare_orders(app: Scheduler) -> None:
+    @app.task(group="orders", description="Frees the stock of an order that nobody paid for.")
+    def cancel_unpaid_order(order_id: int) -> None:
+        _work(0.05, 0.4)
+
+    @app.task(group="orders", description="Mails an order's receipt.", retries=2, backoff="20s")
+    def send_receipt(order_id: int, email: str) -> None:
+        _work(0.2, 1.2)
+        _send_mail(email)
+
+    @app.every(
+        _IMPORT_SECONDS,
+        group="orders",
+        description="Takes in the marketplace's orders, and gives each 30 minutes to be paid.",
+        failover=True,
+    )
+    def import_orders() -> None:
+        _work(0.5, 4)
+        window = int(current_run().due.timestamp()) // _IMPORT_SECONDS % 100_000
+        first = 100_000 + window * _ORDERS_PER_IMPORT
+        for order in range(first, first + _ORDERS_PER_IMPORT):
+            cancel_unpaid_order.using(delay="30m", key=f"order-{order}").enqueue(order)
+        paid = first - 2 * _ORDERS_PER_IMPORT
+        if cancel_unpaid_order.cancel(f"order-{paid}"):
+            domain = "exmaple.invalid" if window % 7 == 0 else "example.com"
+            send_receipt.enqueue(paid, f"{_dice().choice(_CUSTOMERS)}@{domain}")
+
+
+def _declare_billing(app: Scheduler) -> None:
+    backlogs: dict[str, Iterator[int]] = {}
+
+    def unsent_invoices(run: RunContext, limit: int) -> list[int]:
+        backlog = backlogs.setdefault(run.id, iter(range(_dice().randrange(150, 500))))
+        if not (invoices := list(islice(backlog, limit))):
+            del backlogs[run.id]
+        return invoices
+
+    @app.dataflow(
+        Every("5m"),
+        fetch=unsent_invoices,
+        batch=50,
+        group="billing",
+        description="Renders and sends the invoices that are waiting, 50 at a time.",
+        failover=True,
+    )
+    def send_invoices(invoices: list[int]) -> None:
+        current_run().sleep(len(invoices) * 0.2)
+
+    @app.every(
+        "1m",
+        group="billing",
+        description="Captures authorised card payments. The gateway is not always there.",
+        retries=1,
+        backoff="10s",
+        timeout="30s",
+        failover=True,
+    )
+    def capture_payments() -> None:
+        _work(0.4, 3)
+        _call_gateway("/v2/captures")
+
+
+def _declare_sales_figures(app: Scheduler) -> None:
+    shared: dict[str, Any] = {"group": "reports", "failover": True}
+
+    @app.every("10m", description="Copies new orders to the data warehouse.", **shared)
+    def export_orders() -> None:
+        _work(6, 18)
+
+    @app.job(after=export_orders, description="Sums up sales by product and country.", **shared)
+    def aggregate_sales() -> None:
+        _work(10, 35)
+
+    @app.job(after=aggregate_sales, description="Redraws the sales dashboard.", **shared)
+    def publish_dashboard() -> None:
+        _work(1, 4)
+
+
+def _call_gateway(path: str) -> None:
+    # By the clock, so that any hour has both runs that recover and runs that fail for good.
+    run = current_run()
+    if run.due.minute % 20 == 13 or (run.due.minute % 6 == 2 and run.attempt == 1):
+        try:
+            raise TimeoutError("the read operation timed out")
+        except TimeoutError as error:
+            raise GatewayTimeout(f"the payment gateway did not answer POST {path}") from error
+
+
+def _send_mail(address: str) -> None:
+    if address.endswith(".invalid"):
+        raise MailboxUnknown(f"550 5.1.2 <{address}>: the domain does not exist")
+
+
+def _work(shortest: float, longest: float) -> None:
+    """Most runs are quick, and a few take far longer."""
+    current_run().sleep(shortest + (longest - shortest) * _dice().betavariate(1.3, 4))
+
+
+def _dice() -> Random:
+    run = current_run()
+    return Random(f"{run.job} {run.due} {run.shard} {run.key} {run.attempt}")
