@@ -1,0 +1,107 @@
+// Keeps the page up to date by fetching it again, and says so when it cannot.
+
+import { byId, element } from "./dom.js";
+import { isSelected, patch } from "./patch.js";
+
+const INTERVAL_MS = 3000;
+const AWAITING_MS = 700;
+const PATIENCE_MS = 20_000;
+// Rows stay in place for this long after the pointer has moved over them.
+const AIMING_MS = 2500;
+
+let timer, request;
+let shownAt = new Date();
+let aim = { list: null, at: 0 };
+
+export function keepLive() {
+  document.addEventListener("visibilitychange", () => document.hidden || refresh());
+  document.addEventListener("pointermove", (event) => {
+    aim = { list: event.target.closest?.("[data-rows]"), at: performance.now() };
+  });
+  addEventListener("pageshow", (event) => event.persisted && refresh());
+  showPulse(false);
+  schedule();
+}
+
+/** `asked` means that the user has just done something, and expects the rows to change. */
+export async function refresh({ asked = false } = {}) {
+  clearTimeout(timer);
+  request?.abort();
+  const own = (request = new AbortController());
+  const signal = AbortSignal.any([own.signal, AbortSignal.timeout(PATIENCE_MS)]);
+  const answer = await fetchPage(signal).catch(() => null);
+  if (own.signal.aborted) return;
+  schedule();
+  show(answer, asked);
+}
+
+function schedule() {
+  const delay = document.querySelector("[data-awaited]") ? AWAITING_MS : INTERVAL_MS;
+  timer = setTimeout(() => document.hidden || refresh(), delay);
+}
+
+async function fetchPage(signal) {
+  const response = await fetch(location.href, { headers: { Accept: "text/html" }, signal });
+  const copy = new DOMParser().parseFromString(await response.text(), "text/html");
+  return { status: response.status, copy };
+}
+
+function show(answer, asked) {
+  const page = byId("page");
+  const fresh = answer?.copy.getElementById("page");
+  if (answer?.copy.getElementById("login")) {
+    const next = new URLSearchParams({ next: location.pathname + location.search });
+    warn("Your session has ended.", element("a", { href: `${page.dataset.login}?${next}` }, "Sign in again"));
+  } else if (!fresh) {
+    warn("The console is not answering.");
+  } else if (answer.status === 200 || page.dataset.status !== "200") {
+    update(page, fresh, asked);
+    document.title = answer.copy.title;
+  } else if (answer.status === 503) {
+    // What was last known is of more use than an error page.
+    warn("The store is not answering.");
+  } else {
+    warn(fresh.querySelector(".fault p").textContent);
+  }
+}
+
+function update(page, fresh, asked) {
+  const focused = document.activeElement;
+  let holding = false;
+  patch(page, fresh, (list) => {
+    const held = !asked && isInUse(list);
+    holding ||= held;
+    return held;
+  });
+  if (!focused.isConnected) byId("main").focus({ preventScroll: true });
+  shownAt = new Date();
+  byId("stale").hidden = true;
+  showPulse(holding);
+  document.dispatchEvent(new Event("patched"));
+}
+
+// Were its rows to shift, a click could land on another run's button.
+function isInUse(list) {
+  const aimed = aim.list === list && performance.now() - aim.at < AIMING_MS;
+  return aimed || isSelected(list) || Boolean(list.querySelector(":checked, :focus-visible"));
+}
+
+function showPulse(holding) {
+  if (byId("page").dataset.status === "503") setPulse("bad", "Store is down");
+  else setPulse(holding ? "busy" : "good", holding ? "Live, rows held" : "Live");
+}
+
+function setPulse(tone, text) {
+  byId("pulse").className = `pulse ${tone}`;
+  byId("pulse").lastElementChild.textContent = text;
+}
+
+function warn(cause, remedy = "") {
+  const banner = byId("stale");
+  const time = shownAt.toLocaleTimeString("en-GB", { timeZoneName: "short" });
+  const text = `${cause} This page is as of ${time}.`;
+  // A screen reader would repeat it at every attempt.
+  if (banner.hidden || banner.firstChild?.data !== text) banner.replaceChildren(text, remedy);
+  banner.hidden = false;
+  setPulse("warn", "Not live");
+}

@@ -1,0 +1,45 @@
+// The dialogs that override a job's schedule and its shards.
+
+import { call, parseExactly } from "./api.js";
+import { byId, on, onSubmit } from "./dom.js";
+import { refresh } from "./live.js";
+import { preview } from "./preview.js";
+import { toast } from "./toasts.js";
+
+on("click", "[data-open]", (button) => {
+  const dialog = byId(button.dataset.open);
+  const form = dialog.querySelector("form");
+  form.reset();
+  form.querySelector(".mistake").hidden = true;
+  dialog.showModal();
+  if (form.dataset.preview) preview(form);
+});
+
+on("click", "[data-close]", (button) => button.closest("dialog").close());
+
+onSubmit("[data-form=schedule]", (form) => {
+  const { schedule, timezone } = form.elements;
+  return override(form, { schedule: schedule.value.trim(), timezone: timezone.value.trim() });
+});
+
+onSubmit("[data-form=shards]", (form) => override(form, { shards: readShards(form.elements.shards.value) }));
+
+export function readShards(typed) {
+  const text = typed.trim();
+  if (text === "per-node") return text;
+  try {
+    const value = parseExactly(text);
+    if (Number.isInteger(value) || Array.isArray(value)) return value;
+  } catch (error) {
+    if (!(error instanceof SyntaxError)) throw error;
+  }
+  throw new Error(`The shards cannot be ${text}. Give a count, per-node, or a JSON array such as ["north", "south"].`);
+}
+
+async function override(form, body) {
+  const { changed } = await call("PUT", form.dataset.url, body);
+  form.closest("dialog").close();
+  if (changed) toast(form.dataset.done);
+  else toast("Nothing changed: it was so already.", "calm");
+  await refresh({ asked: true });
+}
