@@ -26,6 +26,7 @@ from onbeat.model.errors import ConfigError, shown
 from onbeat.model.events import Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
+from onbeat.observe.alerts import Channels, post_sentry
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
 from onbeat.registry import Declaration, Registry
 from onbeat.stores import StoreChoice, StoreTarget
@@ -61,6 +62,7 @@ class Scheduler(Declaring):
         history_limit: int = 100_000,
         max_payload: int = DEFAULT_MAX_PAYLOAD,
         locks: "Locks | StoreTarget | None" = None,
+        alerts: str | Iterable[str] | None = None,
         allow_commands: bool = False,
         allow_http: str | Iterable[str] = (),
         allow_env: str | Iterable[str] = (),
@@ -81,6 +83,7 @@ class Scheduler(Declaring):
         )
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
         self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
+        self._alerts = Channels.checked(alerts)
         self._queue = Queue(lambda: self.admin, self._nudge, self._timezone)
         self._registry = Registry(lease_margin=self._settings.beat, new_lock=self.lock)
         self._events = Emitter()
@@ -207,6 +210,8 @@ class Scheduler(Declaring):
                 pools=real_pools(loop),
                 adopt=self._adopter(),
             )
+            if self._alerts:
+                post_sentry(node, self.admin, self._alerts)
             threads = self._threads = NodeThreads(node)
             threads.start()
         if node.heartbeat.refusal:
