@@ -21,10 +21,12 @@ from rich.table import Table
 
 from benchmarks.console_worker import job_name
 from onbeat import Admin, Scheduler
+from onbeat.engine.totals import TotalsWriter
 from onbeat.model.durations import HOUR
 from onbeat.model.names import new_run_id
 from onbeat.model.operations import Firing
 from onbeat.model.records import Run
+from onbeat.policies.tallies import Counts
 from onbeat.stores.protocols import all_jobs
 from tests.support.servers import PostgresServer
 from tests.support.waiting import wait_for
@@ -50,7 +52,7 @@ def past_run(job: str, due: int, random: Random) -> Run:
 
 def fill(url: str, admin: Admin, rows: int) -> None:
     """Before any node runs the jobs, so that no firing here loses its race."""
-    store, random = admin._store, Random(0)
+    store, random, counts = admin._store, Random(0), Counts()
     jobs = [job for job in all_jobs(store) if job.name.startswith("job-")]
     hours = range(1, rows // len(jobs) + 1)
     for start in range(0, len(jobs), JOBS_AT_ONCE):
@@ -62,6 +64,9 @@ def fill(url: str, admin: Admin, rows: int) -> None:
             for job in jobs[start : start + JOBS_AT_ONCE]
         ]
         assert len(store.fire(None, firings, "").applied) == len(firings)
+        for run in (run for firing in firings for run in firing.runs):
+            counts.count_attempt(run, run, run.due)
+    assert TotalsWriter(store, "past").add(counts, 1, "web-1", store.members().now)
     app = Scheduler(url)
     remind = app.task(name="remind")(lambda order: None)
     app.enqueue_many(remind.using(delay=86_400 + n, key=n).prepare(n) for n in range(PENDING))
@@ -115,6 +120,13 @@ def milliseconds(client: httpx.Client, page: str) -> float:
     return (time.perf_counter() - began) * 1000
 
 
+def scrape(client: httpx.Client) -> str:
+    text = client.get("/metrics").raise_for_status().text
+    series = sum(not line.startswith("#") for line in text.splitlines())
+    median = statistics.median(milliseconds(client, "/metrics") for _ in range(3))
+    return f"/metrics: {series:,} series, {len(text) / 1e6:.0f} MB, {median:.0f} ms"
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--jobs", type=int, default=10_000)
@@ -138,13 +150,14 @@ def main() -> int:
         paths = pages(admin, arguments.jobs)
         # In turns, so that the doctor's rounds fall on every page alike.
         rounds = [[milliseconds(client, page) for page in paths] for _ in range(ROUNDS + 1)]
+        scraped = scrape(client)
     table, fast = Table("Page", "First, ms", "Median", "Slowest", f"Median / {LIMIT_MS}"), True
     for page, (first, *times) in zip(paths, zip(*rounds, strict=True), strict=True):
         median = statistics.median(times)
         cells = (f"{each:.0f}" for each in (first, median, max(times)))
         table.add_row(page, *cells, f"{median / LIMIT_MS:.2f}")
         fast &= median <= LIMIT_MS
-    console.print(table)
+    console.print(table, scraped)
     return 0 if fast else 1
 
 

@@ -10,7 +10,7 @@ from contextlib import closing
 import pytest
 
 from onbeat import Admin
-from tests.cli.processes import arguments_of, is_running
+from tests.cli.processes import arguments_of, children_of, is_running
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -38,10 +38,6 @@ alone_and_supervised = pytest.mark.parametrize("mode", [[], ["--processes", "2"]
 def states(**filters):
     with Admin(STORE) as admin:
         return {run.state for run in admin.runs(**filters)}
-
-
-def children_of(process):
-    return [int(pid) for pid in re.findall(r"process (\d+) started", process.err())]
 
 
 @pytest.fixture

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Self
 
+from onbeat.admin.doctor import Doctor
 from onbeat.admin.importing import Importing
 from onbeat.admin.job_search import JobSearch
-from onbeat.admin.overview import Overview
 from onbeat.admin.run_search import RunSearch
 from onbeat.admin.shards import Shards
 from onbeat.admin.work import Work
@@ -16,7 +16,7 @@ from onbeat.stores import StoreChoice, StoreTarget
 _DEADLINE = 5.0
 
 
-class Admin(Importing, JobSearch, Overview, RunSearch, Shards, Work):
+class Admin(Doctor, Importing, JobSearch, RunSearch, Shards, Work):
     def __init__(
         self,
         store: "StoreTarget | None" = None,

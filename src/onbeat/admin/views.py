@@ -27,6 +27,7 @@ from onbeat.policies.census import has_lease
 from onbeat.policies.memos import parameter_of, read_memo, read_terms, shard_of
 from onbeat.policies.planning import next_window
 from onbeat.policies.rules import Rules, is_empty, read_rules, schedule_text
+from onbeat.policies.secrets import cut_at_secret
 from onbeat.triggers.schedule import PacedSchedule, schedule_from_data
 
 
@@ -56,7 +57,7 @@ def job_record(
         failover=definition.failover,
         group=definition.group,
         description=definition.description,
-        command=definition.command,
+        command=definition.command and cut_at_secret(definition.command),
         stored=bool(definition.stored),
         aliases=list(definition.aliases),
         after=definition.after,

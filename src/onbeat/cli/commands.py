@@ -9,7 +9,9 @@ from typing import Annotated
 import typer
 
 from onbeat.cli import (
+    console,
     dead_letters,
+    doctor,
     enqueueing,
     errors,
     holders,
@@ -28,7 +30,7 @@ from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
 
 _GROUPS: dict[str, list[Callable[..., object]]] = {
-    "Run": [running.run, locking.lock, demo],
+    "Run": [running.run, console.console, locking.lock, demo],
     "Preview, without a store": [previews.check, previews.next_],
     "Inspect a cluster": [
         listings.jobs,
@@ -37,6 +39,7 @@ _GROUPS: dict[str, list[Callable[..., object]]] = {
         listings.schedules,
         listings.changes,
         holders.locks,
+        doctor.doctor,
     ],
     "Start and stop runs": [
         manual_runs.run_now,

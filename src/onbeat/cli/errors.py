@@ -3,6 +3,7 @@
 import sys
 import sysconfig
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Protocol, runtime_checkable
 
@@ -23,7 +24,12 @@ class _UsageError(Protocol):
     def format_message(self) -> str: ...
 
 
-def report(error: Exception) -> int:
+def tell(message: str) -> None:
+    """Write one line that is not the command's result."""
+    print(f"onbeat: {inert(without_passwords(message))}", file=sys.stderr, flush=True)
+
+
+def report(error: Exception, tell: Callable[[str], None] = tell) -> int:
     """Say what went wrong on stderr, and return the exit status."""
     if isinstance(error, _UsageError):
         command = error.ctx.command_path if error.ctx else "onbeat"
@@ -44,11 +50,6 @@ def lines_of(error: Exception) -> list[str]:
 
 def status_of(error: Exception) -> int:
     return BAD_USAGE if isinstance(error, ConfigError) else FAILED
-
-
-def tell(message: str) -> None:
-    """Write one line that is not the command's result."""
-    print(f"onbeat: {inert(without_passwords(message))}", file=sys.stderr, flush=True)
 
 
 def described(error: BaseException, *, in_application: bool = True) -> str:

@@ -65,16 +65,20 @@ def _open(
 
 
 def with_locks(command: Callable[..., None]) -> Callable[..., None]:
-    """Give a command these options, in place of its first parameter: the `Locks` they describe."""
+    """Give a command these options, in place of its first parameter: the `Locks` they describe.
+
+    It may declare some of them itself, and then gets those too.
+    """
     shared = inspect.signature(_open).parameters
     _, *own = inspect.signature(command).parameters.values()
+    names = [each.name for each in own]
 
     @wraps(command)
     def opened(**arguments: Any) -> None:
-        with _open(**{name: arguments.pop(name) for name in shared}) as locks:
-            command(locks, **arguments)
+        with _open(**{name: arguments[name] for name in shared}) as locks:
+            command(locks, **{name: arguments[name] for name in names})
 
-    parameters = [*own, *shared.values()]
+    parameters = [*own, *(each for name, each in shared.items() if name not in names)]
     opened.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     opened.__annotations__ = {each.name: each.annotation for each in parameters}
     return opened

@@ -1,4 +1,4 @@
-"""Logging for a process whose application has set up none."""
+"""Logging for a process whose application has set up none, or that was asked for JSON."""
 
 import logging
 from collections.abc import Iterator
@@ -6,8 +6,12 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from enum import StrEnum, auto
 
-from onbeat.cli.errors import tell
+import typer
+
+from onbeat.cli import json_logs
+from onbeat.cli.errors import report, tell
 from onbeat.cli.text import inert_lines, without_passwords
+from onbeat.scheduler import Scheduler
 
 log = logging.getLogger("onbeat")
 
@@ -19,6 +23,11 @@ class LogLevel(StrEnum):
     ERROR = auto()
 
 
+class LogFormat(StrEnum):
+    TEXT = auto()
+    JSON = auto()
+
+
 class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         time = datetime.fromtimestamp(record.created, UTC).astimezone()
@@ -26,18 +35,36 @@ class _Formatter(logging.Formatter):
         return f"{time.isoformat(' ', 'milliseconds')} {text}"
 
 
-def install_logging(level: LogLevel | None) -> None:
+def install_logging(
+    level: LogLevel | None, form: LogFormat = LogFormat.TEXT, node: Scheduler | None = None
+) -> None:
     """Call after the application's import. A `level` that was asked for always holds for onbeat."""
     if level:
         log.setLevel(level.name)
     root = logging.getLogger()
-    if any(not isinstance(each, logging.NullHandler) for each in [*root.handlers, *log.handlers]):
+    if all(isinstance(each, logging.NullHandler) for each in [*root.handlers, *log.handlers]):
+        handler = logging.StreamHandler()
+        handler.setFormatter(_Formatter("%(levelname)s [%(process)d] %(name)s: %(message)s"))
+        root.addHandler(handler)
+        # Other libraries' debug output would bury onbeat's.
+        root.setLevel(max(log.level if level else logging.INFO, logging.INFO))
+    if form is LogFormat.JSON:
+        json_logs.switch_to_json(node)
+
+
+@contextmanager
+def logging_in(form: LogFormat) -> Iterator[None]:
+    """Around a whole command, so that its first warnings and its last words are JSON too."""
+    if form is LogFormat.TEXT:
+        yield
         return
-    handler = logging.StreamHandler()
-    handler.setFormatter(_Formatter("%(levelname)s [%(process)d] %(name)s: %(message)s"))
-    root.addHandler(handler)
-    # Other libraries' debug output would bury onbeat's.
-    root.setLevel(max(log.level if level else logging.INFO, logging.INFO))
+    json_logs.catch_strays()
+    try:
+        yield
+    except typer.Exit:
+        raise
+    except Exception as error:
+        raise typer.Exit(report(error, json_logs.tell)) from None
 
 
 class _Teller(logging.Handler):

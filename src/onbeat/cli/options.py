@@ -4,6 +4,8 @@ from typing import Annotated
 
 import typer
 
+from onbeat.cli.logs import LogFormat, LogLevel
+
 # The library reads the variables. Were Typer to, they would pass for flags and win over the code.
 Store = Annotated[
     str | None,
@@ -24,4 +26,35 @@ JobName = Annotated[str, typer.Argument(metavar="JOB", help="The job's name.", s
 Limit = Annotated[int, typer.Option(metavar="N", help="How many to show, at most.")]
 Dialect = Annotated[
     str | None, typer.Option(metavar="NAME", help="unix, spring or quartz. Detected if left out.")
+]
+Level = Annotated[
+    LogLevel | None,
+    typer.Option(
+        "--log-level",
+        metavar="LEVEL",
+        case_sensitive=False,
+        help="debug, info (the default), warning or error.",
+    ),
+]
+Format = Annotated[
+    LogFormat,
+    typer.Option(
+        "--log-format",
+        metavar="FORMAT",
+        case_sensitive=False,
+        envvar="ONBEAT_LOG_FORMAT",
+        help="text, or json for one object a line.",
+    ),
+]
+Alerts = Annotated[
+    list[str] | None,
+    typer.Option(
+        "--alert", metavar="URL", help="An Apprise URL, in place of $ONBEAT_ALERTS. Repeatable."
+    ),
+]
+HideArguments = Annotated[
+    bool, typer.Option("--hide-arguments", help="The console shows no arguments or results.")
+]
+OnlyNamespace = Annotated[
+    bool, typer.Option("--only-namespace", help="The console offers no other namespace.")
 ]

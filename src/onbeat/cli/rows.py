@@ -126,9 +126,10 @@ def node_row(node: NodeRecord) -> Row:
     state: str = node.state
     if node.standby and state == "alive":
         state = "draining" if node.running else "standby"
+    stalled = node.stalled if node.state == "alive" else ()
     cells = {
         "NAME": node.name,
-        "STATE": state,
+        "STATE": "stalled" if stalled else state,
         "HOST": node.host,
         "PID": node.pid,
         "RUNNING": node.running,
@@ -138,7 +139,8 @@ def node_row(node: NodeRecord) -> Row:
     }
     labels = ", ".join(f"{key}={value}" for key, value in node.labels.items())
     drained = f"drained {_by_whom(node.standby)}" if node.standby else None
-    return Row(cells, "; ".join(filter(None, [drained, labels])))
+    trouble = f"no progress in its {', '.join(stalled)}" if stalled else None
+    return Row(cells, "; ".join(filter(None, [trouble, drained, labels])))
 
 
 def schedule_row(schedule: ScheduleRecord) -> Row:

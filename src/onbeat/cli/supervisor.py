@@ -42,6 +42,10 @@ class Supervisor:
         """Have SIGHUP passed to every child. Any thread may call this."""
         self._outdated.set()
 
+    def started(self) -> dict[int, float]:
+        """When each child started, by its pid. Any thread may call this."""
+        return {child.pid: slot.start for slot in self._slots if (child := slot.child)}
+
     def run(self) -> None:
         """Return once a signal has stopped every child. Raise if one of them cannot run."""
         with queued_signals(signal.SIGINT, signal.SIGTERM) as signals:

@@ -5,14 +5,16 @@ import sys
 
 from msgspec import Struct
 
-from onbeat.cli import errors
+from onbeat.cli import errors, json_logs
 from onbeat.cli.allowing import Allowed
 from onbeat.cli.lifeline import Lifeline
-from onbeat.cli.logs import LogLevel, install_logging
+from onbeat.cli.logs import LogFormat, LogLevel, install_logging
+from onbeat.cli.pulses import PulseSender
 from onbeat.cli.reloading import Handout, Hangups
 from onbeat.cli.targets import load_scheduler
 from onbeat.model.definitions import decode
 from onbeat.model.errors import ConfigError, FormatTooNew
+from onbeat.observe.alerts import Channels
 from onbeat.scheduler import Scheduler
 
 # Flags travel in the environment because any user of the host can read a process's arguments.
@@ -23,9 +25,22 @@ class Flags(Struct):
     store: str | None
     namespace: str | None
     log_level: LogLevel | None
-    # The descriptor of a `Handout`, which stands in for the target.
-    handout: int | None = None
+    log_format: LogFormat = LogFormat.TEXT
     allowed: Allowed | None = None
+    alerts: list[str] | None = None
+    # Descriptors: of a `Handout`, which stands in for the target, and of a `PulseWatch`.
+    handout: int | None = None
+    pulses: int | None = None
+
+    def apply(self, scheduler: Scheduler) -> None:
+        """Flags win over the code."""
+        if self.allowed:
+            self.allowed.apply(scheduler)
+        if self.alerts:
+            scheduler._alerts = Channels.checked(self.alerts, "--alert")
+
+    def descriptors(self) -> list[int]:
+        return [each for each in (self.handout, self.pulses) if each is not None]
 
 
 def main(target: str) -> int:
@@ -33,15 +48,19 @@ def main(target: str) -> int:
     # Before the lifeline, which may have a SIGHUP waiting.
     handed = None if flags.handout is None else (Handout(flags.handout), Hangups())
     lifeline = Lifeline()
+    pulses = None if flags.pulses is None else PulseSender(flags.pulses)
+    if in_json := flags.log_format is LogFormat.JSON:
+        json_logs.catch_strays()
     try:
         if handed:
             scheduler = _following(*handed, flags)
         else:
             # The supervisor has shown the warnings.
             scheduler = load_scheduler(target, flags.store, flags.namespace, show_warnings=False)
-        install_logging(flags.log_level)
-        if flags.allowed:
-            flags.allowed.apply(scheduler)
+        install_logging(flags.log_level, flags.log_format, scheduler)
+        flags.apply(scheduler)
+        if pulses:
+            pulses.report_on(scheduler)
         # The application may have caught the signal while it was imported.
         if not lifeline.told_to_stop:
             scheduler.run()
@@ -49,7 +68,7 @@ def main(target: str) -> int:
         lifeline.give_up(str(error))
         return errors.status_of(error)
     except Exception as error:
-        return errors.report(error)
+        return errors.report(error, json_logs.tell if in_json else errors.tell)
     return 0
 
 

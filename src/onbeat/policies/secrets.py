@@ -27,6 +27,14 @@ def flattened(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str,
             yield f"{prefix}{key}", value
 
 
+def cut_at_secret(command: str) -> str:
+    """All that follows goes too, as only a shell could tell where the value ends."""
+    if not (found := _INLINE.search(command)):
+        return command
+    lead = re.split("(?<=[=: ])", found.group(), maxsplit=1)[0]
+    return f"{command[: found.start()]}{lead}***"
+
+
 def looks_secret(key: str, value: object) -> bool:
     if isinstance(value, list):
         return any(looks_secret(key, each) for each in value)

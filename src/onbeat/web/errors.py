@@ -62,7 +62,8 @@ def _refusal(request: Request, error: Exception) -> Refusal:
     for kind, status in _STATUSES:
         if isinstance(error, kind):
             return Refusal(status, str(error))
-    return Refusal(500, "the console failed; its log has the traceback")
+    # The server hangs up after an exception, which would break a client's next request.
+    return Refusal(500, "the console failed; its log has the traceback", {"Connection": "close"})
 
 
 def _to_login(request: Request) -> Response:

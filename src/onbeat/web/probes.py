@@ -5,7 +5,8 @@ import asyncio
 from fastapi import APIRouter, Request, Response
 
 from onbeat.admin import Admin
-from onbeat.model.errors import OnbeatError
+from onbeat.model.errors import ConfigError, OnbeatError
+from onbeat.observe.metrics import exposition, require_client
 from onbeat.web.access import Viewer
 from onbeat.web.messages import json_reply
 from onbeat.web.refusals import Refusal
@@ -55,11 +56,7 @@ def store_answers(admin: Admin) -> bool:
 
 def _exposition(admin: Admin, accept: str | None) -> tuple[bytes, str]:
     try:
-        import prometheus_client  # noqa: F401
-    except ImportError:
-        raise Refusal(
-            501, "metrics need prometheus-client; install it with: pip install 'onbeat[metrics]'"
-        ) from None
-    from onbeat.observe.metrics import exposition
-
+        require_client()
+    except ConfigError as error:
+        raise Refusal(501, str(error)) from None
     return exposition(admin, accept)

@@ -56,6 +56,8 @@ def _config(console: Console) -> uvicorn.Config:
     return uvicorn.Config(
         console,
         loop="asyncio",
+        # It limits the size of headers, where httptools does not.
+        http="h11",
         ws="none",
         lifespan="off",
         log_config=None,

@@ -77,9 +77,8 @@ class Channels:
         self._channels = tuple(channels)
 
     @classmethod
-    def checked(cls, urls: str | Iterable[str] | None) -> Self:
+    def checked(cls, urls: str | Iterable[str] | None, option: str = "alerts") -> Self:
         """None stands for `$ONBEAT_ALERTS`. Nothing is sent."""
-        option = "alerts"
         if urls is None:
             option, urls = f"${_VARIABLE}", os.environ.get(_VARIABLE, "").strip() or ()
         distinct = dict.fromkeys(_each_url(urls))

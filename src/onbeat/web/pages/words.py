@@ -71,7 +71,8 @@ def duration(seconds: float) -> str:
         return f"{seconds * 1000:.0f} ms"
     if seconds < 9.95:
         return f"{round(seconds, 1):g} s"
-    parts, left = [], round(seconds)
+    parts: list[str] = []
+    left = round(seconds)
     for unit, size in _UNITS:
         count, left = divmod(left, size)
         if count or parts:

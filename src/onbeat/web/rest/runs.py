@@ -115,17 +115,18 @@ def list_queues(visitor: Visitor, *, after: After = "", limit: Limit = PAGE) -> 
 @api.write("/jobs/{name}/enqueue")
 def enqueue(visitor: Visitor, name: str, body: Call) -> Created:
     """Enqueue a task that a node has declared. The types of arguments are checked when it runs."""
-    return Created(
-        visitor.admin.enqueue(
-            name,
-            _json_text(body.arguments),
-            delay=body.delay,
-            at=body.at,
-            key=body.key,
-            priority=body.priority,
-            on_conflict=body.on_conflict,
-        )
+    run_id = visitor.admin.enqueue(
+        name,
+        _json_text(body.arguments),
+        delay=body.delay,
+        at=body.at,
+        key=body.key,
+        priority=body.priority,
+        on_conflict=body.on_conflict,
     )
+    # `Admin` does not record what producers enqueue, but this took the operator's token.
+    visitor.admin._recorded(1, "enqueue", name, run_id)
+    return Created(run_id)
 
 
 @api.write("/jobs/{name}/cancel")

@@ -1,0 +1,67 @@
+"""Findings about the store's format, and about settings that can lose its data."""
+
+from collections.abc import Iterator, Mapping
+
+from onbeat.admin.doctor import findings
+from onbeat.admin.insights import FindingRecord
+from onbeat.model.errors import FormatTooNew
+from onbeat.model.operations import Facts
+from onbeat.stores.formats import FORMAT
+
+_HARM = "so windows can run twice and acknowledged tasks can vanish"
+_UNFLUSHED = {
+    "fsync": ("off",),
+    "synchronous_commit": ("off",),
+    "innodb_flush_log_at_trx_commit": ("0", "2"),
+}
+
+
+def of_refused_format(error: FormatTooNew) -> FindingRecord:
+    summary = "This release cannot open the store's schema"
+    return findings.SCHEMA_NEWER.found(None, summary, str(error), error=True)
+
+
+def of_store(facts: Facts) -> Iterator[FindingRecord]:
+    if facts.format > FORMAT:
+        yield findings.SCHEMA_NEWER.found(
+            None,
+            f"The store is in format {facts.format}, and this release knows format {FORMAT}",
+            "a newer release has upgraded it; this one still works, without what is new",
+        )
+    yield from _of_eviction(facts.settings)
+    yield from _of_persistence(facts.settings)
+    for name, value in facts.settings.items():
+        if value in _UNFLUSHED.get(name, ()):
+            yield findings.COMMITS_UNFLUSHED.found(
+                None,
+                f"{facts.server} does not flush each commit",
+                f"{name} is {value}; a crash loses the last commits, {_HARM}",
+            )
+
+
+def _of_eviction(settings: Mapping[str, str]) -> Iterator[FindingRecord]:
+    policy = settings.get("maxmemory-policy", "noeviction")
+    if policy == "noeviction" or settings.get("maxmemory") == "0":
+        return
+    # The volatile policies take only keys that expire, and of ours only locks do.
+    takes_all = not policy.startswith("volatile")
+    harm = f"any key can go, {_HARM}" if takes_all else "a held lock can go, and be taken twice"
+    yield findings.REDIS_EVICTS.found(
+        None,
+        "Redis evicts keys when it is full",
+        f"maxmemory-policy is {policy}: {harm}",
+        error=takes_all,
+    )
+
+
+def _of_persistence(settings: Mapping[str, str]) -> Iterator[FindingRecord]:
+    kind = findings.REDIS_FORGETS
+    if settings.get("appendonly") == "no" and settings.get("save") == "":
+        cause = f"appendonly is no and save is empty; a restart loses everything, {_HARM}"
+        yield kind.found(None, "Redis does not persist its data", cause, error=True)
+    elif settings.get("appendonly") == "no":
+        cause = f"appendonly is no; a crash loses all since the last snapshot, {_HARM}"
+        yield kind.found(None, "Redis does not persist each write", cause)
+    elif settings.get("appendfsync") == "no":
+        cause = f"appendfsync is no; a power cut loses about 30 s of writes, {_HARM}"
+        yield kind.found(None, "Redis does not flush what it persists", cause)

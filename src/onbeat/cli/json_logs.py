@@ -1,0 +1,104 @@
+"""Log records as JSON, one object a line."""
+
+import json
+import logging
+import os
+import socket
+import sys
+import threading
+from datetime import UTC, datetime
+
+from onbeat.cli.text import without_passwords
+from onbeat.context import active_run
+from onbeat.engine.endings import RUN_ATTRIBUTE, run_fields
+from onbeat.scheduler import Scheduler
+
+
+class JsonFormatter(logging.Formatter):
+    def __init__(self, node: str | None = None) -> None:
+        super().__init__()
+        self._about_the_node = {"node": node} if node else {}
+
+    def format(self, record: logging.LogRecord) -> str:
+        time = datetime.fromtimestamp(record.created, UTC)
+        fields: dict[str, object] = {
+            "time": time.isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "logger": record.name,
+            "message": without_passwords(_message_of(record)),
+            "pid": record.process,
+            **self._about_the_node,
+            **_about_the_run(record),
+        }
+        # Outside an `except` block, `log.exception()` has a triple of None.
+        if record.exc_info and record.exc_info[0]:
+            fields["exception"] = without_passwords(self.formatException(record.exc_info))
+        if record.stack_info:
+            fields["stack"] = without_passwords(record.stack_info)
+        # It escapes all but ASCII, which leaves nothing for a terminal to act on.
+        return json.dumps(fields)
+
+
+def catch_strays() -> None:
+    """What reaches no handler. The root logger stays free for the application's `basicConfig`."""
+    logging.lastResort = _handler()
+    warnings = logging.getLogger("py.warnings")
+    warnings.addHandler(_handler())
+    warnings.propagate = False
+    logging.captureWarnings(True)
+
+
+def tell(message: str) -> None:
+    _handler().handle(logging.LogRecord("onbeat", logging.ERROR, "", 0, message, None, None))
+
+
+def switch_to_json(node: Scheduler | None) -> None:
+    """Whatever logs to stdout or stderr. The application's files and services stay as they are."""
+    root, ours = logging.getLogger(), logging.getLogger("onbeat")
+    last = root if ours.propagate else ours
+    if not any(map(_is_standard_stream, [*last.handlers, *ours.handlers])):
+        last.addHandler(logging.StreamHandler())
+    loggers = [root, *root.manager.loggerDict.values()]
+    handlers = [each for logger in loggers for each in getattr(logger, "handlers", ())]
+    formatter = JsonFormatter(_name_of(node) if node else None)
+    for handler in filter(_is_standard_stream, handlers):
+        handler.setFormatter(formatter)
+    if threading.excepthook is threading.__excepthook__:
+        threading.excepthook = _log_crash
+
+
+def _handler() -> logging.Handler:
+    handler = logging.StreamHandler()
+    handler.setLevel(logging.WARNING)
+    handler.setFormatter(JsonFormatter())
+    return handler
+
+
+def _name_of(node: Scheduler) -> str:
+    return node._settings.node_name or f"{socket.gethostname()}:{os.getpid()}"
+
+
+def _is_standard_stream(handler: logging.Handler) -> bool:
+    streams = (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
+    return isinstance(handler, logging.StreamHandler) and handler.stream in filter(None, streams)
+
+
+def _log_crash(crash: threading.ExceptHookArgs) -> None:
+    if crash.exc_type is not SystemExit:
+        name = crash.thread.name if crash.thread else "?"
+        logging.getLogger("threading").error("thread %s crashed", name, exc_info=crash.exc_value)
+
+
+def _message_of(record: logging.LogRecord) -> str:
+    try:
+        return record.getMessage()
+    except (TypeError, ValueError, KeyError) as error:
+        # Logging's own report takes many lines, and shows the arguments.
+        return f"{record.msg} (its arguments do not fit: {error})"
+
+
+def _about_the_run(record: logging.LogRecord) -> dict[str, object]:
+    if isinstance(given := getattr(record, RUN_ATTRIBUTE, None), dict):
+        return given
+    context = active_run.get(None)
+    return run_fields(context._run) if context else {}

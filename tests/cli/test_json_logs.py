@@ -1,0 +1,85 @@
+"""`--log-format json`."""
+
+import json
+from datetime import datetime
+
+import pytest
+
+from onbeat import Admin
+from tests.cli.processes import children_of
+
+pytestmark = pytest.mark.slow
+
+STORE = "sqlite:///shop.db"
+APP = f"""\
+import logging, threading, time, warnings
+from onbeat import Scheduler
+app = Scheduler({STORE!r})
+log = logging.getLogger("shop")
+warnings.warn("on import")
+
+@app.task(warn_after="1ms")
+def charge():
+    log.warning("two\\nlines \\x1b[2J for %s", "redis://:hunter2@cache")
+    log.warning("%d cards", "hunter2")
+    warnings.warn("at work")
+    thread = threading.Thread(target=lambda: 1 / 0, name="side")
+    thread.start()
+    thread.join()
+    raise ValueError("postgresql://shop:hunter2@db is away")
+"""
+OWN_LOGGING = """
+logging.basicConfig(level="INFO", format="mine: %(message)s")
+log.addHandler(logging.FileHandler("shop.log"))
+"""
+
+
+def entries_of(text):
+    assert all(line.isprintable() for line in text.splitlines())
+    return [json.loads(line) for line in text.splitlines()]
+
+
+def only(entries, text):
+    (entry,) = (each for each in entries if text in each["message"])
+    return entry
+
+
+@pytest.mark.parametrize("supervised", [False, True])
+def test_every_line_is_an_object_that_names_its_run_and_node(spawn, write, folder, supervised):
+    write("shop.py", APP + ("" if supervised else OWN_LOGGING))
+    flags = ["--processes=1"] if supervised else []
+    process = spawn("run", "shop.py", "--log-format=json", *flags)
+    process.wait_for_log("joined")
+    with Admin(STORE) as admin:
+        admin.enqueue("charge")
+        process.wait_for_log("ValueError")
+        process.terminate()
+        result = process.result()
+        (run,) = admin.runs()
+    assert (result.status, result.out) == (0, "")
+    assert "hunter2" not in result.err
+    entries = entries_of(result.err)
+    assert all(datetime.fromisoformat(each["time"]).tzinfo for each in entries)
+
+    pid = children_of(process)[0] if supervised else process.pid
+    about = {"job": "charge", "run_id": run.id, "attempt": 1, "node": run.node, "pid": pid}
+    own, failure = only(entries, "two\nlines"), only(entries, ") failed")
+    assert own.items() >= {**about, "logger": "shop", "level": "warning"}.items()
+    assert failure.items() >= {**about, "level": "error"}.items()
+    assert failure["exception"].endswith("ValueError: postgresql://shop:***@db is away")
+    assert only(entries, "%d cards")["job"] == only(entries, "at work")["job"] == "charge"
+    assert "ZeroDivisionError" in only(entries, "thread side crashed")["exception"]
+    assert only(entries, "on import")["level"] == "warning"
+    assert only(entries, "joined")["node"] == run.node
+    assert "job" not in only(entries, "joined")
+    if supervised:
+        assert "node" not in only(entries, f"process {pid} started")
+    else:
+        assert (folder / "shop.log").read_text().startswith("two\nlines")
+
+
+def test_the_last_words_are_json_too(spawn):
+    result = spawn("run", "absent.py", ONBEAT_LOG_FORMAT="json").result()
+    (entry,) = entries_of(result.err)
+    assert (result.status, entry["level"]) == (2, "error")
+    assert entry["message"].startswith("there is no file")
