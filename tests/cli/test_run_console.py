@@ -118,7 +118,7 @@ def test_a_lone_node_hides_what_it_is_told_to_and_reports_its_stall(serve):
     with client_of(process) as client, Admin(STORE) as admin, Admin(STORE, namespace="b") as other:
         other.put_job("elsewhere", {"every": "1h", "command": "true"})
         assert client.get("/api/v1/jobs?namespace=b").status_code == 404
-        admin.enqueue("charge", {"card": "4111-1111"})
+        admin.enqueue("charge", '{"card": "4111-1111"}')
         (run,) = items(client, "runs")
         assert "4111-1111" not in client.get(f"/api/v1/runs/{run['id']}").raise_for_status().text
         wait_for_health(client)

@@ -13,7 +13,7 @@ from onbeat.cli.addresses import Address
 from onbeat.cli.children import queued_signals
 from onbeat.cli.existing import missing_file
 from onbeat.cli.lock_options import with_locks
-from onbeat.cli.logs import LogFormat, install_logging, log, logging_in
+from onbeat.cli.logs import LogFormat, install_logging, log, prepare_logging
 from onbeat.cli.serving import Serving
 from onbeat.locks import Locks
 from onbeat.model.errors import ConfigError
@@ -41,7 +41,8 @@ def console(
 
     It works from the store alone. The tokens are $ONBEAT_TOKEN and $ONBEAT_VIEWER_TOKEN.
     """
-    with logging_in(log_format), ExitStack() as cleanup:
+    prepare_logging(log_format)
+    with ExitStack() as cleanup:
         serving = Serving(Address.read(bind, "--bind"), hide_arguments, only_namespace)
         install_logging(log_level, log_format)
         signals = cleanup.enter_context(queued_signals(signal.SIGINT, signal.SIGTERM))

@@ -24,12 +24,20 @@ class _UsageError(Protocol):
     def format_message(self) -> str: ...
 
 
-def tell(message: str) -> None:
-    """Write one line that is not the command's result."""
+def _print(message: str) -> None:
     print(f"onbeat: {inert(without_passwords(message))}", file=sys.stderr, flush=True)
 
 
-def report(error: Exception, tell: Callable[[str], None] = tell) -> int:
+# JSON logs replace it, as a line of plain text would break their reader.
+teller: Callable[[str], None] = _print
+
+
+def tell(message: str) -> None:
+    """Write one line that is not the command's result."""
+    teller(message)
+
+
+def report(error: Exception) -> int:
     """Say what went wrong on stderr, and return the exit status."""
     if isinstance(error, _UsageError):
         command = error.ctx.command_path if error.ctx else "onbeat"

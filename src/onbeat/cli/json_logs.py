@@ -8,6 +8,7 @@ import sys
 import threading
 from datetime import UTC, datetime
 
+from onbeat.cli import errors
 from onbeat.cli.text import without_passwords
 from onbeat.context import active_run
 from onbeat.engine.endings import RUN_ATTRIBUTE, run_fields
@@ -46,10 +47,7 @@ def catch_strays() -> None:
     warnings.addHandler(_handler())
     warnings.propagate = False
     logging.captureWarnings(True)
-
-
-def tell(message: str) -> None:
-    _handler().handle(logging.LogRecord("onbeat", logging.ERROR, "", 0, message, None, None))
+    errors.teller = _tell
 
 
 def switch_to_json(node: Scheduler | None) -> None:
@@ -65,6 +63,12 @@ def switch_to_json(node: Scheduler | None) -> None:
         handler.setFormatter(formatter)
     if threading.excepthook is threading.__excepthook__:
         threading.excepthook = _log_crash
+
+
+def _tell(message: str) -> None:
+    text = message.removeprefix("warning: ")
+    level = logging.ERROR if text == message else logging.WARNING
+    _handler().handle(logging.LogRecord("onbeat", level, "", 0, text, None, None))
 
 
 def _handler() -> logging.Handler:

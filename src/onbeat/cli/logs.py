@@ -6,10 +6,8 @@ from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from enum import StrEnum, auto
 
-import typer
-
 from onbeat.cli import json_logs
-from onbeat.cli.errors import report, tell
+from onbeat.cli.errors import tell
 from onbeat.cli.text import inert_lines, without_passwords
 from onbeat.scheduler import Scheduler
 
@@ -52,19 +50,10 @@ def install_logging(
         json_logs.switch_to_json(node)
 
 
-@contextmanager
-def logging_in(form: LogFormat) -> Iterator[None]:
-    """Around a whole command, so that its first warnings and its last words are JSON too."""
-    if form is LogFormat.TEXT:
-        yield
-        return
-    json_logs.catch_strays()
-    try:
-        yield
-    except typer.Exit:
-        raise
-    except Exception as error:
-        raise typer.Exit(report(error, json_logs.tell)) from None
+def prepare_logging(form: LogFormat) -> None:
+    """Call first, so that a command's earliest warnings and its last words are JSON too."""
+    if form is LogFormat.JSON:
+        json_logs.catch_strays()
 
 
 class _Teller(logging.Handler):

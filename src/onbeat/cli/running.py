@@ -8,7 +8,7 @@ from onbeat.cli import allowing, file_options, options, worker
 from onbeat.cli.addresses import Address
 from onbeat.cli.file_targets import FileTarget, file_target
 from onbeat.cli.launching import Launch
-from onbeat.cli.logs import LogFormat, logging_in
+from onbeat.cli.logs import LogFormat, prepare_logging
 from onbeat.cli.serving import Serving
 from onbeat.model.errors import ConfigError
 from onbeat.model.options import checked_count
@@ -52,29 +52,29 @@ def run(
 
     --store and --namespace win over the code. The variables only fill in what it leaves out.
     """
-    with logging_in(log_format):
-        if processes is not None:
-            checked_count(processes, "--processes", most=256)
-        settings = file_options.node_settings(
-            labels,
-            timezone=timezone,
-            node_name=node_name,
-            workers=workers,
-            capacity=capacity,
-            node_timeout=node_timeout,
-            shutdown_grace=shutdown_grace,
-        )
-        allowed = allowing.Allowed.given(allow_commands, allow_http, allow_env)
-        flags = worker.Flags(store, namespace, log_level, log_format, allowed, alerts)
-        launch = Launch(flags, processes, _serving(console, hide_arguments, only_namespace))
-        if allowed and (target, crontab, system, any_user) == (None, None, False, False):
-            launch.run_file(allowing.NoFile(settings))
-            return
-        chosen = file_target(target, crontab, system, any_user, settings)
-        if isinstance(chosen, FileTarget):
-            launch.run_file(chosen)
-        else:
-            launch.run_application(chosen)
+    prepare_logging(log_format)
+    if processes is not None:
+        checked_count(processes, "--processes", most=256)
+    settings = file_options.node_settings(
+        labels,
+        timezone=timezone,
+        node_name=node_name,
+        workers=workers,
+        capacity=capacity,
+        node_timeout=node_timeout,
+        shutdown_grace=shutdown_grace,
+    )
+    allowed = allowing.Allowed.given(allow_commands, allow_http, allow_env)
+    flags = worker.Flags(store, namespace, log_level, log_format, allowed, alerts)
+    launch = Launch(flags, processes, _serving(console, hide_arguments, only_namespace))
+    if allowed and (target, crontab, system, any_user) == (None, None, False, False):
+        launch.run_file(allowing.NoFile(settings))
+        return
+    chosen = file_target(target, crontab, system, any_user, settings)
+    if isinstance(chosen, FileTarget):
+        launch.run_file(chosen)
+    else:
+        launch.run_application(chosen)
 
 
 def _serving(address: str | None, hide_arguments: bool, only_namespace: bool) -> Serving | None:

@@ -5,10 +5,10 @@ import sys
 
 from msgspec import Struct
 
-from onbeat.cli import errors, json_logs
+from onbeat.cli import errors
 from onbeat.cli.allowing import Allowed
 from onbeat.cli.lifeline import Lifeline
-from onbeat.cli.logs import LogFormat, LogLevel, install_logging
+from onbeat.cli.logs import LogFormat, LogLevel, install_logging, prepare_logging
 from onbeat.cli.pulses import PulseSender
 from onbeat.cli.reloading import Handout, Hangups
 from onbeat.cli.targets import load_scheduler
@@ -49,8 +49,7 @@ def main(target: str) -> int:
     handed = None if flags.handout is None else (Handout(flags.handout), Hangups())
     lifeline = Lifeline()
     pulses = None if flags.pulses is None else PulseSender(flags.pulses)
-    if in_json := flags.log_format is LogFormat.JSON:
-        json_logs.catch_strays()
+    prepare_logging(flags.log_format)
     try:
         if handed:
             scheduler = _following(*handed, flags)
@@ -68,7 +67,7 @@ def main(target: str) -> int:
         lifeline.give_up(str(error))
         return errors.status_of(error)
     except Exception as error:
-        return errors.report(error, json_logs.tell if in_json else errors.tell)
+        return errors.report(error)
     return 0
 
 

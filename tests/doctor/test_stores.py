@@ -1,0 +1,52 @@
+"""Findings about the servers' settings and the schema."""
+
+import pytest
+
+from onbeat import Admin
+from onbeat.stores.formats import FORMAT
+from tests.stores.test_migrations import stamp
+from tests.support.servers import RedisServer
+
+
+def about_the_store(url):
+    with Admin(url) as admin:
+        return [(each.code, each.severity) for each in admin.doctor() if each.about == "store"]
+
+
+def test_a_redis_that_evicts_or_does_not_persist():
+    steps = [
+        ({}, []),
+        ({"maxmemory-policy": "allkeys-lru"}, []),
+        ({"maxmemory": "1gb"}, [("redis-evicts", "error")]),
+        ({"maxmemory-policy": "volatile-lru"}, [("redis-evicts", "warning")]),
+        ({"maxmemory-policy": "noeviction", "appendfsync": "no"}, [("redis-forgets", "warning")]),
+        ({"appendonly": "no"}, [("redis-forgets", "error")]),
+        ({"save": "3600 1"}, [("redis-forgets", "warning")]),
+    ]
+    with RedisServer(durable=True) as server, server.client() as client:
+        for settings, expected in steps:
+            for name, value in settings.items():
+                client.config_set(name, value)
+            assert about_the_store(server.url) == expected, settings
+
+
+def test_a_postgres_that_does_not_wait_for_the_disk(postgres):
+    url = postgres.create_database()
+    with postgres.connect(url) as connection:
+        connection.execute(
+            f'ALTER DATABASE "{connection.info.dbname}" SET synchronous_commit = off'
+        )
+    with Admin(url) as admin:
+        causes = [each.cause for each in admin.doctor() if each.code == "commits-unflushed"]
+    assert any(cause.startswith("synchronous_commit is off") for cause in causes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("oldest_reader", "severity"), [(FORMAT, "warning"), (FORMAT + 1, "error")]
+)
+def test_a_schema_from_a_newer_release(tmp_path, oldest_reader, severity):
+    url = f"sqlite:///{tmp_path}/onbeat.db"
+    assert about_the_store(url) == []
+    stamp(url, "default", FORMAT + 1, oldest_reader)
+    assert about_the_store(url) == [("schema-newer", severity)]
