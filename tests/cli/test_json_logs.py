@@ -68,7 +68,7 @@ def test_every_line_is_an_object_that_names_its_run_and_node(spawn, write, folde
     own, failure = only(entries, "two\nlines"), only(entries, ") failed")
     assert own.items() >= {**about, "logger": "shop", "level": "warning"}.items()
     assert failure.items() >= {**about, "level": "error"}.items()
-    assert failure["message"].endswith("ValueError: postgresql://shop:***@db is away")
+    assert failure["message"].rstrip().endswith("ValueError: postgresql://shop:***@db is away")
     assert only(entries, "%d cards")["job"] == only(entries, "at work")["job"] == "charge"
     assert "ZeroDivisionError" in only(entries, "thread side crashed")["exception"]
     assert only(entries, "on import")["level"] == "warning"

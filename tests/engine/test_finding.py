@@ -209,3 +209,24 @@ def test_a_preview_reads_cron_and_intervals(memory_cluster):
 def test_bad_input_is_refused(memory_cluster, call, error, message):
     with pytest.raises(error, match=message):
         call(memory_cluster.admin)
+
+
+def test_waiting_for_the_upstream_job_is_no_lateness(memory_cluster):
+    app = memory_cluster.app()
+    app.every("1m", name="export")(memory_cluster.handler("20s"))
+    app.job(after="export", name="publish")(memory_cluster.handler())
+    memory_cluster.start(app)
+    memory_cluster.advance("90s")
+    (window,) = memory_cluster.admin.windows("publish")
+    assert (window.fate, window.lateness) == ("succeeded", 0)
+    assert memory_cluster.admin._totals().jobs["publish"].lateness.total == 0
+
+
+def test_a_tasks_timeline_leaves_out_what_is_not_due(memory_cluster):
+    app = memory_cluster.app()
+    app.task(name="mail")(memory_cluster.handler())
+    memory_cluster.start(app)
+    for delay in ("1s", "1h", "2h"):
+        memory_cluster.admin.enqueue("mail", delay=delay)
+    memory_cluster.advance("5s")
+    assert [each.fate for each in memory_cluster.admin.windows("mail", 1)] == ["succeeded"]

@@ -58,7 +58,7 @@ class WindowRecord(Struct, frozen=True, kw_only=True):
     reason: str | None
     # How many windows a skipped record stands for; `due` is the first.
     windows: int
-    # From `due` to the first start, and from that to the last end.
+    # From `due`, or from its upstream's success, to the first start; and from that to the last end.
     lateness: float | None
     duration: float | None
     nodes: list[str]

@@ -59,15 +59,17 @@ class RunSearch(Listings):
         )
 
     def windows(self, job: str, limit: int = 20) -> list[WindowRecord]:
-        """What became of a job's latest windows, the newest first. For a task, its runs."""
+        """What became of a job's latest windows, the newest first. For a task, its due runs."""
         stored, most = self._job(job), checked_limit(limit)
         wanted = most * min(_runs_per_window(stored), _RUNS_PER_WINDOW) + 1
         store, names = self._store, _names_of(stored)
-        runs = highest((r for n in names for r in store.runs(n, None, None, wanted)), wanted)
         of_task = _is_task(stored)
+        # Or a task's delayed runs would crowd out what has happened.
+        before = (store.members().now + 1, "") if of_task else None
+        runs = highest((r for n in names for r in store.runs(n, None, before, wanted)), wanted)
         if len(runs) == wanted and not of_task:
             runs = self._without_a_torn_window(runs, names)
-        return window_records(self._run_records(runs), of_task)[:most]
+        return window_records(self._run_records(runs), of_task, _is_downstream(stored))[:most]
 
     def queue(
         self,
@@ -144,6 +146,11 @@ def _names_of(job: Job) -> tuple[str, ...]:
 def _is_task(job: Job) -> bool:
     plan = plan_of(job)
     return plan is not None and outline(plan.definition).schedule == {}
+
+
+def _is_downstream(job: Job) -> bool:
+    plan = plan_of(job)
+    return plan is not None and bool(outline(plan.definition).after)
 
 
 def _runs_per_window(job: Job) -> int:

@@ -26,12 +26,14 @@ def firing_of(
     key = job.key or None
     runs = []
     for due, terms, run_id, slot, shards, pin, skip in step.start:
+        # These could not have started when they were due, so that wait is no lateness.
+        was_held = definition.after or terms.request or terms.hook == "after"
         run = Run(
             run_id or new_run_id(now, random),
             job.name,
             due,
             tied(lane, "pinned", pin) if pin else lane,
-            min(due, now),
+            now if was_held else min(due, now),
             shard=slot,
             shards=shards,
             key=key,

@@ -27,19 +27,19 @@ def write_past(folder: Path, check: Callable[[], None]) -> None:
 
 
 def _play_the_last_hour(era: "_Era", now: int) -> None:
-    maria, tom = (era.cluster.admin.acting_as(name) for name in ("maria", "tom"))
-    tom.put_job("report_disk_usage", shop.DISK_REPORT)
+    support, on_call = (era.cluster.admin.acting_as(name) for name in ("support", "on-call"))
+    on_call.put_job("report_disk_usage", shop.DISK_REPORT)
     era.start_nodes(ShopNode.declare_jobs, node_timeout="5m")
     era.run_until(now - 47 * MINUTE)
-    maria.run_now("send_daily_report")
+    support.run_now("send_daily_report")
     era.run_until(now - 38 * MINUTE)
-    tom.drain("frankfurt-2")
+    on_call.drain("frankfurt-2")
     era.run_until(now - 31 * MINUTE)
-    tom.undrain("frankfurt-2")
+    on_call.undrain("frankfurt-2")
     era.run_until(now - 22 * MINUTE)
-    maria.pause("send_cart_reminders")
+    support.pause("send_cart_reminders")
     era.run_until(now - 9 * MINUTE)
-    tom.override("archive_old_orders", "0 4 * * *")
+    on_call.override("archive_old_orders", "0 4 * * *")
     era.run_until(now)
     # All this took a while. The stop needs a moment too, and must not end in the future.
     era.run_until(Clock().wall() - SECOND)

@@ -11,7 +11,6 @@ from onbeat.triggers import Cron, Every
 
 _BERLIN = "Europe/Berlin"
 _WAREHOUSES = ["berlin", "hamburg", "lyon", "madrid", "milan", "warsaw"]
-_CUSTOMERS = ["ada", "bruno", "chiara", "dmitri", "elif", "femi", "greta", "hugo", "ines"]
 _PRODUCTS = 4800
 _ORDERS_PER_IMPORT = 3
 _IMPORT_SECONDS = 120
@@ -151,7 +150,7 @@ def _declare_orders(app: Scheduler) -> None:
         paid = first - 2 * _ORDERS_PER_IMPORT
         if cancel_unpaid_order.cancel(f"order-{paid}"):
             domain = "exmaple.invalid" if window % 7 == 0 else "example.com"
-            send_receipt.enqueue(paid, f"{_dice().choice(_CUSTOMERS)}@{domain}")
+            send_receipt.enqueue(paid, f"customer-{paid % 997}@{domain}")
 
 
 def _declare_billing(app: Scheduler) -> None:

@@ -2,6 +2,7 @@
 
 from fastapi import APIRouter, Request, Response
 
+from onbeat.web.access import Visitor
 from onbeat.web.pages.rendering import render
 
 router = APIRouter()
@@ -24,4 +25,6 @@ def login(request: Request) -> Response:
 
 def error_page(request: Request, status: int, message: str) -> Response:
     title = _TITLES.get(status, "Something went wrong")
-    return render(request, "error.html", status, title=title, message=message)
+    visitor: Visitor | None = getattr(request.state, "visitor", None)
+    who = {"visitor": visitor, "namespace": visitor.admin.namespace} if visitor else {}
+    return render(request, "error.html", status, title=title, message=message, **who)

@@ -34,7 +34,9 @@ def runs(
     times = times_of(request, visitor.admin.now())
     filters: dict[str, Any] = {"job": job or None, "state": state or None}
     latest = _instant(until, times)
-    found = visitor.admin.find_runs(until=latest, after=after, limit=_RUNS, **filters)
+    # Delayed tasks would crowd out what has happened, and they have the queue's page.
+    bound = latest or (None if state else times.now)
+    found = visitor.admin.find_runs(until=bound, after=after, limit=_RUNS, **filters)
     return page(
         request,
         visitor,
