@@ -4,6 +4,7 @@ import signal
 import pytest
 
 from onbeat.cli.demo.ledger import Entry, Tally, tally
+from tests.cli.consoles import client_for, items
 from tests.cli.processes import is_running
 from tests.support.waiting import wait_for
 
@@ -62,3 +63,19 @@ def test_ctrl_c_leaves_nothing(spawn, folder, moment):
     result = process.result()
     assert (result.status, result.err) == (128 + signal.SIGINT, "")
     assert_nothing_is_left(result.out, folder)
+
+
+@pytest.mark.slow
+def test_the_console_demo_has_a_past_a_healthy_cluster_and_leaves_nothing(spawn, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    process = spawn("demo", "--console", "--bind=0", TMPDIR=str(scratch))
+    wait_for(lambda: "The shop is live" in process.out(), "the demo to start", timeout=120)
+    url, token = (re.search(rf"{word} +(\S+)", process.out())[1] for word in ("Console", "Token"))
+    with client_for(url, token) as client:
+        assert len(items(client, "jobs")) > 10
+        assert items(client, "dead-letters")
+        assert [each for each in items(client, "doctor") if each["severity"] == "error"] == []
+    process.press_ctrl_c()
+    assert process.result().status == 0
+    assert not any(map(is_running, re.findall(r"is pid (\d+)", process.out())))
+    assert list(scratch.iterdir()) == []

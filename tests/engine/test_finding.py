@@ -230,3 +230,21 @@ def test_a_tasks_timeline_leaves_out_what_is_not_due(memory_cluster):
         memory_cluster.admin.enqueue("mail", delay=delay)
     memory_cluster.advance("5s")
     assert [each.fate for each in memory_cluster.admin.windows("mail", 1)] == ["succeeded"]
+
+
+@pytest.mark.slow
+def test_what_comes_next_among_thousands_is_found_without_reading_them_all(memory_cluster):
+    app = memory_cluster.app()
+    for number in range(1100):
+        app.every(f"{1000 + number}m", name=f"rare-{number}")(lambda: None)
+    for seconds in (10, 45, 50, 55):
+        app.cron(f"{seconds} 0 0 * * *", name=f"at-{seconds}")(lambda: None)
+    memory_cluster.start(app)
+    admin = memory_cluster.admin
+    assert [job.name for job in admin.upcoming(2)] == ["at-10", "at-45"]
+    memory_cluster.advance("47s")
+    admin._directory.survey = None
+    assert [job.name for job in admin.upcoming(2)] == ["at-50", "at-55"]
+    del admin._directory.survey
+    admin.override("rare-7", "48 0 0 * * *")
+    assert [job.name for job in admin.upcoming(2)] == ["rare-7", "at-50"]

@@ -1,5 +1,6 @@
 """Every job at a glance. Plans change only with the catalog's revision, so they are kept."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
 from contextlib import suppress
 from functools import cached_property
@@ -8,6 +9,7 @@ from typing import NamedTuple
 
 from onbeat.engine.catalog import read_controls
 from onbeat.engine.census import CensusTaker
+from onbeat.model.durations import MINUTE
 from onbeat.model.errors import ConfigError
 from onbeat.model.records import Job
 from onbeat.policies.census import Census
@@ -16,6 +18,9 @@ from onbeat.policies.planning import next_window
 from onbeat.policies.rules import Rules, read_rules
 from onbeat.stores.forks import reset_after_fork
 from onbeat.stores.protocols import Reader, all_jobs
+
+# Fewer jobs than this are read in a few milliseconds.
+_MANY = 1000
 
 
 class Entry(NamedTuple):
@@ -36,6 +41,13 @@ class Surveyed(NamedTuple):
     following: int | None
     # How many live nodes are behind each of its definitions.
     declared: Counter[str]
+
+
+class _Ranking(NamedTuple):
+    revision: int
+    at: int
+    # Each job's next window, and its name.
+    order: list[tuple[int, str]]
 
 
 class Index:
@@ -63,6 +75,7 @@ class Directory:
         self._index: Index | None = None
         self._taker: CensusTaker | None = None
         self._following: dict[tuple[str, int, str], int | None] = {}
+        self._ranking: _Ranking | None = None
 
     def index(self, store: Reader) -> Index:
         revision = store.revision()
@@ -76,11 +89,20 @@ class Directory:
         self._taker = self._taker or CensusTaker(store)
         return self._taker.take(read_controls(store.controls()))
 
+    def survey(self, store: Reader, census: Census) -> list[Surveyed]:
+        """Every job. The census is the older, so that no job looks later than it is."""
+        revision = store.revision()
+        found = self.surveyed(list(all_jobs(store)), census)
+        self._following = {_alike(each.job): each.following for each in found if each.rules}
+        order = sorted((each.following, each.job.name) for each in found if each.following)
+        self._ranking = _Ranking(revision, census.at, order) if len(order) > _MANY else None
+        return found
+
     def surveyed(self, jobs: list[Job], census: Census) -> list[Surveyed]:
         declared, found = declarations(census), []
         known, following = self._following, {}
         for job in jobs:
-            rules, alike = None, (job.plan, job.cursor, job.memo)
+            rules, alike = None, _alike(job)
             with suppress(ConfigError):
                 read = read_rules(job.plan)
                 if alike not in following:
@@ -88,8 +110,17 @@ class Directory:
                 rules = read
             if not is_alias(job, rules):
                 found.append(Surveyed(job, rules, following.get(alike), declared[job.name]))
-        self._following = following
         return found
+
+    def likely_next(self, store: Reader, count: int, now: int) -> list[str] | None:
+        """Names, in order, by the last survey. None if that is too old, or cheap to repeat."""
+        ranking = self._ranking
+        if not ranking or abs(now - ranking.at) > MINUTE or ranking.revision != store.revision():
+            return None
+        # The very first may be stuck, or due again by now.
+        ahead = bisect_right(ranking.order, (now, ""))
+        chosen = ranking.order[:count] + ranking.order[ahead : ahead + count]
+        return sorted({name for _, name in chosen})
 
     def _after_fork(self) -> None:
         self._lock = Lock()
@@ -114,6 +145,10 @@ def declarations_of(name: str, census: Census) -> Counter[str]:
 def is_alias(job: Job, rules: Rules | None = None) -> bool:
     plan = rules.plan if rules else plan_of(job)
     return bool(plan and plan.alias_of)
+
+
+def _alike(job: Job) -> tuple[str, int, str]:
+    return job.plan, job.cursor, job.memo
 
 
 def _entry(job: Job) -> Entry | None:

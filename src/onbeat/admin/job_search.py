@@ -18,7 +18,6 @@ from onbeat.model.errors import ConfigError, shown
 from onbeat.model.instants import from_epoch
 from onbeat.model.options import checked_choice, checked_count
 from onbeat.model.records import Job
-from onbeat.stores.protocols import all_jobs
 from onbeat.triggers.schedule import schedule_of
 from onbeat.triggers.zones import read_zone
 
@@ -77,9 +76,13 @@ class JobSearch(Listings):
         ]
 
     def upcoming(self, limit: int = 10) -> list[JobRecord]:
-        """The jobs that are due soonest."""
-        most = checked_limit(limit)
-        surveyed = self._directory.surveyed(list(all_jobs(self._store)), self._census())
+        """The jobs that are due soonest. Among thousands, it goes by a ranking up to 1 min old."""
+        most, store, census = checked_limit(limit), self._store, self._census()
+        likely = self._directory.likely_next(store, most, census.at)
+        if likely is None:
+            surveyed = self._directory.survey(store, census)
+        else:
+            surveyed = self._directory.surveyed(self._read(likely), census)
         timed = (each for each in surveyed if each.following is not None)
         first = heapq.nsmallest(most, timed, key=lambda each: each.following or 0)
         return self._described([each.job for each in first])

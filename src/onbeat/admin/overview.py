@@ -18,7 +18,6 @@ from onbeat.model.operations import Depth, Members
 from onbeat.model.tallies import Totals
 from onbeat.policies.census import Census, has_lease
 from onbeat.policies.lanes import read_lane
-from onbeat.stores.protocols import all_jobs
 
 # Counting a lane stops here.
 _DEEPEST = 100_000
@@ -98,7 +97,6 @@ class Overview(Listings):
         return read_totals(self._store)
 
     def _survey(self) -> Survey:
-        # The clock first, so that no job looks later than it is.
         census = self._census()
-        jobs = self._directory.surveyed(list(all_jobs(self._store)), census)
+        jobs = self._directory.survey(self._store, census)
         return Survey(census.at, census.members, census, jobs)
