@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from datetime import datetime
 from threading import Event, Lock
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from onbeat.model.clock import Clock
 from onbeat.model.durations import Duration, to_millis
@@ -16,11 +16,14 @@ from onbeat.model.names import node_name
 from onbeat.model.options import checked_count
 from onbeat.model.progress import Progress
 from onbeat.model.records import Run
+from onbeat.model.surroundings import BARE
 from onbeat.policies.memos import parameter_of, read_terms, shard_of
 from onbeat.policies.outcomes import Stop
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
+
+T = TypeVar("T")
 
 _MOST_PROGRESS = 10**18
 
@@ -85,6 +88,7 @@ class RunContext:
         "_is_dataflow",
         "_names",
         "_output",
+        "_preloaded",
         "_progress",
         "_result",
         "_run",
@@ -92,6 +96,7 @@ class RunContext:
         "_state",
         "_stop",
         "_stored_state",
+        "_surroundings",
         "_timed",
         "_transacted",
     )
@@ -111,10 +116,12 @@ class RunContext:
         self._host = host
         self._state: dict[str, Any] | None = None
         self._stored_state = ""
+        self._preloaded: tuple[dict[str, Any], str] | Exception | None = None
         self._progress: str | None = None
         self._transacted = self._completing = self._completed = False
         self._is_dataflow = False
         self._clock = clock
+        self._surroundings = BARE
         # Whether its job has a timeout.
         self._timed = False
         # What a command or an HTTP call leaves for the history, however it ends.
@@ -183,7 +190,9 @@ class RunContext:
     def state(self) -> dict[str, Any]:
         """JSON data that passes from one run to the next. Changes are saved if the run succeeds."""
         if self._state is None:
-            self._state, self._stored_state = self._host.load_state(self)
+            if isinstance(self._preloaded, Exception):
+                raise self._preloaded
+            self._state, self._stored_state = self._preloaded or self._host.load_state(self)
         return self._state
 
     def progress(self, done: int, total: int | None = None) -> None:
@@ -229,6 +238,13 @@ class RunContext:
         self._clock.wait(self._stop.event(), seconds)
         self.check()
 
+    def _preload(self) -> None:
+        """So that `state` will not block. A failure concerns only a handler that looks."""
+        try:
+            self._preloaded = self._host.load_state(self)
+        except Exception as error:
+            self._preloaded = error
+
 
 active_run: ContextVar[RunContext] = ContextVar("onbeat_run")
 
@@ -242,6 +258,12 @@ def current_run() -> RunContext:
             "current_run() was called outside a run; it works in a handler that onbeat started, "
             "and in threads that are given its context (contextvars.copy_context().run)"
         ) from None
+
+
+def on_a_thread_of_its_own(work: Callable[[], T]) -> T:
+    """Call it on a thread that has the run's context, and that the run has started or borrowed."""
+    with current_run()._surroundings.of_thread():
+        return work()
 
 
 def _on_event_loop() -> bool:

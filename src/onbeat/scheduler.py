@@ -26,6 +26,7 @@ from onbeat.model.errors import ConfigError, shown
 from onbeat.model.events import Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
+from onbeat.model.surroundings import BARE
 from onbeat.observe.alerts import Channels, post_sentry
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
 from onbeat.registry import Declaration, Registry
@@ -87,6 +88,9 @@ class Scheduler(Declaring):
         self._queue = Queue(lambda: self.admin, self._nudge, self._timezone)
         self._registry = Registry(lease_margin=self._settings.beat, new_lock=self.lock)
         self._events = Emitter()
+        self._surroundings = BARE
+        # Whether a test harness stands in for the store.
+        self._diverted = False
         self._locks_follow_store = locks is None
         self._locks: Locks | None = None
         if locks is not None:
@@ -207,7 +211,7 @@ class Scheduler(Declaring):
                 self._settings,
                 self._registry.roster,
                 self._events,
-                pools=real_pools(loop),
+                pools=real_pools(loop, self._surroundings),
                 adopt=self._adopter(),
             )
             if self._alerts:
@@ -218,6 +222,12 @@ class Scheduler(Declaring):
             self.stop()
             raise node.heartbeat.refusal
         return threads
+
+    def _stop_now(self) -> None:
+        """With no grace, even if a stop is under way."""
+        if threads := self._threads or self._stopping:
+            threads.end_grace()
+        self.stop()
 
     def _adopter(self) -> Adopter | None:
         if not self._allowance:

@@ -18,6 +18,7 @@ from onbeat.model.definitions import encode
 from onbeat.model.durations import DAY
 from onbeat.model.errors import NotFound, shown
 from onbeat.model.names import checked_name
+from onbeat.model.platforms import IS_POSIX
 from onbeat.model.records import Job, Note, Run, RunState
 from onbeat.model.topics import CHANGES, change_slot
 from onbeat.policies.census import Census
@@ -111,7 +112,7 @@ class AdminBase:
 
 
 def _this_user() -> str:
-    user = f"uid {os.getuid()}"
-    with suppress(KeyError, OSError):  # A container's user may have no name.
+    user = f"uid {os.getuid()}" if IS_POSIX else "unknown"
+    with suppress(KeyError, OSError, ImportError):  # A container's user may have no name.
         user = os.environ.get("SUDO_USER") or getpass.getuser()
     return f"{user}@{socket.gethostname()}".encode(errors="backslashreplace").decode()

@@ -19,6 +19,7 @@ from onbeat.cli.supervisor import Supervisor
 from onbeat.cli.targets import load_scheduler, no_jobs_warning
 from onbeat.model.definitions import encode
 from onbeat.model.errors import ConfigError
+from onbeat.model.platforms import require_posix
 from onbeat.scheduler import Scheduler
 
 
@@ -40,6 +41,7 @@ class Launch(NamedTuple):
             self._supervise(scheduler, self._supervisor(target, environment, folder))
 
     def run_file(self, file: FileTarget) -> None:
+        require_posix("running a jobs file, a crontab or stored jobs alone")
         hangups = Hangups()
         install_logging(self.flags.log_level, self.flags.log_format)
         first = file.read(log.warning)

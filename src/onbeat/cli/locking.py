@@ -19,6 +19,7 @@ from onbeat.handlers.process_groups import FORWARDED
 from onbeat.locks import Lease, Lock, Locks
 from onbeat.model.durations import to_millis
 from onbeat.model.errors import ConfigError, LockHeld, StoreError
+from onbeat.model.platforms import require_posix
 
 _UNRUNNABLE, _MISSING, _SIGNALLED = 126, 127, 128
 # Shares of `at_most`. A lease is known to be lost only a tenth before it can pass on, and noticing
@@ -64,6 +65,7 @@ def lock(
     ] = False,
 ) -> None:
     """Run a command while holding a lock, or skip it if the lock is held elsewhere."""
+    require_posix("`onbeat lock`")
     # Or an option of the command could be taken for one of ours, or its first word for the name.
     if context.obj[-len(command) - 1 :] != ["--", *command]:
         raise ConfigError("put -- between the lock and the command: onbeat lock NAME -- COMMAND...")

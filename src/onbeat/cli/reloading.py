@@ -1,6 +1,5 @@
 """SIGHUP: reading a file again, and passing it on to the processes that run it."""
 
-import fcntl
 import os
 import signal
 from collections.abc import Callable
@@ -13,7 +12,11 @@ from onbeat.cli.file_targets import Contents, FileTarget
 from onbeat.cli.logs import log
 from onbeat.model.definitions import decode, encode
 from onbeat.model.errors import ConfigError
+from onbeat.model.platforms import IS_POSIX
 from onbeat.model.words import counted
+
+if IS_POSIX:
+    import fcntl
 
 
 class Hangups:

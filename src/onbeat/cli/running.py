@@ -12,6 +12,7 @@ from onbeat.cli.logs import LogFormat, prepare_logging
 from onbeat.cli.serving import Serving
 from onbeat.model.errors import ConfigError
 from onbeat.model.options import checked_count
+from onbeat.model.platforms import require_posix
 
 
 def run(
@@ -54,6 +55,7 @@ def run(
     """
     prepare_logging(log_format)
     if processes is not None:
+        require_posix("--processes", "start several `onbeat run` instead")
         checked_count(processes, "--processes", most=256)
     settings = file_options.node_settings(
         labels,

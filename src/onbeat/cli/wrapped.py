@@ -11,8 +11,9 @@ from pathlib import Path
 
 from onbeat.handlers import process_groups
 from onbeat.handlers.variables import inherited_variables
+from onbeat.model.platforms import IS_POSIX
 
-_WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU)
+_WANTS_TERMINAL = (signal.SIGTTIN, signal.SIGTTOU) if IS_POSIX else ()
 # Seconds.
 _POLL = 0.01
 _TIME_TO_DIE = 5.0

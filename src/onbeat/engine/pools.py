@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, Protocol, TypeAlias
 
 from onbeat.context import RunContext, StopSignal, active_run
 from onbeat.handlers.function import Handler
-from onbeat.handlers.interrupts import interruptibly
+from onbeat.handlers.interrupts import run_coroutine
+from onbeat.locks.offloading import Offloader
 from onbeat.model.definitions import Definition
 from onbeat.model.records import Run
+from onbeat.model.surroundings import BARE, Surroundings
 from onbeat.policies.lanes import PoolName
 
 if TYPE_CHECKING:
@@ -85,16 +87,20 @@ class Pool(Protocol):
 Pools: TypeAlias = Callable[[Supervisor], dict[PoolName, Pool]]
 
 
-def real_pools(loop: asyncio.AbstractEventLoop | None = None) -> Pools:
+def real_pools(
+    loop: asyncio.AbstractEventLoop | None = None, surroundings: Surroundings = BARE
+) -> Pools:
+    offloader = Offloader() if loop else None
     return lambda supervisor: {
-        "threads": ThreadPool(supervisor),
-        "coroutines": CoroutinePool(supervisor, loop),
+        "threads": ThreadPool(supervisor, surroundings),
+        "coroutines": CoroutinePool(supervisor, loop, surroundings, offloader),
     }
 
 
 class ThreadPool:
-    def __init__(self, supervisor: Supervisor) -> None:
+    def __init__(self, supervisor: Supervisor, surroundings: Surroundings = BARE) -> None:
         self._supervisor = supervisor
+        self._surroundings = surroundings
         self._queue: SimpleQueue[Execution | None] = SimpleQueue()
         self._threads = 0
 
@@ -111,20 +117,22 @@ class ThreadPool:
             self._queue.put(None)
 
     def _work(self) -> None:
-        while execution := self._queue.get():
-            # A fresh context, so that nothing leaks from one run into the next.
-            Context().run(self._execute, execution)
+        with self._surroundings.of_thread():
+            while execution := self._queue.get():
+                # A fresh context, so that nothing leaks from one run into the next.
+                Context().run(self._execute, execution)
 
     def _execute(self, execution: Execution) -> None:
         if not self._supervisor.admit(execution):
             return
+        execution.context._surroundings = self._surroundings
         active_run.set(execution.context)
         try:
-            with self._supervisor.around(execution):
+            with self._surroundings.of_worker(), self._supervisor.around(execution):
                 result = execution.handler.invoke(execution.run.payload)
                 # A coroutine function behind a plain decorator.
                 if result is not None and inspect.isawaitable(result):
-                    result = execution.context._clock.run(interruptibly(execution.stop, result))
+                    result = execution.context._clock.run(run_coroutine(execution.context, result))
         except BaseException as error:
             self._supervisor.conclude(execution, error)
         else:
@@ -134,8 +142,17 @@ class ThreadPool:
 class CoroutinePool:
     """Uses the application's loop if it is given one, and else starts a private one."""
 
-    def __init__(self, supervisor: Supervisor, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        loop: asyncio.AbstractEventLoop | None,
+        surroundings: Surroundings = BARE,
+        offloader: Offloader | None = None,
+    ) -> None:
+        """With `offloader`, state is read ahead, as the loop has requests to serve."""
+        self._offloader = offloader
         self._supervisor = supervisor
+        self._surroundings = surroundings
         self._loop = loop
         self._private = loop is None
         # The loop itself keeps only weak references.
@@ -171,11 +188,14 @@ class CoroutinePool:
 
     async def _execute(self, execution: Execution) -> None:
         try:
+            if self._offloader:
+                await self._offloader.run(execution.context._preload)
             if self._supervisor.admit(execution):
+                execution.context._surroundings = self._surroundings
                 active_run.set(execution.context)
                 with self._supervisor.around(execution):
                     coroutine = execution.handler.invoke(execution.run.payload)
-                    result = await interruptibly(execution.stop, coroutine)
+                    result = await run_coroutine(execution.context, coroutine)
                 self._supervisor.conclude(execution, None, result)
         except BaseException as error:
             self._supervisor.conclude(execution, error)

@@ -57,6 +57,9 @@ class NodeThreads:
         """The roster has changed, which should not wait for the next beat."""
         self._node.heartbeat.alarm.set()
 
+    def end_grace(self) -> None:
+        self._node.begin_stop(0)
+
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Return once a signal, or a `stop` in another thread, has stopped the node."""
         while self._node.presence.grace_ends is None and signals.empty():

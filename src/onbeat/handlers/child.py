@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 import msgspec
 
-from onbeat.context import RunContext, StopSignal
+from onbeat.context import RunContext, StopSignal, on_a_thread_of_its_own
 from onbeat.handlers.arguments import Codec, Encoded
 from onbeat.handlers.channel import Channel, Drain, Halt, Progress, Raised, Report
 from onbeat.handlers.failures import describe, storable
 from onbeat.handlers.forking import flush_output
-from onbeat.handlers.interrupts import interruptibly
+from onbeat.handlers.interrupts import run_coroutine
 from onbeat.model.errors import Cancelled, ConfigError
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.stores.forks import mark_as_isolated
@@ -106,7 +106,8 @@ class Child:
 
     def _outcome(self) -> tuple[object, BaseException | None]:
         try:
-            result = self._call()
+            self._context._surroundings.after_isolation()
+            result = on_a_thread_of_its_own(self._call)
             if inspect.isawaitable(result):
                 return asyncio.run(self._awaited(result))
             return result, None
@@ -116,7 +117,7 @@ class Child:
     async def _awaited(self, awaitable: Awaitable[Any]) -> tuple[object, BaseException | None]:
         # Caught here, which keeps the event loop's frames out of the traceback.
         try:
-            return await interruptibly(self._context._stop, awaitable), None
+            return await run_coroutine(self._context, awaitable), None
         except BaseException as error:
             return None, error
 

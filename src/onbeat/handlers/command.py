@@ -22,6 +22,7 @@ from onbeat.handlers.spawned import Spawned
 from onbeat.handlers.users import account_of
 from onbeat.handlers.variables import inherited_variables
 from onbeat.model.actions import Command
+from onbeat.model.platforms import require_posix
 
 log = logging.getLogger("onbeat.runs")
 
@@ -35,6 +36,7 @@ _LEFT_BEHIND = "it left processes running, which were ended; have it `wait` for 
 
 
 def run_command(command: Command, run: RunContext) -> None:
+    require_posix("a command job")
     run._output = ""
     secrets, account = Secrets(), account_of(command.user)
     own = {name: secrets.resolve(value) for name, value in command.env.items()}

@@ -9,6 +9,7 @@ from functools import partial
 from threading import Event
 from typing import Any
 
+from onbeat.context import current_run, on_a_thread_of_its_own
 from onbeat.handlers.dataflow_backlog import Batch, keyed
 from onbeat.handlers.dataflow_calls import items_of
 from onbeat.handlers.dataflow_flow import LONG_WAIT, Fetch, Flow, Wait
@@ -30,7 +31,9 @@ class _Workers:
         self._flow.fetched(fetch, keyed(items_of(fetched), self._flow.settings))
 
     def _spawn(self, work: Callable[[], object]) -> None:
-        self._flow.clock.spawn(partial(copy_context().run, work), _THREAD_NAME)
+        self._flow.clock.spawn(
+            partial(copy_context().run, on_a_thread_of_its_own, work), _THREAD_NAME
+        )
 
 
 class ThreadWorkers(_Workers):
@@ -158,4 +161,5 @@ async def _wait(event: asyncio.Event, seconds: float) -> None:
 
 
 async def _awaited(awaitable: Awaitable[Any]) -> Any:
-    return await awaitable
+    async with current_run()._surroundings.of_coroutine():
+        return await awaitable

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
+from onbeat.context import on_a_thread_of_its_own
 from onbeat.handlers.arguments import Codec
 from onbeat.model.actions import Action
 from onbeat.model.definitions import Hook
@@ -74,7 +75,8 @@ def with_hooks(handler: Handler, hooks: Mapping[Hook, Callable[[], Any]], job: s
     for hook, function in hooks.items():
         pool = function_handler(function, f"{job}'s {hook}_window").pool
         blocks_the_loop = pool == "threads" and handler.pool == "coroutines"
-        calls[hook] = partial(asyncio.to_thread, function) if blocks_the_loop else function
+        off_the_loop = partial(asyncio.to_thread, on_a_thread_of_its_own, function)
+        calls[hook] = off_the_loop if blocks_the_loop else function
     return handler._replace(hooks=calls or None)
 
 

@@ -5,7 +5,13 @@ from collections.abc import Awaitable
 from contextlib import suppress
 from typing import Any
 
-from onbeat.context import StopSignal
+from onbeat.context import RunContext, StopSignal
+
+
+async def run_coroutine(context: RunContext, awaitable: Awaitable[Any]) -> Any:
+    """The application's code. A stop cancels it, but not the framework's tidying up after it."""
+    async with context._surroundings.of_coroutine():
+        return await interruptibly(context._stop, awaitable)
 
 
 async def interruptibly(stop: StopSignal, awaitable: Awaitable[Any]) -> Any:

@@ -2,7 +2,6 @@
 
 import inspect
 import math
-import os
 import time
 from datetime import timedelta
 from functools import partial, wraps
@@ -16,10 +15,11 @@ from onbeat.handlers.child import Child
 from onbeat.handlers.failures import describe_death, relayed
 from onbeat.handlers.forking import forked
 from onbeat.handlers.function import Handler
-from onbeat.handlers.interrupts import interruptibly
+from onbeat.handlers.interrupts import run_coroutine
 from onbeat.handlers.process import Process
 from onbeat.model.clock import Clock
-from onbeat.model.errors import Cancelled, ConfigError, RunFailed
+from onbeat.model.errors import Cancelled, RunFailed
+from onbeat.model.platforms import require_posix
 from onbeat.model.verdicts import FailForGood, RetryLater
 from onbeat.policies.outcomes import Stop
 
@@ -32,8 +32,7 @@ _KILLED = "its process was killed, because it did not stop when told to"
 
 def isolated(handler: Handler, job: str, lease_margin: float) -> Handler:
     """`lease_margin` is the seconds from a lapse of the lease until the run may pass on."""
-    if not hasattr(os, "fork"):
-        raise ConfigError(f"job {job!r} has isolate=True, but this system cannot fork; remove it")
+    require_posix(f"isolate=True in job {job!r}", "remove it")
     patience = dict.fromkeys(Stop, _PATIENCE) | {
         Stop.SHUTDOWN: _PATIENCE_AT_SHUTDOWN,
         Stop.LEASE: min(lease_margin / 2, _PATIENCE_AT_SHUTDOWN),
@@ -47,7 +46,7 @@ def isolated(handler: Handler, job: str, lease_margin: float) -> Handler:
         if type(context._clock) is not Clock:
             result = call()
             if inspect.isawaitable(result):
-                return context._clock.run(interruptibly(context._stop, result))
+                return context._clock.run(run_coroutine(context, result))
             return result
         child = Child(context, call, handler.codec)
         with forked(child.serve) as process:

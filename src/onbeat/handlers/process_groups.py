@@ -11,13 +11,10 @@ from collections.abc import Iterator, Set
 from contextlib import suppress
 from pathlib import Path
 
-FORWARDED = (
-    signal.SIGTERM,
-    signal.SIGINT,
-    signal.SIGHUP,
-    signal.SIGQUIT,
-    signal.SIGUSR1,
-    signal.SIGUSR2,
+FORWARDED = tuple(
+    each
+    for each in signal.Signals
+    if each.name in ("SIGTERM", "SIGINT", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2")
 )
 _PROC = Path("/proc")
 

@@ -16,7 +16,7 @@ _MOST_THREADS = 16
 
 
 class Offloader:
-    """The threads of one `Locks`, which last only while there are calls to make.
+    """Threads which last only while there are calls to make.
 
     The application can fill the loop's default executor, and any `ThreadPoolExecutor` refuses work
     once the interpreter is exiting, when a node still drains its handlers.
@@ -49,7 +49,7 @@ class Offloader:
                 return future
             self._threads += 1
         try:
-            threading.Thread(target=self._work, name="onbeat-lock-call", daemon=True).start()
+            threading.Thread(target=self._work, name="onbeat-store-call", daemon=True).start()
         except RuntimeError:
             # No more threads may start. Blocking the loop is better than stranding a lock.
             self._work()

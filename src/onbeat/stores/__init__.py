@@ -106,14 +106,19 @@ def open_locks(target: StoreTarget, options: LockOptions) -> LockProvider:
 
 
 def url_of(target: StoreTarget) -> StoreUrl:
+    return parse_url(url_text(target))
+
+
+def url_text(target: StoreTarget) -> str:
+    """With its password."""
     if isinstance(target, str):
-        return parse_url(target)
+        return target
     # Nobody holds an Engine without having imported SQLAlchemy.
     sqlalchemy = sys.modules.get("sqlalchemy")
     if sqlalchemy and isinstance(target, sqlalchemy.Engine):
         base, mark, query = target.url.render_as_string(hide_password=False).partition("?")
         # In options SQLAlchemy writes a space as +, which database URLs take literally.
-        return parse_url(base + mark + query.replace("+", "%20"))
+        return f"{base}{mark}{query.replace('+', '%20')}"
     raise ConfigError(
         f"the store is a {type(target).__name__}; give a URL as text, or an SQLAlchemy Engine"
     )

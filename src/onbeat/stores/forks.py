@@ -1,8 +1,10 @@
 """Lets objects drop, in a forked child, the threads and connections of the parent."""
 
 import os
-from typing import Protocol
+from typing import Protocol, TypeVar
 from weakref import WeakSet
+
+T = TypeVar("T")
 
 
 class ForkAware(Protocol):
@@ -16,6 +18,11 @@ _isolated = False
 
 def reset_after_fork(target: ForkAware) -> None:
     _watched.add(target)
+
+
+def watched(kind: type[T]) -> list[T]:
+    """The live objects of this kind in the process."""
+    return [each for each in list(_watched) if isinstance(each, kind)]
 
 
 def abandon(resource: object) -> None:

@@ -2,12 +2,13 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, TypeVar
 
 from onbeat import producer
 from onbeat.admin import Admin
 from onbeat.model.clock import Clock
-from onbeat.model.operations import Standing, Submission, When
+from onbeat.model.operations import CancelResult, Standing, Submission, When
 from onbeat.stores.protocols import Store
 
 T = TypeVar("T")
@@ -23,22 +24,30 @@ class Queue:
         self.timezone = timezone
         self.clock = Clock()
         self.aliases: dict[str, tuple[str, ...]] = {}
+        # From `connection=` to the one to use, which a framework's open transaction may supply.
+        self.joined: Callable[[object], AbstractContextManager[object]] = nullcontext
 
     def store(self) -> Store:
         return self.admin()._store
 
     def enqueue(self, submissions: list[Submission], connection: object) -> list[str]:
-        ids = producer.submit(self.store(), submissions, self.aliases, connection)
+        with self.joined(connection) as connection:
+            ids = producer.submit(self.store(), submissions, self.aliases, connection)
         if connection is None and producer.any_due_soon(submissions):
             self._nudge(False)
         return ids
+
+    def withdraw(self, names: tuple[str, ...], key: str, connection: object) -> CancelResult:
+        with self.joined(connection) as connection:
+            return producer.withdraw(self.store(), names, key, connection)
 
     def put_schedules(self, schedules: list[Standing]) -> None:
         self.store().put_schedules(schedules)
         self._nudge(True)
 
     def reschedule(self, names: tuple[str, ...], key: str, when: When, connection: object) -> bool:
-        moved = {self.store().reschedule(name, key, when, connection) for name in names}
+        with self.joined(connection) as connection:
+            moved = {self.store().reschedule(name, key, when, connection) for name in names}
         if True in moved and connection is None:
             self._nudge(False)
         return True in moved

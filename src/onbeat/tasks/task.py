@@ -123,9 +123,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
 
     def cancel(self, key: Key, *, connection: object = None) -> CancelResult:
         """Cancel the pending run with this key. One that has started is left to finish."""
-        return producer.withdraw(
-            self._queue.store(), self._names, producer.checked_key(key), connection
-        )
+        return self._queue.withdraw(self._names, producer.checked_key(key), connection)
 
     def reschedule(
         self,

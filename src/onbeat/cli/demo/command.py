@@ -18,6 +18,7 @@ from onbeat.cli.demo.cluster import Cluster
 from onbeat.cli.demo.ledger import Ledger, Tally, tally, unfinished
 from onbeat.cli.demo.views import View, open_view, write_introduction, write_tally
 from onbeat.model.errors import ConfigError, OnbeatError
+from onbeat.model.platforms import require_posix
 
 _WINDOWS_BEFORE_KILL = 7
 _WINDOWS_AFTER_TAKEOVER = 5
@@ -37,6 +38,7 @@ def demo(
     ] = None,
 ) -> None:
     """Watch three processes share a job, and survive the death of one."""
+    require_posix("`onbeat demo`")
     # A demo's mishaps are no news for the user's real channels.
     os.environ.pop("ONBEAT_ALERTS", None)
     if console:

@@ -23,6 +23,7 @@ class Diversion:
 
     def __init__(self, simulation: JumpingSimulation) -> None:
         self._store = simulation.store
+        self._timeline = simulation.timeline
         self._clock = FakeClock(simulation)
         self._lock_provider = MemoryLocks(now=simulation.now)
         self._expiry = _SteppedExpiry(self._clock)
@@ -37,8 +38,9 @@ class Diversion:
             self._add_locks(app.locks)
             self._set(app._choice, opened=self._store, fallback=None)
             self._set(app._queue, clock=self._clock)
+            self._timeline.preambles.append(self._undo.enter_context(app._surroundings.lent()))
             # A web application's start-up code may call `start()` inside the test.
-            self._set(app, _start=lambda loop: None, run=_refuse_to_run)
+            self._set(app, _start=lambda loop: None, run=_refuse_to_run, _diverted=True)
         for handler in app._registry.roster().handlers.values():
             for guard in guards.guards_of(handler.call):
                 if isinstance(guard.locks, Locks):

@@ -79,13 +79,20 @@ class Timeline:
         self.elapsed = 0
         self.closed = False
         self.running: Strand | None = None
+        # Each new strand calls these first.
+        self.preambles: list[Callable[[], object]] = []
         self._strands: list[Strand] = []
 
     def monotonic(self) -> float:
         return self.elapsed / 1000
 
     def spawn(self, work: Callable[[], object], name: str, process: Process | None) -> None:
-        self._strands.append(Strand(work, name, process))
+        def prepared() -> None:
+            for preamble in self.preambles:
+                preamble()
+            work()
+
+        self._strands.append(Strand(prepared, name, process))
 
     def suspend(self, seconds: float, ready: Callable[[], bool]) -> None:
         """From a strand: let everything else go on, for this long or until `ready`."""

@@ -1,0 +1,1 @@
+from onbeat.integrations.gunicorn import post_worker_init  # noqa: F401

@@ -1,0 +1,1 @@
+"""onbeat inside web frameworks and their servers."""

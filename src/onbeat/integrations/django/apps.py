@@ -1,0 +1,46 @@
+"""What happens when Django starts. No node does."""
+
+from typing import Any
+
+from django.apps import AppConfig
+from django.core import checks
+from django.db import connections
+from django.db.models.signals import post_migrate
+from django.utils.module_loading import autodiscover_modules
+
+from onbeat.integrations.django.options import APP_NAME
+from onbeat.integrations.django.scheduler import project_scheduler
+
+
+class OnbeatConfig(AppConfig):
+    name = APP_NAME
+    label = "onbeat"
+
+    def ready(self) -> None:
+        project_scheduler()
+        checks.register(_check_sqlite)
+        post_migrate.connect(_create_tables, sender=self)
+        autodiscover_modules("jobs")
+
+
+def _create_tables(using: str, **_: Any) -> None:
+    app = project_scheduler()
+    if using == app._shared_alias():
+        app._choice.use().migrate()
+
+
+def _check_sqlite(**_: Any) -> list[checks.CheckMessage]:
+    app = project_scheduler()
+    if not (alias := app._shared_alias()) or connections[alias].vendor != "sqlite":
+        return []
+    mode = connections[alias].settings_dict["OPTIONS"].get("transaction_mode") or ""
+    if mode.upper() in ("IMMEDIATE", "EXCLUSIVE"):
+        return []
+    return [
+        checks.Warning(
+            "A transaction that reads and then writes fails with 'database is locked' "
+            "if a node writes to the same SQLite file in between.",
+            hint=f'Add "OPTIONS": {{"transaction_mode": "IMMEDIATE"}} to DATABASES["{alias}"].',
+            id="onbeat.W001",
+        )
+    ]

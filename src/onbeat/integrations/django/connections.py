@@ -1,0 +1,80 @@
+"""The ORM's connections around a run. Django itself looks after them only around a request."""
+
+from collections.abc import AsyncIterator, Callable, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import Error, connections, reset_queries
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from onbeat.model.surroundings import Surroundings
+from onbeat.stores.forks import abandon
+
+
+class OrmConnections(Surroundings):
+    @contextmanager
+    def of_worker(self) -> Iterator[None]:
+        for connection in _open_connections():
+            # Whatever CONN_HEALTH_CHECKS says: a job may not get a second chance.
+            with suppress(Error):
+                connection.close_if_unusable_or_obsolete()
+                if connection.connection is not None and not connection.is_usable():
+                    connection.close()
+        try:
+            yield
+        finally:
+            reset_queries()
+            for connection in _open_connections():
+                # The run's work is done, and must not fail over this.
+                with suppress(Error):
+                    connection.close_if_unusable_or_obsolete()
+
+    @contextmanager
+    def of_thread(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            _close_all()
+
+    @asynccontextmanager
+    async def of_coroutine(self) -> AsyncIterator[None]:
+        """The run's queries get a thread of their own, as a request's do."""
+        async with ThreadSensitiveContext():
+            try:
+                yield
+            finally:
+                await sync_to_async(_close_all)()
+
+    def after_isolation(self) -> None:
+        for connection in connections.all(initialized_only=True):
+            abandon(connection)
+            del connections[connection.alias]
+        for connection in connections.all():
+            if pools := getattr(connection, "_connection_pools", None):
+                abandon(dict(pools))
+                pools.clear()
+
+    @contextmanager
+    def lent(self) -> Iterator[Callable[[], None]]:
+        """So that handlers see what a `TestCase` has not committed."""
+        shared = connections.all()
+
+        def borrow() -> None:
+            for connection in shared:
+                connections[connection.alias] = connection
+
+        with ExitStack() as sharing:
+            for connection in shared:
+                connection.inc_thread_sharing()
+                sharing.callback(connection.dec_thread_sharing)
+            yield borrow
+
+
+def _open_connections() -> list[BaseDatabaseWrapper]:
+    return [each for each in connections.all(initialized_only=True) if each.connection is not None]
+
+
+def _close_all() -> None:
+    for connection in _open_connections():
+        with suppress(Error):
+            connection.close()

@@ -1,0 +1,1 @@
+"""Empty, but Django sends `post_migrate` only for an app that has this module."""

@@ -1,0 +1,16 @@
+"""The project as a target of `onbeat run`, whose child processes start without Django."""
+
+import os
+import sys
+
+import django
+from django.apps import apps
+
+from onbeat.integrations.django.options import PATH_VARIABLE
+from onbeat.integrations.django.scheduler import project_scheduler
+
+if not apps.ready:
+    sys.path[:0] = filter(None, os.environ.get(PATH_VARIABLE, "").split(os.pathsep))
+    django.setup()
+
+app = project_scheduler()

@@ -1,0 +1,62 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+
+import pytest
+
+from tests.support.waiting import wait_for
+from tests.web.support import Client
+
+
+class Program(subprocess.Popen):
+    """A Python program in a process group of its own, with its output in one file."""
+
+    def __init__(self, arguments, folder, log, variables):
+        self._log = log
+        defaults = {"PYTHONUNBUFFERED": "1", "PYTHONDONTWRITEBYTECODE": "1"}
+        with log.open("w") as output:
+            super().__init__(
+                [sys.executable, *map(str, arguments)],
+                cwd=folder,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=subprocess.STDOUT,
+                env=os.environ | defaults | variables,
+                process_group=0,
+            )
+
+    def log(self):
+        return self._log.read_text()
+
+    def wait_for_log(self, text, times=1):
+        wait_for(lambda: self.log().count(text) >= times, f"{text!r} in {self._log}", timeout=60)
+
+    def client(self):
+        found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", self.log()), "an address")
+        return Client(found[0])
+
+    def finished(self, status=0):
+        """Its output."""
+        assert self.wait(120) == status, self.log()
+        return self.log()
+
+
+@pytest.fixture
+def launch(tmp_path):
+    programs = []
+
+    def start(*arguments, folder=tmp_path, **variables):
+        programs.append(Program(arguments, folder, tmp_path / f"{len(programs)}.log", variables))
+        return programs[-1]
+
+    yield start
+    for program in programs:
+        program.terminate()
+        with suppress(subprocess.TimeoutExpired):
+            program.wait(10)
+        if program.poll() is None:
+            os.killpg(program.pid, signal.SIGKILL)
+        program.wait()

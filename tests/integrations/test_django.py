@@ -1,0 +1,197 @@
+"""A real Django project, through `manage.py`."""
+
+import json
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import pytest
+
+from onbeat import Admin
+from tests.support.servers import PostgresServer
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
+
+MANAGE = Path(__file__).with_name("project") / "manage.py"
+IN_TRANSACTIONS = """
+from django.db import transaction
+from ledger.jobs import app, write
+from ledger.models import Entry
+
+def pending():
+    return sorted(run.key for run in app.admin.runs(state="pending"))
+
+write.using(key="outside").enqueue("")
+with transaction.atomic():
+    write.using(key="kept").enqueue("")
+    assert pending() == ["outside"], "it is visible before the commit"
+    try:
+        with transaction.atomic():
+            write.using(key="inner").enqueue("")
+            write.cancel("outside")
+            raise KeyError
+    except KeyError:
+        pass
+    app.enqueue_many([write.using(key="bulk").prepare("")])
+with transaction.atomic():
+    Entry.objects.create(text="undone")
+    write.using(key="undone").enqueue("")
+    transaction.set_rollback(True)
+print(pending(), Entry.objects.count())
+"""
+
+
+def database_at(url, **more):
+    parts = urlsplit(url)
+    if parts.scheme == "sqlite":
+        options = {"transaction_mode": "IMMEDIATE"}
+        return {"ENGINE": "django.db.backends.sqlite3", "NAME": parts.path[1:], "OPTIONS": options}
+    return {
+        "ENGINE": f"django.db.backends.{parts.scheme}",
+        "NAME": parts.path[1:],
+        "USER": parts.username,
+        "PASSWORD": unquote(parts.password),
+        "HOST": parts.hostname,
+        "PORT": parts.port,
+        **more,
+    }
+
+
+@pytest.fixture
+def project(launch):
+    def configure(url, settings=(), **database):
+        given = json.dumps(
+            {"DATABASES": {"default": database_at(url, **database)}, **dict(settings)}
+        )
+        return lambda *words: launch(MANAGE, *words, PROJECT_SETTINGS=given)
+
+    return configure
+
+
+@pytest.fixture
+def sqlite_url(tmp_path):
+    return f"sqlite:///{tmp_path}/shop.db"
+
+
+@pytest.mark.parametrize("store_url", ["sqlite", "postgresql", "mysql"], indirect=True)
+def test_an_enqueue_joins_the_atomic_block_and_no_other_command_starts_a_node(
+    project, store_url, sql_server
+):
+    url = sql_server.create_database() if sql_server else store_url
+    manage = project(url)
+    manage("migrate", "--run-syncdb").finished()
+    output = manage("shell", "-c", IN_TRANSACTIONS).finished()
+    assert output.splitlines()[-1] == "['bulk', 'kept', 'outside'] 0"
+    assert len(json.loads(manage("onbeat", "runs", "--json").finished())) == 3
+    with Admin(url) as admin:
+        assert admin.nodes(ended=True) == []
+
+
+@pytest.mark.parametrize(
+    "database",
+    [{}, {"CONN_MAX_AGE": None}, {"OPTIONS": {"pool": {"max_size": 12}}}],
+    ids=["per run", "persistent", "pooled"],
+)
+def test_connections_stay_bounded_and_survive_a_restart(project, database):
+    runs = 500 if database.get("CONN_MAX_AGE", 0) is None else 60
+    with PostgresServer() as server, Admin(server.url) as admin:
+        settings = {"ONBEAT": {"WORKERS": 4, "ASYNC_WORKERS": 4}}
+        application = {"application_name": "orm"} | database.get("OPTIONS", {})
+        checks = {"CONN_HEALTH_CHECKS": "pool" in application}
+        manage = project(server.url, settings, **database | checks | {"OPTIONS": application})
+        manage("migrate", "--run-syncdb").finished()
+        node = manage("onbeat", "run", "--log-level=warning")
+        wait_for(admin.jobs, "the node's jobs")
+
+        def work(count, expected):
+            for task in ("write", "awrite") * count:
+                admin.enqueue(task, '["x"]')
+            peak = 0
+            with server.connect() as connection:
+                connection.autocommit = True
+
+                def entries():
+                    nonlocal peak
+                    connected = "SELECT count(*) FROM pg_stat_activity WHERE datname IS NOT NULL"
+                    peak = max(peak, connection.execute(connected).fetchone()[0])
+                    return connection.execute("SELECT count(*) FROM ledger_entry").fetchone()[0]
+
+                wait_for(lambda: entries() >= expected, "the runs", timeout=120)
+                wait_for(lambda: not admin.runs(state="running"), "their outcomes")
+            return peak
+
+        assert work(runs, 2 * runs) <= 30
+        server.stop()
+        server.start()
+        admin.close()
+        work(5, 2 * runs + 10)
+        assert admin.runs(state="failed") == []
+        node.terminate()
+        node.finished()
+
+
+def test_isolated_runs_and_dataflow_threads_have_connections_of_their_own(project, postgres):
+    url = postgres.create_database()
+    manage = project(url, {"ONBEAT": {"WORKERS": 1}}, CONN_MAX_AGE=None)
+    manage("migrate", "--run-syncdb").finished()
+    node = manage("onbeat", "run", "--processes", "1")
+    node.wait_for_log("joined")
+    with Admin(url) as admin, postgres.connect(url) as connection:
+        connection.autocommit = True
+
+        def result(run_id):
+            wait_for(lambda: admin.run(run_id).finished, "the run")
+            assert admin.run(run_id).state == "succeeded", admin.run(run_id).error
+            return admin.run(run_id).result
+
+        before, apart, after = (result(admin.enqueue(task)) for task in ("here", "apart", "here"))
+        assert before == after != apart
+        admin.run_now("flow")
+        wait_for(lambda: admin.runs(job="flow", state="succeeded"), "the dataflow")
+        assert connection.execute("SELECT count(*) FROM ledger_entry").fetchone() == (20,)
+        theirs = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'INSERT INTO \"ledger%'"
+        wait_for(lambda: connection.execute(theirs).fetchone() == (0,), "its threads' connections")
+
+
+def test_djangos_tests_use_the_test_database_and_leave_the_real_one_alone(
+    project, postgres, tmp_path
+):
+    (tmp_path / "test_ledger.py").write_text(
+        "from django.test import TransactionTestCase\n"
+        "from ledger.jobs import app, write\n"
+        "from ledger.models import Entry\n"
+        "class Test(TransactionTestCase):\n"
+        "    def test(self):\n"
+        "        with app:\n"
+        "            write.enqueue('x').result('30s')\n"
+        "        assert Entry.objects.count() == 1\n"
+    )
+    url = postgres.create_database()
+    assert "Ran 1 test" in project(url)("test", "--noinput", str(tmp_path)).finished()
+    with postgres.connect(url) as connection:
+        tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"
+        assert connection.execute(tables).fetchall() == []
+
+
+def test_check_lists_the_discovered_jobs_and_opens_no_store(project, sqlite_url, tmp_path):
+    manage = project(sqlite_url)
+    jobs = json.loads(manage("onbeat", "check", "--json").finished())
+    assert {job["name"] for job in jobs} == {"write", "awrite", "here", "apart", "flow"}
+    assert not (tmp_path / "shop.db").exists()
+
+
+@pytest.mark.parametrize(
+    ("onbeat", "remedy"),
+    [
+        ({"WORKER": 8}, "did you mean WORKERS?"),
+        ({"DATABASE": "jobs"}, "DATABASES has no 'jobs'"),
+        ({"DATABASE": "default", "STORE": "memory://"}, "remove one"),
+    ],
+)
+def test_a_mistake_in_the_settings_has_a_remedy(project, sqlite_url, onbeat, remedy):
+    assert remedy in project(sqlite_url, {"ONBEAT": onbeat})("check").finished(1)
+
+
+def test_sqlites_default_transactions_draw_a_warning(project, sqlite_url):
+    plain = {"default": database_at(sqlite_url) | {"OPTIONS": {}}}
+    assert "onbeat.W001" in project(sqlite_url, {"DATABASES": plain})("check").finished()

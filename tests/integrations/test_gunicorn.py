@@ -1,0 +1,146 @@
+"""Real gunicorn processes, with Flask."""
+
+import signal
+from collections import Counter
+from pathlib import Path
+
+import pytest
+
+from onbeat import Admin
+from tests.support.waiting import wait_for
+
+pytestmark = pytest.mark.slow
+
+ONE_LINE = "from onbeat.integrations.gunicorn import post_worker_init\n"
+
+
+@pytest.fixture
+def url(tmp_path):
+    return f"sqlite:///{tmp_path}/shop.db"
+
+
+@pytest.fixture
+def gunicorn(launch, tmp_path, url, namespace):
+    def start(*flags, config=ONE_LINE, **variables):
+        (tmp_path / "gunicorn.conf.py").write_text(config)
+        return launch(
+            *("-m", "gunicorn", "--bind=127.0.0.1:0", "--no-control-socket", *flags),
+            *(f"--pythonpath={Path(__file__).parent}", "flask_site:site"),
+            **{"ONBEAT_STORE": url, "ONBEAT_NAMESPACE": namespace} | variables,
+        )
+
+    return start
+
+
+@pytest.fixture
+def noted(tmp_path):
+    """What handlers of one kind have noted, each with its process."""
+    (ledger := tmp_path / "ledger").touch()
+
+    def read(kind):
+        lines = (line.split() for line in ledger.read_text().splitlines())
+        return [(words[1], int(words[2])) for words in lines if words[0] == kind]
+
+    return read
+
+
+@pytest.mark.parametrize(
+    ("store_url", "flags"),
+    [
+        ("sqlite", ["--preload"]),
+        ("postgresql", ["--preload", "--threads=2"]),
+        ("postgresql", []),
+        ("redis", ["--preload"]),
+    ],
+    indirect=["store_url"],
+    ids=str,
+)
+def test_each_window_and_task_runs_once_while_workers_are_recycled(
+    gunicorn, noted, store_url, namespace, flags
+):
+    busy = {"BUSY": "1"} if "--preload" in flags else {}
+    master = gunicorn("--workers=3", "--max-requests=8", *flags, ONBEAT_STORE=store_url, **busy)
+    master.wait_for_log("joined", times=3)
+    with master.client() as client, Admin(store_url, namespace=namespace) as admin:
+        # A recycled worker may close a kept connection just as it is used again.
+        client.headers["Connection"] = "close"
+        servers = set()
+        for number in range(12):
+            servers.add(client.post(f"/remind/now-{number}").raise_for_status().text)
+            client.post(f"/remind/never-{number}?delay=1h").raise_for_status()
+            assert client.delete(f"/remind/never-{number}").text == "CANCELLED"
+        wait_for(lambda: len(noted("remind")) >= 12 and len(noted("tick")) > 5, "the work")
+        master.wait_for_log("joined", times=5)
+        master.terminate()
+        log = master.finished()
+        nodes = admin.nodes(ended=True)
+        assert admin.runs(state="lost") == admin.runs(state="running") == []
+    assert sorted(key for key, _ in noted("remind")) == sorted(f"now-{n}" for n in range(12))
+    assert set(Counter(due for due, _ in noted("tick")).values()) == {1}
+    assert {node.state for node in nodes} == {"left"}
+    assert len({node.pid for node in nodes}) == len(nodes) >= 5
+    assert len(servers) > 1
+    assert master.pid not in {node.pid for node in nodes} | {pid for _, pid in noted("tick")}
+    assert not {"ERROR", "Traceback"} & set(log.replace(":", " ").replace("[", " ").split()), log
+
+
+def test_a_recycled_worker_drains_for_longer_than_gunicorns_timeout(
+    gunicorn, noted, url, namespace, tmp_path
+):
+    master = gunicorn("--max-requests=2", "--timeout=2")
+    with master.client() as client, Admin(url, namespace=namespace) as admin:
+        client.post("/hold/gate")
+        ((_, first),) = wait_for(lambda: noted("hold"), "the run to start")
+        client.post("/remind/later?delay=1s")
+        master.wait_for_log("stopping: waiting")
+        began = admin.now()
+        wait_for(lambda: (admin.now() - began).total_seconds() > 4, "twice the timeout")
+        (tmp_path / "gate").touch()
+        ((_, second),) = wait_for(lambda: noted("remind"), "the next worker")
+    assert noted("released") == [("gate", first)]
+    assert second != first
+    assert "TIMEOUT" not in master.log()
+
+
+@pytest.mark.parametrize(("number", "grace"), [(signal.SIGTERM, "2s"), (signal.SIGINT, "20m")])
+def test_a_stop_records_the_run_that_outlasts_the_grace(
+    gunicorn, noted, url, namespace, tmp_path, number, grace
+):
+    master = gunicorn("--graceful-timeout=1300", GRACE=grace)
+    with master.client() as client, Admin(url, namespace=namespace) as admin:
+        client.post("/hold/short"), client.post("/hold/long")
+        wait_for(lambda: len(noted("hold")) == 2, "both runs")
+        master.send_signal(number)
+        master.wait_for_log("stopping: waiting")
+        if number == signal.SIGTERM:
+            (tmp_path / "short").touch()
+        master.finished()
+        states = {run.key: run.state for run in admin.runs(job="hold")}
+        assert admin.nodes() == []
+    assert states == {"long": "lost", "short": "succeeded" if number == signal.SIGTERM else "lost"}
+
+
+TWO = "import onbeat\nspare = onbeat.Scheduler('memory://')\n"
+
+
+@pytest.mark.parametrize(
+    ("config", "variables", "remedy"),
+    [
+        (TWO + ONE_LINE, {}, "name the one to run"),
+        (ONE_LINE + "workers = 2", {"ONBEAT_STORE": "memory://"}, "cannot share memory://"),
+    ],
+    ids=["two schedulers", "memory"],
+)
+def test_a_mistake_stops_the_master(gunicorn, config, variables, remedy):
+    master = gunicorn(config=config, **variables)
+    assert master.wait(60) != 0
+    assert remedy in master.log()
+
+
+def test_a_named_scheduler_and_a_grace_that_gunicorn_would_cut_short(gunicorn, noted):
+    config = (
+        "from onbeat.integrations.gunicorn import hook\npost_worker_init = hook('flask_site:app')"
+    )
+    master = gunicorn("--graceful-timeout=10", config=TWO + config)
+    wait_for(lambda: noted("tick"), "a run")
+    assert "set it to 23 or more" in master.log()
