@@ -52,6 +52,9 @@ def install_and_run_the_readmes_example(requirement, tmp_path):
             run(onbeat, "run-now", "send_daily_report", folder=folder)
             done = onbeat, "runs", "--job", "send_daily_report", "--json"
             wait_for(lambda: "succeeded" in run(*done, folder=folder), "the report", 60)
+            run(onbeat, "enqueue", "cancel_unpaid", "--args", "[42]", folder=folder)
+            done = onbeat, "runs", "--job", "cancel_unpaid", "--json"
+            wait_for(lambda: "succeeded" in run(*done, folder=folder), "the task", 60)
         finally:
             node.send_signal(signal.SIGINT)
         assert node.communicate(timeout=60)[0].count(b"the report for") == 1

@@ -14,6 +14,7 @@ from onbeat import Admin
 pytestmark = pytest.mark.slow
 
 UNPAID_ORDERS = Path(__file__).parent.parent / "examples" / "unpaid_orders.py"
+SHOP = UNPAID_ORDERS.parent / "fastapi_shop" / "shop.py"
 STORY = """\
 Placed orders {0} and {1}, each with 2s to pay.
 Order {0} was paid in time.
@@ -109,7 +110,7 @@ def test_a_type_checker_sees_a_tasks_own_signature(tmp_path):
         for suffix in ["", "_with_options"]
     )
     (tmp_path / "calls.py").write_text(source)
-    done = python("-m", "mypy", "--strict", UNPAID_ORDERS, "calls.py", folder=tmp_path)
+    done = python("-m", "mypy", "--strict", UNPAID_ORDERS, SHOP, "calls.py", folder=tmp_path)
     expected = [
         ("calls.py", str(number), line.partition("  # ")[2])
         for number, line in enumerate(source.splitlines(), 1)

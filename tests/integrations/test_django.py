@@ -150,7 +150,8 @@ def test_isolated_runs_and_dataflow_threads_have_connections_of_their_own(projec
         wait_for(lambda: admin.runs(job="flow", state="succeeded"), "the dataflow")
         assert connection.execute("SELECT count(*) FROM ledger_entry").fetchone() == (20,)
         theirs = "SELECT count(*) FROM pg_stat_activity WHERE query LIKE 'INSERT INTO \"ledger%'"
-        wait_for(lambda: connection.execute(theirs).fetchone() == (0,), "its threads' connections")
+        # The run's own thread is one of the four, and keeps its connection.
+        wait_for(lambda: connection.execute(theirs).fetchone() <= (1,), "the others' connections")
 
 
 def test_djangos_tests_use_the_test_database_and_leave_the_real_one_alone(
