@@ -6,12 +6,23 @@ from pathlib import Path
 import pytest
 from msgspec.structs import replace
 
+from onbeat import current_run
 from onbeat.admin.doctor import findings
 from onbeat.admin.doctor.of_jobs import of_jobs
 from onbeat.model.durations import HOUR
 from tests.support.cluster import Link
 
-READS = {"facts", "members", "catalog", "controls", "jobs", "notes", "depths", "running"}
+READS = {
+    "facts",
+    "revision",
+    "members",
+    "catalog",
+    "controls",
+    "jobs",
+    "notes",
+    "depths",
+    "running",
+}
 
 
 def node(cluster, handler=None, *, every="1m", name="a", skew=0, workers=16, **options):
@@ -106,6 +117,39 @@ def test_a_job_that_keeps_failing_warns_and_then_misses_its_success(memory_clust
     assert codes(memory_cluster) == []
 
 
+def test_a_hook_that_succeeds_is_not_its_jobs_success(memory_cluster):
+    node(memory_cluster, lambda: 1 / 0, after_window=lambda: None, expect_success_every="3m")
+    memory_cluster.advance("2m")
+    assert codes(memory_cluster) == [("job-failing", "warning", "report")]
+    memory_cluster.advance("2m")
+    assert codes(memory_cluster) == [("job-overdue", "error", "report")]
+
+
+def test_one_failed_shard_is_a_failing_job_until_it_is_retried(memory_cluster):
+    broken = {1}
+
+    def report():
+        assert current_run().shard not in broken
+        current_run().sleep("1s")
+
+    node(memory_cluster, report, every="10m", shards=3)
+    memory_cluster.advance("11m")
+    assert codes(memory_cluster) == [("job-failing", "warning", "report")]
+    broken.clear()
+    memory_cluster.admin.retry_failed("report")
+    memory_cluster.advance("10s")
+    assert codes(memory_cluster) == []
+
+
+def test_a_lost_run_is_a_failing_job(memory_cluster):
+    doomed = node(memory_cluster, memory_cluster.handler("5m"), every="10m")
+    memory_cluster.advance("601s")
+    doomed.kill()
+    node(memory_cluster, every="10m", name="b")
+    memory_cluster.advance("3m")
+    assert codes(memory_cluster) == [("job-failing", "warning", "report")]
+
+
 def test_pending_runs_of_a_task_that_was_deployed_away_are_orphans(memory_cluster, found):
     old = node(memory_cluster)
     memory_cluster.admin.enqueue("mail", delay="1m")
@@ -157,7 +201,7 @@ def test_a_definition_that_this_release_cannot_read(memory_cluster):
     survey = admin._survey()
     damaged = [replace(each.job, plan="{}") for each in survey.jobs]
     survey = survey._replace(jobs=admin._directory.surveyed(damaged, survey.census))
-    assert {each.code for each in of_jobs(survey, admin._totals(), {})} == {"job-unreadable"}
+    assert {each.code for each in of_jobs(survey, admin._totals(), {}, {})} == {"job-unreadable"}
 
 
 def test_backlog(memory_cluster, found):

@@ -5,7 +5,7 @@ from contextlib import suppress
 
 import pytest
 
-from onbeat import ConfigError, LockHeld, Locks, Scheduler
+from onbeat import ConfigError, LockHeld, Locks, Scheduler, current_run
 from onbeat.observe.alerts import Channels, post_sentry
 from onbeat.observe.alerts.messages import plain
 from onbeat.testing import Harness
@@ -93,6 +93,45 @@ def test_a_run_that_is_long_and_then_over(cluster, shop, inbox):
     assert inbox.titles() == ["Job report is running long"]
     cluster.advance("3m")
     assert inbox.titles() == ["Job report is no longer running long"]
+
+
+def test_a_short_runs_end_does_not_close_the_alert_of_a_longer_one(cluster, shop, inbox):
+    lengths = iter(["10m", "30s"])
+    options = {"every": "1d", "overlap": "allow", "warn_after": "10s"}
+    shop.start("a", lambda: current_run().sleep(next(lengths)), **options)
+    for _ in range(2):
+        cluster.admin.run_now("report")
+        cluster.advance("4m")
+    assert inbox.titles() == ["Job report is running long"]
+    cluster.advance("3m")
+    assert inbox.titles() == ["Job report is no longer running long"]
+
+
+def test_hundreds_of_good_shards_do_not_hide_the_one_that_failed(cluster, shop, inbox):
+    def report():
+        current_run().sleep("1s")
+        assert current_run().shard
+
+    shop.start("a", report, every="1d", shards=300)
+    cluster.admin.run_now("report")
+    cluster.advance("5m")
+    assert inbox.titles() == ["Job report failed"]
+
+
+def test_a_node_with_a_default_name_is_replaced_by_another_on_its_host(
+    cluster, shop, inbox, monkeypatch
+):
+    def start(pid):
+        with monkeypatch.context() as patch:
+            patch.setattr("os.getpid", lambda: pid)
+            return shop.start(None, timeout="10s", every="10m")
+
+    start(1), start(2).kill()
+    cluster.advance("1m")
+    assert [title[-7:] for title in inbox.titles()] == [":2 died"]
+    start(3)
+    cluster.advance("7m")
+    assert [title.partition(":")[2] for title in inbox.titles()] == ["2 has been replaced"]
 
 
 def test_a_node_dies_with_a_run_and_comes_back(cluster, shop, inbox):

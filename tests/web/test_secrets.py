@@ -114,6 +114,19 @@ def test_a_viewer_cannot_read_the_secrets_of_stored_jobs(web, shop, console, ope
     }
 
 
+@pytest.mark.slow
+def test_a_viewer_sees_no_arguments_of_a_command_and_no_path_of_a_url(shop, console, viewer):
+    tables = {
+        "dump": {"command": f"mysqldump -p{SECRET}"},
+        "hook": {"http": f"http://127.0.0.1/services/{SECRET}"},
+    }
+    for name, table in tables.items():
+        shop.admin.put_job(name, {"every": "1m", **table})
+    assert paths_that_show(SECRET, console, viewer, tables) == set()
+    listed = [viewer.read(f"jobs/{name}")["command"] for name in tables]
+    assert listed == ["mysqldump ...", "GET http://127.0.0.1 ..."]
+
+
 @pytest.mark.parametrize(
     ("command", "listed"),
     [

@@ -1,4 +1,4 @@
-"""The judgements that the doctor and the alerts share. All but `read_waiting` are pure."""
+"""The judgements that the doctor and the alerts share. Those that take no store are pure."""
 
 from collections.abc import Iterator, Mapping
 from types import MappingProxyType
@@ -9,8 +9,8 @@ from onbeat.model.definitions import decode
 from onbeat.model.durations import DAY, HOUR, MINUTE, SECOND, format_millis
 from onbeat.model.operations import Depth
 from onbeat.model.placement import ANYWHERE
-from onbeat.model.records import Node, NodeDetails
-from onbeat.model.tallies import OTHER_LOCKS, LockTally, Totals
+from onbeat.model.records import Node, NodeDetails, RunState
+from onbeat.model.tallies import OTHER_LOCKS, Incident, LockTally, Totals
 from onbeat.policies.census import has_lease, matches, seat_of
 from onbeat.policies.lanes import read_lane
 from onbeat.policies.rules import Rules
@@ -27,6 +27,9 @@ LONG_WAIT = 5 * MINUTE
 
 _NOTHING: Waiting = MappingProxyType({})
 _FRONT = 500
+_WINDOWS_TRIED = 3
+# In the order that a run passes through them, so that none slips between two reads.
+_NOT_CLEAN: tuple[RunState, ...] = ("pending", "running", "failed", "lost", "cancelled")
 # A success reaches the tallies 5 s after it happened, or up to 30 s in a large cluster.
 _LEAST_LAG, _MOST_LAG = 6 * SECOND, 35 * SECOND
 # Skips, and the time that they span. Many nodes can skip one window, so a count is not enough.
@@ -62,6 +65,22 @@ def read_waiting(store: Reader, depths: list[Depth], now: int) -> dict[str, int]
         for job, ready in heads:
             waiting[job] = min(ready, waiting.get(job, ready))
     return waiting
+
+
+def has_clean_window(store: Reader, job: str, incident: Incident) -> bool:
+    """Whether every run has succeeded, of the window with this trouble or of a later one."""
+    troubled = store.run(incident.run)
+    earliest, before = troubled.due if troubled else incident.at, None
+    # The newest may be unfinished.
+    for _ in range(_WINDOWS_TRIED):
+        found = store.runs(job, "succeeded", before, 1)
+        if not found or (due := found[0].due) < earliest:
+            return False
+        others = (store.runs(job, state, (due + 1, ""), 1) for state in _NOT_CLEAN)
+        if not any(runs and runs[0].due == due for runs in others):
+            return True
+        before = due, ""
+    return False
 
 
 def overdue(survey: Survey, totals: Totals, waiting: Waiting = _NOTHING) -> Iterator[Overdue]:

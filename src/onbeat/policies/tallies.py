@@ -63,7 +63,9 @@ class Counts:
         tally.outcomes[word] = tally.outcomes.get(word, 0) + 1
         if state == "succeeded":
             minute.succeeded += 1
-            tally.last_success = max(ended, tally.last_success or 0)
+            # A hook succeeds whether or not the job's own work does.
+            if not (run.terms and read_terms(run.terms).hook):
+                tally.last_success = max(ended, tally.last_success or 0)
         elif state == "pending":
             minute.retried += 1
         elif state == "failed" or state == "lost":

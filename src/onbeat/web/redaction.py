@@ -1,22 +1,36 @@
-"""What `hide_arguments` keeps from visitors."""
+"""What `hide_arguments` keeps from visitors, and what viewers never see."""
 
 import re
 from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
-from onbeat.admin.insights import WindowRecord
-from onbeat.admin.records import RunRecord, ScheduleRecord
+from onbeat.admin.insights import Page, WindowRecord
+from onbeat.admin.records import JobRecord, RunRecord, ScheduleRecord
 from onbeat.web.access import Visitor
 
 _Record = RunRecord | ScheduleRecord | WindowRecord
 R = TypeVar("R", bound=_Record)
 
 _FRAME = re.compile(r'^  File "[^"\n]*", line \d+, in [\w<>]+$', re.MULTILINE)
+# An HTTP job's method and origin, or a program's name.
+_OUTLINE = re.compile(r"[A-Z]+ https?://[^/\s]*|[^\s=]*")
 
 
 def shown(record: R, visitor: Visitor) -> R:
     return cast(R, _hidden(record)) if visitor.hide_arguments else record
+
+
+def shown_job(job: JobRecord, visitor: Visitor) -> JobRecord:
+    """No pattern knows every secret in a command's arguments or a webhook's path."""
+    found = _OUTLINE.match(job.command or "")
+    if visitor.role == "operator" or not job.command or not found or found[0] == job.command:
+        return job
+    return replace(job, command=f"{found[0]} ...")
+
+
+def shown_jobs(page: Page[JobRecord], visitor: Visitor) -> Page[JobRecord]:
+    return replace(page, items=[shown_job(each, visitor) for each in page.items])
 
 
 def _hidden(record: _Record) -> _Record:

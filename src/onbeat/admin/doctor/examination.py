@@ -1,6 +1,7 @@
 """The doctor's reading of the store. The judgements on it are pure, and live beside this file."""
 
 from collections.abc import Iterator
+from heapq import nlargest
 
 from onbeat.admin import health
 from onbeat.admin.doctor import findings
@@ -10,15 +11,18 @@ from onbeat.admin.doctor.of_nodes import of_nodes
 from onbeat.admin.doctor.of_runs import of_runs
 from onbeat.admin.doctor.of_store import of_refused_format, of_store
 from onbeat.admin.insights import FindingRecord
-from onbeat.admin.overview import Overview
+from onbeat.admin.overview import Overview, Survey
 from onbeat.model.errors import FormatTooNew, OnbeatError
+from onbeat.model.tallies import Incident, Totals
 
 _MOST_LOCKS = 10_000
+# Each is a few calls to the store.
+_MOST_PROOFS = 50
 
 
 class Doctor(Overview):
     def doctor(self) -> list[FindingRecord]:
-        """What is wrong, the errors first. It changes nothing."""
+        """What is wrong, the errors first."""
         try:
             return findings.ranked(self._examine())
         except FormatTooNew as error:
@@ -30,11 +34,30 @@ class Doctor(Overview):
         survey, totals = self._survey(), self._totals()
         waiting = health.read_waiting(store, store.depths(1), survey.now)
         yield from of_nodes(survey, waiting)
-        yield from of_jobs(survey, totals, waiting)
+        yield from of_jobs(survey, totals, waiting, self._failing(survey, totals))
         running = store.running([node.id for node in health.live_nodes(survey)])
         yield from of_runs(running, survey, totals)
         yield from self._examine_locks(survey.now)
         yield from of_lock_tallies(totals, survey.now)
+
+    def _failing(self, survey: Survey, totals: Totals) -> dict[str, Incident]:
+        """Tasks are left out: one run's success says nothing of another's."""
+        failing, doubtful = {}, []
+        for job, rules, _, _ in survey.jobs:
+            if not (rules and rules.schedule and (tally := totals.jobs.get(job.name))):
+                continue
+            incidents = (each for kind, each in tally.incidents.items() if kind != "slow")
+            if not (latest := max(incidents, key=lambda each: each.at, default=None)):
+                continue
+            if latest.at > (tally.last_success or 0):
+                failing[job.name] = latest
+            elif rules.definition.is_split:
+                # Nor does one shard's.
+                doubtful.append((job.name, latest))
+        for name, latest in nlargest(_MOST_PROOFS, doubtful, key=lambda each: each[1].at):
+            if not health.has_clean_window(self._store, name, latest):
+                failing[name] = latest
+        return failing
 
     def _examine_locks(self, now: int) -> Iterator[FindingRecord]:
         try:

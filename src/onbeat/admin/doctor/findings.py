@@ -63,7 +63,9 @@ JOB_ORPHANED = Kind(
     "start or undrain a node that can run it; if it was renamed, list its old name in `aliases`; "
     "if it is gone for good, `onbeat delete --force` drops its pending runs once it is retired",
 )
-JOB_FAILING = Kind("job-failing", "job", "`onbeat runs --state failed --tracebacks` shows why")
+JOB_FAILING = Kind(
+    "job-failing", "job", "`onbeat runs --tracebacks --job` shows why; `onbeat retry` runs it again"
+)
 JOB_UNREADABLE = Kind("job-unreadable", "job", "upgrade onbeat here, or deploy the job again")
 CURSOR_AHEAD = Kind(
     "cursor-ahead", "job", "correct the store's clock, then run `onbeat reset-cursor`"

@@ -1,6 +1,6 @@
 """Findings about jobs and tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from onbeat.admin import health
 from onbeat.admin.directory import Surveyed
@@ -8,7 +8,7 @@ from onbeat.admin.doctor import findings
 from onbeat.admin.insights import FindingRecord
 from onbeat.admin.overview import Survey
 from onbeat.model.durations import MINUTE
-from onbeat.model.tallies import Totals
+from onbeat.model.tallies import Incident, Totals
 from onbeat.policies.rules import Rules
 
 _WHY_OVERDUE = {
@@ -18,7 +18,9 @@ _WHY_OVERDUE = {
 }
 
 
-def of_jobs(survey: Survey, totals: Totals, waiting: health.Waiting) -> Iterator[FindingRecord]:
+def of_jobs(
+    survey: Survey, totals: Totals, waiting: health.Waiting, failing: Mapping[str, Incident]
+) -> Iterator[FindingRecord]:
     """An orphan is not also called overdue or backlogged: that would hide the cause."""
     explained = set()
     for orphan in health.unserved(survey, waiting):
@@ -43,7 +45,7 @@ def of_jobs(survey: Survey, totals: Totals, waiting: health.Waiting) -> Iterator
         elif not rules.plan.retired:
             yield from _of_definition(each, rules, survey)
             if name not in explained and not health.is_paused(rules):
-                yield from _of_work(name, rules, totals, waiting, survey.now)
+                yield from _of_work(name, rules, failing, waiting, survey.now)
 
 
 def _of_definition(each: Surveyed, rules: Rules, survey: Survey) -> Iterator[FindingRecord]:
@@ -71,7 +73,7 @@ def _of_definition(each: Surveyed, rules: Rules, survey: Survey) -> Iterator[Fin
 
 
 def _of_work(
-    name: str, rules: Rules, totals: Totals, waiting: health.Waiting, now: int
+    name: str, rules: Rules, failing: Mapping[str, Incident], waiting: health.Waiting, now: int
 ) -> Iterator[FindingRecord]:
     if (waited := now - waiting.get(name, now)) > health.LONG_WAIT:
         limit = rules.definition.most_running
@@ -81,11 +83,9 @@ def _of_work(
             "its runs come faster than they are done"
             + (f", and only {limit:,} may run at once" if limit else ""),
         )
-    # Tasks are left out: one run's success says nothing of another's.
-    tally = totals.jobs.get(name) if rules.schedule else None
-    failed = tally.incidents.get("failed") if tally else None
-    if tally and failed and failed.at > (tally.last_success or 0):
+    if incident := failing.get(name):
         # Not its reason, which is the application's text, as findings go into bug reports.
-        cause = f"run {failed.run} failed {health.span(now - failed.at)} ago"
-        summary = f"Job {name} has not succeeded since it last failed"
-        yield findings.JOB_FAILING.found(name, summary, cause)
+        cause = f"run {incident.run} failed or was lost {health.span(now - incident.at)} ago"
+        yield findings.JOB_FAILING.found(
+            name, f"Job {name} has not succeeded since it failed", cause
+        )

@@ -11,11 +11,11 @@ from onbeat.observe.alerts import damping, pacing
 from onbeat.observe.alerts.book import Book, Held, entry_notes, letter_notes
 from onbeat.observe.alerts.messages import letter_of
 from onbeat.observe.alerts.records import Entry, Turn
-from onbeat.observe.alerts.signs import Mishap, Signs, has_clean_window
+from onbeat.observe.alerts.signs import Mishap, Signs
 
-# Each is a call to the store. The rest wait for a later look.
+# Each is a few calls to the store. The rest wait for a later look.
 _MOST_PROOFS = 50
-_NEWEST_RUNS = 200
+_MOST_RUNNING = 1000
 
 
 class Lookout:
@@ -59,15 +59,15 @@ class Lookout:
             if each.needs_proof and damping.may_close(entries.get(each.key), each, now)
         ]
         asked = self._random.sample(closing, min(len(closing), _MOST_PROOFS))
-        over = {each.key for each in asked if self._is_over(each)}
+        over = {each.key for each in asked if self._is_over(each, now)}
         return [
             each._replace(over=each.key in over) if each.needs_proof else each for each in mishaps
         ]
 
-    def _is_over(self, mishap: Mishap) -> bool:
+    def _is_over(self, mishap: Mishap, now: int) -> bool:
         store = self._admin._store
-        if mishap.kind == "slow":
-            run = store.run(mishap.incident.run)
-            return not run or run.state != "running"
-        newest = store.runs(mishap.job, None, None, _NEWEST_RUNS)
-        return has_clean_window(newest, len(newest) == _NEWEST_RUNS, mishap.incident.at)
+        if mishap.kind != "slow":
+            return health.has_clean_window(store, mishap.job, mishap.incident)
+        running = store.runs(mishap.job, "running", None, _MOST_RUNNING)
+        longest = max((now - (run.started or now) for run in running), default=0)
+        return not mishap.warn_after or longest <= mishap.warn_after

@@ -1,9 +1,8 @@
 """The trouble that one reading of the store shows. All of it is pure."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cached_property
-from itertools import groupby
 from typing import NamedTuple
 
 from onbeat.admin import health
@@ -11,7 +10,7 @@ from onbeat.admin.overview import Survey
 from onbeat.model.definitions import decode
 from onbeat.model.durations import MINUTE
 from onbeat.model.names import node_name
-from onbeat.model.records import Node, NodeDetails, Run
+from onbeat.model.records import Node, NodeDetails
 from onbeat.model.tallies import Incident, Totals, Trouble
 from onbeat.observe.alerts.records import Kind
 from onbeat.policies.census import has_lease
@@ -30,6 +29,7 @@ class Mishap(NamedTuple):
     over: bool
     # The tallies cannot tell that it is over, so the runs must confirm it.
     needs_proof: bool
+    warn_after: int | None
 
     @property
     def key(self) -> str:
@@ -74,7 +74,8 @@ class Signs:
                 # One shard's success says nothing of the others, nor one run's of a slow one.
                 needs_proof = kind == "slow" or bool(rules and rules.definition.is_split)
                 over = kind == "slow" or success > incident.at
-                yield Mishap(kind, job, incident, over, needs_proof)
+                warn_after = rules.definition.warn_after if rules else None
+                yield Mishap(kind, job, incident, over, needs_proof, warn_after)
 
     def conditions(self) -> Iterator[Condition]:
         yield from self._of_nodes()
@@ -97,6 +98,8 @@ class Signs:
             has_lease(node, self._survey.now) for node in self._namesakes.get(name, ())
         ):
             return Ending(f"Node {name} is {'back' if kind == 'died' else 'working again'}")
+        if kind == "died" and any(_post_of(n) == f"{name.rpartition(':')[0]}:" for n in self._live):
+            return Ending(f"Node {name} has been replaced")
         return Ending()
 
     def _of_jobs(self) -> Iterator[Condition]:
@@ -132,21 +135,22 @@ class Signs:
         for name, nodes in self._namesakes.items():
             ended = [each for each in nodes if each.state != "left" and not has_lease(each, now)]
             if dead := max(ended, key=lambda each: each.seen, default=None):
-                yield from self._of_death(name, dead, nodes)
+                yield from self._of_death(name, dead)
         for node in self._live:
             if stalled := decode(node.details, NodeDetails).stalled:
                 name = node_name(node.id)
                 detail = f"It renews its lease, but makes no progress in its {', '.join(stalled)}."
                 yield Condition(f"stall/{name}", "stalled", f"Node {name} is stalled", detail)
 
-    def _of_death(self, name: str, dead: Node, namesakes: list[Node]) -> Iterator[Condition]:
-        now = self._survey.now
-        restarts = [each.started for each in namesakes if each.started > dead.seen]
+    def _of_death(self, name: str, dead: Node) -> Iterator[Condition]:
+        now, post = self._survey.now, _post_of(dead)
+        later = (each for each in self._survey.members.nodes if each.started > dead.seen)
+        restarts = [each.started for each in later if _post_of(each) == post]
         if restarts and min(restarts) < now - _PROBATION:
             return
         detail = f"It last renewed its lease {health.span(now - dead.seen)} ago."
         if restarts:
-            detail += " A node of that name has started since."
+            detail += " Another has started in its place."
         detail += f" Nodes running: {len(self._live):,}."
         # Only another node can mark it dead, so the last one merely falls silent.
         yield Condition(f"node/{name}", "died", f"Node {name} died", detail, dead.state == "dead")
@@ -159,15 +163,10 @@ class Signs:
         return nodes
 
 
-def has_clean_window(newest: Sequence[Run], is_cut: bool, since: int) -> bool:
-    """Whether every run of some window has succeeded, the last of them after `since`."""
-    ran = (run for run in newest if run.state != "skipped")
-    windows = [list(runs) for _, runs in groupby(ran, key=lambda run: run.due)]
-    return any(
-        all(run.state == "succeeded" for run in runs)
-        and any((run.finished or 0) > since for run in runs)
-        for runs in (windows[:-1] if is_cut and len(windows) > 1 else windows)
-    )
+def _post_of(node: Node) -> str:
+    """What its successor shares. A default name has the pid in it, so there that is the host."""
+    name, details = node_name(node.id), decode(node.details, NodeDetails)
+    return f"{details.host}:" if name == f"{details.host}:{details.pid}" else name
 
 
 def _is_retired(rules: Rules | None) -> bool:

@@ -12,7 +12,7 @@ from onbeat.web.access import Viewer, Visitor
 from onbeat.web.pages import charts
 from onbeat.web.pages.rendering import page, times_of
 from onbeat.web.pages.verdicts import is_overdue, telling_run, verdicts
-from onbeat.web.redaction import shown
+from onbeat.web.redaction import shown, shown_job
 
 router = APIRouter()
 
@@ -60,7 +60,7 @@ def job(
     after: str | None = None,
 ) -> Response:
     admin = visitor.admin
-    record = admin.job(name)
+    record = shown_job(admin.job(name), visitor)
     is_task = record.schedule == "task"
     times = times_of(request, admin.now())
     times = times if is_task else times.in_zone(record.timezone)

@@ -7,7 +7,7 @@ from msgspec import Struct
 from onbeat.admin.insights import GroupRecord, Page, PreviewRecord, WindowRecord
 from onbeat.admin.records import JobRecord, ScheduleRecord, ShardRecord
 from onbeat.web.access import Visitor
-from onbeat.web.redaction import shown
+from onbeat.web.redaction import shown, shown_job, shown_jobs
 from onbeat.web.rest.routing import Api
 from onbeat.web.rest.shapes import (
     PAGE,
@@ -53,15 +53,16 @@ def list_jobs(
     limit: Limit = PAGE,
 ) -> Page[JobRecord]:
     """Jobs and tasks, in order of name."""
-    return visitor.admin.find_jobs(
+    found = visitor.admin.find_jobs(
         search=search, group=group, state=state, kind=kind, after=after or None, limit=limit
     )
+    return shown_jobs(found, visitor)
 
 
 @api.read("/jobs/{name}")
 def get_job(visitor: Visitor, name: str) -> JobRecord:
     """One job. A former name leads to the job that has it now."""
-    return visitor.admin.job(name)
+    return shown_job(visitor.admin.job(name), visitor)
 
 
 @api.read("/jobs/{name}/windows")
@@ -91,7 +92,7 @@ def list_schedules(
 @api.read("/upcoming")
 def list_upcoming(visitor: Visitor, *, limit: Limit = 10) -> Page[JobRecord]:
     """The jobs that are due next, the soonest first."""
-    return Page(items=visitor.admin.upcoming(limit))
+    return shown_jobs(Page(items=visitor.admin.upcoming(limit)), visitor)
 
 
 @api.read("/groups")
