@@ -1,5 +1,6 @@
 """A shop that cancels unpaid orders, and reports each morning.
 
+export ONBEAT_TOKEN=$(openssl rand -hex 24)    # for the console
 uvicorn shop:site --workers 3
 curl -X POST localhost:8000/orders
 onbeat runs --store sqlite:///shop.db     # or open localhost:8000/onbeat/

@@ -33,7 +33,7 @@ from onbeat.registry import Declaration, Registry
 from onbeat.stores import StoreChoice, StoreTarget
 from onbeat.stores.forks import reset_after_fork
 from onbeat.tasks import Prepared, bulk
-from onbeat.tasks.queue import Queue, awaited
+from onbeat.tasks.queue import Queue
 from onbeat.triggers.zones import read_zone
 
 E = TypeVar("E", bound=Event)
@@ -91,6 +91,7 @@ class Scheduler(Declaring):
         self._surroundings = BARE
         # Whether a test harness stands in for the store.
         self._diverted = False
+        self._parent_has_node = False
         self._locks_follow_store = locks is None
         self._locks: Locks | None = None
         if locks is not None:
@@ -144,7 +145,9 @@ class Scheduler(Declaring):
         return bulk.enqueue_many(self._queue, calls, connection)
 
     async def aenqueue_many(self, calls: Iterable[Prepared], *, connection: object = None) -> int:
-        return await awaited(lambda chosen: self.enqueue_many(calls, connection=chosen), connection)
+        return await self._queue.awaited(
+            lambda chosen: self.enqueue_many(calls, connection=chosen), connection
+        )
 
     def start(self) -> None:
         """Start a node in the background. If the store is away, it joins when the store is back."""
@@ -273,6 +276,7 @@ class Scheduler(Declaring):
     def _after_fork(self) -> None:
         # Or the processes that a handler forks could not be terminated.
         self._restore_signals()
+        self._parent_has_node = self._threads is not None
         self._threads = self._stopping = None
         self._lifecycle = threading.Lock()
         self._adopting = threading.Lock()

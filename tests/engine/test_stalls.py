@@ -42,3 +42,13 @@ def test_neither_an_outage_nor_a_freeze_is_a_stall(memory_cluster, caplog):
     memory_cluster.advance("1s")
     assert node.engine.stalled() == ()
     assert "stalled" not in caplog.text
+
+
+def test_a_stop_during_an_outage_is_not_taken_for_the_stores_return(memory_cluster, caplog):
+    node = memory_cluster.start(memory_cluster.app(), begin=False)
+    node.link.down = True
+    memory_cluster.advance("5s")
+    node.begin_stop()
+    memory_cluster.advance("5s")
+    assert "the store is away" in caplog.text
+    assert "the store is back" not in caplog.text

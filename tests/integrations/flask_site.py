@@ -5,6 +5,7 @@ import os
 import threading
 from pathlib import Path
 
+from asgiref.wsgi import WsgiToAsgi
 from flask import Flask, request
 
 from onbeat import Scheduler, current_run
@@ -12,6 +13,7 @@ from onbeat import Scheduler, current_run
 logging.basicConfig(level="INFO")
 app = Scheduler(shutdown_grace=os.environ.get("GRACE", "20s"))
 site = Flask(__name__)
+asgi = WsgiToAsgi(site)
 
 
 def note(*words):
@@ -56,3 +58,5 @@ def keep_calling():
 # With --preload, workers are forked in the middle of the master's calls to the store.
 if "BUSY" in os.environ:
     threading.Thread(target=keep_calling, daemon=True).start()
+if "STARTED" in os.environ:
+    app.start()

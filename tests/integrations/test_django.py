@@ -14,7 +14,8 @@ pytestmark = pytest.mark.slow
 
 MANAGE = Path(__file__).with_name("project") / "manage.py"
 IN_TRANSACTIONS = """
-from django.db import transaction
+from asgiref.sync import async_to_sync
+from django.db import connection, transaction
 from ledger.jobs import app, write
 from ledger.models import Entry
 
@@ -36,6 +37,16 @@ with transaction.atomic():
 with transaction.atomic():
     Entry.objects.create(text="undone")
     write.using(key="undone").enqueue("")
+    transaction.set_rollback(True)
+
+async def place():
+    await Entry.objects.acreate(text="undone")
+    await write.using(key="awaited").aenqueue("")
+    await write.using(key="named", connection=connection).aenqueue("")
+    assert await write.acancel("kept")
+
+with transaction.atomic():
+    async_to_sync(place)()
     transaction.set_rollback(True)
 print(pending(), Entry.objects.count())
 """
@@ -172,6 +183,30 @@ def test_djangos_tests_use_the_test_database_and_leave_the_real_one_alone(
     with postgres.connect(url) as connection:
         tables = "SELECT tablename FROM pg_tables WHERE schemaname = 'public'"
         assert connection.execute(tables).fetchall() == []
+
+
+def test_djangos_tests_leave_a_separate_store_alone(project, sqlite_url, tmp_path):
+    (tmp_path / "test_ledger.py").write_text(
+        "from django.test import SimpleTestCase\n"
+        "from ledger.jobs import write\n"
+        "class Test(SimpleTestCase):\n"
+        "    def test(self):\n"
+        "        assert write.enqueue('x').status() == 'pending'\n"
+    )
+    manage = project(sqlite_url, {"ONBEAT": {"STORE": f"sqlite:///{tmp_path}/real.db"}})
+    assert "Ran 1 test" in manage("test", str(tmp_path)).finished()
+    assert not (tmp_path / "real.db").exists()
+
+
+def test_djangos_error_reports_show_no_url(project, sqlite_url):
+    urls = {"STORE": "redis://:hunter2@127.0.0.1", "alerts": ["json://127.0.0.1/hunter2"]}
+    code = (
+        "from django.views.debug import ExceptionReporter as R; r = R(None, None, None, None); "
+        "print(r.get_traceback_text(), r.get_traceback_html())"
+    )
+    report = project(sqlite_url, {"ONBEAT": urls})("shell", "-c", code).finished()
+    assert "'STORE': '***'" in report
+    assert "hunter2" not in report
 
 
 def test_check_lists_the_discovered_jobs_and_opens_no_store(project, sqlite_url, tmp_path):

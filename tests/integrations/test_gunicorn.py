@@ -21,11 +21,11 @@ def url(tmp_path):
 
 @pytest.fixture
 def gunicorn(launch, tmp_path, url, namespace):
-    def start(*flags, config=ONE_LINE, **variables):
+    def start(*flags, config=ONE_LINE, site="site", **variables):
         (tmp_path / "gunicorn.conf.py").write_text(config)
         return launch(
             *("-m", "gunicorn", "--bind=127.0.0.1:0", "--no-control-socket", *flags),
-            *(f"--pythonpath={Path(__file__).parent}", "flask_site:site"),
+            *(f"--pythonpath={Path(__file__).parent}", f"flask_site:{site}"),
             **{"ONBEAT_STORE": url, "ONBEAT_NAMESPACE": namespace} | variables,
         )
 
@@ -102,13 +102,23 @@ def test_a_recycled_worker_drains_for_longer_than_gunicorns_timeout(
     assert "TIMEOUT" not in master.log()
 
 
-@pytest.mark.parametrize(("number", "grace"), [(signal.SIGTERM, "2s"), (signal.SIGINT, "20m")])
+@pytest.mark.parametrize(
+    ("number", "grace", "worker"),
+    [
+        (signal.SIGTERM, "3s", "sync"),
+        (signal.SIGINT, "20m", "sync"),
+        (signal.SIGTERM, "3s", "uvicorn.workers.UvicornWorker"),
+    ],
+)
 def test_a_stop_records_the_run_that_outlasts_the_grace(
-    gunicorn, noted, url, namespace, tmp_path, number, grace
+    gunicorn, noted, url, namespace, tmp_path, number, grace, worker
 ):
-    master = gunicorn("--graceful-timeout=1300", GRACE=grace)
+    site = "site" if worker == "sync" else "asgi"
+    master = gunicorn("--graceful-timeout=1300", "-k", worker, site=site, GRACE=grace)
     with master.client() as client, Admin(url, namespace=namespace) as admin:
-        client.post("/hold/short"), client.post("/hold/long")
+        for key in ("short", "long"):
+            # On a kept connection, asgiref's adapter finds its own executor closed.
+            client.post(f"/hold/{key}", headers={"Connection": "close"}).raise_for_status()
         wait_for(lambda: len(noted("hold")) == 2, "both runs")
         master.send_signal(number)
         master.wait_for_log("stopping: waiting")
@@ -128,8 +138,10 @@ TWO = "import onbeat\nspare = onbeat.Scheduler('memory://')\n"
     [
         (TWO + ONE_LINE, {}, "name the one to run"),
         (ONE_LINE + "workers = 2", {"ONBEAT_STORE": "memory://"}, "cannot share memory://"),
+        (ONE_LINE, {"STARTED": "1"}, "remove `app.start()`"),
+        (ONE_LINE + "preload_app = True", {"STARTED": "1"}, "remove `app.start()`"),
     ],
-    ids=["two schedulers", "memory"],
+    ids=["two schedulers", "memory", "started", "started in the master"],
 )
 def test_a_mistake_stops_the_master(gunicorn, config, variables, remedy):
     master = gunicorn(config=config, **variables)

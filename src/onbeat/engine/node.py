@@ -100,6 +100,7 @@ class EngineNode:
     def begin_stop(self, grace: float) -> None:
         """Take no more work, and tell handlers to stop after `grace` seconds. Then leave."""
         presence = self.presence
+        presence.outages.trusts_recovery = False
         ends = presence.clock.monotonic() + grace
         presence.grace_ends = (
             ends if presence.grace_ends is None else min(ends, presence.grace_ends)

@@ -45,6 +45,8 @@ class OutageLog:
         self._failing: set[object] = set()
         self._since = 0.0
         self._reported = False
+        # Once a node is stopping, a round may succeed without having asked the store.
+        self.trusts_recovery = True
 
     def failed(self, service: object, error: StoreError) -> None:
         with self._lock:
@@ -58,7 +60,7 @@ class OutageLog:
     def recovered(self, service: object) -> None:
         with self._lock:
             self._failing.discard(service)
-            if self._reported and not self._failing:
+            if self._reported and not self._failing and self.trusts_recovery:
                 self._reported = False
                 log.warning("the store is back after %.1f s", self._clock.monotonic() - self._since)
 

@@ -4,6 +4,7 @@ In `gunicorn.conf.py`: `from onbeat.integrations.gunicorn import post_worker_ini
 """
 
 import pkgutil
+import signal
 import sys
 from collections.abc import Callable
 from threading import Event, Thread
@@ -26,7 +27,10 @@ def post_worker_init(worker: Any) -> None:
     """Runs the one `Scheduler` that the application has built."""
     found = watched(Scheduler)
     if not found:
-        raise ConfigError("the application has no Scheduler; import the module that builds it")
+        raise ConfigError(
+            "the application has no Scheduler; import the module that builds it, "
+            "and keep a reference to it there"
+        )
     if len(found) > 1:
         raise ConfigError(
             f"the application has {len(found)} schedulers; name the one to run in "
@@ -49,6 +53,13 @@ def hook(target: str) -> Callable[[Any], None]:
 def _attach(app: Scheduler, worker: Any) -> None:
     _check(app, worker)
     app.start()
+    # Uvicorn's worker resets these, and raises them again when it has done, which would kill it.
+    for number, handler in (
+        (signal.SIGTERM, worker.handle_exit),
+        (signal.SIGINT, worker.handle_quit),
+    ):
+        if signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, handler)
     serve = worker.run
     worker.run = lambda: _serve_and_drain(app, worker, serve)
 
@@ -58,6 +69,11 @@ def _check(app: Scheduler, worker: Any) -> None:
         raise ConfigError(
             "a node needs real threads, which gevent and eventlet replace; use the sync or gthread "
             "worker, or run the node apart with `onbeat run`"
+        )
+    if app._threads or app._parent_has_node:
+        raise ConfigError(
+            "the application starts its scheduler itself, which with --preload runs jobs in the "
+            "master; remove `app.start()`, as this hook starts a node in each worker"
         )
     if app._choice.url.scheme == "memory" and worker.cfg.workers > 1:
         raise ConfigError(

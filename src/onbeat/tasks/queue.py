@@ -26,6 +26,8 @@ class Queue:
         self.aliases: dict[str, tuple[str, ...]] = {}
         # From `connection=` to the one to use, which a framework's open transaction may supply.
         self.joined: Callable[[object], AbstractContextManager[object]] = nullcontext
+        # The same for a coroutine: a framework knows on which thread its transaction is.
+        self.awaited = awaited
 
     def store(self) -> Store:
         return self.admin()._store

@@ -18,7 +18,7 @@ from onbeat.model.names import checked_name
 from onbeat.model.operations import CancelResult, Submission
 from onbeat.producer import Delivery, Key, OnConflict
 from onbeat.tasks.handle import Handle
-from onbeat.tasks.queue import Queue, awaited
+from onbeat.tasks.queue import Queue
 from onbeat.tasks.schedules import Arguments, Schedules, Triggers
 
 P = ParamSpec("P")
@@ -63,7 +63,7 @@ class TaskOptions(Generic[P, R]):
 
     async def aenqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         prepared = self.prepare(*args, **kwargs)
-        return await awaited(
+        return await self._task._queue.awaited(
             lambda connection: self._submit(prepared, connection), self._connection
         )
 
@@ -173,7 +173,9 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         return await asyncio.to_thread(self.unschedule, key)
 
     async def acancel(self, key: Key, *, connection: object = None) -> CancelResult:
-        return await awaited(lambda connection: self.cancel(key, connection=connection), connection)
+        return await self._queue.awaited(
+            lambda connection: self.cancel(key, connection=connection), connection
+        )
 
     async def areschedule(
         self,
@@ -183,7 +185,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         at: datetime | None = None,
         connection: object = None,
     ) -> bool:
-        return await awaited(
+        return await self._queue.awaited(
             lambda connection: self.reschedule(key, delay=delay, at=at, connection=connection),
             connection,
         )

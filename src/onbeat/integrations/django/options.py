@@ -17,13 +17,23 @@ PATH_VARIABLE = "ONBEAT_DJANGO_PATH"
 
 # Each run in progress may hold a connection, and PostgreSQL allows 100 by default.
 _ASYNC_WORKERS = 16
+_URLS = ("store", "test_store", "locks", "alerts")
+
+
+class _Secret(str):
+    """Django's error reports print the settings, and hide only keys with names like PASSWORD."""
+
+    def __repr__(self) -> str:
+        return "'***'"
 
 
 def read_options() -> tuple[str | None, dict[str, Any]]:
     """The alias of the store's database, if it is one of Django's, and a scheduler's arguments."""
     if not any(entry.startswith(APP_NAME) for entry in settings.INSTALLED_APPS):
         raise ConfigError(f'add "{APP_NAME}" to INSTALLED_APPS, or no jobs.py will be found')
-    options = _checked(getattr(settings, "ONBEAT", {}))
+    options = _checked(given := getattr(settings, "ONBEAT", {}))
+    if isinstance(given, dict):
+        given |= {key: _hidden(value) for key, value in given.items() if key.lower() in _URLS}
     options.setdefault("async_workers", _ASYNC_WORKERS)
     # Django's own default is Chicago, which nobody has chosen.
     if settings.is_overridden("TIME_ZONE") and settings.TIME_ZONE:
@@ -41,12 +51,18 @@ def read_options() -> tuple[str | None, dict[str, Any]]:
     return alias, options
 
 
+def _hidden(value: object) -> object:
+    if isinstance(value, list | tuple):
+        return [_hidden(each) for each in value]
+    return _Secret(value) if isinstance(value, str) else value
+
+
 def _checked(given: object) -> dict[str, Any]:
     if not isinstance(given, Mapping):
         raise ConfigError(
             f'ONBEAT is a {type(given).__name__}; write it like ONBEAT = {{"WORKERS": 8}}'
         )
-    known = ["database", *inspect.signature(Scheduler).parameters]
+    known = ["database", "test_store", *inspect.signature(Scheduler).parameters]
     options = {}
     for key, value in given.items():
         if (name := str(key).lower()) not in known:

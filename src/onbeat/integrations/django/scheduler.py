@@ -1,11 +1,13 @@
 """The project's scheduler, whose store follows `DATABASES`."""
 
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from threading import RLock
-from typing import Any
+from typing import Any, TypeVar
 
+from asgiref.sync import sync_to_async
 from django.db import connections, transaction
 from django.db.backends.base.base import NO_DB_ALIAS, BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
@@ -17,6 +19,11 @@ from onbeat.integrations.django.databases import store_url
 from onbeat.integrations.django.options import read_options
 from onbeat.locks import Locks
 from onbeat.scheduler import Scheduler
+from onbeat.tasks.queue import awaited
+
+T = TypeVar("T")
+
+_CONNECTIONS = (BaseDatabaseWrapper, ConnectionProxy)
 
 
 class DjangoScheduler(Scheduler):
@@ -25,12 +32,13 @@ class DjangoScheduler(Scheduler):
         self._alias, self._url = alias, ""
         self._database: dict[str, Any] = {}
         self._following = RLock()
+        self._test_store: str | None = options.pop("test_store", "memory://")
         if alias:
             self._read_database(alias)
             options = options | {"store": self._url}
         super().__init__(**options)
         self._surroundings = OrmConnections()
-        self._queue.joined = self._joined
+        self._queue.joined, self._queue.awaited = self._joined, self._awaited
         connection_created.connect(self._on_connection)
 
     @property
@@ -63,6 +71,10 @@ class DjangoScheduler(Scheduler):
                 if self._choice.target == earlier != self._url:
                     self._close_connections()
                     self._redirect(self._url, None)
+            elif not self._alias and self._test_store and _is_testing():
+                self._close_connections()
+                self._redirect(self._test_store, None)
+                self._test_store = None
 
     def _on_connection(self, connection: BaseDatabaseWrapper, **_: Any) -> None:
         # The test runner is about to copy or drop a database, which PostgreSQL refuses if in use.
@@ -77,7 +89,7 @@ class DjangoScheduler(Scheduler):
 
     @contextmanager
     def _joined(self, given: object) -> Iterator[object]:
-        if isinstance(given, BaseDatabaseWrapper | ConnectionProxy):
+        if isinstance(given, _CONNECTIONS):
             alias = given.alias
             joins = not self._diverted and self._choice.url.scheme != "memory"
         else:
@@ -91,9 +103,21 @@ class DjangoScheduler(Scheduler):
             connections[alias].validate_no_broken_transaction()
             yield connections[alias].connection
 
+    async def _awaited(self, call: Callable[[Any], T], connection: Any) -> T:
+        """On the thread where the ORM's own coroutines go, which has any open transaction."""
+        is_djangos = connection is None or isinstance(connection, _CONNECTIONS)
+        if is_djangos and not self._diverted:
+            return await sync_to_async(call)(connection)
+        return await awaited(call, None if is_djangos else connection)
+
     def _after_fork(self) -> None:
         super()._after_fork()
         self._following = RLock()
+
+
+def _is_testing() -> bool:
+    """Django's test environment, which pytest-django also sets up, has an outbox for mail."""
+    return hasattr(sys.modules.get("django.core.mail"), "outbox")
 
 
 def _in_transaction(connection: BaseDatabaseWrapper) -> bool:
