@@ -17,7 +17,11 @@ MARKUP = '<img src=x onerror="alert(1)">'
 
 
 def press(scope, name):
-    scope.get_by_role("button", name=name, exact=True).click()
+    button = scope.get_by_role("button", name=name, exact=True)
+    # First, so that it is the page with the button whose scripts have loaded.
+    button.wait_for()
+    button.page.wait_for_load_state()
+    button.click()
 
 
 def confirm(page, verb):
@@ -29,6 +33,7 @@ def test_did_the_report_go_out_and_where(shop, visit):
     expect(page.locator("#health")).to_contain_text("The cluster is healthy")
     page.keyboard.press("/")
     page.keyboard.type("rep\n")
+    page.wait_for_url(re.compile("search=rep"))
     page.get_by_role("link", name="report", exact=True).click()
     expect(page.locator("#verdict")).to_contain_text("08:00:00 CET")
     press(page, "Run now")
@@ -85,10 +90,13 @@ def test_dead_letters_are_read_as_text_and_retried_in_bulk(shop, visit):
     wait_for(lambda: len(shop.admin.runs(state="failed")) == 3, "the failures")
     page = visit(shop, "/dead-letters")
     page.get_by_role("link", name="Failed").first.click()
+    page.wait_for_url(re.compile("/run"))
     expect(page.locator("pre").first).to_contain_text(f"ValueError: declined {MARKUP}")
     expect(page.locator("#main img")).to_have_count(0)
     page.go_back()
     shop.accepting.set()
+    page.locator("[data-tick]").first.wait_for()
+    page.wait_for_load_state()
     page.locator("[data-tick-all]").check()
     press(page, "Retry 3 selected")
     confirm(page, "Retry")
@@ -132,6 +140,7 @@ def test_creating_running_and_editing_a_stored_job(shop, visit):
     page = visit(shop, "/jobs")
     page.get_by_role("link", name="New job").click()
     page.get_by_label("Name", exact=True).fill("greet")
+    page.wait_for_load_state()
     page.get_by_label("Command", exact=True).fill('echo "hello $WHO"')
     page.get_by_label("Environment").fill("WHO=world")
     page.get_by_label("Schedule").fill("sometimes")
@@ -164,7 +173,9 @@ def test_a_viewer_switches_namespace_and_theme_and_signs_out(shop, visit, tmp_pa
     expect(page.locator("[data-call]")).to_have_count(0)
     page.get_by_label("Namespace: default").click()
     page.get_by_role("link", name="staging").click()
+    page.wait_for_url(re.compile("namespace=staging"))
     page.get_by_role("link", name="elsewhere").click()
+    page.wait_for_url(re.compile("name=elsewhere"))
     background = "getComputedStyle(document.body).backgroundColor"
     light = page.evaluate(background)
     page.get_by_label("Account and appearance").click()

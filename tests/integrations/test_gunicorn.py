@@ -53,7 +53,7 @@ def noted(tmp_path):
         ("redis", ["--preload"]),
     ],
     indirect=["store_url"],
-    ids=str,
+    ids=lambda value: "".join(value),
 )
 def test_each_window_and_task_runs_once_while_workers_are_recycled(
     gunicorn, noted, store_url, namespace, flags

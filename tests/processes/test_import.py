@@ -86,3 +86,16 @@ def test_importing_and_declaring_have_no_side_effects(url, own_drivers, closed_p
         "drivers after declaring": own_drivers,
     }
     assert list(tmp_path.iterdir()) == []
+
+
+def test_a_first_call_imports_nothing_that_a_fork_could_cut_short(store_url, namespace):
+    program = """
+import sys, onbeat
+app = onbeat.Scheduler(sys.argv[1], namespace=sys.argv[2])
+task, lock = app.task(lambda: None, name="task"), app.lock(sys.argv[2])
+before = set(sys.modules)
+task.enqueue(), app.admin.nodes(), lock.try_acquire().release()
+print(sorted(sys.modules.keys() - before))
+"""
+    command = [sys.executable, "-c", program, store_url, namespace]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "[]\n"

@@ -1,5 +1,7 @@
 """Lets objects drop, in a forked child, the threads and connections of the parent."""
 
+# Now, and not at the first connection: a child that is forked during an import can never finish it.
+import encodings.idna  # noqa: F401
 import os
 from typing import Protocol, TypeVar
 from weakref import WeakSet

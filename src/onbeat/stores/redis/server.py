@@ -1,5 +1,7 @@
 """Connections to Redis, with deadlines, and its errors as ours."""
 
+# redis-py needs it at its first connection, when a fork could cut the import short.
+import email.parser  # noqa: F401
 import logging
 import weakref
 from collections.abc import Iterator

@@ -4,7 +4,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from threading import Condition, Lock
@@ -38,6 +38,13 @@ def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:
     return SqlLocks(SqliteDatabase(url, options.deadline), SqliteDialect(), options)
 
 
+class _Connection(sqlite3.Connection):
+    def __del__(self) -> None:
+        # A pool only drops one that is detached, or was in use when the pool was closed.
+        with suppress(sqlite3.ProgrammingError):
+            self.close()
+
+
 class SqliteDatabase(Database):
     name = "sqlite"
     driver = "pysqlite"
@@ -60,7 +67,11 @@ class SqliteDatabase(Database):
         if not self._path.parent.is_dir():
             raise sqlite3.OperationalError(f"there is no folder {self._path.parent}; create it")
         connection = sqlite3.connect(
-            self._path, timeout=busy_wait, isolation_level=None, check_same_thread=False
+            self._path,
+            timeout=busy_wait,
+            isolation_level=None,
+            check_same_thread=False,
+            factory=_Connection,
         )
         try:
             self._use_wal(connection)
