@@ -80,7 +80,7 @@ def test_a_git_url(source, tmp_path):
     identity = "-c", "user.name=test", "-c", "user.email=test@example.invalid"
     for words in (["init"], ["add", "."], [*identity, "commit", "--no-gpg-sign", "-m", "All"]):
         run("git", *words, folder=source)
-    install_and_run_the_readmes_example(f"onbeat @ git+{source.as_uri()}", tmp_path)
+    install_and_run_the_readmes_example(f"git+{source.as_uri()}", tmp_path)
 
 
 def test_importing_loads_no_driver_web_or_command_library(tmp_path):
