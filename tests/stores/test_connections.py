@@ -341,10 +341,13 @@ class TestCleanUp:
     def test_dropping_a_store_closes_its_connections(self, tagged, namespace):
         url, connections = tagged
         store = open_store(url, StoreOptions(namespace))
-        store.members()
-        assert connections() == 1
+        store.migrate()
+        # SQLAlchemy finds a table absent on MySQL by an error, which it leaves in a cycle.
+        gc.collect()
         gc.disable()
         try:
+            store.members()
+            assert connections() == 1
             del store
             wait_for(lambda: connections() == 0, "the connection to close", 10)
         finally:

@@ -1,7 +1,6 @@
 """Connections to Redis, with deadlines, and its errors as ours."""
 
-# redis-py needs it at its first connection, when a fork could cut the import short.
-import email.parser  # noqa: F401
+import importlib.metadata
 import logging
 import weakref
 from collections.abc import Iterator
@@ -16,6 +15,10 @@ from onbeat.model.errors import ConfigError, shown
 from onbeat.stores.urls import StoreUrl
 
 log = logging.getLogger("onbeat")
+
+# redis-py asks this at its first connection, when a fork could cut the imports behind it short.
+with suppress(importlib.metadata.PackageNotFoundError):
+    importlib.metadata.version("redis")
 
 _PLAIN_OPTIONS = {"client_name", "db", "password", "username"}
 _TLS_OPTIONS = {

@@ -60,7 +60,9 @@ class _Hold:
 
     def begin(self) -> None:
         self._connection.exec_driver_sql("BEGIN IMMEDIATE")
-        event.listen(self._connection, "before_cursor_execute", self._before_statement)
+        event.listen(self._connection, "before_cursor_execute", self._refuse_if_expired)
+        # sqlite3 loses an aborted statement's error if the timer's rollback comes in between.
+        event.listen(self._connection, "after_cursor_execute", self._refuse_if_expired)
         event.listen(self._connection, "commit", self._before_commit)
         # Not interrupt(), which a half-read result keeps in force against the rollback too.
         self._driver.set_progress_handler(self._must_abort, _STEPS_BETWEEN_CHECKS)
@@ -92,14 +94,14 @@ class _Hold:
     def _must_abort(self) -> bool:
         return self.expired and current_thread() is not self._timer
 
-    def _before_statement(self, *_: object) -> None:
+    def _refuse_if_expired(self, *_: object) -> None:
         if self.expired:
             raise self.error()
 
     def _before_commit(self, _: object) -> None:
         # A commit after the timer's rollback would report success for nothing.
         with self._ending:
-            self._before_statement()
+            self._refuse_if_expired()
             self._committing = True
 
     def _expire(self) -> None:
