@@ -54,8 +54,10 @@ class DjangoScheduler(Scheduler):
     def _shared_alias(self) -> str | None:
         """Django's name for the store's database, if the two can share a transaction."""
         self._follow()
-        is_djangos = self._choice.target == self._url and self._choice.url.scheme != "memory"
-        return self._alias if is_djangos and not self._diverted else None
+        return self._alias if self._choice.target == self._url and self._can_join() else None
+
+    def _can_join(self) -> bool:
+        return not self._diverted and self._choice.url.scheme != "memory"
 
     def _read_database(self, alias: str) -> None:
         database = dict(connections.settings[alias])
@@ -89,19 +91,18 @@ class DjangoScheduler(Scheduler):
 
     @contextmanager
     def _joined(self, given: object) -> Iterator[object]:
-        if isinstance(given, _CONNECTIONS):
-            alias = given.alias
-            joins = not self._diverted and self._choice.url.scheme != "memory"
+        if given is None and (alias := self._shared_alias()):
+            given = connections[alias] if _in_transaction(connections[alias]) else None
+        if not isinstance(given, _CONNECTIONS):
+            yield given
+        elif not self._can_join():
+            yield None
         else:
-            alias = self._shared_alias() if given is None else None
-            joins = bool(alias) and _in_transaction(connections[alias or ""])
-        if not alias or not joins:
-            yield None if alias else given
-            return
-        # Like a model's `save()`: after a failure, the transaction can only be rolled back.
-        with transaction.atomic(alias, savepoint=False):
-            connections[alias].validate_no_broken_transaction()
-            yield connections[alias].connection
+            connection = connections[given.alias]
+            # Like a model's `save()`: after a failure, the transaction can only be rolled back.
+            with transaction.atomic(given.alias, savepoint=False):
+                connection.validate_no_broken_transaction()
+                yield connection.connection
 
     async def _awaited(self, call: Callable[[Any], T], connection: Any) -> T:
         """On the thread where the ORM's own coroutines go, which has any open transaction."""
