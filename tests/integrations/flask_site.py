@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from pathlib import Path
 
 from asgiref.wsgi import WsgiToAsgi
@@ -11,7 +12,9 @@ from flask import Flask, request
 from onbeat import Scheduler, current_run
 
 logging.basicConfig(level="INFO")
-app = Scheduler(shutdown_grace=os.environ.get("GRACE", "20s"))
+app = Scheduler(
+    shutdown_grace=os.environ.get("GRACE", "20s"), node_timeout=os.environ.get("LEASE", "10s")
+)
 site = Flask(__name__)
 asgi = WsgiToAsgi(site)
 
@@ -37,6 +40,13 @@ def hold(key: str):
     while not Path(key).exists():
         current_run().sleep("20ms")
     note("released", key)
+
+
+@app.task(failover=False, lock=app.lock("export", at_most="1h"))
+def stubborn(key: str):
+    while True:
+        note("stubborn", key)
+        time.sleep(0.005)
 
 
 @site.post("/<task>/<key>")

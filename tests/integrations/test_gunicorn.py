@@ -1,12 +1,13 @@
 """Real gunicorn processes, with Flask."""
 
+import os
 import signal
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from onbeat import Admin
+from onbeat import Admin, Locks
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -128,6 +129,37 @@ def test_a_stop_records_the_run_that_outlasts_the_grace(
         states = {run.key: run.state for run in admin.runs(job="hold")}
         assert admin.nodes() == []
     assert states == {"long": "lost", "short": "succeeded" if number == signal.SIGTERM else "lost"}
+
+
+def test_a_stop_does_not_free_the_lock_of_code_that_still_runs(gunicorn, noted, url):
+    master = gunicorn(GRACE="100ms")
+    with master.client() as client:
+        client.post("/stubborn/forever").raise_for_status()
+    wait_for(lambda: noted("stubborn"), "the run to start")
+    master.terminate()
+    with Locks(url) as locks:
+        wait_for(locks.lock("export").try_acquire, "the lock to come free")
+        steps = len(noted("stubborn"))
+    assert "stubborn did not stop in time" in master.finished()
+    assert len(noted("stubborn")) == steps
+
+
+def test_a_worker_that_is_frozen_for_ten_leases_rejoins(gunicorn, noted, postgres, namespace):
+    master = gunicorn("--workers=2", "--timeout=120", ONBEAT_STORE=postgres.url, LEASE="1s")
+    master.wait_for_log("joined", times=2)
+    with Admin(postgres.url, namespace=namespace) as admin:
+        frozen = wait_for(admin.nodes, "a node")[0]
+        os.kill(frozen.pid, signal.SIGSTOP)
+        try:
+            began = admin.now()
+            wait_for(lambda: (admin.now() - began).total_seconds() > 10, "ten leases")
+            assert {node.id: node.state for node in admin.nodes(ended=True)}[frozen.id] == "dead"
+        finally:
+            os.kill(frozen.pid, signal.SIGCONT)
+        wait_for(lambda: frozen.pid in {node.pid for node in admin.nodes()}, "it to rejoin")
+        ticks = len(noted("tick"))
+        wait_for(lambda: frozen.pid in {pid for _, pid in noted("tick")[ticks:]}, "it to work")
+    assert set(Counter(due for due, _ in noted("tick")).values()) == {1}
 
 
 TWO = "import onbeat\nspare = onbeat.Scheduler('memory://')\n"
