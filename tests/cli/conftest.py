@@ -5,7 +5,6 @@ import signal
 import socket
 import subprocess
 import sys
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -15,6 +14,7 @@ import typer.main
 
 from onbeat.cli import main
 from onbeat.engine import catalog
+from tests.support.groups import end_group
 from tests.support.waiting import wait_for
 
 # Building the parser takes longer than most commands do.
@@ -135,11 +135,7 @@ def spawn(tmp_path):
 
     yield start
     for process in processes:
-        process.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(5)
-        process.kill()
-        process.wait()
+        end_group(process)
 
 
 @pytest.fixture(params=["postgresql://shop:{}@127.0.0.1:{}/shop", "redis://:{}@127.0.0.1:{}/0"])

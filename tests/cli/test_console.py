@@ -9,7 +9,7 @@ import pytest
 
 from onbeat import Scheduler
 from onbeat.cli.addresses import DEFAULT, Address
-from tests.cli.consoles import TOKEN, client_of, items
+from tests.cli.consoles import TOKEN, client_of
 from tests.support.waiting import wait_for
 
 STORE = "sqlite:///shop.db"
@@ -65,7 +65,7 @@ def test_a_generated_token_is_shown_once_and_opens_the_store(spawn, declare):
     token = wait_for(lambda: re.search(r"with (\w{48})\n", process.out()), "a token")[1]
     with client_of(process, token) as client, client_of(process, None) as stranger:
         assert client.base_url.host == "127.0.0.1"
-        assert [job["name"] for job in items(client, "jobs")] == ["report"]
+        assert [job["name"] for job in client.items("jobs")] == ["report"]
         assert stranger.get("/api/v1/jobs").status_code == 401
     process.press_ctrl_c()
     result = process.result()
@@ -91,7 +91,7 @@ def test_a_file_that_is_missing_is_refused_only_if_nobody_named_it(spawn, folder
     assert list(folder.iterdir()) == []
     process = spawn("console", "--bind=0", "--store", STORE, ONBEAT_TOKEN=TOKEN)
     with client_of(process) as client:
-        assert items(client, "jobs") == []
+        assert client.items("jobs") == []
     assert "does not exist yet" in process.err()
 
 

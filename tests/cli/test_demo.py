@@ -4,9 +4,9 @@ import signal
 import pytest
 
 from onbeat.cli.demo.ledger import Entry, Tally, tally
-from tests.cli.consoles import client_for, items
 from tests.cli.processes import is_running
 from tests.support.waiting import wait_for
+from tests.web.support import Client
 
 
 def started(window, node, attempt=1):
@@ -71,10 +71,10 @@ def test_the_console_demo_has_a_past_a_healthy_cluster_and_leaves_nothing(spawn,
     process = spawn("demo", "--console", "--bind=0", TMPDIR=str(scratch))
     wait_for(lambda: "The shop is live" in process.out(), "the demo to start", timeout=120)
     url, token = (re.search(rf"{word} +(\S+)", process.out())[1] for word in ("Console", "Token"))
-    with client_for(url, token) as client:
-        assert len(items(client, "jobs")) > 10
-        assert items(client, "dead-letters")
-        assert [each for each in items(client, "doctor") if each["severity"] == "error"] == []
+    with Client(url, token) as client:
+        assert len(client.items("jobs")) > 10
+        assert client.items("dead-letters")
+        assert [each for each in client.items("doctor") if each["severity"] == "error"] == []
     process.press_ctrl_c()
     assert process.result().status == 0
     assert not any(map(is_running, re.findall(r"is pid (\d+)", process.out())))

@@ -8,7 +8,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from onbeat import Admin
 from onbeat.cli.pulses import Heard, Pulse, stalls
-from tests.cli.consoles import TOKEN, client_of, items
+from tests.cli.consoles import TOKEN, client_of
 from tests.cli.processes import children_of
 from tests.support.waiting import wait_for
 
@@ -119,7 +119,7 @@ def test_a_lone_node_hides_what_it_is_told_to_and_reports_its_stall(serve):
         other.put_job("elsewhere", {"every": "1h", "command": "true"})
         assert client.get("/api/v1/jobs?namespace=b").status_code == 404
         admin.enqueue("charge", '{"card": "4111-1111"}')
-        (run,) = items(client, "runs")
+        (run,) = client.items("runs")
         assert "4111-1111" not in client.get(f"/api/v1/runs/{run['id']}").raise_for_status().text
         wait_for_health(client)
         process.send_signal(signal.SIGUSR1)

@@ -1,12 +1,11 @@
 import os
 import re
-import signal
 import subprocess
 import sys
-from contextlib import suppress
 
 import pytest
 
+from tests.support.groups import end_group
 from tests.support.waiting import wait_for
 from tests.web.support import Client
 
@@ -54,9 +53,4 @@ def launch(tmp_path):
 
     yield start
     for program in programs:
-        program.terminate()
-        with suppress(subprocess.TimeoutExpired):
-            program.wait(10)
-        if program.poll() is None:
-            os.killpg(program.pid, signal.SIGKILL)
-        program.wait()
+        end_group(program)
