@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from scripts import system_packages
+from tests.support import pids
 from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
@@ -112,6 +113,21 @@ class Server(ABC):
             process.kill()
             process.wait()
             raise self._failure(f"did not stop within {STOP_SECONDS} s") from None
+
+    def kill(self) -> None:
+        """As by `kill -9` of all its processes. `start()` then recovers the data."""
+        process, self._process = self._process, None
+        if process is None:
+            return
+        # Frozen first, so that it starts no child after they are listed.
+        process.send_signal(signal.SIGSTOP)
+        children = pids.children(process.pid)
+        for child in children:
+            os.kill(child, signal.SIGKILL)
+        process.kill()
+        process.wait()
+        # PostgreSQL will not start while one of them still has its shared memory.
+        wait_for(lambda: not any(map(pids.running, children)), "the server's children to end")
 
     def close(self) -> None:
         """Stop for good, and remove the data."""

@@ -1,3 +1,4 @@
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -11,6 +12,11 @@ from tests.support.servers.base import HOST, Server
 
 
 class RedisServer(Server):
+    def __init__(self, *, settings: Mapping[str, object] | None = None, **options: Any) -> None:
+        """`settings` add to those of redis.conf, or replace them."""
+        self._settings = dict(settings or {})
+        super().__init__(**options)
+
     @property
     def url(self) -> str:
         address = f":{self.password}@{HOST}:{self.port}/0"
@@ -30,6 +36,7 @@ class RedisServer(Server):
             "save": "",
             "appendonly": "yes",
             "appendfsync": "everysec" if self.durable else "no",
+            **self._settings,
         }
         if self.tls:
             settings |= {
