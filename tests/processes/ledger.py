@@ -3,7 +3,7 @@
 import json
 import time
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from pathlib import Path
 
 
@@ -20,6 +20,11 @@ class Entry:
     due: float
     at: float
 
+    @classmethod
+    def of(cls, event, run, at):
+        facts = run.node, run.job, run.id, run.attempt, run.token, run.shard, run.due.timestamp()
+        return cls(event, *facts, at)
+
 
 class Ledger:
     def __init__(self, folder):
@@ -29,19 +34,21 @@ class Ledger:
         self._epoch = -time.monotonic() + time.time()
 
     def record(self, event, run):
-        fields = [event, run.node, run.job, run.id, run.attempt, run.token, run.shard]
+        line = json.dumps(astuple(Entry.of(event, run, time.monotonic())))
         # One write in append mode, so that the lines of different processes never mix.
         with self._file.open("ab", buffering=0) as file:
-            file.write(
-                json.dumps([*fields, run.due.timestamp(), time.monotonic()]).encode() + b"\n"
-            )
+            file.write(f"{line}\n".encode())
+
+    def everything(self):
+        """In the order that they were written."""
+        rows = map(json.loads, self._file.read_text().split("\n")[:-1])
+        return [Entry(*fields, self._epoch + monotonic) for *fields, monotonic in rows]
 
     def entries(self, event="started", **wanted):
-        """The entries whose fields have these values, in the order that they were written."""
-        rows = map(json.loads, self._file.read_text().split("\n")[:-1])
+        """The entries whose fields have these values."""
         return [
             entry
-            for entry in (Entry(*fields, self._epoch + monotonic) for *fields, monotonic in rows)
+            for entry in self.everything()
             if entry.event == event and all(getattr(entry, k) == v for k, v in wanted.items())
         ]
 

@@ -60,7 +60,8 @@ class Executor:
             "coroutines": presence.settings.async_workers + 1,
         }
         self._lock = Lock()
-        self._active: set[Execution] = set()
+        # A dict for its order, so that a simulation repeats exactly.
+        self._active: dict[Execution, None] = {}
         self._suspects: set[Execution] = set()
         self._busy: Counter[PoolName] = Counter()
 
@@ -96,7 +97,7 @@ class Executor:
                 context = RunContext(run, roster.names[run.job], stop, clock, self._attendant)
                 context._timed = definition.timeout is not None
                 execution = Execution(run, handler, definition, stop, context, began)
-                self._active.add(execution)
+                self._active[execution] = None
                 if run.deaths:
                     self._suspects.add(execution)
                 self._busy[handler.pool] += 1
@@ -194,7 +195,7 @@ class Executor:
             # Into the outbox first, so that the run is never in neither place.
             if ending:
                 self._outbox.put(ending)
-            self._active.remove(execution)
+            del self._active[execution]
             self._suspects.discard(execution)
             self._busy[execution.handler.pool] -= 1
             self._on_free()

@@ -11,9 +11,9 @@ from onbeat.testing.simulation.timeline import MOST_ROUNDS, Timeline, never
 class Simulation:
     """It takes every heartbeat and every poll, and so works on any store."""
 
-    def __init__(self, epoch: int) -> None:
+    def __init__(self, epoch: int, timeline: Timeline | None = None) -> None:
         self.epoch = epoch
-        self.timeline = Timeline()
+        self.timeline = timeline or Timeline()
         self.nodes: list[SteppedNode] = []
         self.loop = SteppedLoop(self.timeline, self._has_coroutine_handlers)
 

@@ -47,6 +47,9 @@ class Strand:
         self._its_turn.acquire()
         self._drivers_turn.acquire()
 
+    def is_current(self) -> bool:
+        return self.thread is current_thread()
+
     def resume(self) -> None:
         if self.thread.ident is None:
             self.thread.start()
@@ -74,6 +77,8 @@ class Strand:
 
 
 class Timeline:
+    strand_class = Strand
+
     def __init__(self) -> None:
         # Milliseconds.
         self.elapsed = 0
@@ -92,12 +97,12 @@ class Timeline:
                 preamble()
             work()
 
-        self._strands.append(Strand(prepared, name, process))
+        self._strands.append(self.strand_class(prepared, name, process))
 
     def suspend(self, seconds: float, ready: Callable[[], bool]) -> None:
         """From a strand: let everything else go on, for this long or until `ready`."""
         strand = self.running
-        if not strand or strand.thread is not current_thread():
+        if not strand or not strand.is_current():
             raise OnbeatError(
                 "a thread that a handler started cannot wait for the harness's clock; "
                 "wait in the handler itself"
@@ -116,7 +121,11 @@ class Timeline:
         )
 
     def next_event(self) -> float:
-        return min((each.until for each in self._strands if self._may_run(each)), default=math.inf)
+        soonest = math.inf
+        for strand in self._strands:
+            if strand.until < soonest and self._may_run(strand):
+                soonest = strand.until
+        return soonest
 
     def is_frozen(self, process: Process | None) -> bool:
         return process is not None and process.frozen and not self.closed
@@ -135,7 +144,7 @@ class Timeline:
     def _run_each(self) -> bool:
         moved = False
         for strand in list(self._strands):
-            if self._may_run(strand) and (strand.until <= self.elapsed or strand.ready()):
+            if (strand.until <= self.elapsed or strand.ready()) and self._may_run(strand):
                 moved, self.running = True, strand
                 try:
                     strand.resume()

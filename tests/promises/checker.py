@@ -1,0 +1,338 @@
+"""Judges a trial by the seven promises of docs/guarantees.md.
+
+The cluster may still be working. So a trial asks again until nothing is wrong or its patience
+ends: unfinished work goes away with time, and a broken promise stays.
+"""
+
+import json
+import math
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import NamedTuple
+
+from onbeat.model.names import node_name
+from onbeat.model.records import LIVE_STATES
+from onbeat.policies.memos import read_terms, shard_of
+from tests.processes.ledger import Entry
+
+ONCE = "one run per window and shard"
+NONE_VANISHES = "no window or task vanishes"
+NOT_EARLY = "nothing starts early"
+CRASH_SETTLED = "a crash is noticed and settled"
+STALE_CHANGES_NOTHING = "a stale node changes nothing"
+EFFECTS_ONCE = "exactly-once effects"
+DATA_ONLY = "the store holds data, and nodes leave others' jobs alone"
+
+
+class Violation(NamedTuple):
+    promise: str
+    detail: str
+
+
+@dataclass
+class Attempt:
+    start: Entry
+    end: Entry | None = None
+
+    def ended_as(self, event):
+        return self.end is not None and self.end.event == event
+
+
+def violations(evidence):
+    case = _Case(evidence)
+    checks = {
+        ONCE: [case.repeated_windows, case.repeated_tasks, case.needless_attempts],
+        NONE_VANISHES: [case.missing_windows, case.missing_tasks, case.unexplained_records],
+        NOT_EARLY: [case.early_starts],
+        CRASH_SETTLED: [case.unnoticed_crashes, case.wrong_losses, case.wrong_deaths],
+        STALE_CHANGES_NOTHING: [case.stale_outcomes, case.deeds_of_the_dead, case.overlaps],
+        EFFECTS_ONCE: [case.wrong_effects],
+        DATA_ONLY: [case.foreign_claims, case.changed_arguments],
+    }
+    return [
+        Violation(promise, detail)
+        for promise, finders in checks.items()
+        for find in finders
+        for detail in find()
+    ]
+
+
+def _by(key, items):
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def _label(run):
+    return f"run {run.id} of {run.job} (due {run.due}, {run.state}: {run.reason})"
+
+
+class _Case:
+    def __init__(self, evidence):
+        self.evidence = evidence
+        self.shape_of = evidence.workload.shape_of
+        self.records = {run.id: run for run in evidence.history}
+        self.until = evidence.until * 1000
+        ends = {(each.run, each.token): each for each in evidence.ledger if each.event != "started"}
+        starts = sorted((e for e in evidence.ledger if e.event == "started"), key=lambda e: e.token)
+        self.attempts = _by(
+            lambda attempt: attempt.start.run,
+            (Attempt(each, ends.get((each.run, each.token))) for each in starts),
+        )
+        self.calls = _by(
+            lambda run: json.loads(run.payload)["number"],
+            (run for run in evidence.history if run.payload is not None),
+        )
+        # By the job's first name, then by instant. An operator's request is no window.
+        self.windows = defaultdict(lambda: defaultdict(list))
+        for run in evidence.history:
+            if run.payload is None and not read_terms(run.terms).request:
+                shape = self.shape_of(run.job)
+                for due in self._instants(run, min(shape.intervals, default=0)):
+                    self.windows[shape.name][due].append(run)
+
+    @staticmethod
+    def _instants(run, seconds):
+        return [run.due + number * seconds * 1000 for number in range(run.windows)]
+
+    def repeated_windows(self):
+        for job, windows in self.windows.items():
+            for due, runs in windows.items():
+                parts = Counter(read_terms(run.terms).hook or shard_of(run) for run in runs)
+                totals = {run.shards for run in runs if not read_terms(run.terms).hook}
+                if max(parts.values()) > 1 or len(totals) > 1:
+                    yield f"{job} has {', '.join(map(_label, runs))} for its window {due}"
+
+    def repeated_tasks(self):
+        for number, runs in self.calls.items():
+            if len(runs) > 1:
+                yield f"call {number} became {', '.join(map(_label, runs))}"
+
+    def needless_attempts(self):
+        for run in self.records.values():
+            shape, attempts = self.shape_of(run.job), self.attempts.get(run.id, [])
+            can_fail = shape.handler == "transacting" or "timeout" in shape.options
+            retries = shape.options.get("retries", 0)
+            if not run.failover and len(attempts) > 1 + retries:
+                yield f"{_label(run)} started {len(attempts)} times without failover"
+            for earlier, later in pairwise(attempts):
+                retried = retries and (earlier.ended_as("failed") or can_fail)
+                moved = run.failover and self._was_troubled(earlier.start.node)
+                if earlier.start.token == later.start.token or not (retried or moved):
+                    yield f"{_label(run)} started again as {later.start}, after {earlier}"
+
+    def _was_troubled(self, node):
+        evidence = self.evidence
+        return (
+            evidence.allowances.starvation or evidence.faults_of(node) or evidence.faults_of(None)
+        )
+
+    def missing_windows(self):
+        for shape in self.evidence.workload.shapes:
+            windows = self.windows[shape.name]
+            for due in sorted(self._owed(shape) - self._covered(shape)):
+                yield f"{shape.name} has no record of its window {due}"
+            if "mode" in shape.options and max(windows, default=0) <= self.until:
+                yield f"{shape.name} has stopped firing"
+            for due, runs in windows.items():
+                shards = [run for run in runs if not read_terms(run.terms).hook]
+                whole = shards and set(map(shard_of, shards)) == set(range(shards[0].shards))
+                if due <= self.until and not whole and self._is_served(shape):
+                    yield f"{shape.name} has only {', '.join(map(_label, runs))} for {due}"
+
+    def _owed(self, shape):
+        if upstream := shape.options.get("after"):
+            return {
+                due
+                for due, runs in self.windows[upstream].items()
+                if due <= self.until
+                and sum(run.state == "succeeded" for run in runs) == runs[0].shards
+            }
+        if not shape.intervals:
+            return set()
+        since, until, known = self.evidence.since * 1000, self.until, self.windows[shape.name]
+        if len(shape.releases) == 1:
+            # Its windows are accounted for only while a release has it, or when one revives it.
+            since, until = min(known, default=0), min(max(known, default=0), until)
+        # Where releases disagree, the windows that both have.
+        step = math.lcm(*shape.intervals) * 1000
+        return set(range(int(since // step + 1) * step, int(until) + 1, step))
+
+    def _covered(self, shape):
+        """A skipped span does not say which release's interval it counts in."""
+        windows = self.windows[shape.name]
+        spans = {run for runs in windows.values() for run in runs if run.windows > 1}
+        longest = max(shape.intervals, default=0)
+        return {*windows, *(due for run in spans for due in self._instants(run, longest))}
+
+    def _is_served(self, shape):
+        processes = self.evidence.processes.values()
+        return any(each.ended == math.inf and each.release in shape.releases for each in processes)
+
+    def missing_tasks(self):
+        for call in self.evidence.enqueues:
+            if call.run and call.run not in self.records:
+                yield f"{call} was acknowledged, and the store has no such run"
+
+    def unexplained_records(self):
+        for run in self.records.values():
+            attempts = self.attempts.get(run.id, [])
+            if run.state in LIVE_STATES:
+                is_owed = run.due <= self.until or run.payload is not None
+                if is_owed and self._is_served(self.shape_of(run.job)):
+                    yield f"{_label(run)} has not ended"
+            elif run.state == "succeeded":
+                if not any(a.start.token == run.token and a.ended_as("finished") for a in attempts):
+                    yield f"{_label(run)} was not finished by any handler"
+            elif not run.reason:
+                yield f"{_label(run)} gives no reason"
+            elif run.payload is not None and not self._is_excused(run):
+                yield f"{_label(run)} was dropped, though nobody asked for that"
+        for run_id, attempts in self.attempts.items():
+            if run_id not in self.records and attempts[0].start.due <= self.evidence.until:
+                yield f"{attempts[0].start} has no record"
+
+    def _is_excused(self, run):
+        """Whether a task had cause to end without success."""
+        if run.state != "cancelled":
+            return run.dead_letter and run.attempt > 0
+        evidence = self.evidence
+        mentions = sum(each.key == run.key for each in [*evidence.enqueues, *evidence.withdrawals])
+        return run.id in evidence.cancels or (run.key is not None and mentions > 1)
+
+    def early_starts(self):
+        asked = {call.run: call.not_before for call in self.evidence.enqueues}
+        for run_id, attempts in self.attempts.items():
+            for start in (each.start for each in attempts):
+                # Half a millisecond, for the rounding of floats.
+                if self.evidence.store_clock(start.at) < asked.get(run_id, start.due) - 0.0005:
+                    yield f"{start} was early"
+
+    def unnoticed_crashes(self):
+        evidence = self.evidence
+        limit = evidence.workload.node_timeout + evidence.allowances.noticing
+        joined = {}
+        for sighting in evidence.sightings:
+            alive = {node_name(each) for each, state in sighting.states.items() if state == "alive"}
+            joined = dict.fromkeys(alive, sighting.at) | joined
+            for name in sorted(alive | {node_name(each.node_id) for each in sighting.held}):
+                ended = evidence.processes[name].ended
+                # A renewal that the network has delayed can arrive after the crash.
+                delays = (each.ended for each in evidence.faults_of(name) if each.kind == "network")
+                overdue = sighting.at > max([ended, *delays]) + limit
+                if overdue and any(
+                    self._could_judge(*each, sighting.at) for each in joined.items()
+                ):
+                    yield f"{name} ended at {ended}, and was not settled by {sighting.at}"
+                    return
+
+    def _could_judge(self, name, joined, at):
+        evidence = self.evidence
+        allowances = evidence.allowances
+        since = at - evidence.workload.node_timeout - allowances.noticing - allowances.recovery
+        faults = evidence.faults_of(name, since, at) + evidence.faults_of(None, since, at)
+        return joined <= since and not faults
+
+    def wrong_losses(self):
+        for run in self.records.values():
+            if run.state == "lost" and (run.failover or not run.node):
+                yield f"{_label(run)} has failover, or was never claimed"
+
+    def wrong_deaths(self):
+        evidence = self.evidence
+        for sighting in () if evidence.allowances.starvation else evidence.sightings[-1:]:
+            for node_id, state in sighting.states.items():
+                if state == "dead" and not evidence.faults_of(node_name(node_id)):
+                    yield f"{node_id} was taken for dead, with no fault of its own"
+
+    def stale_outcomes(self):
+        for run_id, attempts in self.attempts.items():
+            run, last = self.records.get(run_id), attempts[-1].start
+            if run and run.state not in LIVE_STATES and last.token > run.token:
+                yield f"{_label(run)} ended under token {run.token}, and yet there was {last}"
+            if any(a.start.attempt >= b.start.attempt for a, b in pairwise(attempts)):
+                yield f"the attempts of {run_id} do not rise with their tokens: {attempts}"
+        for asked in self.evidence.withdrawals:
+            if asked.confirmed and not any(
+                (run.job, run.key, run.state) == (asked.task, asked.key, "cancelled")
+                for run in self.records.values()
+            ):
+                yield f"{asked} was confirmed, and no run of that key is cancelled"
+
+    def deeds_of_the_dead(self):
+        for before, after in pairwise(self.evidence.sightings):
+            ended = {node_id for node_id, state in before.states.items() if state != "alive"}
+            for node_id in sorted(ended):
+                if after.states.get(node_id) == "alive":
+                    yield f"{node_id} came back to life at {after.at}"
+            for held in sorted(after.held - before.held):
+                if held.node_id in ended:
+                    yield f"{held} was claimed at {after.at}, by a node that had ended"
+
+    def overlaps(self):
+        """A node tells its handlers to stop before their runs can pass on."""
+        groups = defaultdict(list)
+        for run in self.records.values():
+            for attempt in self.attempts.get(run.id, []):
+                if not self._could_not_be_told(attempt):
+                    for group in self._exclusions(run):
+                        groups[group].append(attempt)
+        for (most, *what), attempts in groups.items():
+            running = []
+            for attempt in sorted(attempts, key=lambda each: (each.start.at, self._end_of(each))):
+                running = [each for each in running if self._end_of(each) > attempt.start.at]
+                if len(running) >= most:
+                    yield f"for {what}, {attempt.start} overlapped {running}"
+                running.append(attempt)
+
+    def _exclusions(self, run):
+        """Each is a limit, and what it applies to."""
+        shape = self.shape_of(run.job)
+        yield 1, run.id
+        if run.key is not None:
+            yield 1, shape.name, run.key
+        if most := shape.options.get("concurrency"):
+            yield most, shape.name
+        if shape.options.get("overlap", "allow") != "allow":
+            yield 1, shape.name, shard_of(run)
+
+    def _end_of(self, attempt):
+        return attempt.end.at if attempt.end else self.evidence.processes[attempt.start.node].ended
+
+    def _could_not_be_told(self, attempt):
+        start = attempt.start
+        if self.shape_of(start.job).handler == "stubborn":
+            return bool(self.evidence.faults_of(start.node)) or self.evidence.allowances.starvation
+        # A freeze can come between the node's last look at its lease and the handler's first line.
+        since = start.at - self.evidence.allowances.noticing
+        faults = self.evidence.faults_of(start.node, since, self._end_of(attempt))
+        return any(each.kind == "freeze" for each in faults)
+
+    def wrong_effects(self):
+        effects = Counter(self.evidence.effects)
+        for run in self.records.values():
+            if self.shape_of(run.job).handler == "transacting":
+                # A live run may have ended since its record was read.
+                allowed = (0, 1) if run.state in LIVE_STATES else (run.state == "succeeded",)
+                if effects[run.id] not in allowed:
+                    yield f"{_label(run)} had its effect {effects[run.id]} times"
+
+    def foreign_claims(self):
+        evidence = self.evidence
+        claims = {(node_name(h.node_id), h.job) for s in evidence.sightings for h in s.held}
+        claims |= {(node_name(run.node), run.job) for run in self.records.values() if run.node}
+        for node, job in sorted(claims):
+            if job not in evidence.workload.declared_by(evidence.processes[node].release):
+                yield f"{node} claimed a run of {job}, for which it has no handler"
+        for run in self.records.values():
+            untouched = run.state in ("pending", "cancelled") and not run.attempt
+            if not self.shape_of(run.job).releases and not untouched:
+                yield f"{_label(run)} was touched, though no node has its handler"
+
+    def changed_arguments(self):
+        for call in self.evidence.enqueues:
+            run = self.records.get(call.run)
+            if run and (run.job, json.loads(run.payload)) != (call.task, {"number": call.number}):
+                yield f"{call} is stored as {run.job} with {run.payload}"

@@ -1,0 +1,78 @@
+"""The application's callers and its operators, who go on through every fault."""
+
+from contextlib import suppress
+from datetime import UTC, datetime
+
+from onbeat.model.errors import ConfigError, NotFound, StoreError
+from tests.promises.evidence import Enqueue, Withdrawal
+from tests.promises.workload import Handlers, declare
+
+
+class Clients:
+    def __init__(self, app, evidence, random, now, store_now):
+        """`app` is not started. The two clocks give epoch seconds."""
+        self._admin = app.admin.acting_as("operator")
+        self._evidence = evidence
+        self._random = random
+        self._now, self._store_now = now, store_now
+        shapes, idle = evidence.workload.shapes, Handlers(None, None)
+        self._tasks = {each.name: declare(app, each, 1, idle) for each in shapes if each.is_task}
+        self._jobs = [each.name for each in shapes if not each.is_task]
+        self._paused = []
+
+    def act(self):
+        weights = {
+            self._enqueue: 60,
+            self._enqueue_again: 10,
+            self._withdraw: 10,
+            self._run_now: 3,
+            self._cancel: 3,
+            self._pause: 1,
+            self.resume: 6,
+        }
+        with suppress(StoreError, NotFound):
+            self._random.choices(list(weights), list(weights.values()))[0]()
+
+    def resume(self):
+        # They stay listed, since a pause that was given up on can still arrive.
+        for job in self._paused:
+            with suppress(NotFound):
+                self._admin.resume(job)
+
+    def _enqueue(self, task=None, key=None):
+        random, enqueues = self._random, self._evidence.enqueues
+        number, task = len(enqueues), task or random.choice(list(self._tasks))
+        if random.random() < 0.4:
+            key = key or f"order-{number}"
+        at = round(self._store_now() + random.choice([0, 0, 0.3, 2, 5]), 3)
+        enqueues.append(call := Enqueue(task, number, key, at))
+        using = self._tasks[task].using(at=datetime.fromtimestamp(at, UTC), key=key)
+        call.run = using.enqueue(number).id
+
+    def _enqueue_again(self):
+        if call := self._recent_with_key():
+            self._enqueue(call.task, call.key)
+
+    def _withdraw(self):
+        if call := self._recent_with_key():
+            self._evidence.withdrawals.append(withdrawal := Withdrawal(call.task, call.key))
+            if self._tasks[call.task].cancel(call.key):
+                withdrawal.confirmed = self._now()
+
+    def _recent_with_key(self):
+        keyed = [call for call in self._evidence.enqueues[-6:] if call.key]
+        return keyed and self._random.choice(keyed)
+
+    def _run_now(self):
+        with suppress(ConfigError):  # The job is retired.
+            self._admin.run_now(self._random.choice(self._jobs))
+
+    def _cancel(self):
+        if runs := self._admin.runs(state=self._random.choice(["pending", "running"]), limit=5):
+            self._evidence.cancels.add(run_id := self._random.choice(runs).id)
+            self._admin.cancel(run_id)
+
+    def _pause(self):
+        if (job := self._random.choice(self._jobs)) not in self._paused:
+            self._paused.append(job)
+        self._admin.pause(job)

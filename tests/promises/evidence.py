@@ -1,0 +1,130 @@
+"""What a trial of a cluster leaves for the checker. Times are epoch seconds on the true clock."""
+
+import math
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from onbeat.model.records import Run
+from tests.processes.ledger import Entry
+from tests.promises.workload import Workload
+
+
+@dataclass
+class Process:
+    """One node, from outside."""
+
+    release: int
+    ended: float = math.inf
+
+
+@dataclass
+class Fault:
+    kind: str
+    # None if it is the store's, and so everyone's.
+    node: str | None
+    began: float
+    ended: float = math.inf
+
+    def touches(self, since: float, until: float) -> bool:
+        return self.began <= until and since <= self.ended
+
+
+@dataclass
+class Enqueue:
+    task: str
+    number: int
+    key: str | None
+    # By the store's clock.
+    not_before: float
+    # None if the call raised, so that its outcome is unknown.
+    run: str | None = None
+
+
+@dataclass
+class Withdrawal:
+    task: str
+    key: str
+    # When the caller was told that the run will never start.
+    confirmed: float | None = None
+
+
+class Held(NamedTuple):
+    node_id: str
+    job: str
+    run: str
+    token: int
+
+
+class Sighting(NamedTuple):
+    """The nodes' states, and then what they held, as an onlooker read them no earlier than `at`."""
+
+    at: float
+    states: dict[str, str]
+    held: frozenset[Held]
+
+    @classmethod
+    def take(cls, store, at):
+        states = {node.id: node.state for node in store.members().nodes}
+        running = store.running(list(states))
+        return cls(at, states, frozenset(Held(r.node, r.job, r.id, r.token) for r in running))
+
+
+class Allowances(NamedTuple):
+    """What the machine may add to the promised times, in seconds."""
+
+    # To `node_timeout`, for a crash to be settled.
+    noticing: float
+    # For a node to get through to the store again after a fault.
+    recovery: float
+    # Whether a node may be taken for dead with no fault of its own, as on a starved machine.
+    starvation: bool
+
+
+class Figures(Counter):
+    """How much a trial did, so that a quiet one cannot pass for a proof."""
+
+    def __add__(self, other):
+        return Figures(super().__add__(other))
+
+    def __str__(self):
+        return ", ".join(f"{count:,} {name.replace('_', ' ')}" for name, count in self.items())
+
+
+@dataclass
+class Evidence:
+    workload: Workload
+    allowances: Allowances
+    # The furthest that the store's clock had got by a time.
+    store_clock: Callable[[float], float] = float
+    # Every window in this span of the store's clock must be accounted for.
+    since: float = 0
+    until: float = 0
+    processes: dict[str, Process] = field(default_factory=dict)
+    faults: list[Fault] = field(default_factory=list)
+    sightings: list[Sighting] = field(default_factory=list)
+    enqueues: list[Enqueue] = field(default_factory=list)
+    withdrawals: list[Withdrawal] = field(default_factory=list)
+    # The runs that an operator asked to cancel.
+    cancels: set[str] = field(default_factory=set)
+    # Read in this order, since the cluster may still be working: the store's records, the run id
+    # in each row that a `transaction()` wrote, and what the handlers wrote outside the product.
+    history: list[Run] = field(default_factory=list)
+    effects: list[str] = field(default_factory=list)
+    ledger: list[Entry] = field(default_factory=list)
+
+    def faults_of(self, node, since=-math.inf, until=math.inf):
+        return [each for each in self.faults if each.node == node and each.touches(since, until)]
+
+    def figures(self):
+        starts = Counter(each.run for each in self.ledger if each.event == "started")
+        states = [state for each in self.sightings[-1:] for state in each.states.values()]
+        return Figures(
+            runs=len(starts),
+            further_attempts=starts.total() - len(starts),
+            acknowledged_tasks=sum(bool(each.run) for each in self.enqueues),
+            enqueues_that_raised=sum(not each.run for each in self.enqueues),
+            transactions=len(self.effects),
+            nodes_reaped=states.count("dead"),
+        )

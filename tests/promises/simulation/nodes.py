@@ -1,0 +1,74 @@
+"""A node whose services each have a strand, so that they interleave at every store call."""
+
+import math
+from functools import partial
+
+from onbeat.engine import threads
+from onbeat.testing.simulation.node import SteppedNode
+from tests.promises.simulation.links import Link
+
+
+class ConcurrentNode(SteppedNode):
+    def __init__(self, world, name, app):
+        self.name, self._world = name, world
+        self.link = Link(world, name, app._settings.deadline)
+        super().__init__(world, self.link, app, app._settings, seed=f"{world.seed} {name}")
+        engine = self.engine
+        for outbox in (engine.outbox, engine.returner.outbox):
+            outbox._flushing = _StrandLock(world.timeline)
+        for service in engine.services:
+            if service is not engine.wake_ups:
+                self._spawn(partial(self._drive, service, service.alarm.is_set))
+            elif world.wake_ups:
+                self._spawn(partial(self._drive, service, self._has_news))
+        self._heard = 0
+
+    def terminate(self, on_exit):
+        """As a process does on SIGTERM."""
+
+        def stop():
+            left, wait = self.engine.heartbeat.left.is_set, self._timeline.suspend
+            self.begin_stop()
+            wait(self.engine.presence.settings.shutdown_grace / 1000 + threads._UNWIND, left)
+            self.engine.executor.abandon()
+            wait(threads._LAST_WRITES, left)
+            self.frozen = True
+            self._world.later(0, on_exit)
+
+        self._spawn(stop)
+
+    def close(self):
+        super().close()
+        for service in self.engine.services:
+            service.alarm.set()
+
+    def _spawn(self, work):
+        self._timeline.spawn(work, f"onbeat-{self.name}", self)
+
+    def _drive(self, service, is_woken):
+        while not self._timeline.closed:
+            if service is self.engine.wake_ups:
+                self._heard = self._world.signals
+            delay = service.turn()
+            if not self._timeline.closed:
+                self._timeline.suspend(delay and max(delay, 0.001), is_woken)
+
+    def _has_news(self):
+        news = self._heard != self._world.signals and not self.link.trouble
+        return news or self.engine.wake_ups.alarm.is_set()
+
+
+class _StrandLock:
+    """A real lock that is held across a store call would stop the one thread that may move."""
+
+    def __init__(self, timeline):
+        self._timeline = timeline
+        self._held = False
+
+    def __enter__(self):
+        while self._held:
+            self._timeline.suspend(math.inf, lambda: not self._held)
+        self._held = True
+
+    def __exit__(self, *_):
+        self._held = False

@@ -1,0 +1,137 @@
+"""The faults that a seed brings on its cluster."""
+
+import math
+
+from tests.promises.evidence import Fault
+from tests.promises.simulation.links import FATES, Weather
+
+MOST_NODES = 5
+
+
+class Storm:
+    def __init__(self, world):
+        self._world, self._random, self._evidence = world, world.random, world.evidence
+        self._release = 1
+        # Those that have been neither killed nor told to stop.
+        self._nodes = []
+        # On the timeline: when the last of the faults so far ends.
+        self.calm_at = 0
+        self.count = 0
+        weights = {
+            self._kill: 4,
+            self._restart: 2,
+            self._deploy: 2,
+            self._freeze: 4,
+            self._spoil_link: 6,
+            self._spoil_clients_link: 1,
+            self._spoil_store: 2,
+            self._step_node_clock: 1,
+            self._step_store_clock: 1,
+        }
+        # A seed with few kinds of fault has each of them often enough to go deep.
+        kept = {kind: weight for kind, weight in weights.items() if self._random.random() < 0.7}
+        self._weights = kept or weights
+
+    def strike(self):
+        self.count += 1
+        self._random.choices(list(self._weights), list(self._weights.values()))[0]()
+
+    def add_node(self, release=None):
+        if len(self._nodes) < MOST_NODES:
+            self._nodes.append(node := self._world.start_node(release or self._release))
+            node.clock.skew = self._random.choice([0, 0, 700, -180_000, 180_000])
+
+    def _kill(self):
+        # Nodes that hold runs are the interesting ones.
+        if node := self._take(lambda node: node.engine.executor.active()):
+            self._note("kill", node.name, math.inf)
+            self._end(node)
+            # An old release can come back during a deploy.
+            release = self._evidence.processes[node.name].release
+            self._later(self._random.uniform(0, 6), lambda: self.add_node(release))
+
+    def _restart(self, is_wanted=lambda node: True):
+        if node := self._take(is_wanted):
+            self._note("stop", node.name, math.inf)
+            node.terminate(lambda: self._end(node))
+            self._later(self._random.uniform(0, 2), self.add_node)
+
+    def _deploy(self):
+        """To the other release, a node at a time. It may stall half-way, or be overtaken."""
+        self._release = release = 3 - self._release
+        self._world.tell(f"deploy of release {release}")
+        processes, delay = self._evidence.processes, 0
+        for _ in range(self._random.randint(1, MOST_NODES)):
+            self._later(
+                delay, lambda: self._restart(lambda n: processes[n.name].release != release)
+            )
+            delay += self._random.uniform(0, 2)
+
+    def _freeze(self):
+        if awake := [node for node in self._nodes if not node.frozen]:
+            node, seconds = self._random.choice(awake), self._length()
+            self._note("freeze", node.name, seconds)
+            node.frozen, process = True, self._evidence.processes[node.name]
+            self._later(seconds, lambda: setattr(node, "frozen", process.ended < math.inf))
+
+    def _spoil_link(self):
+        if clear := [node for node in self._nodes if not node.link.trouble]:
+            node = self._random.choice(clear)
+            node.link.weather = self._weather(node.name, self._random.choice([0.15, 0.5, 1, 1]))
+
+    def _spoil_clients_link(self):
+        if not self._world.clients_link.trouble:
+            self._world.clients_link.weather = self._weather("clients", 0.5)
+
+    def _spoil_store(self):
+        """Down, frozen with requests waiting for it, or cut off from everyone."""
+        world = self._world
+        if not world.weather or world.weather.until <= world.timeline.elapsed:
+            world.weather = self._weather(None, 1, (self._random.choice(FATES[:3]),))
+
+    def _step_node_clock(self):
+        for node in self._random.sample(self._nodes, min(len(self._nodes), 1)):
+            node.clock.skew += self._random.choice([-86_400_000, -1500, 1500, 86_400_000])
+
+    def _step_store_clock(self):
+        millis = round(
+            self._random.choice([-5000, -500, 500, 5000, 20_000]) * self._random.random()
+        )
+        self._note(f"step of {millis} ms", None, 0)
+        self._world.step_store_clock(millis)
+
+    def _weather(self, name, chance, fates=None):
+        seconds, random = self._length(), self._random
+        fates = fates or tuple(random.sample(FATES, random.choice([1, 1, 2, len(FATES)])))
+        self._note("network", name, seconds, f"{chance:.0%} {fates}")
+        return Weather(chance, fates, self._world.timeline.elapsed + round(seconds * 1000))
+
+    def _length(self):
+        """Short, about as long as a lease, or well past it."""
+        low, high = self._random.choice([(0.05, 0.7), (0.7, 1.3), (1.3, 3)])
+        return round(self._random.uniform(low, high) * self._evidence.workload.node_timeout, 3)
+
+    def _take(self, is_wanted):
+        if not self._nodes:
+            return None
+        node = self._random.choice(list(filter(is_wanted, self._nodes)) or self._nodes)
+        self._nodes.remove(node)
+        return node
+
+    def _end(self, node):
+        self._world.timeline.bury(node)
+        self._evidence.processes[node.name].ended = self._world.now()
+
+    def _note(self, kind, name, seconds, detail=""):
+        now = self._world.now()
+        self._world.tell(f"fault: {kind} of {name or 'the store'} for {seconds} s {detail}")
+        self._evidence.faults.append(Fault(kind, name, now, now + seconds))
+        if seconds < math.inf:
+            self._put_off_calm(seconds)
+
+    def _later(self, seconds, action):
+        self._put_off_calm(seconds)
+        self._world.later(seconds, action)
+
+    def _put_off_calm(self, seconds):
+        self.calm_at = max(self.calm_at, self._world.timeline.elapsed + math.ceil(seconds * 1000))

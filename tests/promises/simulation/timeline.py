@@ -1,0 +1,55 @@
+"""The harness's timeline, with greenlets for strands.
+
+A seed hands over between strands thousands of times. Threads make that wait for the kernel, which
+on a busy machine costs more than the engine's own work.
+"""
+
+from contextlib import suppress
+
+from greenlet import getcurrent, greenlet
+
+from onbeat import Cancelled
+from onbeat.testing.simulation.timeline import Timeline, never, owner
+
+
+class _GreenStrand:
+    def __init__(self, work, name, process):
+        self.process, self.until, self.ready, self.ended = process, 0, never, False
+        self._work = work
+        self._greenlet = greenlet(self._live)
+
+    def is_current(self):
+        return getcurrent() is self._greenlet
+
+    def resume(self):
+        self._greenlet.parent = getcurrent()
+        self._greenlet.switch()
+
+    def pause(self):
+        self._greenlet.parent.switch()
+
+    def _live(self):
+        owner.set(self.process)
+        try:
+            with suppress(Cancelled):
+                self._work()
+        finally:
+            self.ended = True
+
+
+class GreenTimeline(Timeline):
+    strand_class = _GreenStrand
+
+    def __init__(self):
+        super().__init__()
+        self._buried = []
+
+    def bury(self, process):
+        """Freeze it for good. Its strands are set aside, which spares looking at them."""
+        process.frozen = True
+        self._buried += [each for each in self._strands if each.process is process]
+        self._strands[:] = [each for each in self._strands if each.process is not process]
+
+    def close(self):
+        self._strands += self._buried
+        super().close()

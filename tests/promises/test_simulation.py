@@ -1,0 +1,54 @@
+"""The real engine keeps its promises through seeded faults, and a broken store does not."""
+
+import os
+import subprocess
+import sys
+
+import pytest
+
+from tests.processes.cluster import ROOT
+from tests.promises import checker
+from tests.promises.evidence import Figures
+from tests.promises.simulation.store import WithoutCursorCheck, WithoutDeadMark, WithoutTokenCheck
+from tests.promises.simulation.trial import simulate
+
+pytestmark = pytest.mark.slow
+
+SEEDS = 300
+BATCH = 25
+
+
+@pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
+def test_no_seed_breaks_a_promise(first):
+    verdicts = [simulate(seed) for seed in range(first, first + BATCH)]
+
+    assert {each.seed: each.violations[:3] for each in verdicts if each.violations} == {}
+    figures = sum((each.figures for each in verdicts), Figures())
+    for name in ("nodes_reaped", "further_attempts", "enqueues_that_raised", "transactions"):
+        assert figures[name] >= BATCH
+
+
+def test_a_seed_replays_exactly_in_another_process():
+    def replay(hash_seed):
+        command = [sys.executable, "-m", "tests.promises.simulation", "--replay", "0"]
+        environment = os.environ | {"PYTHONHASHSEED": hash_seed}
+        return subprocess.check_output(command, cwd=ROOT, env=environment, text=True).split()[-1]
+
+    assert replay("1") == replay("2") == simulate(0).digest != simulate(1).digest
+
+
+@pytest.mark.parametrize(
+    ("store_class", "promise"),
+    [
+        (WithoutTokenCheck, checker.STALE_CHANGES_NOTHING),
+        (WithoutTokenCheck, checker.EFFECTS_ONCE),
+        (WithoutCursorCheck, checker.ONCE),
+        (WithoutDeadMark, checker.STALE_CHANGES_NOTHING),
+    ],
+)
+def test_a_missing_safeguard_is_caught(store_class, promise):
+    assert any(
+        violation.promise == promise
+        for seed in range(SEEDS)
+        for violation in simulate(seed, store_class, patient=False).violations
+    )

@@ -1,0 +1,192 @@
+"""An application in two releases, drawn from a seed. Its handlers write the ledger."""
+
+import asyncio
+from dataclasses import dataclass, field
+from random import Random
+
+from onbeat import Cancelled, Scheduler, current_run
+
+BOTH = (1, 2)
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A job, or if nothing schedules it, a task."""
+
+    name: str
+    options: dict = field(default_factory=dict)
+    # Options that only the second release has.
+    changes: dict = field(default_factory=dict)
+    releases: tuple[int, ...] = BOTH
+    # A method of `Handlers`, and the most seconds that it takes.
+    handler: str = "cooperative"
+    takes: float = 0
+
+    @property
+    def is_task(self):
+        return not {"every", "after"} & self.options.keys()
+
+    @property
+    def names(self):
+        return {self.name, self.name_in(2)}
+
+    @property
+    def intervals(self):
+        """The seconds between its windows in each release, if those lie on a grid."""
+        if "every" not in self.options or "mode" in self.options:
+            return ()
+        return tuple(self.options_in(release)["every"] for release in BOTH)
+
+    def name_in(self, release):
+        return self.options_in(release)["name"]
+
+    def options_in(self, release):
+        return {"name": self.name} | self.options | (self.changes if release == 2 else {})
+
+
+@dataclass(frozen=True)
+class Workload:
+    shapes: list[Shape]
+    node_timeout: float
+    workers: int
+
+    @classmethod
+    def draw(cls, seed, *, share=0.5, transactions=True):
+        """Leaving some jobs out lets the faults of each seed meet the others more often."""
+        random = Random(f"workload {seed}")
+        paying = "transacting" if transactions else "cooperative"
+        groups = [group for group in _groups(random, paying) if random.random() < share]
+        shapes = [shape for group in [_always(random, paying), *groups] for shape in group]
+        return cls(shapes, node_timeout=3, workers=random.choice([2, 4, 16]))
+
+    def shape_of(self, job):
+        return next(shape for shape in self.shapes if job in shape.names)
+
+    def declared_by(self, release):
+        return {name for each in self.shapes if release in each.releases for name in each.names}
+
+    def application(self, release, handlers, store, **options):
+        app = Scheduler(
+            store,
+            node_timeout=self.node_timeout,
+            workers=self.workers,
+            shutdown_grace="1s",
+            retire_after="4s",
+            **options,
+        )
+        for shape in self.shapes:
+            if release in shape.releases:
+                declare(app, shape, release, handlers)
+        return app
+
+
+def declare(app, shape, release, handlers):
+    options, work = shape.options_in(release), getattr(handlers, shape.handler)
+
+    def plain(number: int = 0):
+        work(shape.takes)
+
+    async def coroutine(number: int = 0):
+        await work(shape.takes)
+
+    handler = coroutine if shape.handler == "awaiting" else plain
+    if options.pop("hooks", False):
+        options |= {"before_window": plain, "after_window": plain}
+    if shape.is_task:
+        return app.task(**options)(handler)
+    if "every" in options:
+        return app.every(options.pop("every"), **options)(handler)
+    return app.job(**options)(handler)
+
+
+def _always(random, paying):
+    return [
+        Shape("tick", {"every": 1, **_policies(random)}, takes=random.choice([0, 0, 0.5])),
+        Shape("pay", {"retries": 2, "backoff": "300ms"}, handler=paying, takes=1.5),
+        # No release has a handler for it.
+        Shape("stranger", releases=()),
+    ]
+
+
+def _groups(random, paying):
+    def job(name, every, takes, handler="cooperative", changes=None, releases=BOTH, **options):
+        options = _policies(random) | ({"every": every} if every else {}) | options
+        return Shape(name, options, changes or {}, releases, handler, takes)
+
+    strategy = random.choice(["balanced", "average", "rotate"])
+    return [
+        [job("report", 3, 2.5)],
+        [job("export", 5, 4, "stubborn")],
+        [job("probe", 2, 1.5, "awaiting", timeout="1s")],
+        [
+            job("billing", 4, 1.5, paying, {"shards": 4}, shards=3, strategy=strategy),
+            job("digest", None, 0.2, after="billing"),
+        ],
+        [job("closing", 5, 0.6, shards=2, hooks=True, overlap=random.choice(["skip", "queue"]))],
+        [job("poll", 1, 1, mode="after-finish", overlap="skip")],
+        [job("sweep", 2, 1, changes={"name": "tidy", "aliases": ["sweep"]})],
+        [job("sync", 2, 0.5, changes={"every": 3})],
+        [job("legacy", 2, 0.5, releases=(1,))],
+        [Shape("mail", {"failover": False}, handler="awaiting", takes=1)],
+        [Shape("resize", {"concurrency": 2}, takes=1)],
+        [Shape("refund", releases=(2,), handler=paying, takes=0.5)],
+    ]
+
+
+def _policies(random):
+    return {
+        "failover": random.random() < 0.6,
+        "missed": random.choice(["skip", "latest", "latest", "all"]),
+        "overlap": random.choice(["skip", "queue", "allow"]),
+        "retries": random.choice([0, 0, 1]),
+        "backoff": "300ms",
+    }
+
+
+class Declined(Exception):
+    pass
+
+
+class Handlers:
+    """Each takes a time, and now and then fails, as the attempt's id and token decide."""
+
+    def __init__(self, record, apply_effect):
+        self._record = record
+        self._apply_effect = apply_effect
+
+    def cooperative(self, takes):
+        with _Attempt(self._record, takes) as seconds:
+            current_run().sleep(seconds)
+
+    def stubborn(self, takes):
+        """Never asks whether it should stop."""
+        with _Attempt(self._record, takes) as seconds:
+            current_run()._clock.sleep(seconds)
+
+    async def awaiting(self, takes):
+        with _Attempt(self._record, takes) as seconds:
+            await asyncio.sleep(seconds)
+
+    def transacting(self, takes):
+        self.cooperative(takes)
+        with current_run().transaction() as connection:
+            self._apply_effect(connection, current_run().id)
+
+
+class _Attempt:
+    def __init__(self, record, takes):
+        self._record, self._takes, self._run = record, takes, current_run()
+        self._random = Random(f"{self._run.id} {self._run.token}")
+
+    def __enter__(self):
+        self._record("started", self._run)
+        return round(self._takes * self._random.random() ** 2, 3)
+
+    def __exit__(self, kind, error, trace):
+        if isinstance(error, Cancelled | asyncio.CancelledError):
+            self._record("stopped", self._run)
+        elif error is None and self._random.random() < 0.1:
+            self._record("failed", self._run)
+            raise Declined
+        elif error is None:
+            self._record("finished", self._run)
