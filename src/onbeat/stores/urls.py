@@ -40,7 +40,9 @@ class StoreUrl:
             (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
             for host, port in self.addresses
         )
-        return f"{self.scheme}://{hosts}{self.path}"
+        # Unlike a driver's name, these change what the hosts are.
+        form = f"+{self.variant}" if self.variant in ("sentinel", "cluster") else ""
+        return f"{self.scheme}{form}://{hosts}{self.path}"
 
     def scrub(self, text: str) -> str:
         secrets = [value for name, value in self.options if _SECRET_OPTION.search(name)]

@@ -1,4 +1,4 @@
-"""`redis://`: each operation is one Lua script over a fixed set of keys."""
+"""Redis, Sentinel and Cluster: each operation is one Lua script over a fixed set of keys."""
 
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions

@@ -1,11 +1,13 @@
 """The Redis store's nodes, jobs and notes."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import msgspec
 
 from onbeat.model.definitions import Manifest
+from onbeat.model.errors import StoreError
 from onbeat.model.operations import (
     Amendment,
     Catalog,
@@ -20,6 +22,7 @@ from onbeat.model.records import Job, Node, NodeState, Note
 from onbeat.stores import formats
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.redis import rows
+from onbeat.stores.redis.inspection import EvictionWarning, describe
 from onbeat.stores.redis.listener import RedisListener
 from onbeat.stores.redis.scripts import Scripts
 from onbeat.stores.redis.server import Server
@@ -34,13 +37,14 @@ class RedisCatalog:
         self._server = server
         self._scripts = Scripts(server, options)
         self._namespace = options.namespace
+        self._eviction_warning = EvictionWarning(server)
         self._migrated = False
 
     def migrate(self) -> int:
         stamp = (formats.FORMAT, formats.OLDEST_READER)
         version, oldest_reader = map(int, self._scripts.run("migrate", stamp))
         formats.refuse_if_too_new(self._server.url, version, oldest_reader)
-        self._server.warn_if_evicting()
+        self._eviction_warning.give_once(self._scripts.key)
         self._migrated = True
         return version
 
@@ -71,11 +75,12 @@ class RedisCatalog:
 
     def namespaces(self) -> list[str]:
         own = [self._namespace] if self._run("is_used", ()) else []
-        return sorted({*own, *(self._server.if_allowed("SMEMBERS", _NAMESPACES) or ())})
+        listed = self._server.if_allowed(_NAMESPACES.encode(), "SMEMBERS", _NAMESPACES)
+        return sorted({*own, *(listed or ())})
 
     def facts(self) -> Facts:
         version = self.migrate()
-        server, settings = self._server.describe()
+        server, settings = describe(self._server, self._scripts.key)
         return Facts(server, version, settings)
 
     def jobs(self, after: str, limit: int) -> list[Job]:
@@ -153,7 +158,9 @@ class RedisCatalog:
         self._server.close()
 
     def _mark_used(self) -> None:
-        self._server.if_allowed("SADD", _NAMESPACES, self._namespace)
+        # On Cluster the set may be on another primary, whose failure must not stop this namespace.
+        with suppress(StoreError):
+            self._server.if_allowed(_NAMESPACES.encode(), "SADD", _NAMESPACES, self._namespace)
 
     def _run(self, script: str, request: object, manifests: Sequence[str] = ()) -> Any:
         if not self._migrated:

@@ -1,15 +1,16 @@
 """Wake-ups by pub/sub."""
 
-from onbeat.model.operations import (
-    Topic,
-)
+from onbeat.model.operations import Topic
 from onbeat.stores.redis.server import Server
 
 
 class RedisListener:
     def __init__(self, server: Server, channel: str) -> None:
         self._server = server
-        self._pubsub = server.client.pubsub()
+        # A channel has its namespace's braces, so it leads to the same primary.
+        self._key = channel.encode()
+        self._primary = server.primary(self._key)
+        self._pubsub = self._primary.pubsub()
         try:
             with server.errors():
                 self._pubsub.subscribe(channel)
@@ -21,6 +22,9 @@ class RedisListener:
             raise
 
     def wait(self, seconds: float) -> set[Topic]:
+        if self._server.primary(self._key) is not self._primary:
+            # The old one may be frozen, and would then seem only to have no news.
+            raise self._server.url.failure("another server is the primary now")
         topics: set[Topic] = set()
         with self._server.errors():
             while message := self._pubsub.get_message(timeout=0 if topics else seconds):

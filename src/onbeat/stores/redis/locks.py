@@ -6,10 +6,9 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from uuid import uuid4
 
-from redis.client import NEVER_DECODE
-
 from onbeat.model.instants import from_epoch
 from onbeat.stores.lock_protocol import Grant, LockOptions, LockRecord
+from onbeat.stores.redis.inspection import EvictionWarning
 from onbeat.stores.redis.scripts import run_standalone
 from onbeat.stores.redis.server import Server
 
@@ -25,16 +24,17 @@ class RedisLocks:
     def __init__(self, server: Server, options: LockOptions) -> None:
         self._server = server
         self._prefix = f"{options.key_prefix}:{options.environment}:".encode()
+        self._eviction_warning = EvictionWarning(server)
 
     def check_name(self, name: str) -> None:
         """A key can hold any name."""
 
     def acquire(self, name: str, at_most: int) -> Grant | None:
-        self._server.warn_if_evicting()
+        key = self._key(name)
+        self._eviction_warning.give_once(key)
         now = datetime.now(UTC).isoformat(timespec="milliseconds").replace("+00:00", "Z")
         value = f"ADDED:{now}@{socket.gethostname() or 'unknown'}:{uuid4()}"
-        with self._server.errors():
-            taken = self._server.client.set(self._key(name), value, nx=True, px=at_most)
+        taken = self._server.write(key, "SET", key, value, "NX", "PX", at_most)
         return Grant(name, value) if taken else None
 
     def extend(self, grant: Grant, at_most: int) -> bool:
@@ -57,8 +57,8 @@ class RedisLocks:
         return found[:limit]
 
     def force_open(self, name: str) -> bool:
-        with self._server.errors():
-            return bool(self._server.client.delete(self._key(name)))
+        key = self._key(name)
+        return bool(self._server.write(key, "DEL", key))
 
     def prune(self, prefix: str, expired_for: int) -> int:
         """Redis removes an expired key itself."""
@@ -75,17 +75,16 @@ class RedisLocks:
         return bool(run_standalone(self._server, "lock_move", keys, str(grant.proof), millis))
 
     def _scan(self, prefix: str) -> set[bytes]:
-        pattern = _GLOB_CHARACTER.sub(rb"\\\g<0>", self._key(prefix)) + b"*"
-        with self._server.errors():
-            return set(self._server.client.scan_iter(pattern, _BATCH, **{NEVER_DECODE: True}))
+        return self._server.scan(_GLOB_CHARACTER.sub(rb"\\\g<0>", self._key(prefix)) + b"*")
 
     def _read(self, keys: list[bytes]) -> list[LockRecord]:
-        now, locks = run_standalone(self._server, "lock_read", keys)
-        return [
-            _record(key.removeprefix(self._prefix), value, ttl, now)
-            for key, (ttl, value) in zip(keys, locks, strict=True)
-            if ttl != _NO_KEY
-        ]
+        found = {}
+        for group in self._server.by_slot(keys):
+            now, locks = run_standalone(self._server, "lock_read", group)
+            for key, (ttl, value) in zip(group, locks, strict=True):
+                if ttl != _NO_KEY:
+                    found[key] = _record(key.removeprefix(self._prefix), value, ttl, now)
+        return [found[key] for key in keys if key in found]
 
 
 def _record(name: bytes, value: bytes, ttl: int, now: int) -> LockRecord:

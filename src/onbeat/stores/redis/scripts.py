@@ -16,10 +16,22 @@ from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
 
 from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.redis.connections import Line
 from onbeat.stores.redis.server import Server
 
 _KEYS = re.compile(r"^local ([\w,\s]+?) = unpack\(KEYS\)", re.MULTILINE)
 _INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
+# While a slot moves, Cluster starts a script if all its keys exist, and then aborts it half done
+# when it touches one that it has emptied. Declaring a key that never exists makes it wait instead.
+_ABSENT_KEY = "absent"
+_DROP_ABSENT_KEY = "table.remove(KEYS) "
+_NEED_NO_REPLICA = {
+    *("busy_shards", "catalog", "controls", "count", "depths", "is_used", "jobs", "lock_read"),
+    *("members", "notes", "pending_id", "revision", "run", "running", "runs", "schedules"),
+    "waiting",
+    # These write nothing that matters before a later write, which replicas get after it.
+    *("migrate", "take_due"),
+}
 
 
 class _Script(NamedTuple):
@@ -34,12 +46,15 @@ class Scripts:
         self._clock = options.clock
         # The braces keep a namespace in one Cluster slot.
         self.prefix = f"onbeat:{{{options.namespace}}}:"
+        # Stands for all of them, in finding their server.
+        self.key = self.prefix.encode()
 
     def run(self, name: str, request: object, manifests: Sequence[str] = ()) -> Any:
         """The keys of `manifests` follow the script's own."""
         script = _load(name)
         keys = [self.prefix + key for key in script.keys]
         keys += [f"{self.prefix}manifest:{manifest}" for manifest in manifests]
+        keys.append(self.prefix + _ABSENT_KEY)
         now = self._clock() if self._clock else ""
         arguments = (
             len(keys),
@@ -48,26 +63,28 @@ class Scripts:
             now,
             self.prefix + "signals",
         )
-        with self._server.errors():
+
+        def evaluate(line: Line) -> Any:
             try:
-                return self._server.client.evalsha(script.sha, *arguments)
+                return line.ask("EVALSHA", script.sha, *arguments)
             except NoScriptError:
-                return self._server.client.eval(script.source, *arguments)
+                return line.ask("EVAL", script.source, *arguments)
+
+        return self._server.call(self.key, evaluate, writes=name not in _NEED_NO_REPLICA)
 
 
 def run_standalone(server: Server, name: str, keys: Sequence[bytes], *arguments: str | int) -> Any:
     """Run a script without the store's prelude. Its reply is bytes: others write these keys."""
-    with server.errors():
-        return server.client.execute_command(
-            "EVAL", _read(name), len(keys), *keys, *arguments, **{NEVER_DECODE: True}
-        )
+    send = server.read if name in _NEED_NO_REPLICA else server.write
+    return send(keys[0], "EVAL", _read(name), len(keys), *keys, *arguments, **{NEVER_DECODE: True})
 
 
 @cache
 def _load(name: str) -> _Script:
     body = _read(name)
     declared = _KEYS.search(body)
-    source = _read("prelude") + _INCLUDE.sub(lambda found: _read(found[1]), body)
+    whole = _INCLUDE.sub(lambda found: _read(found[1]), body)
+    source = _DROP_ABSENT_KEY + _read("prelude") + whole
     sha = sha1(source.encode(), usedforsecurity=False).hexdigest()
     return _Script(source, sha, re.findall(r"\w+", declared[1]) if declared else [])
 

@@ -1,164 +1,170 @@
-"""Connections to Redis, with deadlines, and its errors as ours."""
+"""Calls to Redis: each reaches its key's primary once, within a deadline, or raises our error."""
 
-import importlib.metadata
-import logging
-import weakref
-from collections.abc import Iterator
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
+from redis.client import NEVER_DECODE
+from redis.exceptions import AskError, ClusterDownError, MovedError, TryAgainError
 
-from onbeat.model.errors import ConfigError, shown
+from onbeat.stores.redis.connections import Connections, Deadline, Line, Unreachable
+from onbeat.stores.redis.routes import ClusterRoute, route_for
+from onbeat.stores.redis.settings import Address, read_settings
 from onbeat.stores.urls import StoreUrl
 
-log = logging.getLogger("onbeat")
+T = TypeVar("T")
 
-# redis-py asks this at its first connection, when a fork could cut the imports behind it short.
-with suppress(importlib.metadata.PackageNotFoundError):
-    importlib.metadata.version("redis")
+_SECONDS_BETWEEN_TRIES = 0.02
+# Of the time that a call has left. The rest lets the server say how many replicas answered.
+_SHARE_FOR_REPLICAS = 0.8
+_SCAN_BATCH = 1000
 
-_PLAIN_OPTIONS = {"client_name", "db", "password", "username"}
-_TLS_OPTIONS = {
-    "ssl_ca_certs",
-    "ssl_ca_path",
-    "ssl_cert_reqs",
-    "ssl_certfile",
-    "ssl_check_hostname",
-    "ssl_keyfile",
-    "ssl_password",
-}
-# The store depends on its own values for these.
-_IGNORED = {
-    "decode_responses",
-    "encoding",
-    "health_check_interval",
-    "max_connections",
-    "protocol",
-    "retry_on_timeout",
-    "socket_connect_timeout",
-    "socket_keepalive",
-    "socket_timeout",
-}
-_SETTINGS = ("maxmemory", "maxmemory-policy", "appendonly", "appendfsync", "save")
-_SWITCHES = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+class _Unreplicated(redis.RedisError):
+    pass
+
+
+_SIGNS_OF_FAILOVER = (
+    redis.ConnectionError,
+    redis.TimeoutError,
+    redis.ReadOnlyError,
+    ClusterDownError,
+    _Unreplicated,
+)
 
 
 class Server:
+    """One Redis, or all of those behind a Sentinel or Cluster URL."""
+
     def __init__(self, url: StoreUrl, deadline: float) -> None:
+        settings = read_settings(url)
         self.url = url
         self.deadline = deadline
-        self._pool = redis.ConnectionPool(
-            **_settings(url),
-            decode_responses=True,
-            protocol=2,
-            socket_timeout=deadline,
-            socket_connect_timeout=min(deadline, 2),
-            socket_keepalive=True,
-            max_connections=2**31,
-            # A repeat that the engine did not ask for would hide a lost reply from it.
-            retry=Retry(NoBackoff(), 0),
-        )
-        self.client: Any = redis.Redis(connection_pool=self._pool)
-        self._checked_eviction = False
-        weakref.finalize(self, self._pool.disconnect).atexit = False
+        self.wait_replicas = settings.wait_replicas
+        self._route = route_for(url.variant, settings, deadline)
+        self._connections = Connections(settings.for_data, deadline)
+
+    def read(self, key: bytes, *command: Any, **options: Any) -> Any:
+        return self.call(key, lambda line: line.ask(*command, **options), writes=False)
+
+    def write(self, key: bytes, *command: Any, **options: Any) -> Any:
+        return self.call(key, lambda line: line.ask(*command, **options), writes=True)
+
+    def if_allowed(self, key: bytes, *command: str) -> Any:
+        """The reply, or None if the server refuses, as it does to an account without the right."""
+
+        def ask(line: Line) -> Any:
+            try:
+                return line.ask(*command)
+            except redis.ResponseError as error:
+                if isinstance(error, AskError | ClusterDownError) and self._is_cluster:
+                    raise
+                return None
+
+        return self.call(key, ask, writes=False)
+
+    def call(self, key: bytes, work: Callable[[Line], T], *, writes: bool) -> T:
+        """Do `work` on the key's primary. Only what is known not to have run is tried again."""
+        deadline = Deadline(self.deadline)
+        with self.errors():
+            address, asking, tries = self._route.primary(key, deadline), False, 0
+            while True:
+                try:
+                    with self._line(address, deadline) as line:
+                        line.asking = asking
+                        reply = work(line)
+                        if writes and self.wait_replicas:
+                            line.asking = False
+                            self._wait_for_replicas(line, deadline)
+                        return reply
+                except (Unreachable, AskError, TryAgainError) as refusal:
+                    address, asking = self._next_try(key, address, refusal, deadline)
+                if (tries := tries + 1) > 1:
+                    time.sleep(_SECONDS_BETWEEN_TRIES)
+
+    def scan(self, pattern: bytes) -> set[bytes]:
+        """The matching keys of every primary. Each page has a deadline of its own."""
+        keys: set[bytes] = set()
+        with self.errors():
+            for address in self._route.primaries(Deadline(self.deadline)):
+                cursor = None
+                while cursor != 0:
+                    command = ("SCAN", cursor or 0, "MATCH", pattern, "COUNT", _SCAN_BATCH)
+                    with self._line(address, Deadline(self.deadline)) as line:
+                        cursor, page = line.ask(*command, **{NEVER_DECODE: True})
+                    keys.update(page)
+        return keys
+
+    def by_slot(self, keys: Iterable[bytes]) -> list[list[bytes]]:
+        """In groups that may share a command."""
+        groups = defaultdict(list)
+        for key in keys:
+            groups[self._route.slot(key)].append(key)
+        return list(groups.values())
+
+    def primary(self, key: bytes) -> Any:
+        """redis-py's client of the key's primary: the same object until another server is that."""
+        with self.errors():
+            return self._connections.client(self._route.primary(key, Deadline(self.deadline)))
 
     @contextmanager
     def errors(self) -> Iterator[None]:
         try:
             yield
         except (redis.RedisError, OSError) as error:
-            if isinstance(error, redis.TimeoutError | redis.ReadOnlyError):
-                # The idle connections lead to the same silent or demoted server.
-                self.close()
             raise self.url.failure(error) from None
 
-    def if_allowed(self, *command: str) -> Any:
-        """The reply, or None if the server refuses, as it does to an account without the right."""
-        with self.errors(), suppress(redis.ResponseError):
-            return self.client.execute_command(*command)
-        return None
-
-    def describe(self) -> tuple[str, dict[str, str]]:
-        """The server's name and version, and its settings that bear on losing data."""
-        info = self.if_allowed("INFO") or {}
-        # Hosted servers often refuse CONFIG, and INFO tells a part of the same.
-        told = {
-            "maxmemory": info.get("maxmemory"),
-            "maxmemory-policy": info.get("maxmemory_policy"),
-            "appendonly": {0: "no", 1: "yes"}.get(info.get("aof_enabled", -1)),
-        }
-        for name in _SETTINGS:
-            if (answer := self.if_allowed("CONFIG GET", name)) is None:
-                break
-            told |= answer
-        product = "Valkey" if "valkey_version" in info else "Redis"
-        server = f"{product} {info.get(f'{product.lower()}_version', '')}".strip()
-        return server, {name: str(value) for name, value in told.items() if value is not None}
-
-    def warn_if_evicting(self) -> None:
-        if self._checked_eviction:
-            return
-        memory = self.if_allowed("INFO", "memory") or {}
-        self._checked_eviction = True
-        if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
-            log.warning(
-                "%s has maxmemory-policy %s, so it may discard onbeat's data when it is full; "
-                "set it to noeviction",
-                self.url,
-                memory.get("maxmemory_policy"),
-            )
-
     def close(self) -> None:
-        self._pool.disconnect(inuse_connections=False)
+        self._connections.close()
+        self._route.close()
 
+    @property
+    def _is_cluster(self) -> bool:
+        return isinstance(self._route, ClusterRoute)
 
-def _settings(url: StoreUrl) -> dict[str, Any]:
-    if url.variant or len(url.addresses) > 1:
-        raise ConfigError(f"{url}: Sentinel and Cluster are not supported; give one redis:// host")
-    host, port = url.addresses[0] if url.addresses else ("", None)
-    settings: dict[str, Any] = {
-        "host": host or "localhost",
-        "port": port or 6379,
-        "db": url.path.strip("/") or "0",
-        "username": url.username,
-        "password": url.password,
-    }
-    tls = url.scheme in ("rediss", "valkeys")
-    for name, value in url.options:
-        if name in ("ssl", "tls"):
-            tls = _switch(name, value) or tls
-        elif name in _PLAIN_OPTIONS | _TLS_OPTIONS:
-            settings[name] = value
-        elif name not in _IGNORED:
-            known = ", ".join(sorted(_PLAIN_OPTIONS | _TLS_OPTIONS))
-            raise ConfigError(f"{url} has the unknown option {shown(name)}; there are {known}")
-    if not settings["db"].isdecimal():
-        raise ConfigError(f"{url} has no database number; end it with one, such as /0")
-    settings["db"] = int(settings["db"])
-    if tls:
-        return _with_tls(settings)
-    if given := _TLS_OPTIONS & settings.keys():
-        raise ConfigError(f"{url} has {min(given)} but does not use TLS; write rediss://")
-    return settings
+    @contextmanager
+    def _line(self, address: Address, deadline: Deadline) -> Iterator[Line]:
+        try:
+            with self._connections.line(address, deadline) as line:
+                yield line
+        except _SIGNS_OF_FAILOVER:
+            self._route.doubt(address)
+            # The idle connections lead to the same silent or demoted server.
+            self._connections.close()
+            raise
 
+    def _next_try(
+        self, key: bytes, tried: Address, refusal: redis.RedisError, deadline: Deadline
+    ) -> tuple[Address, bool]:
+        """Where a command that did not run goes next, and whether it is a guest there."""
+        if isinstance(refusal, Unreachable):
+            with suppress(redis.RedisError):
+                if deadline.left() and (other := self._route.primary(key, deadline)) != tried:
+                    return other, False
+            raise refusal
+        if not isinstance(self._route, ClusterRoute):
+            raise redis.RedisError("the server is a node of a cluster; write redis+cluster://")
+        if deadline.left() < 2 * _SECONDS_BETWEEN_TRIES:
+            slot = self._route.slot(key)
+            raise redis.RedisError(
+                f"slot {slot} has been moving for {self.deadline:.3g} s; if nobody is moving it, "
+                "run redis-cli --cluster fix"
+            )
+        if not isinstance(refusal, AskError):
+            return self._route.primary(key, deadline), False
+        target = refusal.host or tried[0], refusal.port
+        if isinstance(refusal, MovedError):
+            self._route.moved(refusal.slot_id, target)
+        return target, not isinstance(refusal, MovedError)
 
-def _with_tls(settings: dict[str, Any]) -> dict[str, Any]:
-    # Celery's URLs say CERT_REQUIRED where redis-py's say required.
-    checks = settings.get("ssl_cert_reqs", "required").lower().removeprefix("cert_")
-    if checks not in ("none", "optional", "required"):
-        raise ConfigError(f"ssl_cert_reqs={shown(checks)} is unknown; use required or none")
-    check_name = _switch("ssl_check_hostname", settings.get("ssl_check_hostname", "true"))
-    return settings | {
-        "connection_class": redis.SSLConnection,
-        "ssl_cert_reqs": checks,
-        "ssl_check_hostname": check_name and checks != "none",
-    }
-
-
-def _switch(name: str, value: str) -> bool:
-    if value.lower() not in _SWITCHES:
-        raise ConfigError(f"{name}={shown(value)} is not a switch; use true or false")
-    return _SWITCHES[value.lower()]
+    def _wait_for_replicas(self, line: Line, deadline: Deadline) -> None:
+        # To the server, zero means no limit.
+        millis = max(int(deadline.left() * _SHARE_FOR_REPLICAS * 1000), 1)
+        if (count := line.ask("WAIT", self.wait_replicas, millis)) < self.wait_replicas:
+            raise _Unreplicated(
+                f"{count} of wait_replicas={self.wait_replicas} acknowledged a write within "
+                f"{millis} ms, so it may or may not last; bring the replicas back"
+            )

@@ -1,0 +1,106 @@
+"""Pooled connections to any number of Redis servers, on which nothing is ever sent twice."""
+
+import importlib.metadata
+import time
+import weakref
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from onbeat.stores.redis.settings import Address
+
+# redis-py asks this at its first connection, when a fork could cut the imports behind it short.
+with suppress(importlib.metadata.PackageNotFoundError):
+    importlib.metadata.version("redis")
+
+
+class Unreachable(redis.ConnectionError):
+    """No connection was made, so the command was not sent."""
+
+
+class Deadline:
+    def __init__(self, seconds: float) -> None:
+        self._seconds = seconds
+        self._at = time.monotonic() + seconds
+
+    def left(self) -> float:
+        return max(self._at - time.monotonic(), 0)
+
+    def overdue(self) -> redis.TimeoutError:
+        return redis.TimeoutError(f"no answer within {self._seconds:.3g} s")
+
+
+class Line:
+    """One connection, for commands that must share it."""
+
+    def __init__(self, client: Any, connection: Any, deadline: Deadline) -> None:
+        self._client = client
+        self._connection = connection
+        self._deadline = deadline
+        # Set for a node of a cluster that is still importing the command's slot.
+        self.asking = False
+
+    def ask(self, *command: Any, **options: Any) -> Any:
+        if self.asking:
+            self._exchange("ASKING")
+        return self._exchange(*command, **options)
+
+    def _exchange(self, *command: Any, **options: Any) -> Any:
+        if not self._deadline.left():
+            raise self._deadline.overdue()
+        try:
+            self._connection.send_command(*command)
+            if not self._connection.can_read(self._deadline.left()):
+                raise self._deadline.overdue()
+            return self._client.parse_response(self._connection, command[0], **options)
+        except BaseException as error:
+            if not isinstance(error, redis.ResponseError):
+                # A reply may still come, and would be taken for the next command's.
+                self._connection.disconnect()
+            raise
+
+
+class Connections:
+    def __init__(self, arguments: dict[str, Any], patience: float) -> None:
+        self._arguments: dict[str, Any] = arguments | {
+            "decode_responses": True,
+            "protocol": 2,
+            "socket_timeout": patience,
+            "socket_connect_timeout": min(patience, 2),
+            "socket_keepalive": True,
+            "max_connections": 2**31,
+            # A repeat that the engine did not ask for would hide a lost reply from it.
+            "retry": Retry(NoBackoff(), 0),
+        }
+        self._clients: dict[Address, Any] = {}
+        weakref.finalize(self, _disconnect, self._clients, in_use=True).atexit = False
+
+    def client(self, address: Address) -> Any:
+        if address not in self._clients:
+            pool = redis.ConnectionPool(host=address[0], port=address[1], **self._arguments)
+            self._clients.setdefault(address, redis.Redis(connection_pool=pool))
+        return self._clients[address]
+
+    @contextmanager
+    def line(self, address: Address, deadline: Deadline) -> Iterator[Line]:
+        client = self.client(address)
+        try:
+            connection = client.connection_pool.get_connection()
+        except (redis.ConnectionError, redis.TimeoutError) as error:
+            raise Unreachable(error) from None
+        try:
+            yield Line(client, connection, deadline)
+        finally:
+            client.connection_pool.release(connection)
+
+    def close(self) -> None:
+        _disconnect(self._clients, in_use=False)
+
+
+def _disconnect(clients: dict[Address, Any], *, in_use: bool) -> None:
+    for client in list(clients.values()):
+        client.connection_pool.disconnect(inuse_connections=in_use)
