@@ -7,14 +7,13 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-_UNPACKED_PROMTOOL = Path(__file__).resolve().parents[1] / ".venv/bin/promtool"
-_HOW_TO_GET_PROMTOOL = (
-    "Not installed: promtool. On Debian or Ubuntu, run `apt-get update` and `make system-packages`;"
-    "\nelsewhere, put the promtool of a Prometheus release on PATH.\n"
-)
+_VENV = Path(__file__).resolve().parents[1] / ".venv"
+_UNPACKED_PROMTOOL = _VENV / "bin/promtool"
+_UNPACKED_PGBOUNCER = _VENV / "pgbouncer/pgbouncer"
 
 
 def _find_on_path(name: str) -> Path | None:
@@ -45,15 +44,15 @@ def _find_libfaketime() -> Path | None:
     return None
 
 
-def _find_mariadb_program(name: str) -> Path | None:
-    # The server is in sbin, which an ordinary user's PATH leaves out.
+def _find_server_program(name: str) -> Path | None:
+    # Servers are in sbin, which an ordinary user's PATH leaves out.
     return _find_on_path(name) or _find_file(f"/usr/sbin/{name}")
 
 
 def _find_mariadb_server() -> Path | None:
     # Desktops install the server's core, which cannot load time zones.
-    has_tools = all(map(_find_mariadb_program, ("mariadb-install-db", "mariadb-tzinfo-to-sql")))
-    return _find_mariadb_program("mariadbd") if has_tools else None
+    has_tools = all(map(_find_server_program, ("mariadb-install-db", "mariadb-tzinfo-to-sql")))
+    return _find_server_program("mariadbd") if has_tools else None
 
 
 def _find_zone_folder() -> Path | None:
@@ -87,38 +86,79 @@ def locate(package: str) -> Path:
 
 
 def locate_mariadb_tool(name: str) -> Path:
-    found = _find_mariadb_program(name)
+    found = _find_server_program(name)
     if found is None:
         raise FileNotFoundError(_how_to_install(["mariadb-server"]))
     return found
 
 
 def locate_promtool() -> Path:
-    found = _find_promtool()
+    return _locate_unpacked("promtool")
+
+
+def locate_pgbouncer() -> Path:
+    """The libraries that it needs and the system lacks are beside it."""
+    return _locate_unpacked("pgbouncer")
+
+
+def _locate_unpacked(program: str) -> Path:
+    found = _find_unpacked(program)
     if found is None:
-        raise FileNotFoundError(_HOW_TO_GET_PROMTOOL)
+        raise FileNotFoundError(_how_to_unpack(program))
     return found
 
 
-def _find_promtool() -> Path | None:
-    return _find_on_path("promtool") or _find_file(str(_UNPACKED_PROMTOOL))
+def _find_unpacked(program: str) -> Path | None:
+    return _find_server_program(program) or _find_file(str(_UNPACKED[program][0]))
+
+
+def _how_to_unpack(program: str) -> str:
+    return (
+        f"Not installed: {program}. On Debian or Ubuntu, run `apt-get update` and "
+        f"`make system-packages`;\nelsewhere, put {program} on PATH.\n"
+    )
+
+
+@contextmanager
+def _contents_of(*packages: str) -> Iterator[Path]:
+    with tempfile.TemporaryDirectory() as folder:
+        subprocess.run(["apt-get", "download", *packages], cwd=folder, capture_output=True)
+        for archive in Path(folder).glob("*.deb"):
+            subprocess.run(["dpkg-deb", "--extract", archive, folder], check=True)
+        yield Path(folder)
 
 
 def _unpack_promtool() -> None:
-    """Unpacked, because installing `prometheus` would start a server, and again at every boot."""
-    if not (shutil.which("apt-get") and shutil.which("dpkg-deb")):
-        return
-    print("Unpacking promtool", flush=True)
     # Only later releases have a package for it alone.
     for package in ("promtool", "prometheus"):
-        with tempfile.TemporaryDirectory() as folder:
-            subprocess.run(["apt-get", "download", package], cwd=folder, capture_output=True)
-            for archive in Path(folder).glob("*.deb"):
-                subprocess.run(["dpkg-deb", "--extract", archive, folder], check=True)
-            if program := _find_file(f"{folder}/usr/bin/promtool"):
-                _UNPACKED_PROMTOOL.parent.mkdir(parents=True, exist_ok=True)
+        with _contents_of(package) as root:
+            if program := _find_file(f"{root}/usr/bin/promtool"):
                 shutil.move(program, _UNPACKED_PROMTOOL)
                 return
+
+
+def _unpack_pgbouncer() -> None:
+    simulation = ["apt-get", "install", "--simulate", "--no-install-recommends", "pgbouncer"]
+    plan = subprocess.run(simulation, capture_output=True, text=True).stdout
+    with _contents_of("pgbouncer", *re.findall(r"^Inst (lib\S+)", plan, re.MULTILINE)) as root:
+        # The program comes last, since it is the sign that all is there.
+        for file in (*root.glob("**/lib*.so.*"), *root.glob("usr/sbin/pgbouncer")):
+            shutil.copy(file, _UNPACKED_PGBOUNCER.parent)
+
+
+# Installing their packages would start a server, and again at every boot.
+_UNPACKED: dict[str, tuple[Path, Callable[[], None]]] = {
+    "promtool": (_UNPACKED_PROMTOOL, _unpack_promtool),
+    "pgbouncer": (_UNPACKED_PGBOUNCER, _unpack_pgbouncer),
+}
+
+
+def _unpack(program: str) -> None:
+    if shutil.which("apt-get") and shutil.which("dpkg-deb"):
+        print(f"Unpacking {program}", flush=True)
+        place, unpack = _UNPACKED[program]
+        place.parent.mkdir(parents=True, exist_ok=True)
+        unpack()
 
 
 def _missing_packages() -> list[str]:
@@ -161,14 +201,15 @@ def main() -> None:
         _install(missing)
     if still_missing := _missing_packages():
         sys.exit(_how_to_install(still_missing))
-    if _find_promtool() is None:
-        _unpack_promtool()
-    if _find_promtool() is None:
-        # A fresh image has no package lists. Installing nothing fetches them.
-        _install([])
-        _unpack_promtool()
-    if _find_promtool() is None:
-        sys.exit(_HOW_TO_GET_PROMTOOL)
+    for program in _UNPACKED:
+        if _find_unpacked(program) is None:
+            _unpack(program)
+        if _find_unpacked(program) is None:
+            # A fresh image has no package lists. Installing nothing fetches them.
+            _install([])
+            _unpack(program)
+        if _find_unpacked(program) is None:
+            sys.exit(_how_to_unpack(program))
 
 
 if __name__ == "__main__":

@@ -34,7 +34,7 @@ PASSWORDS = [
 class PostgresWithSocket(PostgresServer):
     def _initialise(self):
         super()._initialise()
-        with (self.folder / "data/pg_hba.conf").open("a") as rules:
+        with (self.folder / "pg_hba.conf").open("a") as rules:
             rules.write("local all all scram-sha-256\n")
 
     def _command(self):

@@ -11,12 +11,13 @@ import sys
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any, Self
 
 from scripts import system_packages
 from tests.support import pids
+from tests.support.servers.small_disk import SmallDisk
 from tests.support.waiting import wait_for
 
 HOST = "127.0.0.1"
@@ -38,12 +39,21 @@ class Server(ABC):
         durable: bool = False,
         tls: bool = False,
         environment: Mapping[str, str] | None = None,
+        password: str | None = None,
+        certified_as: "Server | None" = None,
+        small_disk: bool = False,
     ) -> None:
-        """`environment` adds variables for the server's process, such as a false clock."""
+        """`environment` adds variables for the server's process, such as a false clock.
+
+        Under TLS it shares the certificate of `certified_as`. With `small_disk`, its data is on
+        `self.disk`, which a test can fill.
+        """
         self.environment = dict(environment or {})
         self.durable = durable
         self.tls = tls
-        self.password = f"hunter2-{secrets.token_hex(8)}"
+        self.password = password or f"hunter2-{secrets.token_hex(8)}"
+        self.disk: SmallDisk | None = None
+        self._certified_as = certified_as
         self._account = self._choose_account()
         self._process: subprocess.Popen[bytes] | None = None
         self._initialised = False
@@ -58,6 +68,9 @@ class Server(ABC):
             self._pid_file = self.folder / "server.pid"
             self._watchdog = resources.enter_context(self._start_watchdog())
             resources.callback(self._watchdog.kill)
+            if small_disk:
+                (data := self.folder / "data").mkdir()
+                self.disk = resources.enter_context(closing(SmallDisk(data, **self._identity())))
             self._resources = resources.pop_all()
 
     def __enter__(self) -> Self:
@@ -154,6 +167,14 @@ class Server(ABC):
         accounts = {account.pw_name: account for account in pwd.getpwall()}
         return next((accounts[name] for name in self._unprivileged_users if name in accounts), None)
 
+    def _identity(self) -> dict[str, Any]:
+        if account := self._account:
+            return {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+        return {}
+
+    def _another_port(self) -> int:
+        return self._resources.enter_context(_reserve_port()).getsockname()[1]
+
     def _hand_over(self, path: Path) -> None:
         if self._account:
             os.chown(path, self._account.pw_uid, self._account.pw_gid)
@@ -180,9 +201,8 @@ class Server(ABC):
         environment: Mapping[str, str],
         input_file: Path | str = os.devnull,
     ) -> subprocess.Popen[bytes]:
-        identity: dict[str, Any] = {}
-        if account := self._account:
-            identity = {"user": account.pw_uid, "group": account.pw_gid, "extra_groups": []}
+        if self.disk:
+            command = [*self.disk.prefix(self.folder), *command]
         with self._log_file.open("ab") as log, Path(input_file).open("rb") as stdin:
             return subprocess.Popen(
                 command,
@@ -192,7 +212,7 @@ class Server(ABC):
                 cwd=self.folder,
                 env={**os.environ, **environment},
                 process_group=self._watchdog.pid,
-                **identity,
+                **self._identity(),
             )
 
     def _run(self, command: list[str | Path], input_file: Path | str = os.devnull) -> None:
@@ -200,6 +220,9 @@ class Server(ABC):
             raise self._failure(f"could not be set up by {command[0]}")
 
     def _create_certificate(self) -> None:
+        if other := self._certified_as:
+            self.certificate, self._key = other.certificate, other._key
+            return
         self._run(
             [
                 system_packages.locate("openssl"),

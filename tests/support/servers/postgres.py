@@ -1,12 +1,15 @@
 import secrets
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 import psycopg
+from psycopg.sql import SQL, Identifier
 
 from scripts import system_packages
 from tests.support.servers.base import HOST, SqlServer
+from tests.support.waiting import wait_for
 
 
 class PostgresServer(SqlServer):
@@ -16,6 +19,11 @@ class PostgresServer(SqlServer):
     _unprivileged_users = ("postgres", "nobody")
     _default_database = "onbeat"
     _has_default_database = False
+
+    def __init__(self, *, settings: Mapping[str, object] | None = None, **options: Any) -> None:
+        """`settings` add to those on the server's command line, or replace them."""
+        self._settings = dict(settings or {})
+        super().__init__(**options)
 
     @property
     def url(self) -> str:
@@ -35,6 +43,15 @@ class PostgresServer(SqlServer):
         name = f"test_{secrets.token_hex(6)}"
         self._create_database(name)
         return self._url_of(name)
+
+    def alter_system(self, name: str, value: str) -> None:
+        with self.connect() as connection:
+            connection.execute(SQL("ALTER SYSTEM SET {} = {}").format(Identifier(name), value))
+            connection.execute("SELECT pg_reload_conf()")
+            in_force = "SELECT WHERE current_setting(%s) = %s"
+            wait_for(
+                lambda: connection.execute(in_force, [name, value]).rowcount, f"{name} to change"
+            )
 
     def _create_database(self, name: str) -> None:
         with self.connect(self._url_of("postgres")) as connection:
@@ -66,11 +83,13 @@ class PostgresServer(SqlServer):
                 f"--pwfile={self._write('password', self.password)}",
             ]
         )
-        connection_type = "hostssl" if self.tls else "host"
-        self._write("data/pg_hba.conf", f"{connection_type} all all {HOST}/32 scram-sha-256\n")
+        kind = "hostssl" if self.tls else "host"
+        rules = (f"{kind} {each} all {HOST}/32 scram-sha-256\n" for each in ("all", "replication"))
+        self._write("pg_hba.conf", "".join(rules))
 
     def _command(self) -> list[str | Path]:
         settings: dict[str, object] = {
+            "hba_file": self.folder / "pg_hba.conf",
             "listen_addresses": HOST,
             "port": self.port,
             "unix_socket_directories": "",
@@ -80,6 +99,7 @@ class PostgresServer(SqlServer):
             "full_page_writes": self.durable,
             "synchronous_commit": self.durable,
             "shared_buffers": "512MB" if self.durable else "64MB",
+            **self._settings,
         }
         if self.timezone:
             settings["timezone"] = self.timezone

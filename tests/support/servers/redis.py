@@ -9,6 +9,7 @@ from redis.retry import Retry
 
 from scripts import system_packages
 from tests.support.servers.base import HOST, Server
+from tests.support.waiting import wait_for
 
 
 class RedisServer(Server):
@@ -27,11 +28,37 @@ class RedisServer(Server):
     def client(self, **options: Any) -> redis.Redis:
         return redis.Redis.from_url(self.url, **options)
 
+    def ask(self, *command: object) -> Any:
+        with self.client(decode_responses=True, protocol=2) as client:
+            return client.execute_command(*command)
+
+    def likeness(self) -> dict[str, Any]:
+        """The options for a server that can stand in for this one."""
+        return {"password": self.password, "tls": self.tls, "certified_as": self}
+
+    def new_replica(self) -> "RedisServer":
+        """One that is not started yet."""
+        settings = self._settings | {"replicaof": (HOST, self.port)}
+        return RedisServer(settings=settings, durable=self.durable, **self.likeness())
+
+    def wait_for_replicas(self, count: int) -> None:
+        def online() -> int:
+            rows = self.ask("INFO", "replication").values()
+            return sum(isinstance(row, dict) and row["state"] == "online" for row in rows)
+
+        wait_for(lambda: online() == count, f"{count} replicas")
+
     def _initialise(self) -> None:
+        self._write("redis.conf", self._configuration())
+
+    def _configuration(self) -> str:
         settings: dict[str, object] = {
             "bind": HOST,
             "port": 0 if self.tls else self.port,
             "requirepass": self.password,
+            "masterauth": self.password,
+            "repl-diskless-sync-delay": 0,
+            "dir": self.folder / "data" if self.disk else self.folder,
             "pidfile": self._pid_file,
             "save": "",
             "appendonly": "yes",
@@ -44,8 +71,11 @@ class RedisServer(Server):
                 "tls-cert-file": self.certificate,
                 "tls-key-file": self._key,
                 "tls-auth-clients": "no",
+                "tls-ca-cert-file": self.certificate,
+                "tls-replication": "yes",
+                "tls-cluster": "yes",
             }
-        self._write("redis.conf", "".join(f'{key} "{value}"\n' for key, value in settings.items()))
+        return "".join(f"{key} {_quoted(value)}\n" for key, value in settings.items())
 
     def _command(self) -> list[str | Path]:
         return [system_packages.locate("redis-server"), self.folder / "redis.conf"]
@@ -56,3 +86,7 @@ class RedisServer(Server):
                 return bool(client.ping())
         except (redis.ConnectionError, redis.TimeoutError):
             return False
+
+
+def _quoted(value: object) -> str:
+    return " ".join(f'"{each}"' for each in (value if isinstance(value, tuple) else [value]))

@@ -27,6 +27,7 @@ class ZookeeperServer(Server):
     """One ZooKeeper server. Anyone may connect: ZooKeeper has passwords only on nodes."""
 
     _stop_signal = signal.SIGTERM
+    _main_class = "org.apache.zookeeper.server.ZooKeeperServerMain"
 
     @property
     def url(self) -> str:
@@ -38,7 +39,11 @@ class ZookeeperServer(Server):
     def _initialise(self) -> None:
         if self.tls:
             raise ValueError("ZookeeperServer does not serve TLS")
-        settings: dict[str, object] = {
+        settings = self._configuration()
+        self._write("zoo.cfg", "".join(f"{key}={value}\n" for key, value in settings.items()))
+
+    def _configuration(self) -> dict[str, object]:
+        return {
             "clientPortAddress": HOST,
             "clientPort": self.port,
             "dataDir": self.folder / "data",
@@ -51,7 +56,6 @@ class ZookeeperServer(Server):
             "forceSync": "yes" if self.durable else "no",
             "preAllocSize": 1024,
         }
-        self._write("zoo.cfg", "".join(f"{key}={value}\n" for key, value in settings.items()))
 
     def _command(self) -> list[str | Path]:
         library = system_packages.locate("zookeeper")
@@ -62,7 +66,7 @@ class ZookeeperServer(Server):
             *([] if self.durable else ["-XX:TieredStopAtLevel=1"]),
             *("-Djava.net.preferIPv4Stack=true", "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"),
             *("-cp", f"{library}{os.pathsep}{logger}"),
-            "org.apache.zookeeper.server.ZooKeeperServerMain",
+            self._main_class,
             self.folder / "zoo.cfg",
         ]
 
