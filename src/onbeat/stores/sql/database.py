@@ -6,10 +6,12 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import Connection, Engine, QueuePool, create_engine
+from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
 from sqlalchemy.exc import DBAPIError
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from onbeat.model.errors import StoreError
 from onbeat.stores.forks import abandon, reset_after_fork
@@ -46,6 +48,8 @@ class Database(ABC):
     def __init__(self, url: StoreUrl, deadline: float, **engine_options: Any) -> None:
         self.url = url
         self.deadline = deadline
+        # Counts `leave_server`, for those that hold a connection outside the pools.
+        self.departures = 0
         # Weak, so that dropping the last reference to a store closes its connections.
         database = weakref.proxy(self)
         self.engine = create_engine(
@@ -71,6 +75,8 @@ class Database(ABC):
         )
         for engine in self._engines():
             weakref.finalize(self, engine.dispose).atexit = False
+            event.listen(engine, "connect", partial(_note_departures, database))
+            event.listen(engine, "checkin", partial(_close_if_departed, database))
         reset_after_fork(self)
 
     def call(
@@ -95,7 +101,7 @@ class Database(ABC):
                 continue
             tries_left -= 1
             if trouble is Trouble.DEMOTED:
-                self.close()
+                self.leave_server()
             if trouble is not Trouble.CONFLICT or not tries_left:
                 raise self.url.failure(cause, if_denied if trouble is Trouble.DENIED else "")
 
@@ -131,6 +137,13 @@ class Database(ABC):
     def or_nothing(self, column: str) -> str:
         """The end of an INSERT that passes over rows with a duplicate key."""
         return "ON CONFLICT DO NOTHING"
+
+    def leave_server(self) -> None:
+        """It is silent or demoted, so the next connections look for the primary anew."""
+        self.departures += 1
+        for engine in self._engines():
+            # The pool stays, or connections that are in use would return to one that nobody closes.
+            engine.pool.dispose()
 
     def close(self) -> None:
         for engine in self._engines():
@@ -182,3 +195,13 @@ class Database(ABC):
 
     @abstractmethod
     def classify(self, error: BaseException) -> Trouble: ...
+
+
+def _note_departures(database: Database, connection: object, entry: ConnectionPoolEntry) -> None:
+    entry.info["departures"] = database.departures
+
+
+def _close_if_departed(database: Database, connection: object, entry: ConnectionPoolEntry) -> None:
+    with suppress(ReferenceError):
+        if connection and entry.info.get("departures") != database.departures:
+            entry.close()

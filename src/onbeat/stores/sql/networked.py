@@ -90,7 +90,7 @@ class NetworkedDatabase(Database):
                 if not deadline.expired or not deadline.sockets:
                     raise
                 # The idle connections are probably as silent as this one.
-                self.close()
+                self.leave_server()
                 raise TimeoutError(f"no answer within {seconds:.3g} s") from None
             finally:
                 _deadline.reset(outer)

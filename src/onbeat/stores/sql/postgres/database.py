@@ -8,10 +8,13 @@ import psycopg
 from psycopg import errors
 from psycopg.rows import tuple_row
 from psycopg.sql import SQL, Identifier
-from sqlalchemy import Connection
+from sqlalchemy import Connection, event
+from sqlalchemy.exc import DisconnectionError
+from sqlalchemy.pool import ConnectionPoolEntry
 
 from onbeat.stores.sql.database import Trouble
 from onbeat.stores.sql.networked import NetworkedDatabase
+from onbeat.stores.sql.postgres.settings import host_count
 from onbeat.stores.urls import StoreUrl
 
 Driver: TypeAlias = psycopg.Connection[Any]
@@ -52,6 +55,9 @@ class PostgresDatabase(NetworkedDatabase):
 
     def __init__(self, url: StoreUrl, deadline: float, connect: Callable[[], Driver]) -> None:
         super().__init__(url, deadline, connect, use_native_hstore=False)
+        self._has_standby = host_count(url) > 1
+        for engine in self._engines():
+            event.listen(engine, "checkout", _refuse_if_demoted)
 
     def prepare(self, connection: Driver) -> None:
         connection.autocommit = True
@@ -95,6 +101,9 @@ class PostgresDatabase(NetworkedDatabase):
 
     def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
         settings = {name: value for name, value in connection.exec_driver_sql(_SETTINGS)}  # noqa: C416
+        if self._has_standby:
+            name = "synchronous_standby_names"
+            settings[name] = connection.exec_driver_sql(f"SHOW {name}").scalar_one()
         # A packager's name may follow the number.
         return f"PostgreSQL {settings.pop('server_version').split()[0]}", settings
 
@@ -114,6 +123,13 @@ class PostgresDatabase(NetworkedDatabase):
 
 def driver_of(connection: Connection) -> Driver:
     return cast(Driver, connection.connection.dbapi_connection)
+
+
+def _refuse_if_demoted(connection: Driver, entry: ConnectionPoolEntry, *_: object) -> None:
+    """A client that only reads gets no error, but from version 14 each reply reports a change."""
+    read_only = connection.info.parameter_status("default_transaction_read_only")
+    if entry.info.setdefault("read_only", read_only) != read_only:
+        raise DisconnectionError
 
 
 def _is_direct(connection: Driver) -> bool:

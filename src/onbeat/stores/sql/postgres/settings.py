@@ -65,8 +65,12 @@ def seconds_to_connect(url: StoreUrl) -> int:
     """How long libpq would try, with the URL's `connect_timeout` or else ours, over all hosts."""
     given = dict(url.options).get("connect_timeout", "")
     each = (given.isdecimal() and int(given)) or int(_DEFAULTS["connect_timeout"])
+    return each * host_count(url)
+
+
+def host_count(url: StoreUrl) -> int:
     hosts = sum(value.count(",") + 1 for name, value in url.options if name == "host")
-    return each * max(hosts, len(url.addresses), 1)
+    return max(hosts, len(url.addresses), 1)
 
 
 def _add_addresses(settings: dict[str, str], addresses: list[tuple[str, int | None]]) -> None:

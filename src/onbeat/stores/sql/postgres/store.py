@@ -7,10 +7,9 @@ which leaves the planner no way to be quadratic when its statistics are stale.
 from collections.abc import Mapping, Sequence
 from functools import cache
 from importlib.resources import files
-from typing import TypeVar, cast, get_args
+from typing import TypeVar
 
 import msgspec
-import psycopg
 from sqlalchemy import ColumnElement, Connection, func, select, text
 
 from onbeat.model.definitions import fingerprint
@@ -32,9 +31,9 @@ from onbeat.stores.sql import tables
 from onbeat.stores.sql.firing import SqlFiring
 from onbeat.stores.sql.limits import in_rounds, within_limit
 from onbeat.stores.sql.postgres.batches import PostgresBatches
-from onbeat.stores.sql.postgres.database import Driver, PostgresDatabase, driver_of
+from onbeat.stores.sql.postgres.database import PostgresDatabase, driver_of
+from onbeat.stores.sql.postgres.listener import PostgresListener
 from onbeat.stores.sql.sessions import Session
-from onbeat.stores.urls import StoreUrl
 
 T = TypeVar("T")
 
@@ -184,9 +183,9 @@ class PostgresStore(SqlFiring):
     def compact(self) -> None:
         self._call(lambda connection: connection.exec_driver_sql(_VACUUM), bulk=True)
 
-    def listen(self) -> "_Listener | None":
+    def listen(self) -> PostgresListener | None:
         connection = self._subscribe(self._channel)
-        return _Listener(connection, self._database.url) if connection else None
+        return PostgresListener(connection, self._database) if connection else None
 
     def _signal(self, session: Session, topic: Topic) -> None:
         session.execute(select(func.pg_notify(self._channel, topic)))
@@ -220,24 +219,6 @@ class PostgresStore(SqlFiring):
         # Straight to the driver: SQLAlchemy's result objects would cost as much as a small batch.
         rows = driver_of(connection).execute(_statement(statement), arguments).fetchall()
         return msgspec.json.decode(rows[0][0], type=answer)
-
-
-class _Listener:
-    def __init__(self, connection: Driver, url: StoreUrl) -> None:
-        self._connection = connection
-        self._url = url
-
-    def wait(self, seconds: float) -> set[Topic]:
-        try:
-            heard = {
-                each.payload for each in self._connection.notifies(timeout=seconds, stop_after=1)
-            }
-        except psycopg.Error as error:
-            raise self._url.failure(error) from None
-        return cast(set[Topic], heard.intersection(get_args(Topic)))
-
-    def close(self) -> None:
-        self._connection.close()
 
 
 @cache
