@@ -41,6 +41,12 @@ REDIS_FORGETS = Kind(
 COMMITS_UNFLUSHED = Kind(
     "commits-unflushed", "store", "restore the setting's default, unless the work may be repeated"
 )
+FAILOVER_LOSES = Kind(
+    "failover-loses",
+    "store",
+    "add wait_replicas=1 to a Redis URL, or set synchronous_standby_names on PostgreSQL",
+)
+FEW_REPLICAS = Kind("few-replicas", "store", "bring the replicas back, or lower wait_replicas")
 NO_NODES = Kind(
     "no-nodes", "cluster", "start one with `onbeat run`, and check its store and its namespace"
 )

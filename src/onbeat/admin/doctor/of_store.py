@@ -30,6 +30,7 @@ def of_store(facts: Facts) -> Iterator[FindingRecord]:
         )
     yield from _of_eviction(facts.settings)
     yield from _of_persistence(facts.settings)
+    yield from _of_replication(facts.settings)
     for name, value in facts.settings.items():
         if value in _UNFLUSHED.get(name, ()):
             yield findings.COMMITS_UNFLUSHED.found(
@@ -65,3 +66,21 @@ def _of_persistence(settings: Mapping[str, str]) -> Iterator[FindingRecord]:
     elif settings.get("appendfsync") == "no":
         cause = f"appendfsync is no; a power cut loses about 30 s of writes, {_HARM}"
         yield kind.found(None, "Redis does not flush what it persists", cause)
+
+
+def _of_replication(settings: Mapping[str, str]) -> Iterator[FindingRecord]:
+    wanted, connected = settings.get("wait_replicas"), settings.get("connected_slaves")
+    if wanted and connected and int(connected) < int(wanted):
+        yield findings.FEW_REPLICAS.found(
+            None,
+            "Redis has too few replicas",
+            f"wait_replicas is {wanted} and {connected} are connected, so every write fails",
+            error=True,
+        )
+    for name, unset in (("wait_replicas", "0"), ("synchronous_standby_names", "")):
+        if settings.get(name) == unset:
+            yield findings.FAILOVER_LOSES.found(
+                None,
+                "Writes do not wait for a replica",
+                f"{name} is not set; a failover loses the last writes, {_HARM}",
+            )
