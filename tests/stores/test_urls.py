@@ -313,6 +313,14 @@ class TestBadUrls:
             (f"redis://:{SECRET}@cache?ssl=maybe", "use true or false"),
             (f"redis://:{SECRET}@cache?ssl_ca_certs=ca.pem", "write rediss://"),
             (f"rediss://:{SECRET}@cache?ssl_cert_reqs=sometimes", "use required or none"),
+            (f"redis://:{SECRET}@a,b", "write redis+sentinel:// or redis+cluster://"),
+            (f"redis+ring://:{SECRET}@a", "write redis+sentinel:// or redis+cluster://"),
+            (f"redis://:{SECRET}@cache?wait_replicas=-1", "give one, such as 1"),
+            (f"redis://cache?sentinel_password={SECRET}", "there are client_name, db"),
+            (f"redis+sentinel://a,b?sentinel_password={SECRET}", "end it like /mymaster/0"),
+            (f"redis+sentinel://:{SECRET}@a,b/shop/jobs", "such as /0"),
+            (f"redis+sentinel://:{SECRET}@a/shop?ssl_ca_certs=ca.pem", "write rediss+sentinel://"),
+            (f"redis+cluster://:{SECRET}@a,b/1", "a cluster has only 0"),
             ("sqlite://onbeat.db", "sqlite:///relative.db"),
             ("sqlite://", "use memory://"),
             ("sqlite:///:memory:", "use memory://"),
@@ -403,7 +411,9 @@ class TestPasswordsStayHidden:
         assert "password" in self.assert_hidden(url, caplog)
 
     @pytest.mark.parametrize("template", TEMPLATES)
-    @pytest.mark.parametrize("scheme", ["postgresql", "redis", "rediss"])
+    @pytest.mark.parametrize(
+        "scheme", ["postgresql", "redis", "rediss", "redis+cluster", "redis+sentinel"]
+    )
     def test_when_the_port_is_closed(self, template, scheme, closed_port, caplog):
         message = self.assert_hidden(self.url(template, scheme, closed_port), caplog)
         assert message.startswith(f"{scheme}://{HOST}:{closed_port}/")

@@ -69,6 +69,9 @@ class RedisCluster(ServerGroup):
         for replica in [self._add_node() for _ in range(count)]:
             wait_for(lambda each=replica: each.knows(primary), "the replica to join")
             replica.ask("CLUSTER", "REPLICATE", primary.id)
+            # Meeting again spreads the news at once, where gossip takes seconds.
+            for node in self.nodes[:3]:
+                replica.meet(node)
         primary.wait_for_replicas(count)
         # A primary votes only for a node that it knows to be a replica.
         for node in self.nodes:

@@ -57,6 +57,11 @@ class RedisSentinelGroup(ServerGroup):
             wait_for(lambda each=sentinel: each.is_ready(2), "the sentinels to meet")
             sentinel.about_service("set", "down-after-milliseconds", 1000)
 
+    def fail_over(self) -> None:
+        """As an operator would, while the primary is well."""
+        wait_for(lambda: self.sentinels[0].is_ready(2), "the sentinels to meet")
+        self.sentinels[0].about_service("failover")
+
     def wait_for_successor(self, old: RedisServer) -> RedisServer:
         wait_for(lambda: self.primary() is not old, "a failover", ELECTION_SECONDS)
         return self.primary()

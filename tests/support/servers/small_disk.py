@@ -42,7 +42,6 @@ class SmallDisk:
         ]
 
     def fill(self) -> None:
-        """Take all the room there is, including any that was freed since the last call."""
         complaint = self._run("sh", "-c", 'cat /dev/zero >> "$0"', self._filler).stderr
         assert "No space left" in complaint, complaint
 
