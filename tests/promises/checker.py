@@ -75,6 +75,9 @@ class _Case:
         self.shape_of = evidence.workload.shape_of
         self.records = {run.id: run for run in evidence.history}
         self.until = evidence.until * 1000
+        releases = {each.release for each in evidence.processes.values() if each.ended == math.inf}
+        # Runs wait for a node that knows their job's name, which a deploy can take away.
+        self.served = {job for each in releases for job in evidence.workload.declared_by(each)}
         ends = {(each.run, each.token): each for each in evidence.ledger if each.event != "started"}
         starts = sorted((e for e in evidence.ledger if e.event == "started"), key=lambda e: e.token)
         self.attempts = _by(
@@ -139,7 +142,7 @@ class _Case:
             for due, runs in windows.items():
                 shards = [run for run in runs if not read_terms(run.terms).hook]
                 whole = shards and set(map(shard_of, shards)) == set(range(shards[0].shards))
-                if due <= self.until and not whole and self._is_served(shape):
+                if due <= self.until and not whole and runs[0].job in self.served:
                     yield f"{shape.name} has only {', '.join(map(_label, runs))} for {due}"
 
     def _owed(self, shape):
@@ -167,10 +170,6 @@ class _Case:
         longest = max(shape.intervals, default=0)
         return {*windows, *(due for run in spans for due in self._instants(run, longest))}
 
-    def _is_served(self, shape):
-        processes = self.evidence.processes.values()
-        return any(each.ended == math.inf and each.release in shape.releases for each in processes)
-
     def missing_tasks(self):
         for call in self.evidence.enqueues:
             if call.run and call.run not in self.records:
@@ -181,7 +180,7 @@ class _Case:
             attempts = self.attempts.get(run.id, [])
             if run.state in LIVE_STATES:
                 is_owed = run.due <= self.until or run.payload is not None
-                if is_owed and self._is_served(self.shape_of(run.job)):
+                if is_owed and run.job in self.served:
                     yield f"{_label(run)} has not ended"
             elif run.state == "succeeded":
                 if not any(a.start.token == run.token and a.ended_as("finished") for a in attempts):

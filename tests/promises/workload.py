@@ -63,17 +63,12 @@ class Workload:
         return next(shape for shape in self.shapes if job in shape.names)
 
     def declared_by(self, release):
-        return {name for each in self.shapes if release in each.releases for name in each.names}
+        shapes = [each for each in self.shapes if release in each.releases]
+        return {name for each in shapes for name in (each.name, each.name_in(release))}
 
     def application(self, release, handlers, store, **options):
-        app = Scheduler(
-            store,
-            node_timeout=self.node_timeout,
-            workers=self.workers,
-            shutdown_grace="1s",
-            retire_after="4s",
-            **options,
-        )
+        drawn = {"node_timeout": self.node_timeout, "workers": self.workers}
+        app = Scheduler(store, shutdown_grace="1s", retire_after="4s", **drawn | options)
         for shape in self.shapes:
             if release in shape.releases:
                 declare(app, shape, release, handlers)

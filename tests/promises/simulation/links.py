@@ -23,6 +23,8 @@ class Link:
         self._world, self._name, self._deadline = world, name, deadline
         self._timeline, self._random = world.timeline, world.random
         self.weather = None
+        # By method: what to do just before its next call that would write something.
+        self.traps = {}
 
     def __getattr__(self, method):
         return partial(self._call, method)
@@ -39,6 +41,10 @@ class Link:
         yield _Transaction(self)
 
     def _call(self, method, *arguments):
+        if method in self.traps and [] not in arguments:
+            self.traps.pop(method)()
+            # So that a freeze takes hold.
+            self._wait(0.001)
         random, weather = self._random, self.trouble
         fate = weather and random.random() < weather.chance and random.choice(weather.fates)
         serve = partial(self._world.serve, self._name, method, arguments)
@@ -50,11 +56,25 @@ class Link:
             return answer
         if fate == "late":
             left = (weather.until - self._timeline.elapsed) / 1000
-            self._world.later(random.choice([left, random.uniform(0, left)]), serve)
+            delay = random.choice([random.uniform(0, left), left * 0.9])
+            self._world.later(delay, partial(self._arrive, serve, weather, method, arguments))
         elif fate in ("unanswered", "reset"):
             serve()
         self._wait(0.001 if fate in ("refused", "reset") else self._deadline)
         raise StoreError(f"the call was {fate}")
+
+    def _arrive(self, serve, weather, method, arguments):
+        """When it can do most harm: a claim as runs are ready, others just after a write."""
+        world, signals = self._world, self._world.signals
+
+        def is_time():
+            if method == "claim":
+                return world.store.has_ready(arguments[1])
+            return world.signals != signals
+
+        left = (weather.until - self._timeline.elapsed) / 1000
+        self._timeline.suspend(max(left, 0), is_time)
+        serve()
 
     def _wait(self, seconds):
         if seconds:

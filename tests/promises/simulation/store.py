@@ -19,6 +19,10 @@ class SimulatedStore(MemoryStore):
         self.effects += rows if accepted else []
         return accepted
 
+    def has_ready(self, wants):
+        lanes = (self._data.lanes.get(want.lane) for want in wants)
+        return any(lane and lane[0][0] <= self._now() for lane in lanes)
+
     def signals(self):
         return self._data.signals.total()
 

@@ -6,6 +6,7 @@ from tests.promises.evidence import Fault
 from tests.promises.simulation.links import FATES, Weather
 
 MOST_NODES = 5
+WRITES = ("claim", "claim", "fire", "settle", "commit", "end_node")
 
 
 class Storm:
@@ -22,7 +23,8 @@ class Storm:
             self._restart: 2,
             self._deploy: 2,
             self._freeze: 4,
-            self._spoil_link: 6,
+            self._spoil_link: 5,
+            self._trap: 5,
             self._spoil_clients_link: 1,
             self._spoil_store: 2,
             self._step_node_clock: 1,
@@ -68,8 +70,12 @@ class Storm:
             delay += self._random.uniform(0, 2)
 
     def _freeze(self):
-        if awake := [node for node in self._nodes if not node.frozen]:
-            node, seconds = self._random.choice(awake), self._length()
+        if self._nodes:
+            self._freeze_node(self._random.choice(self._nodes))
+
+    def _freeze_node(self, node):
+        if not node.frozen:
+            seconds = self._length()
             self._note("freeze", node.name, seconds)
             node.frozen, process = True, self._evidence.processes[node.name]
             self._later(seconds, lambda: setattr(node, "frozen", process.ended < math.inf))
@@ -78,6 +84,21 @@ class Storm:
         if clear := [node for node in self._nodes if not node.link.trouble]:
             node = self._random.choice(clear)
             node.link.weather = self._weather(node.name, self._random.choice([0.15, 0.5, 1, 1]))
+
+    def _trap(self):
+        """A node freezes, or its requests are held up, just as it sends a write."""
+        if not self._nodes:
+            return
+        node, method = self._random.choice(self._nodes), self._random.choice(WRITES)
+
+        def spring():
+            if self._random.random() < 0.3:
+                self._freeze_node(node)
+            elif not node.link.trouble:
+                node.link.weather = self._weather(node.name, 1, ("late",))
+
+        node.link.traps[method] = spring
+        self._later(3, node.link.traps.clear)
 
     def _spoil_clients_link(self):
         if not self._world.clients_link.trouble:
@@ -102,13 +123,13 @@ class Storm:
 
     def _weather(self, name, chance, fates=None):
         seconds, random = self._length(), self._random
-        fates = fates or tuple(random.sample(FATES, random.choice([1, 1, 2, len(FATES)])))
+        fates = fates or random.choice([FATES, ("late",), tuple(random.sample(FATES, 2))])
         self._note("network", name, seconds, f"{chance:.0%} {fates}")
         return Weather(chance, fates, self._world.timeline.elapsed + round(seconds * 1000))
 
     def _length(self):
         """Short, about as long as a lease, or well past it."""
-        low, high = self._random.choice([(0.05, 0.7), (0.7, 1.3), (1.3, 3)])
+        low, high = self._random.choice([(0.05, 0.7), (0.7, 1.3), (1.3, 2), (1.3, 3)])
         return round(self._random.uniform(low, high) * self._evidence.workload.node_timeout, 3)
 
     def _take(self, is_wanted):
