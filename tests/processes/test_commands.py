@@ -17,6 +17,8 @@ pytestmark = pytest.mark.slow
 on_sqlite = pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
 
 NOTE_PIDS = "echo $$ $! > draft; mv draft pids"
+# More than a pipe holds. The node reads only once it has tied the command's life to its own.
+AWAIT_TETHER = "head -c 70000 /dev/zero"
 STUBBORN = f"trap '' TERM; echo begun; sleep 600 & {NOTE_PIDS}; wait"
 
 
@@ -44,7 +46,9 @@ def test_the_group_dies_with_a_killed_node(start):
     closing_everything = (
         f"{sys.executable} -c 'import os, time; os.closerange(0, 999); time.sleep(600)'"
     )
-    node, pids = start(f"trap '' TERM; sleep 600 & {NOTE_PIDS}; exec {closing_everything}")
+    node, pids = start(
+        f"{AWAIT_TETHER}; trap '' TERM; sleep 600 & {NOTE_PIDS}; exec {closing_everything}"
+    )
     node.kill()
     wait_for(lambda: not any(map(running, pids)), "the command and its child to die")
 
@@ -85,7 +89,8 @@ def test_a_sharded_shell_job_completes_through_the_death_of_a_node(cluster, tmp_
         return [line.split() for line in file.read_text().splitlines()] if file.exists() else []
 
     text = (
-        "echo $ONBEAT_SHARD $NODE $$ >> started; until [ -e gate ]; do sleep 0.05; done; "
+        f"{AWAIT_TETHER}; echo; echo $ONBEAT_SHARD $NODE $$ >> started; "
+        "until [ -e gate ]; do sleep 0.05; done; "
         "echo $ONBEAT_SHARD $NODE | tee -a finished"
     )
     jobs = {"job": {"command": text, "shards": 6, "failover": True}}
@@ -99,5 +104,5 @@ def test_a_sharded_shell_job_completes_through_the_death_of_a_node(cluster, tmp_
     (tmp_path / "gate").touch()
     wait_for(lambda: len(cluster.admin.runs(state="succeeded")) == 6, "every shard to succeed")
     assert sorted(lines("finished")) == [[str(shard), "b"] for shard in range(6)]
-    outputs = {run.shard: run.output for run in cluster.admin.runs()}
-    assert outputs == {shard: f"{shard} b\n" for shard in range(6)}
+    last_lines = {run.shard: run.output.splitlines()[-1] for run in cluster.admin.runs()}
+    assert last_lines == {shard: f"{shard} b" for shard in range(6)}
