@@ -56,6 +56,9 @@ class SqlJobs(SqlBrowsing, ABC):
         self._call(write, atomic=True, bulk=len(ordered) > ROWS_AT_ONCE)
 
     def drop_schedule(self, job: str, key: str) -> bool:
+        # The empty key is the job itself.
+        if not key:
+            return False
         deletion = jobs.delete().where(
             jobs.c.namespace == self._namespace, jobs.c.name == job, jobs.c["key"] == key
         )

@@ -74,6 +74,10 @@ class SchedulesContract(Rigged):
         assert rig.job("task", "a") == Job("task", "plan", rig.now, rig.now, rig.now, "", "a", "{}")
         assert (rig.apply(firing), rig.runs()) == (Fired([], []), [])
 
+    def test_a_job_is_not_dropped_as_a_schedule(self, rig: Rig) -> None:
+        rig.node("task")
+        assert (rig.store.drop_schedule("task", ""), rig.keys("task")) == (False, [""])
+
     def test_a_memo_and_schedules_are_handed_over(self, rig: Rig) -> None:
         node = rig.node("old", "new")
         rig.schedule("old", "a", "b", "c", plan="theirs", payload="[1]")

@@ -5,7 +5,7 @@ local function cursor_of(position)
 end
 
 -- With a higher version, or for a new record the first. Without `cursor`, that stays.
-local function next_position(position, cursor)
-  local version = position and string.match(position, '^%d+') + 1 or now
+local function next_position(position, cursor, writes)
+  local version = position and string.match(position, '^%d+') + (writes or 1) or now
   return string.format('%.0f %.0f', version, cursor or cursor_of(position) or now)
 end

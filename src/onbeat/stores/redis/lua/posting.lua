@@ -11,7 +11,7 @@ local function post(posts)
   for i, stored in ipairs(batch('HMGET', cursors, ids)) do
     if stored then
       add_pair(new_memos, ids[i], (old_memos[i] or '') .. table.concat(lines[ids[i]]))
-      add_pair(new_cursors, ids[i], next_position(stored))
+      add_pair(new_cursors, ids[i], next_position(stored, nil, #lines[ids[i]]))
       add_pair(wakes, now, ids[i])
     end
   end

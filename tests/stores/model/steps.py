@@ -1,0 +1,332 @@
+"""One random use of each of a store's operations."""
+
+from collections import Counter
+
+from msgspec.structs import replace
+
+from onbeat.model.operations import (
+    Amendment,
+    Firing,
+    HistoryGroup,
+    JobChange,
+    Standing,
+    Submission,
+    Want,
+)
+from onbeat.model.records import FINAL_STATES, RUN_STATES, Note
+from onbeat.stores.protocols import REPLACED, SUPERSEDED
+from onbeat.testing.store_contract.rig import BLOCKED
+from tests.stores.model.world import EVERY, JOBS, KEYS, LANES, MANIFESTS, TEXTS, TOPICS
+
+# Each appears as often as its weight.
+STEPS = []
+
+
+def step(weight):
+    def add(function):
+        STEPS.extend([function] * weight)
+        return function
+
+    return add
+
+
+def begin(world):
+    jobs = [JobChange(name, "plan", world.twins.now, 0) for name in JOBS]
+    world.call("amend", Amendment(0, jobs, MANIFESTS))
+    world.call("join", world.new_node())
+
+
+def compare_everything(world):
+    world.call("members")
+    world.call("catalog")
+    world.call("runs", None, None, None, EVERY)
+    world.call("depths", EVERY)
+    for job in JOBS:
+        world.call("schedules", job, "", EVERY)
+    for topic in TOPICS:
+        world.call("notes", topic, "", EVERY)
+
+
+@step(5)
+def advance(world):
+    world.twins.advance(world.one(1, 1, 500, 1000, 60_000))
+
+
+@step(2)
+def swap_clients(world):
+    world.twins.swap_clients()
+
+
+@step(3)
+def join(world):
+    node = world.new_node() if len(world.living()) < 2 else world.one(*world.nodes)
+    pulse = world.call("join", replace(node, details=world.one("{}", '{"host": "é"}')))
+    world.note("an ended node joins", not pulse.alive)
+
+
+@step(2)
+def renew(world):
+    world.call("renew", replace(world.node(), skew=world.one(0, -5, 180_000)))
+
+
+@step(2)
+def end_node(world):
+    seen = [node.seen for node in world.model.members().nodes]
+    world.call("end_node", world.node().id, world.one("dead", "left"), world.one(None, 0, *seen))
+    if not world.living():
+        world.call("join", world.new_node())
+
+
+@step(1)
+def forget_nodes(world):
+    world.call("forget_nodes", [node.id for node in world.some(world.nodes)])
+
+
+@step(3)
+def amend(world):
+    known = [job.name for job in world.model.jobs("", EVERY)]
+    names = world.some(JOBS)
+    deleted = [names.pop()] if world.chance(0.15) else []
+    changes = [
+        JobChange(
+            name,
+            world.one(*TEXTS),
+            world.one(None, world.instant(), world.instant()),
+            None if name in known and world.chance(0.5) else world.instant(),
+            world.one(None, None, None, *known),
+        )
+        for name in names
+    ]
+    dropped = world.one([], [], [], ["all"], ["some"])
+    added = {name: each for name, each in MANIFESTS.items() if name not in dropped}
+    revision = world.model.revision() - world.chance(0.15)
+    controls = world.one(None, "", *TEXTS)
+    amended = world.call("amend", Amendment(revision, changes, added, dropped, controls, deleted))
+    world.note("an amendment is refused", not amended)
+
+
+@step(3)
+def put_schedules(world):
+    places = world.some([(job, key) for job in JOBS for key in KEYS])
+    standings = [Standing(*each, world.one(*TEXTS), world.one("{}", "[1]")) for each in places]
+    world.call("put_schedules", standings)
+
+
+@step(1)
+def drop_schedule(world):
+    world.call("drop_schedule", world.one(*JOBS), world.one("", *KEYS))
+
+
+@step(2)
+def post(world):
+    world.call("post", world.posts())
+
+
+@step(2)
+def hand_over(world):
+    moved = world.call("hand_over", *world.dice.sample(JOBS, 2), world.limit())
+    world.note("a job is handed over", moved)
+
+
+@step(1)
+def write_notes(world):
+    world.call("write_notes", world.new_notes())
+
+
+@step(2)
+def swap_notes(world):
+    topic = world.one(*TOPICS)
+    guard = world.one(world.new_note(), *world.model.notes(topic, "", EVERY))
+    rewritten = world.one([], [Note(guard.topic, guard.key, world.one(None, *TEXTS))])
+    world.call("swap_notes", guard, [*rewritten, *world.new_notes()])
+
+
+@step(3)
+def take_due(world):
+    node, limit = world.node(), world.limit()
+    declared = [each for each in world.records() if each.name in MANIFESTS[node.manifest]]
+    waking = sorted(each.wake_at for each in declared if each.wake_at is not None)
+    taken = world.call("take_due", node, _past_ties(limit, waking), 500)
+    world.note("a job is taken", taken.jobs)
+
+
+def _past_ties(limit, instants):
+    """Which of two with the same instant goes first is left open, so no limit may part them."""
+    while 0 < limit < len(instants) and instants[limit] == instants[limit - 1]:
+        limit += 1
+    return limit
+
+
+@step(8)
+def fire(world):
+    firings = [_firing(world, record) for record in world.some(world.records())]
+    if world.firings and world.chance(0.3):
+        late = world.one(*world.firings)
+        # Its runs are new, as no planner sends the same ones again once the cursor has moved back.
+        runs = [world.new_run(late.job, late.key or None)]
+        others = [each for each in firings if (each.job, each.key) != (late.job, late.key)]
+        firings = [replace(late, runs=runs), *others]
+    world.firings += firings
+    fired = world.call("fire", world.one(None, world.node(), world.node()), firings, BLOCKED)
+    world.note("a run-time schedule fires", any(firings[each].key for each in fired.applied))
+    world.note("a firing is refused", len(fired.applied) < len(firings))
+    world.note("a run is blocked", fired.blocked)
+
+
+def _firing(world, record):
+    pending = world.one(0, 1, 1) if record.key else world.one(0, 1, 2, 3)
+    runs = [world.new_run(record.name, record.key or None) for _ in range(pending)]
+    if world.chance(0.2):
+        missed = world.ended(world.new_run(record.name, record.key or None))
+        runs.append(replace(missed, state="skipped", dead_letter=False, windows=world.one(1, 40)))
+    return Firing(
+        record.name,
+        record.version,
+        record.cursor,
+        record.cursor + world.one(0, 1, 1000),
+        world.one(None, world.instant(), world.instant()),
+        runs,
+        most_live=world.one(None, None, 1, 2),
+        only_if_idle=world.chance(0.15),
+        busy_wake_at=world.one(None, world.instant()),
+        memo=world.one(None, None, "", *TEXTS),
+        key=record.key,
+        last=bool(record.key) and world.chance(0.2),
+    )
+
+
+@step(8)
+def enqueue(world):
+    places = {world.job_and_key(): None for _ in range(world.one(0, 1, 2))}
+    unkeyed = [(world.one(*JOBS), None) for _ in range(world.one(0, 1, 2) if places else 1)]
+    submissions = [
+        Submission(world.new_run(*each), world.when(), world.chance(0.3))
+        for each in [*places, *unkeyed]
+    ]
+    ids = world.call("enqueue", submissions, world.chance(0.5))
+    world.note("a key's run is kept", ids != [each.run.id for each in submissions])
+    world.note("a key's run is replaced", any(run.reason == REPLACED for run in world.runs()))
+
+
+@step(14)
+def claim(world):
+    node = world.node()
+    running = Counter(run.job for run in world.runs("running"))
+    wants = [_want(world, node, lane, running) for lane in world.some(LANES)]
+    claimed = world.call("claim", node, wants).runs
+    world.claims += claimed
+    world.note("a run is claimed again", any(run.attempt > 1 for run in claimed))
+    world.note("an ended node claims", node not in world.living() and world.runs("pending"))
+
+
+def _want(world, node, lane, running):
+    """`running` counts each job's runs, and gains those that this want should get."""
+    waiting = world.model.waiting(lane, None, EVERY)
+    busy = {(run.job, run.key) for run in world.runs("running") if run.key}
+    ready = [run for run in waiting if run.ready_at <= world.twins.now]
+    free = [r for r in ready if r.job in MANIFESTS[node.manifest] and (r.job, r.key) not in busy]
+    world.note("a run waits for its key", any((run.job, run.key) in busy for run in ready))
+    instants = [run.ready_at for run in free]
+    want = Want(lane, _past_ties(world.limit(), instants))
+    room = want.limit
+    if len({run.job for run in waiting}) == 1 and world.chance(0.7):
+        job = waiting[0].job
+        aliases = world.one((), *((other,) for other in JOBS if other != job))
+        taken = sum(running[each] for each in (job, *aliases))
+        room = _past_ties(world.one(0 if taken else 1, 1, 2), instants)
+        want = replace(want, job=job, most_running=taken + room, aliases=aliases)
+        world.note("a concurrency limit holds a run back", room < min(want.limit, len(free)))
+    running.update(run.job for run in free[: min(want.limit, room)])
+    return want
+
+
+@step(12)
+def settle(world):
+    runs = [world.one(world.ended, world.returned)(run) for run in world.held()]
+    effects = {run.id: world.effects() for run in runs if world.chance(0.4)}
+    refused = world.call("settle", runs, effects or None)
+    after = [world.model.run(run.id) for run in runs if run.id not in refused]
+    world.note("an outcome is refused", refused)
+    world.note("a run is superseded", any(run.reason == SUPERSEDED for run in after))
+
+
+@step(2)
+def complete(world):
+    """A handler's transaction must come to the same as settling."""
+
+    def in_a_transaction(store, runs, effects):
+        if store.migration_script() is None:
+            return store.settle(runs, effects)
+        with store.transaction(20) as transaction:
+            return [] if transaction.complete(runs[0], effects[runs[0].id]) else [runs[0].id]
+
+    for run in world.held():
+        succeeded = replace(world.ended(run), state="succeeded", dead_letter=False)
+        world.call("settle", [succeeded], {run.id: world.effects()}, instead=in_a_transaction)
+
+
+@step(2)
+def annotate(world):
+    reason, progress = world.one(None, *TEXTS), world.one(None, *TEXTS)
+    world.call("annotate", [replace(run, reason=reason, progress=progress) for run in world.held()])
+
+
+@step(3)
+def cancel(world):
+    result = world.call(
+        "cancel", world.run_id(), world.one(*TEXTS), world.one(None, world.effects())
+    )
+    world.note("a running run is cancelled", result.value == "started")
+
+
+@step(3)
+def act_by_key(world):
+    job, key = world.job_and_key()
+    method, *rest = world.one(["pending_id"], ["withdraw"], ["reschedule", world.when()])
+    world.call(method, job, key, *rest)
+
+
+@step(3)
+def revive(world):
+    runs = {run.id: run for run in world.some(world.claims, 1) + world.some(world.history())}
+    revived = world.call("revive", [world.returned(run) for run in runs.values()])
+    world.note("a run is revived", revived)
+
+
+@step(1)
+def delete_history(world):
+    world.call("delete_history", [world.run_id() for _ in range(world.one(0, 1, 3))])
+
+
+@step(2)
+def shorten_history(world):
+    """Which runs go first is left open, so each call is repeated until none is left."""
+    groups = world.some([HistoryGroup(job, state) for job in JOBS for state in FINAL_STATES], 8)
+    arguments = world.one(
+        ("prune_history", world.instant(), world.limit()),
+        ("trim_history", groups, world.one(0, 1, 2), world.limit()),
+    )
+    while world.call(*arguments):
+        world.note("history is shortened")
+    world.call("compact")
+
+
+@step(6)
+def read(world):
+    job, state = world.one(None, *JOBS), world.one(*RUN_STATES)
+    world.call("runs", job, world.one(None, state), world.position(), world.limit())
+    world.call("count", job, state, world.limit())
+    reads = [
+        ("controls",),
+        ("revision",),
+        ("jobs", world.one("", *JOBS), world.limit()),
+        ("schedules", world.one(*JOBS), world.one("", *KEYS), world.limit()),
+        ("notes", world.one(*TOPICS), world.one("", *KEYS), world.limit()),
+        ("depths", world.limit()),
+        ("waiting", world.one(*LANES), world.position(), world.limit()),
+        ("run", world.run_id()),
+        ("running", [node.id for node in world.some(world.nodes)]),
+        ("busy_shards", world.one(*JOBS), world.some([0, 1, 2])),
+    ]
+    for each in world.dice.sample(reads, 4):
+        world.call(*each)
