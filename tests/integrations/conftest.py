@@ -34,8 +34,9 @@ class Program(subprocess.Popen):
         wait_for(lambda: self.log().count(text) >= times, f"{text!r} in {self._log}", timeout=60)
 
     def client(self):
-        found = wait_for(lambda: re.search(r"http://127\.0\.0\.1:\d+", self.log()), "an address")
-        return Client(found[0])
+        address = re.compile(r"(?:http://|TCP address )(127\.0\.0\.1:\d+)")
+        found = wait_for(lambda: address.search(self.log()), "an address")
+        return Client(f"http://{found[1]}")
 
     def finished(self, status=0):
         """Its output."""
@@ -54,3 +55,15 @@ def launch(tmp_path):
     yield start
     for program in programs:
         end_group(program)
+
+
+@pytest.fixture
+def noted(tmp_path):
+    """What handlers of one kind have noted, each with its process."""
+    (ledger := tmp_path / "ledger").touch()
+
+    def read(kind):
+        lines = (line.split() for line in ledger.read_text().splitlines())
+        return [(words[1], int(words[2])) for words in lines if words[0] == kind]
+
+    return read

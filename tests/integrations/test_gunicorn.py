@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from onbeat import Admin, Locks
+from tests.integrations.recycling import check_that_all_runs_once
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -33,18 +34,6 @@ def gunicorn(launch, tmp_path, url, namespace):
     return start
 
 
-@pytest.fixture
-def noted(tmp_path):
-    """What handlers of one kind have noted, each with its process."""
-    (ledger := tmp_path / "ledger").touch()
-
-    def read(kind):
-        lines = (line.split() for line in ledger.read_text().splitlines())
-        return [(words[1], int(words[2])) for words in lines if words[0] == kind]
-
-    return read
-
-
 @pytest.mark.parametrize(
     ("store_url", "flags"),
     [
@@ -61,28 +50,7 @@ def test_each_window_and_task_runs_once_while_workers_are_recycled(
 ):
     busy = {"BUSY": "1"} if "--preload" in flags else {}
     master = gunicorn("--workers=3", "--max-requests=8", *flags, ONBEAT_STORE=store_url, **busy)
-    master.wait_for_log("joined", times=3)
-    with master.client() as client, Admin(store_url, namespace=namespace) as admin:
-        # A recycled worker may close a kept connection just as it is used again.
-        client.headers["Connection"] = "close"
-        servers = set()
-        for number in range(12):
-            servers.add(client.post(f"/remind/now-{number}").raise_for_status().text)
-            client.post(f"/remind/never-{number}?delay=1h").raise_for_status()
-            assert client.delete(f"/remind/never-{number}").text == "CANCELLED"
-        wait_for(lambda: len(noted("remind")) >= 12 and len(noted("tick")) > 5, "the work")
-        master.wait_for_log("joined", times=5)
-        master.terminate()
-        log = master.finished()
-        nodes = admin.nodes(ended=True)
-        assert admin.runs(state="lost") == admin.runs(state="running") == []
-    assert sorted(key for key, _ in noted("remind")) == sorted(f"now-{n}" for n in range(12))
-    assert set(Counter(due for due, _ in noted("tick")).values()) == {1}
-    assert {node.state for node in nodes} == {"left"}
-    assert len({node.pid for node in nodes}) == len(nodes) >= 5
-    assert len(servers) > 1
-    assert master.pid not in {node.pid for node in nodes} | {pid for _, pid in noted("tick")}
-    assert not {"ERROR", "Traceback"} & set(log.replace(":", " ").replace("[", " ").split()), log
+    check_that_all_runs_once(master, noted, store_url, namespace)
 
 
 def test_a_recycled_worker_drains_for_longer_than_gunicorns_timeout(

@@ -16,6 +16,7 @@ class ForkAware(Protocol):
 _watched: WeakSet[ForkAware] = WeakSet()
 _inherited: list[object] = []
 _isolated = False
+_known_pid = os.getpid()
 
 
 def reset_after_fork(target: ForkAware) -> None:
@@ -42,7 +43,14 @@ def is_isolated() -> bool:
     return _isolated
 
 
+def missed_a_fork() -> bool:
+    """Whether this process was forked from C, as uWSGI does, without Python's hooks."""
+    return os.getpid() != _known_pid
+
+
 def _reset_all() -> None:
+    global _known_pid
+    _known_pid = os.getpid()
     for target in list(_watched):
         target._after_fork()
 
