@@ -1,5 +1,6 @@
 """Locks between real processes."""
 
+import os
 import secrets
 import signal
 import subprocess
@@ -10,6 +11,7 @@ from contextlib import ExitStack
 import pytest
 
 from onbeat import Locks
+from tests.support.servers import faketime_environment
 
 pytestmark = pytest.mark.slow
 
@@ -23,7 +25,7 @@ def name():
 def spawn(name):
     with ExitStack() as stack:
 
-        def start(url, code, *arguments):
+        def start(url, code, *arguments, **variables):
             program = "import sys\nfrom onbeat import Locks\n"
             program += "locks, name = Locks(sys.argv[1]), sys.argv[2]\n" + textwrap.dedent(code)
             process = subprocess.Popen(
@@ -31,6 +33,7 @@ def spawn(name):
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 text=True,
+                env=os.environ | variables,
             )
             stack.enter_context(process)
             stack.callback(process.kill)
@@ -59,6 +62,13 @@ def test_processes_lose_no_increment(shared_lock_url, spawn, tmp_path):
         print(file=process.stdin, flush=True)
     assert [process.wait(120) for process in processes] == [0] * 4
     assert counter.read_text() == "100"
+
+
+def test_a_clock_that_is_minutes_ahead_steals_no_lock(server_url, spawn, name):
+    code = "print(locks.lock(name).try_acquire())"
+    with Locks(server_url) as locks, locks.lock(name, at_most="150s"):
+        ahead = spawn(server_url, code, **faketime_environment("+3m"))
+        assert ahead.communicate(timeout=120)[0] == "None\n"
 
 
 def test_former_holder_wakes_up(shared_lock_url, spawn, name):

@@ -170,6 +170,15 @@ def test_alive_but_not_working(cluster, shop, inbox):
     assert "Node a is working again" in said
 
 
+def test_a_job_whose_nodes_have_all_gone_raises_one_alert_among_the_others(cluster, shop, inbox):
+    only = shop.start("a", every="1d", expect_success_every="25h", timeout="1h")
+    for name in "bc":
+        shop.start(name, jobs=[], timeout="1h")
+    only.begin_stop()
+    cluster.advance("10m")
+    assert inbox.titles() == ["Job report has no node"]
+
+
 def test_a_job_with_no_node(cluster, shop, inbox):
     shop.start("a", require={"zone": "moon"})
     cluster.advance("10m")
