@@ -22,10 +22,11 @@ from onbeat.jobfiles.stored import Adopter
 from onbeat.locks import Lock, Locks
 from onbeat.model.durations import SECOND, Duration, to_millis
 from onbeat.model.emitter import Emitter
-from onbeat.model.errors import ConfigError, shown
+from onbeat.model.errors import ConfigError
 from onbeat.model.events import Event
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive
+from onbeat.model.placement import checked_labels
 from onbeat.model.surroundings import BARE
 from onbeat.observe.alerts import Channels, post_sentry
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
@@ -79,7 +80,7 @@ class Scheduler(Declaring):
             history=to_millis(history, "history"),
             history_limit=checked_count(history_limit, "history_limit", most=10**9),
             capacity=checked_positive(capacity, "capacity"),
-            labels=_checked_labels({} if labels is None else labels),
+            labels=checked_labels({} if labels is None else labels),
             node_name=None if node_name is None else checked_name(node_name, "node_name"),
         )
         self._choice = StoreChoice(store, namespace, self._settings.deadline)
@@ -280,9 +281,3 @@ class Scheduler(Declaring):
         self._threads = self._stopping = None
         self._lifecycle = threading.Lock()
         self._adopting = threading.Lock()
-
-
-def _checked_labels(labels: object) -> dict[str, str]:
-    if not isinstance(labels, Mapping):
-        raise ConfigError(f'labels={shown(labels)} is not a mapping; write it like {{"zone": "a"}}')
-    return {checked_name(key, "label"): checked_name(value, key) for key, value in labels.items()}

@@ -356,7 +356,7 @@ class TestUnshardedJobs:
         ({"shards": {"a", "b"}}, "is not a count, a list of parameters"),
         ({"shards": []}, "has 0 parameters"),
         ({"shards": [START]}, "would not come back from JSON"),
-        ({"shards": ["x" * 300_000]}, "keep them under 262,144"),
+        ({"shards": ["x" * 300_000]}, "keep them within 262,144"),
         ({"strategy": "even"}, "use 'balanced' or 'average' or 'rotate'"),
         ({"strategy": lambda nodes: nodes}, r"must take \(job, shards, nodes\)"),
         ({"require": "zone=a"}, "write labels like"),

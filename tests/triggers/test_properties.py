@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 from onbeat.model.errors import ConfigError
 from onbeat.triggers import Cron
 from onbeat.triggers.schedule import schedule_from_data, schedule_of
+from tests.support.texts import ANY_TEXT
 from tests.triggers.listing import at, between, upcoming
 
 MINUTE = timedelta(minutes=1)
@@ -190,10 +191,6 @@ def test_unix_agrees_with_cronsim(fields, zone, day):
     assert upcoming(Cron(expression, timezone=zone), start.isoformat(), 20) == expected
 
 
-# Not st.text(), which takes seconds to index Unicode on a fresh checkout.
-ANY_TEXT = st.lists(st.integers(0, 127) | st.integers(0, 0x10FFFF)).map(
-    lambda points: "".join(map(chr, points))
-)
 ATOMS = ["*", "?", "0", "1", "7", "31", "L", "W", "LW", "SUN", "feb", "2027", "9" * 40, "\0", "²"]
 JOINED = [a + sign + b for a in ATOMS for sign in ("", *"-/,#") for b in ATOMS]
 NEARLY_CRON = st.lists(

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from onbeat.handlers.arguments import checked_size
+from onbeat.handlers.arguments import checked_arguments
 from onbeat.model.definitions import Definition
 from onbeat.model.errors import ConfigError, shown
 from onbeat.producer import DEFAULT_MAX_PAYLOAD
@@ -15,7 +15,7 @@ def checked_payload(text: str, task: str, definition: Definition) -> str:
     if not isinstance(text, str):
         raise ConfigError(f"arguments={shown(text)} is not JSON text; {_EXAMPLE}")
     try:
-        checked_size(text.encode(), DEFAULT_MAX_PAYLOAD, task, adjustable=False)
+        checked_arguments(text.encode(), DEFAULT_MAX_PAYLOAD, task, adjustable=False)
         given = msgspec.json.decode(text, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConfigError(f"the arguments cannot be read ({error}); {_EXAMPLE}") from None

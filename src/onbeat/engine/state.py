@@ -5,6 +5,7 @@ from typing import Any
 import msgspec
 
 from onbeat.model.errors import ConfigError
+from onbeat.model.nesting import bottomless, check_nesting
 from onbeat.model.records import Note, Run
 from onbeat.model.topics import state_slot, state_topic
 from onbeat.stores.protocols import Reader
@@ -26,8 +27,14 @@ def changed(job: str, run: Run, state: dict[str, Any], stored: str) -> Note | No
     try:
         encoded = msgspec.json.encode(state)
         if len(encoded) > _LARGEST:
-            raise ValueError(f"its {len(encoded):,} bytes are over the limit of {_LARGEST:,}")
-    except (TypeError, ValueError, RecursionError, msgspec.EncodeError) as error:
+            raise ValueError(
+                f"its {len(encoded):,} bytes are over the limit of {_LARGEST:,}; "
+                "keep the data elsewhere, and only its id here"
+            )
+        check_nesting(encoded, "it")
+    except RecursionError:
+        raise bottomless("the run's state") from None
+    except (TypeError, ValueError, msgspec.EncodeError) as error:
         raise ConfigError(f"the run's state cannot be kept as JSON: {error}") from None
     text = encoded.decode()
     return None if text == stored else Note(state_topic(job), state_slot(run.key, run.shard), text)

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, get_type_hints
 import msgspec
 
 from onbeat.model.errors import ConfigError, RunFailed, shown
+from onbeat.model.nesting import bottomless, check_nesting
 from onbeat.model.verdicts import FailForGood
 
 _VARIADIC = (Parameter.VAR_POSITIONAL, Parameter.VAR_KEYWORD)
@@ -53,9 +54,11 @@ class Codec:
             if len(payload) <= self._limit:
                 for name, value in _fields(decoder.decode(payload)).items():
                     _check_survives(given[name], value, name)
+        except RecursionError:
+            raise bottomless(f"an argument of task {self._task!r}") from None
         except _FAULTS as error:
             raise ConfigError(f"these arguments do not fit task {self._task!r}: {error}") from None
-        return checked_size(payload, self._limit, self._task)
+        return checked_arguments(payload, self._limit, self._task)
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         decoder = self._decoder
@@ -78,9 +81,13 @@ class Codec:
                 raise ConfigError(value.text)
             return value.text
         try:
-            return checked_size(_encode(value), self._limit, self._task)
+            text = _checked_size(encoded := _encode(value), self._limit, self._task)
+            check_nesting(encoded, "it")
+        except RecursionError:
+            raise bottomless("its result was not kept: it") from None
         except Exception as error:  # Encoding can run the value's own code.
             raise ConfigError(f"its result was not kept: {error}") from None
+        return text
 
     def decode_result(self, text: str) -> Any:
         kind = self._hints.get("return", Any)
@@ -122,7 +129,13 @@ class Codec:
             ) from None
 
 
-def checked_size(payload: bytes, limit: int, task: str, *, adjustable: bool = True) -> str:
+def checked_arguments(payload: bytes, limit: int, task: str, *, adjustable: bool = True) -> str:
+    text = _checked_size(payload, limit, task, adjustable)
+    check_nesting(payload, f"an argument of task {task!r}", wrapped=True)
+    return text
+
+
+def _checked_size(payload: bytes, limit: int, task: str, adjustable: bool = True) -> str:
     if len(payload) > limit:
         raise ConfigError(
             f"{len(payload):,} bytes of JSON for task {task!r} are over the limit of {limit:,}; "

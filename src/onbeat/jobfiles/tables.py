@@ -48,10 +48,10 @@ def admit(reading: Reading, tables: Mapping[str, Table]) -> None:
         mistakes = Mistakes(name[:200])
         if declared := _declared(name, table, "UTC", mistakes):
             good.append(declared)
-        found += mistakes.found
+        found += [each._replace(line=reading.lines.get(name)) for each in mistakes.found]
     clashes = Registry(0, _new_lock).clashes(reading.source, good)
-    found += [Finding(text, name) for name, text in clashes.items()]
-    reading.mistakes += [each._replace(line=reading.lines.get(each.job or "")) for each in found]
+    found += [Finding(text, name, line=reading.lines.get(name)) for name, text in clashes.items()]
+    reading.mistakes += found
     reading.tables |= {each.name: tables[each.name] for each in good if each.name not in clashes}
     reading.warnings += [
         Finding("it has no trigger and no 'after', so only `onbeat run-now` starts it", name)

@@ -1,6 +1,5 @@
 """Checks for plain option values, whose errors give the value and the remedy."""
 
-import math
 from collections.abc import Collection, Iterable, Sequence
 from difflib import get_close_matches
 from typing import TypeVar
@@ -8,6 +7,9 @@ from typing import TypeVar
 from onbeat.model.errors import ConfigError, shown
 
 T = TypeVar("T")
+
+# Sums and products of such numbers stay finite.
+_LARGEST_NUMBER = 10**18
 
 
 def checked_count(value: object, option: str, *, least: int = 1, most: int) -> int:
@@ -19,8 +21,11 @@ def checked_count(value: object, option: str, *, least: int = 1, most: int) -> i
 
 
 def checked_positive(value: object, option: str) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < math.inf:
-        raise ConfigError(f"{option}={shown(value)} is not allowed; use a number above 0")
+    largest = _LARGEST_NUMBER
+    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value <= largest:
+        raise ConfigError(
+            f"{option}={shown(value)} is not allowed; use a number above 0, up to {largest:,}"
+        )
     return value
 
 

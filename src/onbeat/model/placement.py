@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from onbeat.model.errors import ConfigError, shown
 from onbeat.model.names import checked_name
+from onbeat.model.nesting import bottomless, check_nesting
 from onbeat.model.options import checked_count
 
 PER_NODE: Final = "per-node"
@@ -15,6 +16,7 @@ MOST_SHARDS = 10_000
 # The label that a node's name also answers to.
 NODE_LABEL = "node"
 _PARAMETER_BYTES = 256 * 1024
+_MOST_LABELS = 1000
 
 # A count, or each shard's parameter as JSON.
 Shards: TypeAlias = int | tuple[str, ...] | Literal["per-node"]
@@ -82,7 +84,7 @@ def checked_shards(shards: object) -> Shards:
     parameters = tuple(map(_encoded, shards))
     if (size := sum(len(each.encode()) for each in parameters)) > _PARAMETER_BYTES:
         raise ConfigError(
-            f"the parameters in shards= take {size:,} bytes; keep them under {_PARAMETER_BYTES:,}"
+            f"the parameters in shards= take {size:,} bytes; keep them within {_PARAMETER_BYTES:,}"
         )
     return parameters
 
@@ -96,7 +98,16 @@ def checked_selector(selector: object, option: str) -> Selector | None:
             f'{option}={shown(selector)} names a node; write labels like {{"zone": "a"}}'
         )
     labels = selector if isinstance(selector, Mapping) else {NODE_LABEL: selector}
-    return {checked_name(key, option): _choices(value, option) for key, value in labels.items()}
+    checked = {checked_name(key, option): _choices(value, option) for key, value in labels.items()}
+    _check_count(sum(map(len, checked.values())), option)
+    return checked
+
+
+def checked_labels(labels: object) -> dict[str, str]:
+    if not isinstance(labels, Mapping):
+        raise ConfigError(f'labels={shown(labels)} is not a mapping; write it like {{"zone": "a"}}')
+    _check_count(len(labels), "labels")
+    return {checked_name(key, "label"): checked_name(value, key) for key, value in labels.items()}
 
 
 def decode_parameter(text: str | None) -> Any:
@@ -111,6 +122,11 @@ def selector_text(selector: Mapping[str, Sequence[str]]) -> str:
     return ", ".join(f"{label}={'|'.join(values)}" for label, values in sorted(selector.items()))
 
 
+def _check_count(values: int, option: str) -> None:
+    if values > _MOST_LABELS:
+        raise ConfigError(f"{option}= has {values:,} values; give {_MOST_LABELS:,} or fewer")
+
+
 def _choices(value: object, option: str) -> tuple[str, ...]:
     values = value if value and isinstance(value, list | tuple | set | frozenset) else [value]
     return tuple(sorted({checked_name(each, option) for each in values}))
@@ -118,11 +134,15 @@ def _choices(value: object, option: str) -> tuple[str, ...]:
 
 def _encoded(parameter: object) -> str:
     try:
-        text = msgspec.json.encode(parameter, order="deterministic").decode()
-        if msgspec.json.decode(text) == parameter:
-            return text
-    except (TypeError, ValueError, RecursionError, msgspec.MsgspecError):
-        pass
+        encoded = msgspec.json.encode(parameter, order="deterministic")
+        survives = msgspec.json.decode(encoded) == parameter
+    except RecursionError:
+        raise bottomless("a shard's parameter") from None
+    except (TypeError, ValueError, msgspec.MsgspecError):
+        survives = False
+    if survives:
+        check_nesting(encoded, "a shard's parameter")
+        return encoded.decode()
     raise ConfigError(
         f"the shard parameter {shown(parameter)} would not come back from JSON as it is; "
         "use text, numbers, lists or dicts"

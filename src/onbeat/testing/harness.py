@@ -17,7 +17,8 @@ from onbeat.model.errors import ConfigError, shown
 from onbeat.model.instants import from_epoch, to_epoch
 from onbeat.model.names import checked_name
 from onbeat.model.options import checked_count, checked_positive, checked_switch
-from onbeat.scheduler import Scheduler, _checked_labels
+from onbeat.model.placement import checked_labels
+from onbeat.scheduler import Scheduler
 from onbeat.stores import StoreChoice
 from onbeat.stores.protocols import all_jobs
 from onbeat.testing.simulation.diversion import Diversion
@@ -201,7 +202,7 @@ class Harness:
         settings = replace(
             settings,
             node_name=name,
-            labels=settings.labels if labels is None else _checked_labels(labels),
+            labels=settings.labels if labels is None else checked_labels(labels),
             capacity=settings.capacity
             if capacity is None
             else checked_positive(capacity, "capacity"),

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from onbeat.model.definitions import encode
 from onbeat.model.errors import ConfigError, shown
 from onbeat.triggers.at import At
 from onbeat.triggers.base import Schedule, Trigger
@@ -16,6 +17,9 @@ from onbeat.triggers.union import UnionSchedule
 
 __all__ = ["PacedSchedule", "Schedule", "schedule_from_data", "schedule_of"]
 
+_MOST_TRIGGERS = 10_000
+# A plan holds a schedule and its override, escaped, in one value that every store must take.
+_LARGEST = 2 * 1024 * 1024
 _READERS: dict[str, Callable[[dict[str, Any]], Trigger]] = {
     "at": At._from_data,
     "calendar": CalendarEvery._from_data,
@@ -29,6 +33,21 @@ def schedule_of(triggers: Trigger | Sequence[Trigger], default_timezone: str) ->
     """The schedule of one trigger, several or none. `default_timezone` fills in for a zone."""
     if not isinstance(triggers, Sequence) or isinstance(triggers, str | bytes):
         triggers = [triggers]
+    if len(triggers) > _MOST_TRIGGERS:
+        raise ConfigError(
+            f"{len(triggers):,} triggers are too many for one schedule; give {_MOST_TRIGGERS:,} "
+            "or fewer, or enqueue a task for each instant"
+        )
+    schedule = _combined(triggers, default_timezone)
+    if (size := len(encode(schedule.data))) > _LARGEST:
+        raise ConfigError(
+            f"the schedule takes {size:,} bytes, over the limit of {_LARGEST:,}; "
+            "exclude fewer dates, or give fewer triggers their own exclusions"
+        )
+    return schedule
+
+
+def _combined(triggers: Sequence[Trigger], default_timezone: str) -> Schedule:
     parts = []
     for trigger in triggers:
         if not isinstance(trigger, Trigger):
@@ -62,4 +81,4 @@ def schedule_from_data(data: dict[str, Any]) -> Schedule:
     else:
         parts = [data]
     # Stored data names every zone, so the default is never used.
-    return schedule_of([reader_for(part, _READERS, "schedule")(part) for part in parts], "UTC")
+    return _combined([reader_for(part, _READERS, "schedule")(part) for part in parts], "UTC")
