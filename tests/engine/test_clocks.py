@@ -28,6 +28,16 @@ def test_skewed_instance_clocks(cluster, caplog):
     assert caplog.text.count("180.0 s behind") == caplog.text.count("180.0 s ahead of") == 1
 
 
+@pytest.mark.parametrize("skew", [-180_000, 180_000])
+def test_a_skewed_instance_starts_a_delayed_task_on_time(memory_cluster, skew):
+    cluster, app = memory_cluster, memory_cluster.app()
+    task = app.task(cluster.handler(), name="task")
+    cluster.start(app, skew=skew)
+    task.using(delay="10s").enqueue()
+    cluster.advance("20s")
+    assert [cluster.seconds(start.at) for start in cluster.ledger] == [10]
+
+
 def test_an_instance_clock_that_steps_back_has_no_effect(cluster):
     node = node_with(cluster, "2s")
     cluster.advance("5s")

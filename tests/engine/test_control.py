@@ -47,6 +47,19 @@ def test_resume_after_a_very_long_pause(cluster):
     assert cluster.admin.jobs()[1].next == START + timedelta(days=35, hours=8)
 
 
+def test_paused_windows_are_replayed_when_asked_for(memory_cluster):
+    cluster = memory_cluster
+    node_with(cluster)
+    cluster.admin.pause("job")
+    cluster.advance("16s")
+    cluster.admin.resume("job")
+    cluster.advance("1s")
+    assert cluster.started() == []
+    assert cluster.admin.backfill("job", at(1), at(16)) == 3
+    cluster.advance("4s")
+    assert cluster.started() == [5, 10, 15, 20]
+
+
 def test_operator_pause_survives_a_deploy(cluster):
     def deploy(**options):
         app = cluster.app(retire_after="2s", node_timeout="2s")

@@ -104,6 +104,25 @@ def test_a_drained_node_loses_its_shards_even_after_a_restart(sync):
     assert all(call.at - call.due < 1 for call in sync.calls)
 
 
+@pytest.mark.parametrize(
+    ("shards", "states"), [(2, ["succeeded", "succeeded"]), ("per-node", ["succeeded", "skipped"])]
+)
+def test_a_shard_that_waits_for_a_drained_node_moves_unless_it_is_per_node(
+    memory_sync, shards, states
+):
+    sync = memory_sync
+    sync.start("a", shards=shards)
+    late = sync.start("b", shards=shards, settings={"node_timeout": "1m"})
+    sync.until(9.9)
+    late.frozen = True
+    sync.until(10.1)
+    assert sorted(sync.states(10)) == ["pending", "succeeded"]
+    sync.cluster.admin.drain("b")
+    sync.until(19)
+    assert sync.states(10) == states
+    assert sync.shares(10) == {"a": states.count("succeeded")}
+
+
 def test_an_operator_changes_the_count_and_disables_a_shard(sync):
     admin = sync.cluster.admin.acting_as("ops")
     first = sync.start("a", shards=2)

@@ -25,6 +25,23 @@ def test_a_cancelled_handler_that_returns_normally_is_still_cancelled(memory_clu
     ]
 
 
+def test_a_timed_out_handler_that_returns_normally_is_retried(memory_cluster):
+    cluster, app = memory_cluster, memory_cluster.app()
+
+    @app.task(timeout="1s", retries=1, backoff=0)
+    def work():
+        with suppress(Cancelled):
+            current_run().sleep("1m")
+        return "done"
+
+    cluster.start(app)
+    work.enqueue()
+    cluster.advance("5s")
+    assert [(run.state, run.attempt, run.result) for run in cluster.admin.runs()] == [
+        ("failed", 2, None)
+    ]
+
+
 def test_a_thread_that_outlives_its_timeout_keeps_its_slot_and_its_lock():
     app = Scheduler("memory://", workers=1)
     lock = app.lock("export", at_most="1h")

@@ -179,6 +179,18 @@ def test_a_job_whose_nodes_have_all_gone_raises_one_alert_among_the_others(clust
     assert inbox.titles() == ["Job report has no node"]
 
 
+@pytest.mark.parametrize("leaves", [False, True])
+def test_an_overdue_job_raises_one_alert_in_the_cluster(cluster, shop, inbox, leaves):
+    """Its deadline for a success passes, with its node there or gone."""
+    only = shop.start("a", every="1d", expect_success_every="3m")
+    for name in "bc":
+        shop.start(name, jobs=[])
+    if leaves:
+        only.begin_stop()
+    cluster.advance("8m")
+    assert inbox.titles() == ["Job report is overdue"]
+
+
 def test_a_job_with_no_node(cluster, shop, inbox):
     shop.start("a", require={"zone": "moon"})
     cluster.advance("10m")

@@ -27,6 +27,7 @@ from onbeat.model.operations import (
 from onbeat.model.records import Node, Note, Run
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions
+from onbeat.testing.store_contract.rig import LANE, Rig
 from tests.support.proxy import Proxy
 from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
 from tests.support.waiting import wait_for
@@ -188,6 +189,33 @@ class TestDeadlines:
             seconds = threads.map(seconds_to_fail, stores, calls, timeout=60)
             for call, taken in zip(calls, seconds, strict=True):
                 assert taken < LONGEST_CALL + (9 * DEADLINE if call in BULK_CALLS else 0), call
+
+    @pytest.mark.slow
+    @pytest.mark.parametrize("server_url", ["postgresql", "mysql"], indirect=True)
+    def test_a_claim_that_goes_silent_before_its_commit_leaves_the_run_to_others(self, server_url):
+        # A limit makes the claim a transaction that holds the job's row as well as the run's.
+        wants, silenced = [Want(LANE, 1, "task", 1)], Event()
+        with closing(Rig(server_url)) as rig, Proxy(server_url) as proxy:
+            silent, other = rig.node("task"), rig.node("task")
+            run_id = rig.enqueue("task", None)
+            options = StoreOptions(rig.namespace, DEADLINE, lambda: rig.now)
+            with closing(open_store(proxy.url, options)) as store:
+
+                @event.listens_for(connected(store)._database.engine, "before_cursor_execute")
+                def go_silent(connection, cursor, statement, *_):
+                    if statement == "COMMIT":
+                        proxy.go_silent()
+                        silenced.set()
+
+                def fails_at_its_commit():
+                    with pytest.raises(StoreError):
+                        store.claim(silent, wants)
+                    return silenced.is_set()
+
+                wait_for(fails_at_its_commit, "a claim to get as far as its commit")
+                # The server has not heard that the client gave up.
+                (run,) = wait_for(lambda: rig.store.claim(other, wants).runs, "the other's claim")
+        assert (run.id, run.node, run.attempt) == (run_id, other.id, 1)
 
     def test_a_first_connection_has_a_deadline_too(self, server_url, store_on):
         with Proxy(server_url) as proxy:

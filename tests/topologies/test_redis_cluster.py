@@ -10,6 +10,7 @@ from onbeat.stores import open_store
 from onbeat.stores.protocols import StoreOptions
 from onbeat.testing.lock_contract import LockContract, LockRig
 from onbeat.testing.store_contract.rig import Rig
+from tests.stores.test_connections import CALLS, LOCAL_CALLS
 from tests.support.proxy import Proxy
 from tests.support.servers import RedisCluster
 from tests.support.servers.redis_cluster import ClusterNode
@@ -40,6 +41,14 @@ class TestLocks(LockContract):
     @pytest.fixture
     def url(self, cluster):
         return cluster.url
+
+
+def test_every_call_of_the_store_is_served(cluster):
+    with closing(Rig(cluster.url)) as rig:
+        rig.node("job")
+        for call in sorted(CALLS.keys() - LOCAL_CALLS["redis"] - {"listen"}):
+            getattr(rig.store, call)(*CALLS[call])
+        rig.store.listen().close()
 
 
 def test_nodes_work_on_while_their_slot_moves_and_scripts_are_flushed(cluster, namespace):

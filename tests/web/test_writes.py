@@ -107,6 +107,15 @@ def test_a_schedule_fires_as_its_preview_said_until_it_is_cleared(shop, operator
     ]
 
 
+def test_a_rare_schedule_is_accepted_and_an_impossible_one_is_not(shop, operator):
+    for schedule, first in [("0 0 29 2 *", "2032-02-29"), ("0 0 31 2 mon", "2030-02-04")]:
+        assert operator.write("jobs/report/override", {"schedule": schedule}, "PUT") == CHANGED
+        assert operator.read("jobs/report")["next"].startswith(first)
+    response = operator.put(f"{API}/jobs/report/override", json={"schedule": "0 0 31 2 *"})
+    assert "never fires" in refused(response, 400)
+    assert operator.read("jobs/report")["schedule"] == "0 0 31 2 mon"
+
+
 def test_changing_and_disabling_shards(shop, operator):
     assert operator.write("jobs/sync/override", {"shards": 3}, "PUT") == CHANGED
     assert operator.write("jobs/sync/shards/1/disable") == CHANGED
