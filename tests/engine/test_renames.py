@@ -66,6 +66,22 @@ def test_a_rollback_gives_the_cursor_back(cluster):
     assert cluster.admin.runs(state="skipped") == []
 
 
+@pytest.mark.parametrize("shards", [1, 2])
+def test_a_run_that_a_rollback_left_behind_overlaps_none_of_the_old_name(cluster, shards):
+    options = {"trigger": Every("20s"), "shards": shards, "failover": True}
+    newer = version(cluster, "new", "old", takes="1h", **options)
+    cluster.advance("21s")
+    newer.kill()
+    version(cluster, "old", takes="10s", **options)
+    cluster.advance("20s")
+    version(cluster, "new", "old", **options)
+    cluster.advance("15s")
+    starts = [
+        (each.job, cluster.seconds(each.due), cluster.seconds(each.at)) for each in cluster.ledger
+    ]
+    assert starts[::shards] == [("new", 20, 20), ("old", 40, 40), ("new", 20, 50)]
+
+
 def test_a_rename_can_be_undone_by_another(cluster):
     version(cluster, "b", "a")
     cluster.advance("6s")

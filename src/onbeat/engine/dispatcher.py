@@ -7,9 +7,11 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from onbeat.engine.executor import Executor
+from onbeat.engine.former_names import awaits_former_names
 from onbeat.engine.outbox import Ending, Outbox
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, log
+from onbeat.engine.settings import Roster
 from onbeat.engine.stored import RosterKeeper
 from onbeat.model.errors import StoreError
 from onbeat.model.operations import Claimed, Want
@@ -33,6 +35,7 @@ _SUSPICIOUS_WAIT = 100
 _CENSUS_LIFE = 900
 # In milliseconds, for the heartbeat to learn of an import.
 _TIME_TO_CATCH_UP = 100
+_TIME_FOR_FORMER_NAMES = 1000
 
 
 class Dispatcher(Service):
@@ -158,26 +161,37 @@ class Dispatcher(Service):
         try:
             claimed = presence.store.claim(lease.node, wants)
             presence.time.observe(claimed.now, asked_at)
-            outdated = self._keeper.outdated(claimed.runs, lease.roster)
+            put_off = self._put_off(claimed.runs, lease.roster)
         except StoreError:
             if wants:
                 self._reconcile_at = asked_at
                 self._doubt_until = self._clock.monotonic() + self._beats(_BEATS_OF_DOUBT)
             raise
-        runs = self._without(outdated, claimed) if outdated else claimed.runs
+        runs = self._without(put_off, claimed) if put_off else claimed.runs
         self._executor.start(runs, lease.roster)
         self._lanes.observe(wants, claimed)
         if polling:
             self._poll_at = asked_at + self._poll(lease)
 
-    def _without(self, outdated: set[str], claimed: Claimed) -> list[Run]:
-        """Hand back these jobs' runs, or they would do what an import has since replaced."""
-        self._wake_heartbeat()
+    def _put_off(self, runs: list[Run], roster: Roster) -> dict[str, int]:
+        """The jobs whose runs must not start yet, each with the milliseconds to wait."""
+        # They would do what an import has since replaced.
+        if outdated := self._keeper.outdated(runs, roster):
+            self._wake_heartbeat()
+        waits = dict.fromkeys(outdated, _TIME_TO_CATCH_UP)
+        # After a rollback, the old name fires without regard to runs that wait under the new.
+        for job in sorted(roster.renamed.intersection(run.job for run in runs)):
+            if awaits_former_names(self._presence.store, roster.definitions[job]):
+                waits[job] = _TIME_FOR_FORMER_NAMES
+        return waits
+
+    def _without(self, put_off: dict[str, int], claimed: Claimed) -> list[Run]:
+        """Hand back these jobs' runs."""
         for run in claimed.runs:
-            if run.job in outdated:
-                later = replace(outcomes.unstarted(run), ready_at=claimed.now + _TIME_TO_CATCH_UP)
+            if run.job in put_off:
+                later = replace(outcomes.unstarted(run), ready_at=claimed.now + put_off[run.job])
                 self._outbox.put(Ending(run, later))
-        return [run for run in claimed.runs if run.job not in outdated]
+        return [run for run in claimed.runs if run.job not in put_off]
 
     def _poll(self, lease: Lease) -> float:
         if self._presence.listening:

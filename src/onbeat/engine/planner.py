@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 
 from msgspec.structs import replace
 
+from onbeat.engine.former_names import awaits_former_names
 from onbeat.engine.herald import Herald
 from onbeat.engine.outbox import Outbox
 from onbeat.engine.placer import Placer, Planned
 from onbeat.engine.presence import Lease, Presence
 from onbeat.engine.service import IDLE, Service, Throttle, log
 from onbeat.model.controls import Lull
-from onbeat.model.definitions import Definition
 from onbeat.model.errors import ConfigError
 from onbeat.model.instants import from_epoch
 from onbeat.model.operations import Fired, Firing
 from onbeat.model.placement import PER_NODE
-from onbeat.model.records import LIVE_STATES, Job, Run
+from onbeat.model.records import Job, Run
 from onbeat.policies import news
 from onbeat.policies.firings import firing_of
 from onbeat.policies.planning import Situation, Step, next_step, watched_slots
@@ -100,7 +100,7 @@ class Planner(Service):
                 continue
             if not job.key and rules.plan.definition != roster.manifest[job.name]:
                 self._report_conflict(job.name, rules)
-            if rules.definition.aliases and self._awaits_former_names(rules.definition):
+            if rules.definition.aliases and awaits_former_names(presence.store, rules.definition):
                 continue
             # A run-time schedule's runs are its task's, and have that one's policies.
             definition = roster.definitions[job.name] if job.key else rules.definition
@@ -140,15 +140,6 @@ class Planner(Service):
             rest = Firing(job.name, job.version, job.cursor, job.cursor, None, [])
             store.fire(lease.node, [rest], OVERLAP)
         return True
-
-    def _awaits_former_names(self, definition: Definition) -> bool:
-        """They can fire no more, so this needs no lock."""
-        # Pending again after running, because a run can move either way between two reads.
-        states = (*LIVE_STATES, LIVE_STATES[0]) if definition.is_exclusive else ()
-        store = self._presence.store
-        return any(
-            store.runs(name, state, None, 1) for name in definition.aliases for state in states
-        )
 
     def _fire(self, lease: Lease, firings: list[Firing]) -> None:
         if not firings:

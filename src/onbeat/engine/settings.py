@@ -65,6 +65,10 @@ class Roster:
         return [name for name, names in self.names.items() if name == names[0]]
 
     @cached_property
+    def renamed(self) -> set[str]:
+        return {name for name in self.jobs if self.definitions[name].aliases}
+
+    @cached_property
     def abilities(self) -> dict[str, Ability]:
         return {
             name: Ability(self.handlers[name].pool, each.most_running, self.names[name])
