@@ -6,7 +6,7 @@ BASE_INSTALLED := .venv/.base-installed
 DEV_INSTALLED := .venv/.dev-installed
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-quick lint bench system-packages
+.PHONY: help demo test test-quick lint simulate chaos soak bench system-packages compiled
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -16,10 +16,10 @@ help: ## Show this list
 demo: $(BASE_INSTALLED) ## Watch three nodes share a job and survive a crash
 	$(BIN)/onbeat demo
 
-test: $(DEV_INSTALLED) system-packages ## Run every test, installing the servers that are missing
+test: compiled system-packages ## Run every test, installing the servers that are missing
 	$(BIN)/pytest -n $(WORKERS)
 
-test-quick: $(DEV_INSTALLED) ## Run the fast tests, which need no server
+test-quick: compiled ## Run the fast tests, which need no server
 	$(BIN)/pytest -n $(WORKERS) -m "not server and not slow"
 
 lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
@@ -28,11 +28,25 @@ lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+simulate: compiled ## Check the promises in 10,000 simulated clusters
+	$(BIN)/python -m tests.promises.simulation
+
+chaos: compiled system-packages ## Check the promises under real faults, on each server
+	$(BIN)/python -m tests.promises.chaos
+
+soak: compiled system-packages ## Check that nothing grows in thirty minutes of load
+	$(BIN)/python -m tests.promises.soak
+
 bench: $(DEV_INSTALLED) system-packages ## Run the benchmarks on real servers
 	$(BIN)/python -m benchmarks.recurring
 	$(BIN)/python -m benchmarks.backlog
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.console
+	$(BIN)/python -m benchmarks.takeover
+
+# Under PYTHONDONTWRITEBYTECODE, each process that a test starts would compile the package anew.
+compiled: $(DEV_INSTALLED)
+	@$(BIN)/python -m compileall -q src tests scripts
 
 system-packages: | $(BIN)/pip
 	@$(BIN)/python scripts/system_packages.py

@@ -11,7 +11,7 @@ from tests.promises.workload import Handlers, declare
 class Clients:
     def __init__(self, app, evidence, random, now, store_now):
         """`app` is not started. The two clocks give epoch seconds."""
-        self._admin = app.admin.acting_as("operator")
+        self._app, self._admin = app, app.admin.acting_as("operator")
         self._evidence = evidence
         self._random = random
         self._now, self._store_now = now, store_now
@@ -38,6 +38,16 @@ class Clients:
         for job in self._paused:
             with suppress(NotFound):
                 self._admin.resume(job)
+
+    def enqueue_batch(self, task, count):
+        """Only for load: the evidence does not have them."""
+        with suppress(StoreError):
+            self._app.enqueue_many(self._tasks[task].prepare(-1) for _ in range(count))
+
+    def discard_dead_letters(self):
+        with suppress(StoreError):
+            for task in self._tasks:
+                self._admin.discard_failed(task)
 
     def _enqueue(self, task=None, key=None):
         random, enqueues = self._random, self._evidence.enqueues

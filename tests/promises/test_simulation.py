@@ -9,7 +9,7 @@ import pytest
 from tests.processes.cluster import ROOT
 from tests.promises import checker
 from tests.promises.evidence import Figures
-from tests.promises.simulation.store import WithoutCursorCheck, WithoutDeadMark, WithoutTokenCheck
+from tests.promises.simulation import broken_stores as broken
 from tests.promises.simulation.trial import simulate
 
 pytestmark = pytest.mark.slow
@@ -38,17 +38,22 @@ def test_a_seed_replays_exactly_in_another_process():
 
 
 @pytest.mark.parametrize(
-    ("store_class", "promise"),
+    ("store_class", "promise", "words"),
     [
-        (WithoutTokenCheck, checker.STALE_CHANGES_NOTHING),
-        (WithoutTokenCheck, checker.EFFECTS_ONCE),
-        (WithoutCursorCheck, checker.ONCE),
-        (WithoutDeadMark, checker.STALE_CHANGES_NOTHING),
+        (broken.WithoutTokenCheck, checker.STALE_CHANGES_NOTHING, "ended under token"),
+        (broken.WithoutCursorCheck, checker.ONCE, "for its window"),
+        (broken.WithoutDeadMark, checker.STALE_CHANGES_NOTHING, "by a node that had ended"),
+        (broken.CommitsRefusedEffects, checker.EFFECTS_ONCE, "had its effect 2 times"),
+        (broken.ForgetsEnqueues, checker.NONE_VANISHES, "the store has no such run"),
+        (broken.IgnoresDelays, checker.NOT_EARLY, "was early"),
+        (broken.NeverReaps, checker.CRASH_SETTLED, "was not settled"),
+        (broken.AltersArguments, checker.DATA_ONLY, "is stored as"),
     ],
+    ids=lambda value: getattr(value, "__name__", ""),
 )
-def test_a_missing_safeguard_is_caught(store_class, promise):
+def test_a_missing_safeguard_is_caught(store_class, promise, words):
     assert any(
-        violation.promise == promise
+        violation.promise == promise and words in violation.detail
         for seed in range(SEEDS)
         for violation in simulate(seed, store_class, patient=False).violations
     )

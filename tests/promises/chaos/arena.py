@@ -117,6 +117,9 @@ class Arena:
         evidence.ledger = self.cluster.ledger.everything()
         return evidence
 
+    def logs_with_tracebacks(self):
+        return [log for log in sorted(self._folder.glob("*.log")) if "Traceback" in log.read_text()]
+
     def _proxied(self, name):
         self.proxies[name] = self._resources.enter_context(Proxy(self.server.url))
         return self.proxies[name].url

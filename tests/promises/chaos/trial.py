@@ -42,9 +42,8 @@ def run_chaos(store, folder, rounds, seed, allowances):
         stop_clients()
         arena.evidence.until = time.time()
         found = _verdict(arena)
-        for log in sorted(folder.glob("*.log")):
-            if "Traceback" in log.read_text():
-                found.append(Violation("the engine expects every error", f"see {log}"))
+        for log in arena.logs_with_tracebacks():
+            found.append(Violation("the engine expects every error", f"see {log}"))
         return found, Figures(faults=struck.total(), **struck) + arena.evidence.figures()
 
 

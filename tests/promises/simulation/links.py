@@ -66,10 +66,13 @@ class Link:
     def _arrive(self, serve, weather, method, arguments):
         """When it can do most harm: a claim as runs are ready, others just after a write."""
         world, signals = self._world, self._world.signals
+        waits_for_reaping = self._random.random() < 0.5
 
         def is_time():
             if method == "claim":
-                return world.store.has_ready(arguments[1])
+                node, wants = arguments
+                is_early = waits_for_reaping and world.store.is_alive(node)
+                return not is_early and world.store.has_ready(wants)
             return world.signals != signals
 
         left = (weather.until - self._timeline.elapsed) / 1000

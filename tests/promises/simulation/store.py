@@ -1,6 +1,4 @@
-"""The simulation's store, and the same with one safeguard taken away."""
-
-from msgspec.structs import replace
+"""The simulation's store."""
 
 from onbeat.stores.memory.data import Data
 from onbeat.stores.memory.store import MemoryStore
@@ -19,31 +17,12 @@ class SimulatedStore(MemoryStore):
         self.effects += rows if accepted else []
         return accepted
 
+    def is_alive(self, node):
+        return self._is_alive(node.id)
+
     def has_ready(self, wants):
         lanes = (self._data.lanes.get(want.lane) for want in wants)
         return any(lane and lane[0][0] <= self._now() for lane in lanes)
 
     def signals(self):
         return self._data.signals.total()
-
-
-class WithoutTokenCheck(SimulatedStore):
-    def _held(self, run):
-        return self._data.running.get(run.id)
-
-
-class WithoutCursorCheck(SimulatedStore):
-    def fire(self, node, firings, blocked_reason):
-        jobs = [self._data.jobs.get(each.job, each.key) for each in firings]
-        firings = [
-            replace(each, expected=job.cursor) if job else each
-            for each, job in zip(firings, jobs, strict=True)
-        ]
-        return super().fire(node, firings, blocked_reason)
-
-
-class WithoutDeadMark(SimulatedStore):
-    """A claim does not look at the mark."""
-
-    def _declared(self, node):
-        return self._data.manifests.get(node.manifest, {})

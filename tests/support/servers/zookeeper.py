@@ -48,7 +48,7 @@ class ZookeeperServer(Server):
             "clientPort": self.port,
             "dataDir": self.folder / "data",
             "admin.enableServer": "false",
-            "4lw.commands.whitelist": "srvr,cons",
+            "4lw.commands.whitelist": "srvr,cons,mntr",
             "maxClientCnxns": 0,
             # Short ticks let a test wait for a session to expire.
             "tickTime": 100,
@@ -71,7 +71,7 @@ class ZookeeperServer(Server):
         ]
 
     def ask(self, command: str) -> str:
-        """The answer to a four-letter command: `srvr`, or `cons` for the connections."""
+        """The answer to a four-letter command: `srvr`, `mntr`, or `cons` for the connections."""
         with socket.create_connection((HOST, self.port), timeout=1) as connection:
             connection.sendall(command.encode())
             with connection.makefile() as answer:

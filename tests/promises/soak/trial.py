@@ -1,0 +1,46 @@
+"""Steady load on one store, while nodes come and go beside two that stay."""
+
+import time
+from dataclasses import replace
+from itertools import cycle
+
+from tests.promises.chaos.arena import Arena
+from tests.promises.evidence import Figures
+from tests.promises.soak import gauges
+
+READINGS = 90
+TASKS_PER_SECOND = 40
+
+
+def run_soak(store, folder, seconds, churn_seconds=15):
+    """Return the readings, the figures, and the logs that hold a traceback."""
+    arena = Arena(store, folder, seed=0, allowances=None, history=max(seconds / 30, 1))
+    # A task that no node can run would be kept for ever, as it should be.
+    workload = arena.evidence.workload
+    shapes = [shape for shape in workload.shapes if 1 in shape.releases]
+    arena.evidence.workload = replace(workload, shapes=shapes)
+    with arena:
+        stayers = [arena.start_node(release=1) for _ in range(2)]
+        arena.start_node(release=1)
+        arena.wait_until_joined()
+        kills = cycle([True, False])
+
+        def replace_a_node():
+            arena.end_node(next(iter(arena.nodes.keys() - stayers)), kill=next(kills))
+            arena.nodes[arena.start_node(release=1)].wait_until_joined()
+
+        stops = [
+            arena.repeat(arena.clients.act, 0.1),
+            arena.repeat(lambda: arena.clients.enqueue_batch("mail", TASKS_PER_SECOND), 1),
+            arena.repeat(arena.clients.discard_dead_letters, seconds / 60),
+            arena.repeat(replace_a_node, churn_seconds),
+        ]
+        pids, began, readings = [arena.nodes[n].process.pid for n in stayers], time.time(), []
+        for number in range(1, READINGS + 1):
+            time.sleep(max(began + seconds * number / READINGS - time.time(), 0))
+            readings.append(gauges.read(arena.server, pids))
+        for stop in stops:
+            stop()
+        runs = {entry.run for entry in arena.cluster.ledger.entries("started")}
+        figures = Figures(runs=len(runs), nodes=len(arena.evidence.processes))
+        return readings, figures, arena.logs_with_tracebacks()
