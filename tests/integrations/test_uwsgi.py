@@ -33,12 +33,3 @@ def test_each_window_and_task_runs_once_while_workers_are_recycled(
     busy = {} if flag == "--lazy-apps" else {"BUSY": "1"}
     master = uwsgi("--workers=3", "--max-requests=8", "--min-worker-lifetime=0", flag, **busy)
     check_that_all_runs_once(master, noted, store_url, namespace)
-
-
-@pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
-def test_a_worker_refuses_connections_that_it_inherited_unawares(uwsgi, noted):
-    master = uwsgi()
-    with master.client() as client:
-        assert client.post("/remind/order").status_code == 500
-    master.wait_for_log("give uWSGI --py-call-uwsgi-fork-hooks")
-    assert noted("tick") == []

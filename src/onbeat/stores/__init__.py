@@ -15,7 +15,7 @@ from urllib.parse import quote
 
 from onbeat.model.errors import ConfigError
 from onbeat.model.names import checked_namespace
-from onbeat.stores.forks import is_isolated, missed_a_fork
+from onbeat.stores.forks import is_isolated, make_up_for_missed_fork
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.urls import StoreUrl, parse_url
@@ -66,13 +66,9 @@ class Choice(Generic[T]):
         self.target: StoreTarget = target
         self.url = url_of(target)
         self.opened: T = open_it(target)
-        # The process that may have connections open.
-        self._user: int | None = None
 
     def use(self) -> T:
-        if self._user != os.getpid():
-            self._refuse_inherited_connections()
-            self._user = os.getpid()
+        make_up_for_missed_fork()
         if is_isolated() and self.url.scheme == "memory":
             raise ConfigError(
                 "a run with isolate=True has only a copy of memory://, which ends with its "
@@ -88,18 +84,7 @@ class Choice(Generic[T]):
         return self.opened
 
     def close(self) -> None:
-        if self._user == os.getpid():
-            self._user = None
         self.opened.close()
-
-    def _refuse_inherited_connections(self) -> None:
-        # redis-py notices a fork by itself.
-        if self._user and missed_a_fork() and not self.url.scheme.startswith(("memory", "redis")):
-            raise ConfigError(
-                f"this process would share its parent's connections to {self.url}, as it was "
-                "forked without Python's hooks; "
-                "give uWSGI --py-call-uwsgi-fork-hooks or --lazy-apps"
-            )
 
 
 class StoreChoice(Choice[Store]):

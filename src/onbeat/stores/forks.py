@@ -3,6 +3,7 @@
 # Now, and not at the first connection: a child that is forked during an import can never finish it.
 import encodings.idna  # noqa: F401
 import os
+from threading import Lock
 from typing import Protocol, TypeVar
 from weakref import WeakSet
 
@@ -14,13 +15,19 @@ class ForkAware(Protocol):
 
 
 _watched: WeakSet[ForkAware] = WeakSet()
+_connected: WeakSet[ForkAware] = WeakSet()
 _inherited: list[object] = []
 _isolated = False
 _known_pid = os.getpid()
+# By process id, since an inherited lock may be held for ever.
+_making_up: dict[int, Lock] = {}
 
 
-def reset_after_fork(target: ForkAware) -> None:
+def reset_after_fork(target: ForkAware, *, even_if_missed: bool = False) -> None:
+    """`even_if_missed` is for parts of a store, which nothing touches before `Choice.use()`."""
     _watched.add(target)
+    if even_if_missed:
+        _connected.add(target)
 
 
 def watched(kind: type[T]) -> list[T]:
@@ -46,6 +53,15 @@ def is_isolated() -> bool:
 def missed_a_fork() -> bool:
     """Whether this process was forked from C, as uWSGI does, without Python's hooks."""
     return os.getpid() != _known_pid
+
+
+def make_up_for_missed_fork() -> None:
+    global _known_pid
+    if missed_a_fork():
+        with _making_up.setdefault(os.getpid(), Lock()):
+            for target in list(_connected) if missed_a_fork() else ():
+                target._after_fork()
+            _known_pid = os.getpid()
 
 
 def _reset_all() -> None:

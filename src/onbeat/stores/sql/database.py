@@ -77,7 +77,7 @@ class Database(ABC):
             weakref.finalize(self, engine.dispose).atexit = False
             event.listen(engine, "connect", partial(_note_departures, database))
             event.listen(engine, "checkin", partial(_close_if_departed, database))
-        reset_after_fork(self)
+        reset_after_fork(self, even_if_missed=True)
 
     def call(
         self,

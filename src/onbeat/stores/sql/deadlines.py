@@ -48,7 +48,7 @@ class _Enforcer:
 
     def __init__(self) -> None:
         self._after_fork()
-        reset_after_fork(self)
+        reset_after_fork(self, even_if_missed=True)
 
     def _after_fork(self) -> None:
         self._lock = Lock()

@@ -13,6 +13,7 @@ from weakref import WeakSet
 from sqlalchemy import Connection, text
 
 from onbeat.model.errors import ConfigError
+from onbeat.stores.forks import missed_a_fork
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.sql.database import Database, Trouble
@@ -146,6 +147,9 @@ class SqliteDatabase(Database):
             time.sleep(0.01)
 
     def _after_fork(self) -> None:
+        if missed_a_fork():
+            # The gate has not closed them, and new connections would share their record of locks.
+            self.close()
         super()._after_fork()
         self._writer = Lock()
         self._turns = WriteTurns()

@@ -69,7 +69,7 @@ class Connection:
         self._client: Client | None = None
         self._stopping: dict[Client, threading.Thread] = {}
         self._finalizer: Any = None
-        forks.reset_after_fork(self)
+        forks.reset_after_fork(self, even_if_missed=True)
 
     @contextmanager
     def call(self) -> Iterator[Call]:

@@ -25,7 +25,7 @@ class Worker:
         self._lock = Lock()
         self._requests: list[Request] = []
         self._threads: list[Thread] = []
-        forks.reset_after_fork(self)
+        forks.reset_after_fork(self, even_if_missed=True)
 
     def ask(self, operation: Callable[[Draft], T], *, timed: bool, seconds: float) -> T:
         request = Request(operation, timed)
