@@ -49,6 +49,25 @@ def test_a_write_is_acknowledged_only_once_a_replica_has_it():
         replica.kill()
 
 
+def test_a_write_that_finds_its_work_done_still_gives_replicas_something_to_confirm():
+    def offset():
+        return primary.ask("INFO", "replication")["master_repl_offset"]
+
+    with RedisServer() as primary, primary.new_replica():
+        primary.wait_for_replicas(1)
+        primary.ask("CONFIG", "SET", "repl-ping-replica-period", 3600)
+        with closing(Rig(f"{primary.url}?wait_replicas=1")) as rig:
+            rig.enqueue("task", None)
+            keys = set(primary.ask("KEYS", "*"))
+            for limit in (0, 1):
+                primary.ask("CONFIG", "SET", "maxmemory", limit)
+                before = offset()
+                make_call(rig.store, "cancel")
+                # More than the request for an acknowledgement.
+                assert offset() - before > 100
+            assert set(primary.ask("KEYS", "*")) == keys
+
+
 def test_without_replicas_every_write_fails_and_every_read_works(redis_server, namespace):
     url = f"{redis_server.url}?wait_replicas=1"
     assert findings(url) == {"few-replicas"}

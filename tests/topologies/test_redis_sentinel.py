@@ -64,7 +64,7 @@ def test_a_client_leaves_a_replaced_primary_that_still_takes_writes(group):
 
 
 def test_any_one_sentinel_is_enough_and_a_known_primary_needs_none(group):
-    silent, dead, last = group.sentinels
+    primary, (silent, dead, last) = group.primary(), group.sentinels
     os.kill(silent.pid, signal.SIGSTOP)
     dead.kill()
     with closing(Rig(group.url)) as rig:
@@ -77,6 +77,12 @@ def test_any_one_sentinel_is_enough_and_a_known_primary_needs_none(group):
         # Long enough for the client to ask again.
         until = time.monotonic() + 1.5
         wait_for(lambda: rig.store.renew(node).alive and time.monotonic() > until, "renewals")
+
+        primary.kill()
+        with pytest.raises(StoreError):
+            rig.store.members()
+        primary.start()
+        assert rig.store.members()
 
 
 def test_a_write_whose_reply_is_lost_is_not_sent_again(group):

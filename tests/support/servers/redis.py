@@ -48,6 +48,11 @@ class RedisServer(Server):
 
         wait_for(lambda: online() == count, f"{count} replicas")
 
+    def close(self) -> None:
+        # A replica that is writing its first AOF refuses to shut down.
+        self.kill()
+        super().close()
+
     def _initialise(self) -> None:
         self._write("redis.conf", self._configuration())
 

@@ -6,7 +6,6 @@ repeats a command whose reply was lost.
 
 import time
 from collections.abc import Callable, Iterable
-from contextlib import suppress
 from typing import TypeVar
 
 import redis
@@ -93,25 +92,31 @@ class SentinelRoute(Route):
         super().__init__(settings)
         self._sentinels = _Guides(settings, settings.for_sentinels, deadline)
         self._primary: Address | None = None
+        self._doubted = False
         self._check_at = 0.0
 
     def primary(self, key: bytes, deadline: Deadline) -> Address:
-        primary = self._primary
-        if primary and time.monotonic() < self._check_at:
+        primary, doubted = self._primary, self._doubted
+        if primary and not doubted and time.monotonic() < self._check_at:
             return primary
         self._check_at = time.monotonic() + _SECONDS_BETWEEN_CHECKS
-        if primary is None:
-            primary = self._sentinels.ask_any(self._ask, deadline, "no sentinel named the primary")
-        else:
-            # A primary that works is not given up for want of a sentinel.
-            with suppress(redis.RedisError):
+        try:
+            if primary and not doubted:
                 primary = self._sentinels.ask_first(self._ask, deadline)
-        self._primary, self._check_at = primary, time.monotonic() + _SECONDS_BETWEEN_CHECKS
+            else:
+                complaint = "no sentinel named the primary"
+                primary = self._sentinels.ask_any(self._ask, deadline, complaint)
+        except redis.RedisError:
+            # A primary that may still work is not given up for want of a sentinel.
+            if primary is None:
+                raise
+        self._primary, self._doubted = primary, False
+        self._check_at = time.monotonic() + _SECONDS_BETWEEN_CHECKS
         return primary
 
     def doubt(self, address: Address) -> None:
         if self._primary == address:
-            self._primary = None
+            self._doubted = True
             # It may be cut off with the old primary, and never hear of the new one.
             self._sentinels.pass_over()
 

@@ -24,7 +24,17 @@ _INCLUDE = re.compile(r"^--#include (\w+)$", re.MULTILINE)
 # While a slot moves, Cluster starts a script if all its keys exist, and then aborts it half done
 # when it touches one that it has emptied. Declaring a key that never exists makes it wait instead.
 _ABSENT_KEY = "absent"
-_DROP_ABSENT_KEY = "table.remove(KEYS) "
+_DROP_ABSENT_KEY = "local absent_key = table.remove(KEYS) "
+# Newer servers WAIT only for what a connection has itself written. A repeat that finds its work
+# done would then be acknowledged although no replica has that work. The first DEL lets a server
+# that is out of memory take the SET.
+_ALWAYS_WRITE = """local reply = (function() %s
+end)()
+redis.call('DEL', absent_key)
+redis.call('SET', absent_key, '')
+redis.call('DEL', absent_key)
+return reply
+"""
 _NEED_NO_REPLICA = {
     *("busy_shards", "catalog", "controls", "count", "depths", "is_used", "jobs", "lock_read"),
     *("members", "notes", "pending_id", "revision", "run", "running", "runs", "schedules"),
@@ -51,7 +61,8 @@ class Scripts:
 
     def run(self, name: str, request: object, manifests: Sequence[str] = ()) -> Any:
         """The keys of `manifests` follow the script's own."""
-        script = _load(name)
+        writes = name not in _NEED_NO_REPLICA
+        script = _load(name, always_write=writes and self._server.wait_replicas > 0)
         keys = [self.prefix + key for key in script.keys]
         keys += [f"{self.prefix}manifest:{manifest}" for manifest in manifests]
         keys.append(self.prefix + _ABSENT_KEY)
@@ -70,7 +81,7 @@ class Scripts:
             except NoScriptError:
                 return line.ask("EVAL", script.source, *arguments)
 
-        return self._server.call(self.key, evaluate, writes=name not in _NEED_NO_REPLICA)
+        return self._server.call(self.key, evaluate, writes=writes)
 
 
 def run_standalone(server: Server, name: str, keys: Sequence[bytes], *arguments: str | int) -> Any:
@@ -80,11 +91,13 @@ def run_standalone(server: Server, name: str, keys: Sequence[bytes], *arguments:
 
 
 @cache
-def _load(name: str) -> _Script:
+def _load(name: str, *, always_write: bool) -> _Script:
     body = _read(name)
     declared = _KEYS.search(body)
     whole = _INCLUDE.sub(lambda found: _read(found[1]), body)
-    source = _DROP_ABSENT_KEY + _read("prelude") + whole
+    source = (
+        _DROP_ABSENT_KEY + _read("prelude") + (_ALWAYS_WRITE % whole if always_write else whole)
+    )
     sha = sha1(source.encode(), usedforsecurity=False).hexdigest()
     return _Script(source, sha, re.findall(r"\w+", declared[1]) if declared else [])
 
