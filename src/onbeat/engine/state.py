@@ -26,6 +26,8 @@ def load(reader: Reader, names: tuple[str, ...], run: Run) -> tuple[dict[str, An
 def changed(job: str, run: Run, state: dict[str, Any], stored: str) -> Note | None:
     try:
         encoded = msgspec.json.encode(state)
+        if (text := encoded.decode()) == stored:
+            return None
         if len(encoded) > _LARGEST:
             raise ValueError(
                 f"its {len(encoded):,} bytes are over the limit of {_LARGEST:,}; "
@@ -36,5 +38,4 @@ def changed(job: str, run: Run, state: dict[str, Any], stored: str) -> Note | No
         raise bottomless("the run's state") from None
     except (TypeError, ValueError, msgspec.EncodeError) as error:
         raise ConfigError(f"the run's state cannot be kept as JSON: {error}") from None
-    text = encoded.decode()
-    return None if text == stored else Note(state_topic(job), state_slot(run.key, run.shard), text)
+    return Note(state_topic(job), state_slot(run.key, run.shard), text)
