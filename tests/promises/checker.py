@@ -15,6 +15,7 @@ from onbeat.model.names import node_name
 from onbeat.model.records import LIVE_STATES
 from onbeat.policies.memos import read_terms, shard_of
 from tests.processes.ledger import Entry
+from tests.promises.causes import Causes
 
 ONCE = "one run per window and shard"
 NONE_VANISHES = "no window or task vanishes"
@@ -73,6 +74,7 @@ class _Case:
     def __init__(self, evidence):
         self.evidence = evidence
         self.shape_of = evidence.workload.shape_of
+        self.causes = Causes(evidence)
         self.records = {run.id: run for run in evidence.history}
         self.until = evidence.until * 1000
         releases = {each.release for each in evidence.processes.values() if each.ended == math.inf}
@@ -116,29 +118,24 @@ class _Case:
     def needless_attempts(self):
         for run in self.records.values():
             shape, attempts = self.shape_of(run.job), self.attempts.get(run.id, [])
-            can_fail = shape.handler == "transacting" or "timeout" in shape.options
             retries = shape.options.get("retries", 0)
             if not run.failover and len(attempts) > 1 + retries:
                 yield f"{_label(run)} started {len(attempts)} times without failover"
             for earlier, later in pairwise(attempts):
-                retried = retries and (earlier.ended_as("failed") or can_fail)
-                moved = run.failover and self._was_troubled(earlier.start.node)
+                retried = retries and self.causes.may_have_failed(earlier)
+                moved = run.failover and self.causes.may_have_been_cut_off(earlier)
                 if earlier.start.token == later.start.token or not (retried or moved):
                     yield f"{_label(run)} started again as {later.start}, after {earlier}"
-
-    def _was_troubled(self, node):
-        evidence = self.evidence
-        return (
-            evidence.allowances.starvation or evidence.faults_of(node) or evidence.faults_of(None)
-        )
 
     def missing_windows(self):
         for shape in self.evidence.workload.shapes:
             windows = self.windows[shape.name]
             for due in sorted(self._owed(shape) - self._covered(shape)):
                 yield f"{shape.name} has no record of its window {due}"
-            if "mode" in shape.options and max(windows, default=0) <= self.until:
-                yield f"{shape.name} has stopped firing"
+            ran = (due for due, runs in windows.items() if any(run.attempt for run in runs))
+            is_served = "every" in shape.options and shape.name in self.served
+            if is_served and max(ran, default=0) <= self.until:
+                yield f"{shape.name} has stopped running"
             for due, runs in windows.items():
                 shards = [run for run in runs if not read_terms(run.terms).hook]
                 whole = shards and set(map(shard_of, shards)) == set(range(shards[0].shards))
@@ -187,19 +184,11 @@ class _Case:
                     yield f"{_label(run)} was not finished by any handler"
             elif not run.reason:
                 yield f"{_label(run)} gives no reason"
-            elif run.payload is not None and not self._is_excused(run):
-                yield f"{_label(run)} was dropped, though nobody asked for that"
+            elif not self.causes.explain(run, attempts):
+                yield f"{_label(run)} was given up without cause"
         for run_id, attempts in self.attempts.items():
             if run_id not in self.records and attempts[0].start.due <= self.evidence.until:
                 yield f"{attempts[0].start} has no record"
-
-    def _is_excused(self, run):
-        """Whether a task had cause to end without success."""
-        if run.state != "cancelled":
-            return run.dead_letter and run.attempt > 0
-        evidence = self.evidence
-        mentions = sum(each.key == run.key for each in [*evidence.enqueues, *evidence.withdrawals])
-        return run.id in evidence.cancels or (run.key is not None and mentions > 1)
 
     def early_starts(self):
         asked = {call.run: call.not_before for call in self.evidence.enqueues}

@@ -9,16 +9,16 @@ from tests.promises.workload import Handlers, declare
 
 
 class Clients:
-    def __init__(self, app, evidence, random, now, store_now):
-        """`app` is not started. The two clocks give epoch seconds."""
+    def __init__(self, app, evidence, random, store_now):
+        """`app` is not started. The clock gives epoch seconds."""
         self._app, self._admin = app, app.admin.acting_as("operator")
         self._evidence = evidence
         self._random = random
-        self._now, self._store_now = now, store_now
+        self._store_now = store_now
         shapes, idle = evidence.workload.shapes, Handlers(None, None)
         self._tasks = {each.name: declare(app, each, 1, idle) for each in shapes if each.is_task}
         self._jobs = [each.name for each in shapes if not each.is_task]
-        self._paused = []
+        self._paused = evidence.paused
 
     def act(self):
         weights = {
@@ -65,9 +65,9 @@ class Clients:
 
     def _withdraw(self):
         if call := self._recent_with_key():
-            self._evidence.withdrawals.append(withdrawal := Withdrawal(call.task, call.key))
-            if self._tasks[call.task].cancel(call.key):
-                withdrawal.confirmed = self._now()
+            withdrawal = Withdrawal(call.task, call.key, len(self._evidence.enqueues))
+            self._evidence.withdrawals.append(withdrawal)
+            withdrawal.confirmed = self._tasks[call.task].cancel(call.key)
 
     def _recent_with_key(self):
         keyed = [call for call in self._evidence.enqueues[-6:] if call.key]

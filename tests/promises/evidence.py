@@ -46,8 +46,10 @@ class Enqueue:
 class Withdrawal:
     task: str
     key: str
-    # When the caller was told that the run will never start.
-    confirmed: float | None = None
+    # How many enqueues came before it.
+    after: int
+    # Whether the caller was told that the run will never start. None if the call raised.
+    confirmed: bool | None = None
 
 
 class Held(NamedTuple):
@@ -108,6 +110,8 @@ class Evidence:
     withdrawals: list[Withdrawal] = field(default_factory=list)
     # The runs that an operator asked to cancel.
     cancels: set[str] = field(default_factory=set)
+    # The jobs that one has asked to pause, at any time.
+    paused: list[str] = field(default_factory=list)
     # Read in this order, since the cluster may still be working: the store's records, the run id
     # in each row that a `transaction()` wrote, and what the handlers wrote outside the product.
     history: list[Run] = field(default_factory=list)

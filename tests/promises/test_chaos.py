@@ -14,7 +14,7 @@ ALLOWANCES = Allowances(noticing=10, recovery=10, starvation=True)
 ROUNDS = [
     [faults.kill, faults.freeze],
     [faults.drop_replies, faults.crash_store],
-    [faults.go_silent, faults.deploy],
+    [faults.go_silent, faults.deploy, faults.restart_store],
 ]
 
 

@@ -16,6 +16,8 @@ pytestmark = pytest.mark.slow
 
 SEEDS = 300
 BATCH = 25
+# Few seeds show this one, and the search for them is slow.
+FIRST_SEED = {broken.WithoutDeadMark: 51}
 
 
 @pytest.mark.parametrize("first", range(0, SEEDS, BATCH))
@@ -45,6 +47,10 @@ def test_a_seed_replays_exactly_in_another_process():
         (broken.WithoutDeadMark, checker.STALE_CHANGES_NOTHING, "by a node that had ended"),
         (broken.CommitsRefusedEffects, checker.EFFECTS_ONCE, "had its effect 2 times"),
         (broken.ForgetsEnqueues, checker.NONE_VANISHES, "the store has no such run"),
+        (broken.DropsReplacements, checker.NONE_VANISHES, "cancelled: replaced) was given up"),
+        (broken.NeverRetries, checker.NONE_VANISHES, "was given up without cause"),
+        (broken.SkipsWindows, checker.NONE_VANISHES, "was given up without cause"),
+        (broken.RepeatsSuccesses, checker.ONCE, "started again"),
         (broken.IgnoresDelays, checker.NOT_EARLY, "was early"),
         (broken.NeverReaps, checker.CRASH_SETTLED, "was not settled"),
         (broken.AltersArguments, checker.DATA_ONLY, "is stored as"),
@@ -54,6 +60,6 @@ def test_a_seed_replays_exactly_in_another_process():
 def test_a_missing_safeguard_is_caught(store_class, promise, words):
     assert any(
         violation.promise == promise and words in violation.detail
-        for seed in range(SEEDS)
+        for seed in range(FIRST_SEED.get(store_class, 0), SEEDS)
         for violation in simulate(seed, store_class, patient=False).violations
     )

@@ -55,7 +55,7 @@ class Arena:
                     connection.exec_driver_sql(f"CREATE TABLE {EFFECTS.name} (run varchar(40))")
             app = Scheduler(self._proxied("clients"), namespace=NAMESPACE, node_timeout=3)
             resources.enter_context(app.admin)
-            self.clients = Clients(app, self.evidence, Random(self._seed), time.time, time.time)
+            self.clients = Clients(app, self.evidence, Random(self._seed), time.time)
             self._resources = resources.pop_all()
         return self
 

@@ -38,6 +38,42 @@ class ForgetsEnqueues(SimulatedStore):
         return [each.run.id for each in submissions]
 
 
+class DropsReplacements(SimulatedStore):
+    """The later of two tasks with one key gives way."""
+
+    def enqueue(self, submissions, wake, connection=None):
+        keys = {run.key for run in self.runs(None, "pending", None, 100)} - {None}
+        ids = super().enqueue(submissions, wake)
+        for each, run_id in zip(submissions, ids, strict=True):
+            if each.run.key in keys:
+                self.cancel(run_id, "replaced", None)
+        return ids
+
+
+class NeverRetries(SimulatedStore):
+    def settle(self, runs, *rest):
+        ended = {"state": "failed", "finished": self._now(), "dead_letter": True}
+        runs = [replace(r, **ended) if r.state == "pending" and r.failures else r for r in runs]
+        return super().settle(runs, *rest)
+
+
+class RepeatsSuccesses(SimulatedStore):
+    def settle(self, runs, *rest):
+        again = {"state": "pending", "finished": None, "node": None}
+        runs = [
+            replace(r, **again) if (r.state, r.attempt, r.failover) == ("succeeded", 1, True) else r
+            for r in runs
+        ]
+        return super().settle(runs, *rest)
+
+
+class SkipsWindows(SimulatedStore):
+    def fire(self, node, firings, blocked_reason):
+        skip = {"state": "skipped", "finished": self._now(), "reason": blocked_reason}
+        firings = [replace(f, runs=[replace(run, **skip) for run in f.runs]) for f in firings]
+        return super().fire(node, firings, blocked_reason)
+
+
 class IgnoresDelays(SimulatedStore):
     def _claimable(self, want, declared, now):
         return super()._claimable(want, declared, now + 5000)

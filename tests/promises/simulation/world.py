@@ -58,9 +58,7 @@ class World(Simulation):
         self._undo.enter_context(patch.multiple(logger, handlers=[listener], propagate=False))
         app = Scheduler("memory://")
         self.clients_link = app._choice.opened = Link(self, "clients", deadline=1)
-        self.clients = Clients(
-            app, self.evidence, self.random, self.now, lambda: self.store_now() / 1000
-        )
+        self.clients = Clients(app, self.evidence, self.random, lambda: self.store_now() / 1000)
         self.repeat(self._sight, lambda: SIGHTING_SECONDS, self.is_over)
         return self
 

@@ -38,9 +38,14 @@ def run_soak(store, folder, seconds, churn_seconds=15):
         pids, began, readings = [arena.nodes[n].process.pid for n in stayers], time.time(), []
         for number in range(1, READINGS + 1):
             time.sleep(max(began + seconds * number / READINGS - time.time(), 0))
+            assert all(arena.nodes[n].process.poll() is None for n in stayers), "a node has exited"
             readings.append(gauges.read(arena.server, pids))
         for stop in stops:
             stop()
-        runs = {entry.run for entry in arena.cluster.ledger.entries("started")}
+        starts = arena.cluster.ledger.entries("started")
+        # An idle node would level off too.
+        lately = {entry.node for entry in starts if entry.at > began + seconds * 2 / 3}
+        assert lately.issuperset(stayers), f"only {lately} worked in the last third"
+        runs = {entry.run for entry in starts}
         figures = Figures(runs=len(runs), nodes=len(arena.evidence.processes))
         return readings, figures, arena.logs_with_tracebacks()

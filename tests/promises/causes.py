@@ -1,0 +1,130 @@
+"""Whether something happened, outside the product, that excuses a repeat or a run given up."""
+
+import json
+import math
+
+from onbeat.model.names import node_name
+from onbeat.policies import stages, windows
+from onbeat.policies.memos import read_terms
+from onbeat.policies.outcomes import MOST_DEATHS
+
+
+class Causes:
+    def __init__(self, evidence):
+        self._evidence, self._shape_of = evidence, evidence.workload.shape_of
+        # How long a fault's effects can outlast it, in seconds.
+        self._margin = evidence.workload.node_timeout + evidence.allowances.recovery
+        # For each node that has ended, the last sighting of it alive and the first one after that.
+        self._ends, alive = {}, {}
+        for sighting in evidence.sightings:
+            for node_id, state in sighting.states.items():
+                if state == "alive":
+                    alive[node_id] = sighting.at
+                else:
+                    self._ends.setdefault(node_id, (alive.get(node_id, 0), sighting.at))
+
+    def explain(self, run, attempts):
+        """For a run that has ended without success."""
+        if run.payload is not None and run.dead_letter != (run.state in ("failed", "lost")):
+            return False
+        if run.state == "cancelled":
+            return run.id in self._evidence.cancels or self._was_displaced(run)
+        if run.state == "skipped":
+            return run.payload is None and self._explain_skip(run)
+        if run.state == "lost":
+            return self._was_troubled(node_name(run.node or ""), -math.inf, math.inf) or any(
+                map(self.may_have_been_cut_off, attempts)
+            )
+        retries = self._shape_of(run.job).options.get("retries", 0)
+        deaths = min(run.deaths, len(self._ends))
+        return sum(map(self.may_have_failed, attempts)) > retries or deaths >= MOST_DEATHS
+
+    def may_have_failed(self, attempt):
+        shape = self._shape_of(attempt.start.job)
+        if attempt.ended_as("failed"):
+            return True
+        if "timeout" in shape.options:
+            # A late event loop can let a handler finish just after its time is up.
+            late = self._evidence.allowances.starvation or self.may_have_been_cut_off(attempt)
+            return attempt.ended_as("stopped") or late
+        # Its transaction comes after its entry in the ledger.
+        return shape.handler == "transacting" and (
+            self._evidence.allowances.starvation or self.may_have_been_cut_off(attempt)
+        )
+
+    def may_have_been_cut_off(self, attempt):
+        """From the store, or told to stop, before its outcome was written."""
+        evidence, start = self._evidence, attempt.start
+        if evidence.allowances.starvation and attempt.ended_as("stopped"):
+            return True
+        end = attempt.end.at if attempt.end else math.inf
+        return self._was_troubled(start.node, start.at - self._margin, end + self._margin)
+
+    def _was_troubled(self, node, since, until):
+        evidence = self._evidence
+        if evidence.faults_of(node, since, until) or evidence.faults_of(None, since, until):
+            return True
+        return evidence.allowances.starvation and any(
+            node_name(node_id) == node and alive <= until and since <= ended
+            for node_id, (alive, ended) in self._ends.items()
+        )
+
+    def _was_displaced(self, run):
+        """By a later call for its key. A call that raised may arrive after later ones."""
+        if run.key is None:
+            return False
+        evidence, subject = self._evidence, (run.job, run.key)
+        own = evidence.enqueues[json.loads(run.payload)["number"]]
+        return any(
+            (each.task, each.key) == subject
+            and each is not own
+            and (each.number > own.number or not each.run or not own.run)
+            for each in evidence.enqueues
+        ) or any(
+            (each.task, each.key) == subject
+            and (each.confirmed is None or (each.confirmed and each.after > own.number))
+            for each in evidence.withdrawals
+        )
+
+    def _explain_skip(self, run):
+        evidence, shape = self._evidence, self._shape_of(run.job)
+        if run.reason.startswith(windows.PAUSED):
+            return shape.name in evidence.paused
+        if run.reason.startswith(windows.RETIRED):
+            return len(shape.releases) == 1
+        if run.reason.startswith("the schedule changed"):
+            return bool(shape.changes)
+        if run.reason == stages.UNPREPARED:
+            return any(
+                (each.job, each.due, read_terms(each.terms).hook) == (run.job, run.due, "before")
+                and each.state != "succeeded"
+                for each in evidence.history
+            )
+        if run.reason.startswith(windows.OVERLAP):
+            return shape.options["overlap"] != "allow" and self._was_busy(shape, run)
+        was_held_up = evidence.faults or evidence.allowances.starvation or evidence.paused
+        return (
+            run.reason.startswith(windows.MISSED)
+            and shape.options["missed"] != "all"
+            and bool(was_held_up or self._was_busy(shape, run))
+        )
+
+    def _was_busy(self, shape, skipped):
+        evidence = self._evidence
+        since = skipped.due / 1000 - self._margin
+        # A record has the time when its handler ended, which a fault can keep from the store.
+        delayed = any(
+            each.ended < math.inf and each.touches(since, skipped.finished / 1000)
+            for each in evidence.faults
+        )
+        # The store's times cannot be compared across a step of its clock.
+        unsure = delayed or any(each.kind.startswith("step") for each in evidence.faults)
+        earliest = since * 1000 if evidence.allowances.starvation else skipped.due
+        return any(
+            run.job in shape.names
+            and (run.state != "skipped" or run.token)
+            and run.id != skipped.id
+            and (unsure or run.due <= skipped.finished)
+            and (unsure or run.finished is None or run.finished >= earliest)
+            for run in evidence.history
+        )
