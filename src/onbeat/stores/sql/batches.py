@@ -6,10 +6,21 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
-from sqlalchemy import ColumnElement, Connection, TableClause, select, text
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Delete,
+    TableClause,
+    TextClause,
+    Update,
+    bindparam,
+    select,
+    text,
+)
 
 from onbeat.stores.sql.database import Database
-from onbeat.stores.sql.tables import along
+from onbeat.stores.sql.reuse import built_once
+from onbeat.stores.sql.tables import Query, along
 
 T = TypeVar("T")
 # A row of the jobs or of the notes: its name or topic, and its key.
@@ -32,6 +43,20 @@ def lock_order(address: Address) -> tuple[bool, Address]:
     return address[1] != "", address
 
 
+def _parts(addresses: Iterable[Address]) -> Iterator[dict[str, object]]:
+    """Names and keys that together find these rows by primary key, in the order of locking."""
+    ordered = sorted(set(addresses))
+    for names in chunks(name for name, key in ordered if not key):
+        yield {"names": names, "keys": [""]}
+    keys_of = defaultdict(list)
+    for name, key in ordered:
+        if key:
+            keys_of[name].append(key)
+    for name, keys in keys_of.items():
+        for some in chunks(keys):
+            yield {"names": [name], "keys": some}
+
+
 class Batches:
     def __init__(self, database: Database, namespace: str) -> None:
         self._is_mysql = database.name == "mysql"
@@ -49,11 +74,8 @@ class Batches:
 
         MySQL makes them in order, so none may read a column that an earlier one has set.
         """
-        values = ", ".join(f":{column.name}" for column in table.c)
-        ending = self._on_conflict(table, changes)
-        statement = text(f"{self._into(table)} VALUES ({values}) {ending}")
         for chunk in chunks(rows, ROWS_AT_ONCE):
-            connection.execute(statement, chunk)
+            connection.execute(self._upsertion(table, *changes.items()), chunk)
 
     def lock(
         self,
@@ -63,36 +85,56 @@ class Batches:
         *columns: str,
     ) -> dict[Address, tuple[Any, ...]]:
         """Hold those that exist until the transaction ends, and read these columns of them."""
-        address = table.c[1], table.c["key"]
-        query = along(select(*address, *(table.c[name] for name in columns)), table, "PRIMARY")
         return {
             (row[0], row[1]): tuple(row[2:])
-            for part in self.matching(table, addresses)
-            for row in connection.execute(query.where(part).order_by(*address).with_for_update())
+            for part in _parts(addresses)
+            for row in connection.execute(self._locking(table, *columns), part)
         }
+
+    def update(
+        self,
+        connection: Connection,
+        table: TableClause,
+        addresses: Iterable[Address],
+        **values: object,
+    ) -> None:
+        """The transaction must hold these rows already."""
+        for part in _parts(addresses):
+            connection.execute(self._updating(table), part | values)
 
     def delete(
         self, connection: Connection, table: TableClause, addresses: Iterable[Address]
     ) -> None:
         """The transaction must hold these rows already."""
-        for part in self.matching(table, addresses):
-            connection.execute(table.delete().where(part))
+        for part in _parts(addresses):
+            connection.execute(self._deletion(table), part)
 
-    def matching(
-        self, table: TableClause, addresses: Iterable[Address]
-    ) -> Iterator[ColumnElement[bool]]:
-        """Conditions that together find these rows by primary key, in the order of locking."""
-        mine, name, key = table.c.namespace == self._namespace, table.c[1], table.c["key"]
-        ordered = sorted(set(addresses))
-        for names in chunks(each for each, its_key in ordered if not its_key):
-            yield mine & name.in_(names) & (key == "")
-        keys_of = defaultdict(list)
-        for each, its_key in ordered:
-            if its_key:
-                keys_of[each].append(its_key)
-        for each, keys in keys_of.items():
-            for some in chunks(keys):
-                yield mine & (name == each) & key.in_(some)
+    @built_once
+    def _upsertion(self, table: TableClause, *changes: tuple[str, str]) -> TextClause:
+        values = ", ".join(f":{column.name}" for column in table.c)
+        ending = self._on_conflict(table, dict(changes))
+        return text(f"{self._into(table)} VALUES ({values}) {ending}")
+
+    @built_once
+    def _locking(self, table: TableClause, *columns: str) -> Query:
+        address = table.c[1], table.c["key"]
+        query = along(select(*address, *(table.c[name] for name in columns)), table, "PRIMARY")
+        return query.where(*self._in_part(table)).order_by(*address).with_for_update()
+
+    @built_once
+    def _updating(self, table: TableClause) -> Update:
+        return table.update().where(*self._in_part(table))
+
+    @built_once
+    def _deletion(self, table: TableClause) -> Delete:
+        return table.delete().where(*self._in_part(table))
+
+    def _in_part(self, table: TableClause) -> tuple[ColumnElement[bool], ...]:
+        return (
+            table.c.namespace == self._namespace,
+            table.c[1].in_(bindparam("names")),
+            table.c["key"].in_(bindparam("keys")),
+        )
 
     def _into(self, table: TableClause) -> str:
         return f"INSERT INTO {table.name} ({', '.join(map(self._quote, table.c.keys()))})"

@@ -80,8 +80,7 @@ class SqlFiring(SqlSettling):
             else:
                 together[each.cursor, each.wake_at].append((each.job, ""))
         for (cursor, wake_at), addresses in together.items():
-            for part in self._batches.matching(jobs, addresses):
-                connection.execute(jobs.update().where(part).values(cursor=cursor, wake_at=wake_at))
+            self._batches.update(connection, jobs, addresses, cursor=cursor, wake_at=wake_at)
         self._write_jobs(connection, schedules, "cursor", "wake_at")
         self._write_jobs(connection, with_memos, "cursor", "wake_at", "memo", "version")
 

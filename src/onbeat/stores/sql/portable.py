@@ -5,13 +5,14 @@ from collections.abc import Callable, Sequence
 from typing import get_args
 
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, select
+from sqlalchemy import ColumnElement, Connection, Update, bindparam, select
 
 from onbeat.model.operations import Claimed, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
 from onbeat.stores.protocols import Listener
 from onbeat.stores.sql.firing import SqlFiring
 from onbeat.stores.sql.limits import within_limit
+from onbeat.stores.sql.reuse import built_once
 from onbeat.stores.sql.sessions import CoreSession, Session
 from onbeat.stores.sql.tables import (
     PENDING,
@@ -43,13 +44,13 @@ class PortableStore(SqlFiring):
             for first, task in fronts if self._is_alive(connection, node) else ():
                 if first > latest:
                     break
-                query = self._waking(node, task).where(jobs.c.wake_at <= latest).limit(limit)
-                rows = connection.execute(query.with_for_update(skip_locked=True))
+                values = {"manifest": node.manifest, "task": task, "latest": latest, "limit": limit}
+                rows = connection.execute(self._taking(bool(task)), values)
                 due = sorted([*due, *(Job(*row) for row in rows)], key=_wake_at)[:limit]
                 if due and len(due) == limit:
                     latest = _wake_at(due[-1]) - 1
-            for part in self._batches.matching(jobs, [(job.name, job.key) for job in due]):
-                connection.execute(jobs.update().where(part).values(wake_at=now + hold))
+            addresses = [(job.name, job.key) for job in due]
+            self._batches.update(connection, jobs, addresses, wake_at=now + hold)
             return Taken(now, [replace(job, wake_at=now + hold) for job in due], before.earliest)
 
         # An idle node looks without taking the write lock.
@@ -77,11 +78,7 @@ class PortableStore(SqlFiring):
                 return Claimed(now, [], before.heads)
             token = self._next_token(connection)
             stamp = {"state": "running", "node": node.id, "token": token, "started": now}
-            connection.execute(
-                along(runs.update(), runs, "PRIMARY")
-                .where(runs.c.id.in_([run.id for run in found]))
-                .values(attempt=runs.c.attempt + 1, **stamp)
-            )
+            connection.execute(self._stamping(), {"ids": [run.id for run in found], **stamp})
             claimed = [replace(run, attempt=run.attempt + 1, **stamp) for run in found]
             return Claimed(now, claimed, before.heads)
 
@@ -122,49 +119,74 @@ class PortableStore(SqlFiring):
 
     def _next_token(self, connection: Connection) -> int:
         self._count_up(CoreSession(connection), "token")
-        return int(connection.scalar(select(counters.c.value).where(*self._counter("token"))))
+        return int(connection.scalar(self._count("token")))
 
     def _count_up(self, session: Session, name: str) -> None:
-        raised = counters.update().where(*self._counter(name)).values(value=counters.c.value + 1)
-        if not session.execute(raised).changed:
+        if not session.execute(self._raising(name)).changed:
             session.execute(counters.insert().values(namespace=self._namespace, name=name, value=1))
+
+    @built_once
+    def _count(self, name: str) -> Query:
+        return select(counters.c.value).where(*self._counter(name))
+
+    @built_once
+    def _raising(self, name: str) -> Update:
+        return counters.update().where(*self._counter(name)).values(value=counters.c.value + 1)
 
     def _counter(self, name: str) -> tuple[ColumnElement[bool], ...]:
         return counters.c.namespace == self._namespace, counters.c.name == name
 
-    def _declares(self, node: Node, job: ColumnElement[str]) -> ColumnElement[bool]:
+    def _declares(self, job: ColumnElement[str]) -> ColumnElement[bool]:
         """Not an EXISTS, which MySQL may turn into a join that starts from the wrong side."""
         declaration = select(declarations.c.job).where(
             declarations.c.namespace == self._namespace,
-            declarations.c.manifest == node.manifest,
+            declarations.c.manifest == bindparam("manifest"),
             declarations.c.job == job,
         )
         return declaration.scalar_subquery().is_not(None)
 
-    def _waking(self, node: Node, task: str) -> Query:
-        """A task's schedules, or with no task the node's jobs, earliest first."""
+    def _waking(self, of_task: bool) -> Query:
+        """A task's schedules, or else the node's jobs, earliest first."""
         query = (
             along(self._records(jobs), jobs, "onbeat_jobs_waking")
-            .where(jobs.c.schedule_of == task, jobs.c.wake_at.is_not(None))
+            .where(jobs.c.schedule_of == bindparam("task"), jobs.c.wake_at.is_not(None))
             .order_by(jobs.c.wake_at)
         )
-        return query if task else query.where(self._declares(node, jobs.c.name))
+        return query if of_task else query.where(self._declares(jobs.c.name))
+
+    @built_once
+    def _taking(self, of_task: bool) -> Query:
+        due = self._waking(of_task).where(jobs.c.wake_at <= bindparam("latest"))
+        return due.limit(bindparam("limit")).with_for_update(skip_locked=True)
+
+    @built_once
+    def _earliest(self, of_task: bool) -> Query:
+        return self._waking(of_task).with_only_columns(jobs.c.wake_at).limit(1)
+
+    @built_once
+    def _next_task(self) -> Query:
+        task = jobs.c.schedule_of
+        hop = along(select(task, self._declares(task)), jobs, "onbeat_jobs_listed")
+        hop = hop.where(jobs.c.namespace == self._namespace, task > bindparam("task"))
+        return hop.order_by(task).limit(1)
 
     def _fronts(self, connection: Connection, node: Node) -> list[tuple[int, str]]:
         """Hop from task to task along the index, so the cost does not grow with the schedules."""
-        hop = select(jobs.c.schedule_of, self._declares(node, jobs.c.schedule_of))
-        hop = along(hop, jobs, "onbeat_jobs_listed").where(jobs.c.namespace == self._namespace)
-        hop = hop.order_by(jobs.c.schedule_of).limit(1)
         fronts, task, declared = [], "", True
         while True:
-            earliest = self._waking(node, task).with_only_columns(jobs.c.wake_at).limit(1)
-            if declared and (first := connection.scalar(earliest)) is not None:
+            earliest, at = self._earliest(bool(task)), {"manifest": node.manifest, "task": task}
+            if declared and (first := connection.scalar(earliest, at)) is not None:
                 fronts.append((first, task))
-            if not (following := connection.execute(hop.where(jobs.c.schedule_of > task)).first()):
+            if not (following := connection.execute(self._next_task(), at).first()):
                 return sorted(fronts)
             task, declared = following
 
     def _ready(self, connection: Connection, node: Node, want: Want, now: int) -> list[Run]:
+        values = {"manifest": node.manifest, "lane": want.lane, "now": now, "limit": want.limit}
+        return [Run(*row) for row in connection.execute(self._claiming(), values)]
+
+    @built_once
+    def _claiming(self) -> Query:
         twin = runs.alias("twin")
         running_twin = select(twin.c.id).where(
             twin.c.namespace == self._namespace,
@@ -172,33 +194,42 @@ class PortableStore(SqlFiring):
             twin.c["key"] == runs.c["key"],
             twin.c.state == "running",
         )
-        rows = connection.execute(
+        return (
             along(self._records(runs), runs, "onbeat_runs_waiting")
-            .where(PENDING, runs.c.lane == want.lane, runs.c.ready_at <= now)
-            .where(self._declares(node, runs.c.job))
+            .where(PENDING, runs.c.lane == bindparam("lane"), runs.c.ready_at <= bindparam("now"))
+            .where(self._declares(runs.c.job))
             .where(runs.c["key"].is_(None) | running_twin.scalar_subquery().is_(None))
             .order_by(runs.c.ready_at)
-            .limit(want.limit)
+            .limit(bindparam("limit"))
             .with_for_update(skip_locked=True)
         )
-        return [Run(*row) for row in rows]
+
+    @built_once
+    def _stamping(self) -> Update:
+        claimed = along(runs.update(), runs, "PRIMARY").where(runs.c.id.in_(bindparam("ids")))
+        return claimed.values(attempt=runs.c.attempt + 1)
 
     def _heads(self, connection: Connection, now: int) -> list[Head]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
-        front = (
-            along(select(runs.c.lane, runs.c.ready_at), runs, "onbeat_runs_waiting")
-            .where(runs.c.namespace == self._namespace, PENDING)
-            .order_by(runs.c.lane, runs.c.ready_at)
-            .limit(1)
-        )
+        next_lane, future = self._lane_fronts()
         heads, lane = [], ""
-        while row := connection.execute(front.where(runs.c.lane > lane)).first():
+        while row := connection.execute(next_lane, {"lane": lane}).first():
             lane, first = row
-            future = front.where(runs.c.lane == lane, runs.c.ready_at > now)
-            future = future.order_by(None).order_by(runs.c.ready_at)
-            upcoming = row if first > now else connection.execute(future).first()
+            at = {"lane": lane, "now": now}
+            upcoming = row if first > now else connection.execute(future, at).first()
             heads.append(Head(lane, first, upcoming.ready_at if upcoming else None))
         return heads
+
+    @built_once
+    def _lane_fronts(self) -> tuple[Query, Query]:
+        """The first run of the lane after a given one, and a lane's first that is not ready."""
+        lane, ready_at = runs.c.lane, runs.c.ready_at
+        front = along(select(lane, ready_at), runs, "onbeat_runs_waiting")
+        front = front.where(runs.c.namespace == self._namespace, PENDING).limit(1)
+        return (
+            front.where(lane > bindparam("lane")).order_by(lane, ready_at),
+            front.where(lane == bindparam("lane"), ready_at > bindparam("now")).order_by(ready_at),
+        )
 
 
 def _wake_at(job: Job) -> int:

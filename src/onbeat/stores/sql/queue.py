@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from functools import cached_property
 from typing import TypeVar
 
 from sqlalchemy import BigInteger, ColumnElement, TextClause, false, literal, select, text
@@ -12,6 +11,7 @@ from onbeat.model.errors import OnbeatError
 from onbeat.model.operations import CancelResult, Submission, When
 from onbeat.stores.protocols import REPLACED, WITHDRAWN
 from onbeat.stores.sql import schema
+from onbeat.stores.sql.reuse import built_once
 from onbeat.stores.sql.sessions import CoreSession, Session, callers_session
 from onbeat.stores.sql.store import SqlStore
 from onbeat.stores.sql.tables import along, history, runs
@@ -130,16 +130,16 @@ class SqlQueue(SqlStore):
 
     def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
         """Insert each run, unless its key has a pending one."""
-        ((now,),) = session.execute(select(self._clock_sql())).rows
+        ((now,),) = session.execute(self._clock_query()).rows
         rows = [
             self._row(each.run) | dict.fromkeys(("due", "ready_at"), each.when.resolve(int(now)))
             for each in submissions
         ]
-        session.execute_many(self._insertion, rows)
+        session.execute_many(self._insertion(), rows)
         if wake:
             self._signal(session, "runs")
 
-    @cached_property
+    @built_once
     def _insertion(self) -> TextClause:
         names, quote = runs.c.keys(), self._database.engine.dialect.identifier_preparer.quote
         return text(

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from sqlalchemy import (
+    BigInteger,
     ColumnElement,
     Connection,
     TableClause,
-    literal,
+    bindparam,
     literal_column,
     select,
 )
@@ -19,6 +20,7 @@ from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import schema
 from onbeat.stores.sql.batches import Batches
 from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.reuse import built_once
 from onbeat.stores.sql.tables import (
     Query,
     along,
@@ -59,7 +61,7 @@ class SqlReader:
         def read(connection: Connection) -> Members:
             # The clock is read first, so that no lease looks older than it is.
             now = self._now(connection)
-            rows = connection.execute(self._records(nodes).order_by(nodes.c.id))
+            rows = connection.execute(self._by_id(nodes))
             return Members(now, [Node(*row) for row in rows], self._manifest_ids(connection))
 
         return self._call(read)
@@ -99,28 +101,23 @@ class SqlReader:
         return self._call(lambda connection: [Job(*row) for row in connection.execute(page).all()])
 
     def schedules(self, job: str, first: str, limit: int) -> list[Job]:
-        page = self._from_key(jobs, first, limit).where(jobs.c.name == job)
-        return self._call(lambda connection: [Job(*row) for row in connection.execute(page)])
+        return self._list(Job, self._from_key(jobs), name=job, first=first, limit=limit)
 
     def notes(self, topic: str, first: str, limit: int) -> list[Note]:
-        page = self._from_key(notes, first, limit).where(notes.c.topic == topic)
-        return self._call(lambda connection: [Note(*row) for row in connection.execute(page)])
+        return self._list(Note, self._from_key(notes), name=topic, first=first, limit=limit)
 
     def run(self, run_id: str) -> Run | None:
         def read(connection: Connection) -> Run | None:
             # Live again at the end, for a run that is revived between the first two reads.
             for table in (runs, history, runs):
-                if row := connection.execute(
-                    self._records(table).where(table.c.id == run_id)
-                ).first():
+                if row := connection.execute(self._with_id(table), {"id": run_id}).first():
                     return Run(*row)
             return None
 
         return self._call(read)
 
     def running(self, node_ids: Sequence[str]) -> list[Run]:
-        held = self._records(runs).where(runs.c.node.in_(node_ids), runs.c.node.is_not(None))
-        return self._call(lambda connection: [Run(*row) for row in connection.execute(held)])
+        return self._list(Run, self._held(), nodes=node_ids)
 
     def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
         live = select(runs.c.shard).where(runs.c.namespace == self._namespace, of_jobs(runs, job))
@@ -133,25 +130,50 @@ class SqlReader:
             self.migrate()
         return self._database.call(work, atomic=atomic, bulk=bulk)
 
+    def _list(self, record: Callable[..., T], query: Query, **values: object) -> list[T]:
+        return self._call(lambda own: [record(*row) for row in own.execute(query, values)])
+
     def _clock_sql(self) -> ColumnElement[int]:
-        return literal(self._clock()) if self._clock else literal_column(self._database.now)
+        if self._clock:
+            return bindparam("clock", type_=BigInteger, callable_=self._clock, unique=True)
+        return literal_column(self._database.now)
+
+    @built_once
+    def _clock_query(self) -> Query:
+        return select(self._clock_sql())
 
     def _now(self, connection: Connection) -> int:
-        return int(connection.execute(select(self._clock_sql())).scalar_one())
+        return int(connection.execute(self._clock_query()).scalar_one())
 
+    @built_once
     def _records(self, table: TableClause) -> Query:
         """This namespace's rows, with the columns in the order of their record's fields."""
         namespace, *fields = (column for column in table.c if column.name != "schedule_of")
         return select(*fields).where(namespace == self._namespace)
 
-    def _from_key(self, table: TableClause, first: str, limit: int) -> Query:
-        key = table.c["key"]
-        page = self._records(table).where(key >= first).order_by(key).limit(limit)
-        return along(page, table, "PRIMARY")
+    @built_once
+    def _by_id(self, table: TableClause) -> Query:
+        return self._records(table).order_by(table.c.id)
 
+    @built_once
+    def _with_id(self, table: TableClause) -> Query:
+        return self._records(table).where(table.c.id == bindparam("id"))
+
+    @built_once
+    def _held(self) -> Query:
+        node = runs.c.node
+        return self._records(runs).where(node.in_(bindparam("nodes")), node.is_not(None))
+
+    @built_once
+    def _from_key(self, table: TableClause) -> Query:
+        name, key = table.c[1], table.c["key"]
+        page = self._records(table).where(name == bindparam("name"), key >= bindparam("first"))
+        return along(page.order_by(key).limit(bindparam("limit")), table, "PRIMARY")
+
+    @built_once
     def _of_catalog(self, *columns: str) -> Query:
         found = select(*(namespaces.c[name] for name in columns))
         return found.where(namespaces.c.name == self._namespace)
 
     def _manifest_ids(self, connection: Connection) -> list[str]:
-        return list(connection.scalars(self._records(manifests).order_by(manifests.c.id)))
+        return list(connection.scalars(self._by_id(manifests)))

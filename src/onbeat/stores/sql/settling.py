@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from msgspec.structs import replace
-from sqlalchemy import Connection, TableClause, case, func, select
+from sqlalchemy import Connection, TableClause, bindparam, case, func, select
 
 from onbeat.model.operations import CancelResult, Effects, Want
 from onbeat.model.records import LIVE_STATES, Run
@@ -13,8 +13,9 @@ from onbeat.stores.protocols import SUPERSEDED, Transaction
 from onbeat.stores.sql.batches import chunks
 from onbeat.stores.sql.limits import counted_jobs
 from onbeat.stores.sql.queue import SqlQueue
+from onbeat.stores.sql.reuse import built_once
 from onbeat.stores.sql.sessions import CoreSession, Session
-from onbeat.stores.sql.tables import along, history, jobs, runs
+from onbeat.stores.sql.tables import Query, along, history, jobs, runs
 from onbeat.stores.sql.transactions import HandlerTransaction
 
 
@@ -121,15 +122,15 @@ class SqlSettling(SqlQueue):
         self, connection: Connection, table: TableClause, given: Sequence[Run]
     ) -> list[tuple[Run, str | None]]:
         """Those that it has under the same token, and not as pending, with its `cancel_reason`."""
-        columns = select(table.c.id, table.c.token, table.c.state, table.c.cancel_reason)
-        rows = connection.execute(
-            along(columns, table, "PRIMARY")
-            .where(table.c.id.in_([run.id for run in given]))
-            .order_by(table.c.id)
-            .with_for_update()
-        )
+        rows = connection.execute(self._locking_runs(table), {"ids": [run.id for run in given]})
         found = {(run_id, token): why for run_id, token, state, why in rows if state != "pending"}
         return [(run, found[run.id, run.token]) for run in given if (run.id, run.token) in found]
+
+    @built_once
+    def _locking_runs(self, table: TableClause) -> Query:
+        columns = select(table.c.id, table.c.token, table.c.state, table.c.cancel_reason)
+        given = along(columns, table, "PRIMARY").where(table.c.id.in_(bindparam("ids")))
+        return given.order_by(table.c.id).with_for_update()
 
     def _pending_keys(
         self, connection: Connection, given: Sequence[Run]

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 
 from msgspec.structs import asdict, replace
-from sqlalchemy import ColumnElement, Connection, false, func, select, text
+from sqlalchemy import ColumnElement, Connection, Update, bindparam, false, func, select, text
 
 from onbeat.model.operations import Amendment, Pulse
 from onbeat.model.records import Node, NodeState
 from onbeat.stores.sql.jobs import SqlJobs
+from onbeat.stores.sql.reuse import built_once
 from onbeat.stores.sql.sessions import CoreSession
-from onbeat.stores.sql.tables import declarations, history, manifests, namespaces, nodes
+from onbeat.stores.sql.tables import Query, declarations, history, manifests, namespaces, nodes
 
 
 class SqlStore(SqlJobs):
@@ -32,18 +33,27 @@ class SqlStore(SqlJobs):
         return self._call(write, atomic=True)
 
     def renew(self, node: Node) -> Pulse:
-        renewal = nodes.update().where(*self._live_node(node.id)).values(skew=node.skew)
-        revision = func.coalesce(self._of_catalog("revision").scalar_subquery(), 0)
+        at_once, look, renewal = self._renewals()
+        values = {"node_id": node.id, "skew": node.skew}
 
         def write(connection: Connection) -> Pulse:
-            if connection.dialect.update_returning:
-                at_once = renewal.values(seen=self._clock_sql()).returning(nodes.c.seen, revision)
-                if renewed := connection.execute(at_once).first():
-                    return Pulse(renewed[0], True, renewed[1])
-            now, current = map(int, connection.execute(select(self._clock_sql(), revision)).one())
-            return Pulse(now, connection.execute(renewal.values(seen=now)).rowcount == 1, current)
+            if connection.dialect.update_returning and (
+                renewed := connection.execute(at_once, values).first()
+            ):
+                return Pulse(renewed[0], True, renewed[1])
+            now, current = map(int, connection.execute(look).one())
+            changed = connection.execute(renewal, values | {"seen": now}).rowcount
+            return Pulse(now, changed == 1, current)
 
         return self._call(write)
+
+    @built_once
+    def _renewals(self) -> tuple[Update, Query, Update]:
+        """One statement that renews and answers, and the two that stand in for it."""
+        renewal = nodes.update().where(*self._live_node(bindparam("node_id")))
+        revision = func.coalesce(self._of_catalog("revision").scalar_subquery(), 0)
+        at_once = renewal.values(seen=self._clock_sql()).returning(nodes.c.seen, revision)
+        return at_once, select(self._clock_sql(), revision), renewal
 
     def end_node(self, node_id: str, state: NodeState, seen: int | None) -> bool:
         ending = nodes.update().where(*self._live_node(node_id)).values(state=state)
@@ -124,11 +134,15 @@ class SqlStore(SqlJobs):
         self._signal(CoreSession(connection), "revision")
 
     def _is_alive(self, connection: Connection, node: Node, *, hold: bool = False) -> bool:
-        alive = select(nodes.c.id).where(*self._live_node(node.id))
-        return bool(connection.scalar(alive.with_for_update(read=True) if hold else alive))
+        return bool(connection.scalar(self._alive(hold), {"node_id": node.id}))
 
-    def _node(self, node_id: str) -> tuple[ColumnElement[bool], ...]:
+    @built_once
+    def _alive(self, hold: bool) -> Query:
+        alive = select(nodes.c.id).where(*self._live_node(bindparam("node_id")))
+        return alive.with_for_update(read=True) if hold else alive
+
+    def _node(self, node_id: str | ColumnElement[str]) -> tuple[ColumnElement[bool], ...]:
         return nodes.c.namespace == self._namespace, nodes.c.id == node_id
 
-    def _live_node(self, node_id: str) -> tuple[ColumnElement[bool], ...]:
+    def _live_node(self, node_id: str | ColumnElement[str]) -> tuple[ColumnElement[bool], ...]:
         return *self._node(node_id), nodes.c.state == "alive"
