@@ -11,6 +11,7 @@ from collections.abc import Generator, Iterator
 import pytest
 from hypothesis import HealthCheck, settings
 
+from tests.support.garbage import collect_rarely
 from tests.support.servers import (
     GivenMysql,
     MariadbServer,
@@ -54,7 +55,7 @@ def pytest_collection() -> Generator[None, object, object]:
     try:
         return (yield)
     finally:
-        gc.freeze()
+        collect_rarely()
         gc.enable()
 
 

@@ -8,6 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 
 from tests.promises.evidence import Figures
 from tests.promises.simulation.trial import simulate
+from tests.support.garbage import collect_rarely
 
 SHOWN_PER_SEED = 3
 
@@ -27,7 +28,7 @@ def main():
         return bool(verdict.violations)
     began, figures, failed = time.monotonic(), Figures(), 0
     seeds = range(arguments.first, arguments.first + arguments.seeds)
-    with ProcessPoolExecutor(arguments.workers) as pool:
+    with ProcessPoolExecutor(arguments.workers, initializer=collect_rarely) as pool:
         for done, verdict in enumerate(pool.map(simulate, seeds, chunksize=10), 1):
             figures += verdict.figures
             failed += bool(verdict.violations)
