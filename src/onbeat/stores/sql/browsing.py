@@ -1,8 +1,7 @@
 """The SQL store's pages and counts of runs, whose cost does not grow with the tables."""
 
 from collections.abc import Iterator
-from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any
 
 from sqlalchemy import (
     ColumnElement,
@@ -22,10 +21,8 @@ from onbeat.model.operations import Depth, Position
 from onbeat.model.records import FINAL_STATES, LIVE_STATES, Run, RunState
 from onbeat.stores.protocols import highest
 from onbeat.stores.sql.reader import SqlReader
+from onbeat.stores.sql.reuse import built_once
 from onbeat.stores.sql.tables import PENDING, Query, along, history, runs
-
-# Whether a listing is of one job, its state, and whether it starts below a position.
-_Shape: TypeAlias = tuple[bool, RunState | None, bool]
 
 # So many live runs are sorted in about the time that it takes to ask for one job's page.
 _STRIDE = 1000
@@ -38,7 +35,7 @@ class SqlBrowsing(SqlReader):
     ) -> list[Run]:
         due, run_id = before or (None, None)
         given = {"job": job, "due": due, "id": run_id, "limit": limit}
-        listing = self._listing((job is not None, state, before is not None))
+        listing = self._listing(job is not None, state, before is not None)
 
         def read(connection: Connection) -> list[Run]:
             # Live runs first, so that one which finishes meanwhile is not missed.
@@ -97,29 +94,22 @@ class SqlBrowsing(SqlReader):
 
         return self._call(read)
 
-    @cached_property
-    def _listings(self) -> dict[_Shape, Executable | None]:
-        """Building one costs several times as much as running it."""
-        return {}
-
-    def _listing(self, shape: _Shape) -> Executable | None:
+    @built_once
+    def _listing(self, of_job: bool, state: RunState | None, bounded: bool) -> Executable | None:
         """One statement, and so one moment, for all but the pending runs of all jobs."""
-        if shape not in self._listings:
-            of_job, state, bounded = shape
-            pages = []
-            if state == "running" or (of_job and state in (None, *LIVE_STATES)):
-                pages.append(self._page(self._live_runs(of_job, state), runs, bounded))
-            # One page for each state, because that is the order of the indexes.
-            pages += [
-                self._page(self._finished_runs(of_job, final), history, bounded)
-                for final in FINAL_STATES
-                if state in (None, final)
-            ]
-            if self._database.name == "sqlite":
-                # It takes no LIMIT on a part of a union.
-                pages = [page.subquery().select() for page in pages]
-            self._listings[shape] = union_all(*pages) if len(pages) > 1 else next(iter(pages), None)
-        return self._listings[shape]
+        pages = []
+        if state == "running" or (of_job and state in (None, *LIVE_STATES)):
+            pages.append(self._page(self._live_runs(of_job, state), runs, bounded))
+        # One page for each state, because that is the order of the indexes.
+        pages += [
+            self._page(self._finished_runs(of_job, final), history, bounded)
+            for final in FINAL_STATES
+            if state in (None, final)
+        ]
+        if self._database.name == "sqlite":
+            # It takes no LIMIT on a part of a union.
+            pages = [page.subquery().select() for page in pages]
+        return union_all(*pages) if len(pages) > 1 else next(iter(pages), None)
 
     def _live_of_all_jobs(
         self, connection: Connection, state: RunState | None, given: dict[str, Any]
@@ -129,18 +119,23 @@ class SqlBrowsing(SqlReader):
         No index orders them across jobs, since every enqueue would pay for it. So stride along the
         index by job: sort the runs that are passed, and take a page of the job that is landed on.
         """
-        bounded, past = given["id"] is not None, runs.c.job > bindparam("past")
-        landing = self._live_runs(False, None).with_only_columns(runs.c.job).where(past)
-        landing = landing.order_by(runs.c.job).offset(_STRIDE).limit(1)
-        rest = self._page(self._live_runs(False, state).where(past), runs, bounded)
-        passed = rest.where(runs.c.job < bindparam("job"))
-        landed = self._page(self._live_runs(True, state), runs, bounded)
+        landing, passed, landed, rest = self._strides(state, given["id"] is not None)
         given = given | {"past": ""}
         while (job := connection.scalar(landing, given)) is not None:
             for page in (passed, landed):
                 yield _read(connection, page, given | {"job": job})
             given["past"] = job
         yield _read(connection, rest, given)
+
+    @built_once
+    def _strides(self, state: RunState | None, bounded: bool) -> tuple[Query, Query, Query, Query]:
+        past = runs.c.job > bindparam("past")
+        landing = self._live_runs(False, None).with_only_columns(runs.c.job).where(past)
+        landing = landing.order_by(runs.c.job).offset(_STRIDE).limit(1)
+        rest = self._page(self._live_runs(False, state).where(past), runs, bounded)
+        passed = rest.where(runs.c.job < bindparam("job"))
+        landed = self._page(self._live_runs(True, state), runs, bounded)
+        return landing, passed, landed, rest
 
     def _live_runs(self, of_job: bool, state: RunState | None) -> Query:
         found = self._records(runs)
