@@ -5,7 +5,7 @@ import os
 from collections import Counter
 
 import pytest
-from hypothesis import note, settings
+from hypothesis import Phase, note, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -55,7 +55,8 @@ def compare(url, sequences=SEQUENCES):
             called.update(twins.called)
             met.update(self.world.met)
 
-    limits = settings(max_examples=sequences, stateful_step_count=STEPS)
+    # Shrinking on a real server would outlast the timeout, which then hides the difference.
+    limits = settings(max_examples=sequences, stateful_step_count=STEPS, phases=[Phase.generate])
     run_state_machine_as_test(Sequence, settings=limits)
     return called, met
 

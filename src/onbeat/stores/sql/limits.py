@@ -20,15 +20,15 @@ def within_limit(want: Want, running: Counter[str]) -> Want:
 
 
 def in_rounds(wants: Sequence[Want]) -> list[list[Want]]:
-    """Wants that share a limit go in turn, since each has the room that the last one left."""
+    """A want with a limit has the room that earlier ones left, so it waits for their answers."""
     rounds: list[list[Want]] = [[]]
-    next_free: Counter[str] = Counter()
     for want in wants:
-        names = counted_jobs(want) if want.most_running is not None else ()
-        turn = max((next_free[name] for name in names), default=0)
-        if turn == len(rounds):
+        if want.most_running is not None and any(_may_use_room(want, each) for each in rounds[-1]):
             rounds.append([])
-        rounds[turn].append(want)
-        for name in names:
-            next_free[name] = turn + 1
+        rounds[-1].append(want)
     return rounds
+
+
+def _may_use_room(limited: Want, earlier: Want) -> bool:
+    # A lane that names no job may hold runs of any.
+    return earlier.job is None or bool(counted_jobs(earlier) & counted_jobs(limited))

@@ -149,6 +149,13 @@ class QueueContract(Rigged):
         assert [len(rig.store.claim(node, [want]).runs) for _ in range(2)] == [1, 0]
         assert len(rig.store.claim(node, [replace(want, aliases=())]).runs) == 2
 
+    def test_a_limit_counts_what_the_same_claim_took_from_a_shared_lane(self, rig: Rig) -> None:
+        node = rig.node("task")
+        rig.fire(node, rig.run("task", lane="apart"))
+        rig.store.enqueue([rig.submission("task", None) for _ in range(5)], True)
+        claimed = rig.store.claim(node, [Want("apart", 9), Want(LANE, 9, "task", 2)]).runs
+        assert sorted(run.lane for run in claimed) == sorted(["apart", LANE])
+
     def test_a_limit_counts_what_the_same_claim_has_taken(self, rig: Rig) -> None:
         node = rig.node("task", "old")
         lanes = {"a": "old", "b": "task", "c": "task"}
