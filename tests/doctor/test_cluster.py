@@ -254,6 +254,6 @@ def test_each_code_is_documented_and_provoked_by_a_test():
     known = {each.code for each in vars(findings).values() if isinstance(each, findings.Kind)}
     manual = (here.parents[1] / "docs/doctor.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == known
-    command = here.parent / "cli/test_doctor.py"
-    tests = "".join(path.read_text() for path in [*here.glob("*.py"), command])
+    others = [here.parent / "cli/test_doctor.py", *here.parent.glob("topologies/test_*.py")]
+    tests = "".join(path.read_text() for path in [*here.glob("*.py"), *others])
     assert {code for code in known if f'"{code}"' not in tests} == set()

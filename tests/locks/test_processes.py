@@ -64,6 +64,8 @@ def test_processes_lose_no_increment(shared_lock_url, spawn, tmp_path):
     assert counter.read_text() == "100"
 
 
+# On ZooKeeper, ShedLock's layout leaves the decision to each client's clock.
+@pytest.mark.parametrize("server_url", ["postgresql", "mysql", "redis"], indirect=True)
 def test_a_clock_that_is_minutes_ahead_steals_no_lock(server_url, spawn, name):
     code = "print(locks.lock(name).try_acquire())"
     with Locks(server_url) as locks, locks.lock(name, at_most="150s"):

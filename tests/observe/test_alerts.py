@@ -171,11 +171,14 @@ def test_alive_but_not_working(cluster, shop, inbox):
 
 
 def test_a_job_whose_nodes_have_all_gone_raises_one_alert_among_the_others(cluster, shop, inbox):
-    only = shop.start("a", every="1d", expect_success_every="25h", timeout="1h")
+    only = shop.start("a", every="1m", timeout="1h")
     for name in "bc":
         shop.start(name, jobs=[], timeout="1h")
     only.begin_stop()
-    cluster.advance("10m")
+    # It could be a deploy, until a window has waited five minutes.
+    cluster.advance("4m")
+    assert inbox.titles() == []
+    cluster.advance("5m")
     assert inbox.titles() == ["Job report has no node"]
 
 
