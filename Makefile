@@ -1,5 +1,7 @@
 PYTHON ?= python3
-WORKERS ?= 2
+# One more than two cores, since many tests spend their time waiting.
+WORKERS ?= 3
+QUICK_WORKERS ?= 2
 
 BIN := .venv/bin
 BASE_INSTALLED := .venv/.base-installed
@@ -17,10 +19,10 @@ demo: $(BASE_INSTALLED) ## Watch three nodes share a job and survive a crash
 	$(BIN)/onbeat demo
 
 test: compiled system-packages ## Run every test, installing the servers that are missing
-	$(BIN)/pytest -n $(WORKERS)
+	$(BIN)/pytest -n $(WORKERS) --dist worksteal
 
 test-quick: compiled ## Run the fast tests, which need no server
-	$(BIN)/pytest -n $(WORKERS) -m "not server and not slow"
+	$(BIN)/pytest -n $(QUICK_WORKERS) -m "not server and not slow"
 
 lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
 	$(BIN)/ruff check .
