@@ -3,9 +3,10 @@
 import inspect
 import os
 from collections import Counter
+from random import Random
 
 import pytest
-from hypothesis import Phase, note, settings
+from hypothesis import Phase, note, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_state_machine_as_test
 
@@ -16,10 +17,17 @@ from tests.stores.model.world import World
 
 # Read on import, because tests run with every ONBEAT_ variable cleared.
 SEQUENCES = int(os.environ.get("ONBEAT_TEST_MODEL_SEQUENCES", "5"))
+# Batches of sequences follow until even the rare operations and situations have been met.
+MOST_BATCHES = 10
 STEPS = 150
 COMPARE_EVERY = 8
+# Hypothesis also draws the constants of whichever modules are loaded, and none is this large.
+DICE = st.builds(Random, st.integers(2**100, 2**120))
 # These concern the server or the connection, and have no answer that stores share.
 NOT_MODELLED = {"migrate", "migration_script", "facts", "namespaces", "listen", "close"}
+OPERATIONS = {name for name, _ in inspect.getmembers(Store) if not name.startswith("_")}
+# A transaction is compared with `settle`.
+MODELLED = OPERATIONS - NOT_MODELLED - {"transaction"}
 
 
 def compare(url, sequences=SEQUENCES):
@@ -37,7 +45,7 @@ def compare(url, sequences=SEQUENCES):
             steps.begin(self.world)
 
         # One rule, as Hypothesis leaves out rules at random, and deep states need most of them.
-        @rule(dice=st.randoms(use_true_random=True))
+        @rule(dice=DICE)
         def step(self, dice):
             self.world.dice = dice
             dice.choice(steps.STEPS)(self.world)
@@ -57,7 +65,10 @@ def compare(url, sequences=SEQUENCES):
 
     # Shrinking on a real server would outlast the timeout, which then hides the difference.
     limits = settings(max_examples=sequences, stateful_step_count=STEPS, phases=[Phase.generate])
-    run_state_machine_as_test(Sequence, settings=limits)
+    for batch in range(MOST_BATCHES):
+        run_state_machine_as_test(seed(batch)(Sequence), settings=limits)
+        if all(met.values()) and called.keys() >= MODELLED:
+            break
     return called, met
 
 
@@ -67,7 +78,5 @@ def test_a_store_answers_as_the_memory_store_does(store_url):
     called, met = compare(store_url)
     print(sum(called.values()), dict(met))
 
-    operations = {name for name, _ in inspect.getmembers(Store) if not name.startswith("_")}
-    # A transaction is compared with `settle`.
-    assert operations - NOT_MODELLED - set(called) == {"transaction"}
+    assert MODELLED - set(called) == set()
     assert [situation for situation, count in met.items() if not count] == []
