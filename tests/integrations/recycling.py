@@ -6,7 +6,7 @@ from onbeat import Admin
 from tests.support.waiting import wait_for
 
 
-def check_that_all_runs_once(master, noted, store_url, namespace):
+def check_that_all_runs_once(master, noted, store_url, namespace, may_stop=lambda live: True):
     master.wait_for_log("joined", times=3)
     with master.client() as client, Admin(store_url, namespace=namespace) as admin:
         # A recycled worker may close a kept connection just as it is used again.
@@ -18,6 +18,7 @@ def check_that_all_runs_once(master, noted, store_url, namespace):
             assert client.delete(f"/remind/never-{number}").text == "CANCELLED"
         wait_for(lambda: len(noted("remind")) >= 12 and len(noted("tick")) > 5, "the work")
         master.wait_for_log("joined", times=5)
+        wait_for(lambda: may_stop(admin.nodes()), "the workers to settle")
         master.terminate()
         log = master.finished()
         nodes = admin.nodes(ended=True)

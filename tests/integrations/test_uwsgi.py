@@ -1,5 +1,8 @@
 """Real uWSGI processes, which fork from C."""
 
+import json
+import socket
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -7,6 +10,20 @@ import pytest
 from tests.integrations.recycling import check_that_all_runs_once
 
 pytestmark = pytest.mark.slow
+
+MOST_REQUESTS = 8
+
+
+def are_at_rest(stats_socket, nodes):
+    """uWSGI skips or cuts short the exit hook of a worker that is busy, starting or ending."""
+    with socket.socket(socket.AF_UNIX) as stats:
+        stats.connect(str(stats_socket))
+        with stats.makefile() as answer:
+            workers = json.load(answer)["workers"]
+    return {each["pid"] for each in workers} == {node.pid for node in nodes} and all(
+        each["status"] == "idle" and each["accepting"] and each["delta_requests"] < MOST_REQUESTS
+        for each in workers
+    )
 
 
 @pytest.fixture
@@ -28,8 +45,10 @@ def uwsgi(launch, store_url, namespace):
     indirect=["store_url"],
 )
 def test_each_window_and_task_runs_once_while_workers_are_recycled(
-    uwsgi, noted, store_url, namespace, flag
+    uwsgi, noted, store_url, namespace, tmp_path, flag
 ):
     busy = {} if flag == "--lazy-apps" else {"BUSY": "1"}
-    master = uwsgi("--workers=3", "--max-requests=8", "--min-worker-lifetime=0", flag, **busy)
-    check_that_all_runs_once(master, noted, store_url, namespace)
+    recycling = f"--max-requests={MOST_REQUESTS}", "--min-worker-lifetime=0"
+    stats = tmp_path / "s"
+    master = uwsgi("--workers=3", f"--stats={stats}", *recycling, flag, **busy)
+    check_that_all_runs_once(master, noted, store_url, namespace, partial(are_at_rest, stats))
