@@ -35,6 +35,27 @@ def test_a_paced_job_counts_from_its_last_run(cluster, mode, takes, expected):
     assert cluster.admin.runs(state="skipped") == []
 
 
+def test_a_paced_job_repeats_no_window_when_the_stores_clock_steps_back(cluster):
+    app = cluster.app(node_timeout="5s")
+    app.job(Every("5s", mode="after-finish"), name="job", retries=1)(lambda: 1 / 0)
+    cluster.start(app)
+    cluster.store_step = -8000
+    (retry,) = cluster.admin.runs(state="pending")
+    cluster.admin.cancel(retry.id)
+    cluster.advance("9s")
+    assert [due for due, _ in cluster.history()] == [0, 0.001]
+
+
+def test_a_change_to_a_paced_trigger_repeats_no_window_when_the_clock_is_back(cluster):
+    old = node_with(cluster, Every("5s", start=at(5)))
+    cluster.advance("11s")
+    old.begin_stop()
+    cluster.store_step = -3000
+    node_with(cluster, Every("5s", mode="after-finish"))
+    cluster.advance("4s")
+    assert cluster.started() == [5, 10, 10.001]
+
+
 def test_a_restart_does_not_move_a_paced_job(cluster):
     trigger = Every("10s", mode="after-finish", start=at(1), times=3)
     first = node_with(cluster, trigger, takes="1s")

@@ -170,8 +170,10 @@ class _Planning:
         if schedule and (schedule.expires or isinstance(schedule, PacedSchedule)):
             if old.schedule != rules.fingerprint:
                 since = max(step.cursor, gap.until if gap else 0)
+                # A cursor that is past the change stands on a window of the former trigger.
+                first = since + 1 if gap and gap.until < step.cursor else since
                 self._memo.position = replace(
-                    old, schedule=rules.fingerprint, since=since, fired=0, due=since
+                    old, schedule=rules.fingerprint, since=since, fired=0, due=first
                 )
             self._schedule = anchored_schedule(self._job.plan, self._memo.position.since)
         elif old.schedule:
@@ -195,7 +197,11 @@ class _Planning:
             base = (
                 min(each.started for each in paced) if schedule.mode == "after-start" else finished
             )
-            self._move(due=max(base + schedule.interval_ms, finished))
+            self._pace_at(max(base + schedule.interval_ms, finished))
+
+    def _pace_at(self, due: int) -> None:
+        # After a step back of the store's clock, this could be the last window again.
+        self._move(due=max(due, self._job.cursor + 1))
 
     def _follow(self, schedule: Schedule) -> None:
         step, definition = self._step, self._definition
@@ -214,7 +220,8 @@ class _Planning:
         if self._memo.position.due is None:
             # Applied only if the run is over although no word of that has come.
             step.only_if_idle = True
-            self._move(due=now + schedule.interval_ms, turn=None)
+            self._move(turn=None)
+            self._pace_at(now + schedule.interval_ms)
         elif (due := self.upcoming()) is not None and due <= now:
             step.cursor = due
             lull = self._situation.lull
