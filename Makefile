@@ -13,7 +13,7 @@ DEV_INSTALLED := .venv/.dev-installed
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
 	@echo
-	@echo "PYTHON=$(PYTHON) creates .venv, and WORKERS=$(WORKERS) processes run the tests."
+	@echo "PYTHON=$(PYTHON) creates .venv, and WORKERS=$(WORKERS) processes run make test."
 
 demo: $(BASE_INSTALLED) ## Watch three nodes share a job and survive a crash
 	$(BIN)/onbeat demo

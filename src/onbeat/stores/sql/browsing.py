@@ -75,16 +75,12 @@ class SqlBrowsing(SqlReader):
 
     def depths(self, cap: int) -> list[Depth]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
-        fronts = self._waiting_runs().with_only_columns(runs.c.lane, runs.c.ready_at)
-        hop = fronts.where(runs.c.lane > bindparam("lane"))
-        hop = hop.order_by(runs.c.lane, runs.c.ready_at).limit(1)
-        in_lane = fronts.where(runs.c.lane == bindparam("lane"))
-        front = in_lane.order_by(runs.c.ready_at).limit(cap).subquery()
+        front = self._in_lane().limit(cap).subquery()
         counts = select(func.count(case((front.c.ready_at <= bindparam("now"), 1))), func.count())
 
         def read(connection: Connection) -> list[Depth]:
             depths, lane, now = [], "", self._now(connection)
-            while row := connection.execute(hop, {"lane": lane}).first():
+            while row := connection.execute(self._next_lane(), {"lane": lane}).first():
                 lane, first = row
                 ready, pending = connection.execute(counts, {"lane": lane, "now": now}).one()
                 # Else the lane was emptied between the two statements.
@@ -158,6 +154,18 @@ class SqlBrowsing(SqlReader):
 
     def _waiting_runs(self) -> Query:
         return along(self._records(runs).where(PENDING), runs, "onbeat_runs_waiting")
+
+    def _readiness(self) -> Query:
+        return self._waiting_runs().with_only_columns(runs.c.lane, runs.c.ready_at)
+
+    @built_once
+    def _next_lane(self) -> Query:
+        """The first run of the lane after a given one."""
+        later = self._readiness().where(runs.c.lane > bindparam("lane"))
+        return later.order_by(runs.c.lane, runs.c.ready_at).limit(1)
+
+    def _in_lane(self) -> Query:
+        return self._readiness().where(runs.c.lane == bindparam("lane")).order_by(runs.c.ready_at)
 
     def _page(self, matching: Query, table: TableClause, bounded: bool) -> Query:
         if bounded:

@@ -211,25 +211,17 @@ class PortableStore(SqlFiring):
 
     def _heads(self, connection: Connection, now: int) -> list[Head]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
-        next_lane, future = self._lane_fronts()
         heads, lane = [], ""
-        while row := connection.execute(next_lane, {"lane": lane}).first():
+        while row := connection.execute(self._next_lane(), {"lane": lane}).first():
             lane, first = row
             at = {"lane": lane, "now": now}
-            upcoming = row if first > now else connection.execute(future, at).first()
+            upcoming = row if first > now else connection.execute(self._upcoming(), at).first()
             heads.append(Head(lane, first, upcoming.ready_at if upcoming else None))
         return heads
 
     @built_once
-    def _lane_fronts(self) -> tuple[Query, Query]:
-        """The first run of the lane after a given one, and a lane's first that is not ready."""
-        lane, ready_at = runs.c.lane, runs.c.ready_at
-        front = along(select(lane, ready_at), runs, "onbeat_runs_waiting")
-        front = front.where(runs.c.namespace == self._namespace, PENDING).limit(1)
-        return (
-            front.where(lane > bindparam("lane")).order_by(lane, ready_at),
-            front.where(lane == bindparam("lane"), ready_at > bindparam("now")).order_by(ready_at),
-        )
+    def _upcoming(self) -> Query:
+        return self._in_lane().where(runs.c.ready_at > bindparam("now")).limit(1)
 
 
 def _wake_at(job: Job) -> int:
