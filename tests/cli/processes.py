@@ -4,15 +4,6 @@ import re
 from pathlib import Path
 
 
-def is_running(pid):
-    try:
-        status = Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
-        return False
-    # In a container, nothing may be there to reap an orphan.
-    return "State:\tZ" not in status
-
-
 def arguments_of(pid):
     return Path(f"/proc/{pid}/cmdline").read_text().split("\0")
 

@@ -4,7 +4,7 @@ import signal
 import pytest
 
 from onbeat.cli.demo.ledger import Entry, Tally, tally
-from tests.cli.processes import is_running
+from tests.support.pids import running
 from tests.support.waiting import wait_for
 from tests.web.support import Client
 
@@ -38,7 +38,7 @@ def test_the_tally_excuses_only_the_killed_start(entries, expected):
 def assert_nothing_is_left(output, folder):
     pids = re.findall(r"is pid (\d+)", output)
     assert len(pids) == 3
-    assert not any(map(is_running, pids))
+    assert not any(map(running, pids))
     assert list(folder.iterdir()) == []
 
 
@@ -77,5 +77,5 @@ def test_the_console_demo_has_a_past_a_healthy_cluster_and_leaves_nothing(spawn,
         assert [each for each in client.items("doctor") if each["severity"] == "error"] == []
     process.press_ctrl_c()
     assert process.result().status == 0
-    assert not any(map(is_running, re.findall(r"is pid (\d+)", process.out())))
+    assert not any(map(running, re.findall(r"is pid (\d+)", process.out())))
     assert list(scratch.iterdir()) == []

@@ -9,7 +9,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from onbeat import Locks
-from tests.cli.processes import is_running
+from tests.support.pids import running
 from tests.support.proxy import Proxy
 from tests.support.waiting import wait_for
 
@@ -49,7 +49,7 @@ def wrap(spawn):
 
 
 def survivors(wrapper):
-    return [word for word in wrapper.out().split() if word.isdigit() and is_running(word)]
+    return [word for word in wrapper.out().split() if word.isdigit() and running(word)]
 
 
 def test_each_signal_arrives_once(wrap, locks):

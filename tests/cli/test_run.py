@@ -10,7 +10,8 @@ from contextlib import closing
 import pytest
 
 from onbeat import Admin
-from tests.cli.processes import arguments_of, children_of, is_running
+from tests.cli.processes import arguments_of, children_of
+from tests.support.pids import running
 from tests.support.waiting import wait_for
 
 pytestmark = pytest.mark.slow
@@ -71,7 +72,7 @@ def test_ctrl_c_drains(holding, write, mode):
     result = process.result()
     assert result.status == 0
     assert all(re.match(r"\d{4}-\d\d-\d\d \d\d:\d\d", line) for line in result.err.splitlines())
-    assert not any(map(is_running, children_of(process)))
+    assert not any(map(running, children_of(process)))
 
 
 @alone_and_supervised
@@ -100,7 +101,7 @@ def test_children_drain_when_the_supervisor_is_killed(holding, write, already_st
         process.wait_for_log("stopping: waiting")
     process.kill()
     assert_drains(process, write)
-    wait_for(lambda: not any(map(is_running, children_of(process))), "the children to exit")
+    wait_for(lambda: not any(map(running, children_of(process))), "the children to exit")
 
 
 def test_a_child_records_a_handler_that_ignores_the_stop(holding):
@@ -180,7 +181,7 @@ def test_a_dead_child_is_replaced(spawn, write):
     process.wait_for_log("joined", times=2)
     os.kill(children_of(process)[0], signal.SIGKILL)
     process.wait_for_log("joined", times=3)
-    assert list(map(is_running, children_of(process))) == [False, True, True]
+    assert list(map(running, children_of(process))) == [False, True, True]
 
 
 def test_a_child_that_keeps_dying_is_restarted_ever_later(spawn, write):
@@ -199,7 +200,7 @@ def test_a_child_that_cannot_import_the_target_ends_it(spawn, write):
     result = process.result()
     assert result.status == 2
     assert result.err.count("SyntaxError") == 1
-    assert not any(map(is_running, children_of(process)))
+    assert not any(map(running, children_of(process)))
 
 
 def test_ctrl_c_while_children_start_is_clean(spawn, write):
