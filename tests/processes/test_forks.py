@@ -1,5 +1,8 @@
 """A forked child shares neither its parent's node nor its connections."""
 
+import subprocess
+import sys
+
 import pytest
 
 from tests.processes.cluster import TICK
@@ -38,3 +41,35 @@ def test_a_child_can_be_a_node_after_its_parent_has_used_the_store(cluster):
     assert family.wait() == 0
     assert cluster.states() == [("child", "left")]
     assert family.complaints() == []
+
+
+FORKS_WHILE_CONNECTING = """
+import contextlib, os, socket, sys, threading, onbeat
+
+server = socket.create_server(("127.0.0.1", 0))
+admin = onbeat.Admin(f"{sys.argv[1]}://shop@127.0.0.1:{server.getsockname()[1]}/0")
+
+def call():
+    with contextlib.suppress(onbeat.StoreError):
+        admin.nodes()
+
+def hang_up():
+    over.set()
+    server.close()
+    handshake.close()
+
+over = threading.Event()
+threading.Thread(target=call, daemon=True).start()
+handshake, _ = server.accept()
+os.register_at_fork(before=threading.Timer(0.1, hang_up).start)
+if not os.fork():
+    print("after" if over.is_set() else "during", flush=True)
+    os._exit(0)
+os.wait()
+"""
+
+
+@pytest.mark.parametrize("scheme", ["postgresql", "mysql", "rediss"])
+def test_a_fork_waits_for_a_handshake_whose_locks_the_child_would_inherit(scheme):
+    command = [sys.executable, "-c", FORKS_WHILE_CONNECTING, scheme]
+    assert subprocess.run(command, capture_output=True, text=True, timeout=60).stdout == "after\n"

@@ -6,13 +6,13 @@ import socket
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from difflib import get_close_matches
-from functools import cached_property
 from random import SystemRandom
 
 from msgspec import Struct
 
 from onbeat.admin.directory import Directory
 from onbeat.locks import Locks
+from onbeat.model.caching import cached_property
 from onbeat.model.controls import Stamp
 from onbeat.model.definitions import encode
 from onbeat.model.durations import DAY

@@ -3,12 +3,12 @@
 from bisect import bisect_right
 from collections import Counter, defaultdict
 from contextlib import suppress
-from functools import cached_property
 from threading import Lock
 from typing import NamedTuple
 
 from onbeat.engine.catalog import read_controls
 from onbeat.engine.census import CensusTaker
+from onbeat.model.caching import cached_property
 from onbeat.model.durations import MINUTE
 from onbeat.model.errors import ConfigError
 from onbeat.model.records import Job

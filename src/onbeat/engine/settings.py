@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from onbeat.handlers.function import Handler
+from onbeat.model.caching import cached_property
 from onbeat.model.definitions import Definition, Manifest, encode, fingerprint
 from onbeat.policies.dispatch import Ability
 

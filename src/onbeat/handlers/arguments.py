@@ -3,12 +3,12 @@
 import dataclasses
 import inspect
 from collections.abc import Callable, Mapping
-from functools import cached_property
 from inspect import Parameter
 from typing import Any, NamedTuple, get_type_hints
 
 import msgspec
 
+from onbeat.model.caching import cached_property
 from onbeat.model.errors import ConfigError, RunFailed, shown
 from onbeat.model.nesting import bottomless, check_nesting
 from onbeat.model.verdicts import FailForGood

@@ -9,12 +9,10 @@ import os
 import signal
 import socket
 import sys
-import threading
 import traceback
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cached_property
 from typing import Any, NoReturn
 
 from onbeat.handlers import tethers
@@ -81,7 +79,7 @@ def _live(
         faulthandler.enable(dumps, all_threads=False)
         faulthandler.register(DUMP_AND_DIE, dumps, all_threads=False, chain=True)
         _reset_streams()
-        _reset_locks()
+        _forget_imports()
         serve(line)
         status = 0
     except BaseException:
@@ -129,16 +127,6 @@ def _outputs() -> list[Any]:
     return list({id(each): each for each in streams if each}.values())
 
 
-def _reset_locks() -> None:
-    """Those that no `register_at_fork` hook sees to."""
-    # An import that another thread had begun would never end.
+def _forget_imports() -> None:
+    """One that another thread had begun would never end."""
     getattr(getattr(importlib, "_bootstrap", None), "_module_locks", {}).clear()
-    if sys.version_info < (3, 12):
-        # All instances of a class share the lock of a cached property.
-        modules = [each for name, each in list(sys.modules.items()) if name.startswith("onbeat.")]
-        classes = {
-            each for module in modules for each in vars(module).values() if type(each) is type
-        }
-        for member in (each for kind in classes for each in vars(kind).values()):
-            if type(member) is cached_property:
-                vars(member)["lock"] = threading.RLock()

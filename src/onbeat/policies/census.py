@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
 
+from onbeat.model.caching import cached_property
 from onbeat.model.controls import Controls
 from onbeat.model.definitions import Manifest, decode, fingerprint
 from onbeat.model.names import node_name

@@ -5,12 +5,12 @@ import os
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import cached_property
 from hashlib import pbkdf2_hmac
 from inspect import signature
 from types import ModuleType
 from typing import Any, Self
 
+from onbeat.model.caching import cached_property
 from onbeat.model.errors import ConfigError
 from onbeat.observe.alerts.messages import Message
 from onbeat.observe.alerts.secrecy import withholding_logs

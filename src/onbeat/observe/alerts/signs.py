@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from functools import cached_property
 from typing import NamedTuple
 
 from onbeat.admin import health
 from onbeat.admin.overview import Survey
+from onbeat.model.caching import cached_property
 from onbeat.model.definitions import decode
 from onbeat.model.durations import MINUTE
 from onbeat.model.names import node_name

@@ -11,6 +11,7 @@ import redis
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from onbeat.stores.fork_gates import connecting
 from onbeat.stores.redis.settings import Address
 
 # redis-py asks this at its first connection, when a fork could cut the imports behind it short.
@@ -20,6 +21,18 @@ with suppress(importlib.metadata.PackageNotFoundError):
 
 class Unreachable(redis.ConnectionError):
     """No connection was made, so the command was not sent."""
+
+
+class _Connection(redis.Connection):
+    def connect(self) -> None:
+        # The pool calls this for each command, and only a new connection need hold up a fork.
+        if not self._sock:
+            with connecting.passage():
+                super().connect()  # type: ignore[no-untyped-call]
+
+
+class _TlsConnection(_Connection, redis.SSLConnection):
+    pass
 
 
 class Deadline:
@@ -67,6 +80,7 @@ class Line:
 class Connections:
     def __init__(self, arguments: dict[str, Any], patience: float) -> None:
         self._arguments: dict[str, Any] = arguments | {
+            "connection_class": _TlsConnection if "ssl_cert_reqs" in arguments else _Connection,
             "decode_responses": True,
             "protocol": 2,
             "socket_timeout": patience,

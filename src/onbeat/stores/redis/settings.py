@@ -4,8 +4,6 @@ import re
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
-import redis
-
 from onbeat.model.errors import ConfigError, shown
 from onbeat.stores.urls import StoreUrl
 
@@ -117,7 +115,6 @@ def _tls(url: StoreUrl, options: dict[str, Any]) -> dict[str, Any]:
         raise ConfigError(f"ssl_cert_reqs={shown(checks)} is unknown; use required or none")
     check_name = _switch("ssl_check_hostname", given.get("ssl_check_hostname", "true"))
     return given | {
-        "connection_class": redis.SSLConnection,
         "ssl_cert_reqs": checks,
         "ssl_check_hostname": check_name and checks != "none",
     }

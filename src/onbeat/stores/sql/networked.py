@@ -4,23 +4,31 @@ import selectors
 from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
 from functools import partial
 from threading import Thread
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from sqlalchemy import Connection, Engine, event, text
 from sqlalchemy.exc import DisconnectionError
 
 from onbeat.model.errors import ConfigError
+from onbeat.stores.fork_gates import connecting
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.deadlines import Deadline
 from onbeat.stores.sql.sessions import Session
 from onbeat.stores.urls import StoreUrl
 
 _Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
-_deadline: ContextVar[Deadline] = ContextVar("deadline")
+
+
+class _Call(NamedTuple):
+    deadline: Deadline
+    until_its_end: ExitStack
+
+
+_call: ContextVar[_Call] = ContextVar("call")
 
 
 class NetworkedDatabase(Database):
@@ -56,10 +64,13 @@ class NetworkedDatabase(Database):
             )
 
     def _open(self, prepare: Callable[[Any], None]) -> Any:
+        call = _call.get()
+        # Past the handshake, since SQLAlchemy then asks the first connection about its server.
+        call.until_its_end.enter_context(connecting.passage())
         connection = self._connect()
         try:
             # Connecting has its own limit, `connect_timeout`, for each host that it tries.
-            _deadline.get().restart()
+            call.deadline.restart()
             self._watch(connection)
             prepare(connection)
         except BaseException:
@@ -82,8 +93,8 @@ class NetworkedDatabase(Database):
 
     @contextmanager
     def _within(self, seconds: float) -> Iterator[None]:
-        with Deadline(seconds) as deadline:
-            outer = _deadline.set(deadline)
+        with Deadline(seconds) as deadline, ExitStack() as until_its_end:
+            outer = _call.set(_Call(deadline, until_its_end))
             try:
                 yield
             except Exception:
@@ -93,11 +104,11 @@ class NetworkedDatabase(Database):
                 self.leave_server()
                 raise TimeoutError(f"no answer within {seconds:.3g} s") from None
             finally:
-                _deadline.reset(outer)
+                _call.reset(outer)
 
     def _watch(self, connection: Any) -> None:
         if (descriptor := self.descriptor_of(connection)) is not None:
-            _deadline.get().watch(descriptor)
+            _call.get().deadline.watch(descriptor)
 
     @abstractmethod
     def prepare(self, connection: Any) -> None:

@@ -1,18 +1,18 @@
 """`sqlite:///path`: one file, shared by the processes of one host."""
 
-import os
 import sqlite3
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from threading import Condition, Lock
+from threading import Lock
 from weakref import WeakSet
 
 from sqlalchemy import Connection, text
 
 from onbeat.model.errors import ConfigError
+from onbeat.stores.fork_gates import ForkGate
 from onbeat.stores.forks import missed_a_fork
 from onbeat.stores.lock_protocol import LockOptions, LockProvider
 from onbeat.stores.protocols import Store, StoreOptions
@@ -59,7 +59,8 @@ class SqliteDatabase(Database):
         super().__init__(replace(url, path=f"/{self._path}"), deadline)
         self._writer = Lock()
         self._turns = WriteTurns()
-        _fork_gate.watch(self)
+        with _fork_gate.passage():
+            _databases.add(self)
 
     def connect(self) -> sqlite3.Connection:
         return self._connect(_BUSY_WAIT)
@@ -92,7 +93,7 @@ class SqliteDatabase(Database):
     @contextmanager
     def handler_connection(self, limit: float) -> Iterator[Connection]:
         with (
-            _fork_gate.call(),
+            _fork_gate.passage(),
             super().handler_connection(limit) as connection,
             ExitStack() as turn,
         ):
@@ -117,7 +118,7 @@ class SqliteDatabase(Database):
         if atomic and not writer.acquire(timeout=seconds):
             raise sqlite3.OperationalError("database is locked")
         try:
-            with _fork_gate.call(), self.engine.connect() as connection:
+            with _fork_gate.passage(), self.engine.connect() as connection:
                 yield connection
         finally:
             if atomic:
@@ -155,58 +156,17 @@ class SqliteDatabase(Database):
         self._turns = WriteTurns()
 
 
-class _ForkGate:
-    """Holds calls back and closes every connection while the process forks.
-
-    SQLite keeps one record of a file's locks for the whole process, and a child inherits the record
-    without the locks. Even its new connections would then take none, so another process could
-    delete the write-ahead log under them, and their commits would be lost.
+def _close_all() -> None:
+    """SQLite keeps one record of a file's locks for the whole process, and a forked child inherits
+    the record without the locks. Even its new connections would then take none, so another process
+    could delete the write-ahead log under them, and their commits would be lost.
     """
-
-    def __init__(self) -> None:
-        self._databases: WeakSet[SqliteDatabase] = WeakSet()
-        self._reset()
-        if hasattr(os, "register_at_fork"):
-            os.register_at_fork(
-                before=self._shut, after_in_parent=self._reopen, after_in_child=self._reset
-            )
-
-    def _reset(self) -> None:
-        self._changed = Condition()
-        self._calls = 0
-        self._forks = 0
-
-    def watch(self, database: SqliteDatabase) -> None:
-        with self._changed:
-            self._databases.add(database)
-
-    @contextmanager
-    def call(self) -> Iterator[None]:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._forks)
-            self._calls += 1
-        try:
-            yield
-        finally:
-            with self._changed:
-                self._calls -= 1
-                self._changed.notify_all()
-
-    def _shut(self) -> None:
-        with self._changed:
-            self._forks += 1
-            self._changed.wait_for(lambda: not self._calls, _LONGEST_FORK_DELAY)
-            for database in list(self._databases):
-                database.close()
-
-    def _reopen(self) -> None:
-        with self._changed:
-            # A fork that had begun before this module was imported never shut the gate.
-            self._forks = max(self._forks - 1, 0)
-            self._changed.notify_all()
+    for database in list(_databases):
+        database.close()
 
 
-_fork_gate = _ForkGate()
+_databases: WeakSet[SqliteDatabase] = WeakSet()
+_fork_gate = ForkGate(_LONGEST_FORK_DELAY, when_shut=_close_all)
 
 
 def _path_of(url: StoreUrl) -> Path:
