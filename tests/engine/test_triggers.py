@@ -56,6 +56,15 @@ def test_a_change_to_a_paced_trigger_repeats_no_window_when_the_clock_is_back(cl
     assert cluster.started() == [5, 10, 10.001]
 
 
+def test_a_change_to_a_paced_trigger_repeats_no_window_of_that_very_moment(cluster):
+    old = node_with(cluster, Every("5s", start=at(5)))
+    cluster.advance("10s")
+    old.begin_stop()
+    node_with(cluster, Every("5s", mode="after-finish"))
+    cluster.advance("1s")
+    assert cluster.started() == [5, 10, 10.001]
+
+
 def test_a_restart_does_not_move_a_paced_job(cluster):
     trigger = Every("10s", mode="after-finish", start=at(1), times=3)
     first = node_with(cluster, trigger, takes="1s")

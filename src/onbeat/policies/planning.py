@@ -170,8 +170,8 @@ class _Planning:
         if schedule and (schedule.expires or isinstance(schedule, PacedSchedule)):
             if old.schedule != rules.fingerprint:
                 since = max(step.cursor, gap.until if gap else 0)
-                # A cursor that is past the change stands on a window of the former trigger.
-                first = since + 1 if gap and gap.until < step.cursor else since
+                # A cursor that has reached the change may stand on a window of the former trigger.
+                first = since + 1 if gap and gap.until <= step.cursor else since
                 self._memo.position = replace(
                     old, schedule=rules.fingerprint, since=since, fired=0, due=first
                 )
