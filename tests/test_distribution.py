@@ -19,7 +19,12 @@ pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
 
 ROOT = Path(__file__).parents[1]
 README_APP = re.search(r"```python\n(# app.py\n.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+# Without bytecode, each command would compile SQLAlchemy anew.
+ENVIRONMENT = {
+    name: value
+    for name, value in os.environ.items()
+    if name not in ("PYTHONPATH", "PYTHONDONTWRITEBYTECODE")
+}
 
 
 def run(*command, folder, status=0):
