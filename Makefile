@@ -6,9 +6,12 @@ QUICK_WORKERS ?= 2
 BIN := .venv/bin
 BASE_INSTALLED := .venv/.base-installed
 DEV_INSTALLED := .venv/.dev-installed
+# Apart, so that the peers' requirements have no say in what the tests run on.
+BENCH_BIN := .venv-bench/bin
+BENCH_INSTALLED := .venv-bench/.installed
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-quick lint simulate chaos soak bench system-packages compiled
+.PHONY: help demo test test-quick lint simulate chaos soak bench bench-parts system-packages compiled
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -39,8 +42,11 @@ chaos: compiled system-packages ## Check the promises under real faults, on each
 soak: compiled system-packages ## Check that nothing grows in thirty minutes of load
 	$(BIN)/python -m tests.promises.soak
 
-bench: $(DEV_INSTALLED) system-packages ## Run the benchmarks on real servers
-	$(BIN)/python -m benchmarks.recurring
+bench: $(BENCH_INSTALLED) system-packages ## Measure onbeat beside its peers; ONLY="drain locks"
+	$(BENCH_BIN)/python -m compileall -q src benchmarks
+	$(BENCH_BIN)/python -m benchmarks $(ONLY)
+
+bench-parts: $(DEV_INSTALLED) system-packages ## Measure a backlog, placement, the console, a takeover
 	$(BIN)/python -m benchmarks.backlog
 	$(BIN)/python -m benchmarks.placement
 	$(BIN)/python -m benchmarks.console
@@ -68,3 +74,8 @@ $(BASE_INSTALLED): pyproject.toml | $(BIN)/pip
 $(DEV_INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
 	@touch $@ $(BASE_INSTALLED)
+
+$(BENCH_INSTALLED): pyproject.toml | $(BIN)/pip
+	$(BIN)/python -m venv .venv-bench
+	$(BENCH_BIN)/python -m pip install --quiet --editable ".[bench]"
+	@touch $@

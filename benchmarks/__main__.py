@@ -1,0 +1,87 @@
+"""Runs onbeat, its peers and bare store loops side by side, on servers of its own.
+
+It ends with an error if any run did not happen exactly once. A target that is not met is only
+reported. Each measure replaces its own part of the results, so they can be run one at a time.
+"""
+
+import argparse
+import json
+import time
+from pathlib import Path
+
+from rich.console import Console
+from rich.markdown import Markdown
+
+from benchmarks.measures import MEASURES, drain, recurring
+from benchmarks.rig import chart, report
+from benchmarks.rig.results import Figures, Measure
+from benchmarks.rig.site import STORES
+
+_CHARTED = {
+    "recurring": ("Recurring firings a second", recurring.RATE),
+    "drain": ("Due tasks a second", drain.RATE),
+}
+console = Console(highlight=False, markup=False)
+
+
+def _arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("measures", nargs="*", help=f"of {', '.join(MEASURES)}; else all")
+    parser.add_argument("--store", choices=STORES, action="append", help="only this store")
+    parser.add_argument("--entrant", action="append", help="only those with this in their name")
+    parser.add_argument("--rounds", type=int, default=3, help="of which the median counts")
+    parser.add_argument("--into", type=Path, default=Path("build/bench"), help="for the results")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.measures) - MEASURES.keys():
+        parser.error(f"there is no measure {min(unknown)!r}; choose from {', '.join(MEASURES)}")
+    return arguments
+
+
+def _take(measure: Measure, arguments: argparse.Namespace) -> Figures:
+    trials = [
+        trial
+        for trial in measure.trials()
+        if trial.store in (arguments.store or STORES)
+        and any(part in trial.entrant for part in arguments.entrant or [""])
+    ]
+    # In turns, so that whatever else the machine does falls on all alike.
+    trials *= 1 if measure.once else arguments.rounds
+    figures = Figures()
+    for done, trial in enumerate(trials, 1):
+        began = time.monotonic()
+        figures.add(trial, values := trial.run())
+        said = ", ".join(f"{report.number(value)} {column}" for column, value in values.items())
+        took = time.monotonic() - began
+        line = f"{done}/{len(trials)} {trial.store}, {trial.entrant}: {said} ({took:.0f} s)"
+        console.print(line, soft_wrap=True)
+    return figures
+
+
+def _write_up(folder: Path) -> None:
+    files = {name: folder / f"{name}.json" for name in MEASURES}
+    taken = {k: Figures(json.loads(file.read_text())) for k, file in files.items() if file.exists()}
+    sections = (report.section(MEASURES[name], figures) for name, figures in taken.items())
+    (folder / "results.md").write_text("\n".join(sections), "utf-8")
+    panels = {
+        f"{title} on {store}": taken[name].medians(store, column)
+        for name, (title, column) in _CHARTED.items()
+        for store in (taken[name].rounds if name in taken else ())
+    }
+    if panels:
+        chart.draw(panels, folder / "results.svg")
+
+
+def main() -> None:
+    arguments = _arguments()
+    arguments.into.mkdir(parents=True, exist_ok=True)
+    for name in arguments.measures or MEASURES:
+        console.rule(MEASURES[name].title)
+        if (figures := _take(MEASURES[name], arguments)).rounds:
+            (arguments.into / f"{name}.json").write_text(json.dumps(figures.rounds))
+            console.print(Markdown(report.section(MEASURES[name], figures)))
+            _write_up(arguments.into)
+    console.print(f"The tables and the chart are in {arguments.into}")
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,43 @@
+"""pydocket on uvloop, with 50 tasks at once, short polls, and no record of finished tasks."""
+
+from collections.abc import Sequence
+from datetime import timedelta
+
+import uvloop
+from docket import Docket, Worker
+
+from benchmarks.contenders.base import Queue, Stopwatch
+from benchmarks.rig import ledger
+
+_POLL = timedelta(milliseconds=20)
+
+
+def _docket(url: str) -> Docket:
+    return Docket("benchmark", url, execution_ttl=timedelta(0))
+
+
+class Pydocket(Queue):
+    name = "pydocket"
+    backlog = 6000
+    has_bulk = True
+
+    def enqueue(self, url: str, numbers: Sequence[int], *, bulk: bool) -> float:
+        async def enqueue() -> float:
+            async with _docket(url) as docket:
+                with Stopwatch() as watch:
+                    if bulk:
+                        await docket.add_many(docket.call(ledger.coroutine)(n) for n in numbers)
+                    for number in () if bulk else numbers:
+                        await docket.add(ledger.coroutine)(number)
+            return watch.seconds
+
+        return uvloop.run(enqueue())
+
+    def work(self, url: str) -> None:
+        async def work() -> None:
+            polls = {"minimum_check_interval": _POLL, "scheduling_resolution": _POLL}
+            async with _docket(url) as docket, Worker(docket, concurrency=50, **polls) as worker:
+                docket.register(ledger.coroutine)
+                await worker.run_forever()
+
+        uvloop.run(work())

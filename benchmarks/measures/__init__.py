@@ -1,0 +1,19 @@
+"""What is measured, and against which targets. `docs/performance.md` has the method."""
+
+from benchmarks.measures import drain, endurance, enqueue, growth, idle, locks, nodes, punctuality
+from benchmarks.measures.recurring import RECURRING
+
+MEASURES = {
+    "recurring": RECURRING,
+    "drain": drain.NEARBY,
+    "distant": drain.DISTANT,
+    "slow": drain.SLOW,
+    "enqueue": enqueue.ENQUEUE,
+    "lateness": punctuality.LATENESS,
+    "tick": punctuality.TICK,
+    "idle": idle.IDLE,
+    "locks": locks.LOCKS,
+    "growth": growth.GROWTH,
+    "nodes": nodes.NODES,
+    "endurance": endurance.ENDURANCE,
+}

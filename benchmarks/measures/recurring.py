@@ -1,0 +1,101 @@
+"""The most jobs that can each fire every second, for a minute, with no window missed."""
+
+import math
+import time
+from collections import Counter
+from collections.abc import Iterator
+from functools import partial
+
+from benchmarks.contenders import bare, ours
+from benchmarks.contenders.ours import MOST_JOBS, Onbeat
+from benchmarks.measures.drain import defaults_against_the_best
+from benchmarks.rig.ledger import Miscount
+from benchmarks.rig.results import Figures, Measure, Target, Trial
+from benchmarks.rig.site import PROCESSES, Site
+from onbeat import Admin
+from tests.support.waiting import wait_for
+
+RATE = "firings/s"
+_SECONDS, _WARM_UP = 60, 4
+_PROBE_JOBS, _PROBE_SECONDS = 3000, 3
+# The search starts at this share of what the probe suggests, and goes down by the step.
+_FIRST_SHARE, _STEP = 0.8, 0.87
+_BARE_JOBS, _BARE_WINDOWS = 5000, 30
+_SHARE_OF_BARE = {"PostgreSQL": 0.25, "Redis": 0.45}
+
+
+def settle_in(site: Site, nodes: int = PROCESSES) -> int:
+    """Wait until all the nodes are at work, and return the second that begins then."""
+    with Admin(site.url) as admin:
+        wait_for(lambda: len(site.ledger) and len(admin.nodes()) == nodes, "the nodes", 120, 0.5)
+    first = math.ceil(time.time()) + _WARM_UP
+    time.sleep(first - time.time())
+    return first
+
+
+def windows(site: Site, seconds: range) -> tuple[Counter[int], dict[int, float]]:
+    """For each of these seconds: how many of its windows ran, and how late the last one began."""
+    numbers, times = site.ledger.read()
+    if len(set(numbers)) < len(numbers):
+        raise Miscount("a window ran twice")
+    ran: Counter[int] = Counter()
+    last = dict.fromkeys(seconds, 0.0)
+    for number, at in zip(numbers, times, strict=True):
+        if (second := int(number) // MOST_JOBS) in last:
+            ran[second] += 1
+            last[second] = max(last[second], at - second)
+    return ran, last
+
+
+def _hold(store: str, node: Onbeat, jobs: int, seconds: int) -> list[float] | None:
+    """How long each second's windows took, or None if any was missed."""
+    with Site(store) as site:
+        site.start(partial(node.fire, jobs=jobs))
+        first, before = settle_in(site), len(site.ledger)
+        for passed in range(1, seconds + 2):
+            time.sleep(max(first + passed - time.time(), 0))
+            if len(site.ledger) - before < (passed - 1) * jobs:
+                return None
+        site.stop_workers()
+        ran, last = windows(site, range(first, first + seconds))
+    return list(last.values()) if ran.total() == jobs * seconds else None
+
+
+def _most_jobs(store: str, node: Onbeat) -> dict[str, float]:
+    took = _hold(store, node, _PROBE_JOBS, _PROBE_SECONDS)
+    jobs = _PROBE_JOBS / min(took or [1]) * _FIRST_SHARE
+    while not _hold(store, node, rounded := int(jobs // 100 * 100), _SECONDS):
+        if (jobs := jobs * _STEP) < 100:
+            raise Miscount("even 100 jobs miss windows")
+    return {RATE: rounded}
+
+
+def _bare(store: str) -> dict[str, float]:
+    total = _BARE_JOBS * _BARE_WINDOWS
+    with Site(store) as site:
+        with bare.connect(site.url) as client:
+            client.create()
+            client.declare(_BARE_JOBS)
+        site.analyse()
+        site.start(partial(bare.Bare().fire, windows=_BARE_WINDOWS))
+        site.wait_for_calls(total)
+        starts = site.ledger.starts(total)
+    return {RATE: total / (max(starts) - min(starts))}
+
+
+def _trials() -> Iterator[Trial]:
+    for store in _SHARE_OF_BARE:
+        for node in ours.variants():
+            yield Trial(store, node.name, partial(_most_jobs, store, node))
+        yield Trial(store, bare.Bare.name, partial(_bare, store))
+
+
+def _targets(figures: Figures) -> Iterator[Target]:
+    for store in figures.rounds:
+        if (rates := figures.ours(store, RATE)) and (ceiling := figures.bare(store, RATE)):
+            share = max(rates.values()) / ceiling
+            yield Target(f"{store}: our best / bare loop", share, _SHARE_OF_BARE[store])
+        yield from defaults_against_the_best(store, rates)
+
+
+RECURRING = Measure("Recurring firings, for 60 s with none missed", _trials, _targets)

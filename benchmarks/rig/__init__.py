@@ -1,0 +1,1 @@
+"""What the measures share: stores, worker processes, the ledger and the report."""

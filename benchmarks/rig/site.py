@@ -1,0 +1,102 @@
+"""One trial's fresh store, its worker processes and their ledger."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, Self
+
+from benchmarks.rig import usage
+from benchmarks.rig.ledger import Ledger, Miscount
+from benchmarks.rig.relay import Relay
+from benchmarks.rig.worker import work
+from tests.support import pids
+from tests.support.servers import PostgresServer, RedisServer
+from tests.support.waiting import wait_for
+
+_SERVERS = {"PostgreSQL": PostgresServer, "Redis": RedisServer}
+STORES = (*_SERVERS, "SQLite")
+PROCESSES = 2
+
+
+class Site:
+    def __init__(self, store: str) -> None:
+        self._store = store
+        self.workers: list[Any] = []
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            if self._store == "SQLite":
+                self._server = None
+                self.url = f"sqlite:///{stack.enter_context(TemporaryDirectory())}/store.db"
+            else:
+                self._server = stack.enter_context(_SERVERS[self._store](durable=True))
+                # A clean shutdown would only write what nobody reads.
+                stack.callback(self._server.kill)
+                self.url = self._server.url
+            # In memory, so that it takes no turn at the store's disk.
+            self.ledger = Ledger(Path(stack.enter_context(TemporaryDirectory(dir="/dev/shm"))))
+            self._stack = stack.pop_all()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop_workers()
+        self._stack.close()
+
+    def relay(self, delay: float = 0) -> Relay:
+        return self._stack.enter_context(Relay(self.url, delay))
+
+    def analyse(self) -> None:
+        """As PostgreSQL would have done by itself, had the load come slowly."""
+        if isinstance(self._server, PostgresServer):
+            with self._server.connect() as connection:
+                connection.execute("ANALYZE")
+
+    def start(
+        self,
+        job: Callable[[str], object],
+        *,
+        url: str = "",
+        count: int = PROCESSES,
+        pause: float = 0,
+    ) -> None:
+        """Each calls `job` with the store's URL, once all have loaded their libraries."""
+        spawn = multiprocessing.get_context("spawn")
+        together = spawn.Barrier(count + 1)
+        arguments = (job, url or self.url, self.ledger.folder, pause, together)
+        for _ in range(count):
+            self.workers.append(spawn.Process(target=work, args=arguments))
+            self.workers[-1].start()
+        together.wait(120)
+
+    def wait_for_calls(self, total: int, seconds: float = 180) -> None:
+        def done() -> bool:
+            if any(each.exitcode for each in self.workers):
+                raise Miscount("a worker failed")
+            return len(self.ledger) >= total
+
+        wait_for(done, f"{total:,} calls", seconds, every=0.05)
+
+    def stop_workers(self) -> None:
+        while self.workers:
+            worker = self.workers.pop()
+            # Some peers fork. Frozen first, so that it replaces none of those that are ended.
+            if worker.is_alive():
+                os.kill(worker.pid, signal.SIGSTOP)
+                for child in pids.children(worker.pid):
+                    with suppress(ProcessLookupError):
+                        os.kill(child, signal.SIGKILL)
+                worker.kill()
+            worker.join()
+
+    def store_cpu(self) -> float:
+        return usage.cpu_seconds(self._server.pid) if self._server else 0
+
+    def worker_cpu(self) -> float:
+        return sum(usage.cpu_seconds(each.pid) for each in self.workers)
+
+    def worker_megabytes(self) -> float:
+        return max(usage.peak_megabytes(each.pid) for each in self.workers)
