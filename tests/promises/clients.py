@@ -5,7 +5,7 @@ from datetime import UTC, datetime
 
 from onbeat.model.errors import ConfigError, NotFound, StoreError
 from tests.promises.evidence import Enqueue, Withdrawal
-from tests.promises.workload import Handlers, declare
+from tests.promises.workload import QUICK_TASK, Handlers, declare
 
 
 class Clients:
@@ -24,6 +24,7 @@ class Clients:
         weights = {
             self._enqueue: 60,
             self._enqueue_again: 10,
+            self._enqueue_burst: 1.5,
             self._withdraw: 10,
             self._run_now: 3,
             self._cancel: 3,
@@ -49,15 +50,20 @@ class Clients:
             for task in self._tasks:
                 self._admin.discard_failed(task)
 
-    def _enqueue(self, task=None, key=None):
+    def _enqueue(self, task=None, key=None, at=None):
         random, enqueues = self._random, self._evidence.enqueues
         number, task = len(enqueues), task or random.choice(list(self._tasks))
         if random.random() < 0.4:
             key = key or f"order-{number}"
-        at = round(self._store_now() + random.choice([0, 0, 0.3, 2, 5]), 3)
+        at = at or round(self._store_now() + random.choice([0, 0, 0.3, 2, 5]), 3)
         enqueues.append(call := Enqueue(task, number, key, at))
         using = self._tasks[task].using(at=datetime.fromtimestamp(at, UTC), key=key)
         call.run = using.enqueue(number).id
+
+    def _enqueue_burst(self):
+        at = round(self._store_now() + 1, 3)
+        for _ in range(24 if QUICK_TASK in self._tasks else 0):
+            self._enqueue(QUICK_TASK, at=at)
 
     def _enqueue_again(self):
         if call := self._recent_with_key():

@@ -7,6 +7,8 @@ from random import Random
 from onbeat import Cancelled, Scheduler, current_run
 
 BOTH = (1, 2)
+# It comes in bursts, so that nodes fetch it ahead.
+QUICK_TASK = "ping"
 
 
 @dataclass(frozen=True)
@@ -125,6 +127,7 @@ def _groups(random, paying):
         [Shape("mail", {"failover": False}, handler="awaiting", takes=1)],
         [Shape("resize", {"concurrency": 2}, takes=1)],
         [Shape("refund", releases=(2,), handler=paying, takes=0.5)],
+        [Shape(QUICK_TASK, handler="stalling", takes=0.01)],
     ]
 
 
@@ -152,6 +155,10 @@ class Handlers:
     def cooperative(self, takes):
         with _Attempt(self._record, takes) as seconds:
             current_run().sleep(seconds)
+
+    def stalling(self, takes):
+        """One run in ten takes a hundred times as long."""
+        self.cooperative(takes * (100 if Random(current_run().id).random() < 0.1 else 1))
 
     def stubborn(self, takes):
         """Never asks whether it should stop."""

@@ -18,7 +18,8 @@ from onbeat.model.operations import Claimed, Want
 from onbeat.model.records import Run
 from onbeat.policies import outcomes
 from onbeat.policies.census import seat_of
-from onbeat.policies.dispatch import LaneBook, Load
+from onbeat.policies.dispatch import LaneBook, Leaders, Load
+from onbeat.policies.lanes import PoolName
 from onbeat.policies.placement import Standpoint
 
 _POLL = 1.0
@@ -97,6 +98,7 @@ class Dispatcher(Service):
         presence = self._presence
         # Read before the flush: until its outcome is written, a run can still die with the node.
         deaths = self._executor.most_deaths()
+        self._executor.hand_back_waiting(by=self._clock.monotonic())
         self._outbox.flush()
         if presence.grace_ends is not None:
             return self._drain()
@@ -107,13 +109,14 @@ class Dispatcher(Service):
             self._hand_back_strays(lease)
         polling = self._read_news()
         load = self._load(lease, deaths)
+        load = self._with_ahead(load, self._leaders(lease, load))
         wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, load)
         if wants or polling:
-            self._claim(lease, wants, polling)
+            self._claim(lease, wants, load, polling)
         if polling:
             self._annotate()
         self._check_on_others(lease, load)
-        return 0 if self._outbox else self._delay(lease)
+        return self._advance(lease)
 
     def _check_on_others(self, lease: Lease, load: Load) -> None:
         presence, now = self._presence, self._presence.time.now()
@@ -127,6 +130,14 @@ class Dispatcher(Service):
         controls = presence.controls
         standpoint = Standpoint(seat_of(lease.node), controls, presence.census.latest)
         return Load(free, deaths, controls.held, standpoint)
+
+    def _leaders(self, lease: Lease, load: Load) -> dict[PoolName, Leaders]:
+        if self._presence.on_standby or not self._executor.looks_ahead():
+            return {}
+        return self._lanes.leaders(self._presence.time.now(), lease.roster.abilities, load)
+
+    def _with_ahead(self, load: Load, leaders: dict[PoolName, Leaders]) -> Load:
+        return load._replace(ahead=self._executor.room_ahead(leaders)) if leaders else load
 
     def _annotate(self) -> None:
         """Show operators how the runs in progress are doing."""
@@ -156,7 +167,7 @@ class Dispatcher(Service):
             self._lanes.reconsider()
         return polling
 
-    def _claim(self, lease: Lease, wants: list[Want], polling: bool) -> None:
+    def _claim(self, lease: Lease, wants: list[Want], load: Load, polling: bool) -> None:
         presence, asked_at = self._presence, self._clock.monotonic()
         try:
             claimed = presence.store.claim(lease.node, wants)
@@ -168,7 +179,7 @@ class Dispatcher(Service):
                 self._doubt_until = self._clock.monotonic() + self._beats(_BEATS_OF_DOUBT)
             raise
         runs = self._without(put_off, claimed) if put_off else claimed.runs
-        self._executor.start(runs, lease.roster)
+        self._executor.start(runs, lease.roster, load.ahead)
         self._lanes.observe(wants, claimed)
         if polling:
             self._poll_at = asked_at + self._poll(lease)
@@ -198,16 +209,21 @@ class Dispatcher(Service):
             return _POLL
         return _POLL_FOR_TASKS if lease.roster.tasks else _POLL_WITHOUT_WAKE_UPS
 
-    def _delay(self, lease: Lease) -> float:
+    def _advance(self, lease: Lease) -> float:
+        """Start the waiting runs that no lane outranks. Return the seconds until the next round."""
+        leaders = self._leaders(lease, self._load(lease, self._executor.most_deaths()))
+        patience_ends = self._executor.advance(leaders)
+        if self._outbox:
+            return 0
         load = self._load(lease, self._executor.most_deaths())
         ask_at = self._lanes.next_ask(lease.roster.abilities, load)
-        chores = min(self._poll_at, self._reconcile_at) - self._clock.monotonic()
+        chores = min(self._poll_at, self._reconcile_at, patience_ends) - self._clock.monotonic()
         return max(min(chores, self._presence.time.until(ask_at)), 0)
 
     def _hand_back_strays(self, lease: Lease) -> None:
         """Give back runs that the store says are ours, but whose claim's reply never came."""
         # In this order, a run that is known here is either still active or already settled.
-        known = {(each.run.id, each.run.token) for each in self._executor.active()}
+        known = {(run.id, run.token) for run in self._executor.in_hand()}
         known |= {(run.id, run.token) for run in self._returns.unwritten()}
         self._outbox.flush()
         for run in self._presence.store.running([lease.node.id]):
@@ -221,6 +237,8 @@ class Dispatcher(Service):
 
     def _drain(self) -> float:
         presence = self._presence
+        self._executor.hand_back_waiting()
+        self._outbox.flush()
         if presence.drained or self._executor.active():
             return IDLE
         if presence.lease and self._doubt_until > -math.inf:

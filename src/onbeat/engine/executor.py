@@ -1,13 +1,14 @@
 """Runs claimed runs in the pools, and turns their ends into outcomes."""
 
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+import math
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from threading import Lock
 
 from msgspec.structs import replace
 
 from onbeat.context import RunContext, StopSignal
+from onbeat.engine.ahead import Anteroom
 from onbeat.engine.attendant import Attendant
 from onbeat.engine.endings import ending_of, label
 from onbeat.engine.herald import Herald
@@ -24,7 +25,8 @@ from onbeat.model.words import counted
 from onbeat.policies import news, outcomes, windows
 from onbeat.policies.admission import diversion
 from onbeat.policies.census import seat_of
-from onbeat.policies.lanes import PoolName, for_pool
+from onbeat.policies.dispatch import Leaders, rank_of
+from onbeat.policies.lanes import PoolName, for_pool, read_lane
 from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
 
@@ -63,10 +65,12 @@ class Executor:
         # A dict for its order, so that a simulation repeats exactly.
         self._active: dict[Execution, None] = {}
         self._suspects: set[Execution] = set()
-        self._busy: Counter[PoolName] = Counter()
+        self._busy = dict.fromkeys(self._slots, 0)
+        self._anterooms = {pool: Anteroom(slots - 1) for pool, slots in self._slots.items()}
 
     def free(self) -> dict[PoolName, int]:
-        return {pool: slots - self._busy[pool] for pool, slots in self._slots.items()}
+        with self._lock:
+            return {pool: slots - self._busy[pool] for pool, slots in self._slots.items()}
 
     def most_deaths(self) -> int:
         with self._lock:
@@ -79,40 +83,60 @@ class Executor:
         with self._lock:
             return list(self._active)
 
-    def start(self, runs: Iterable[Run], roster: Roster) -> None:
-        batches: dict[PoolName, list[Execution]] = defaultdict(list)
-        clock, timed = self._presence.clock, False
-        began = clock.monotonic()
+    def in_hand(self) -> list[Run]:
+        """The active runs, and those that wait for a slot."""
         with self._lock:
-            for run in runs:
-                handler, definition = roster.handlers[run.job], roster.definitions[run.job]
-                if handler.hooks and (hook := read_terms(run.terms).hook):
-                    handler = handler._replace(call=handler.hooks.get(hook, handler.call))
-                if self._busy[handler.pool] >= self._slots[handler.pool]:
-                    # A node whose handler is of the other kind put it in the other pool's lane.
-                    lane = for_pool(run.lane, handler.pool)
-                    self._outbox.put(Ending(run, replace(outcomes.unstarted(run), lane=lane)))
-                    continue
-                stop = StopSignal()
-                context = RunContext(run, roster.names[run.job], stop, clock, self._attendant)
-                context._timed = definition.timeout is not None
-                execution = Execution(run, handler, definition, stop, context, began)
-                self._active[execution] = None
-                if run.deaths:
-                    self._suspects.add(execution)
-                self._busy[handler.pool] += 1
-                batches[handler.pool].append(execution)
-                timed |= bool(definition.timeout or definition.warn_after)
-        if timed or self._presence.cancellations:
-            self._on_watched()
-        for pool, executions in batches.items():
-            try:
-                self._pools[pool].submit(executions, self._busy[pool])
-            except RuntimeError as error:
-                log.error("handing back %s: %s", counted(len(executions), "run"), error)
-                again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
-                for execution in executions:
-                    self._end(execution, replace(outcomes.unstarted(execution.run), ready_at=again))
+            waiting = [run for each in self._anterooms.values() for run in each.runs()]
+            return waiting + [each.run for each in self._active]
+
+    def looks_ahead(self) -> bool:
+        return any(self._anterooms.values())
+
+    def room_ahead(self, leaders: Mapping[PoolName, Leaders]) -> dict[str, int]:
+        with self._lock:
+            rooms = [each.room(leaders.get(pool)) for pool, each in self._anterooms.items()]
+        return {lane: room for each in rooms for lane, room in each.items()}
+
+    def start(self, runs: Sequence[Run], roster: Roster, ahead: Container[str] = ()) -> None:
+        """Runs of the lanes in `ahead` go to the anteroom, from which `advance` starts them."""
+        batch, now = [], self._presence.clock.monotonic()
+        with self._lock:
+            for anteroom in self._anterooms.values():
+                anteroom.paces.age()
+            for run in sorted(runs, key=lambda run: run.lane in ahead) if ahead else runs:
+                pool, lane = (
+                    roster.handlers[run.job].pool,
+                    run.lane in ahead and read_lane(run.lane),
+                )
+                if lane and run.failover:
+                    self._anterooms[pool].add(run, roster, rank_of(lane), now)
+                elif self._busy[pool] + bool(lane) < self._slots[pool]:
+                    batch.append(self._seat(run, roster, now))
+                else:
+                    # It was enqueued without `failover`, or else a node whose handler is of the
+                    # other kind put it in the other pool's lane.
+                    self._anterooms[pool].paces.forget(run.lane)
+                    returned = replace(outcomes.unstarted(run), lane=for_pool(run.lane, pool))
+                    self._outbox.put(Ending(run, returned))
+        self._submit(batch)
+
+    def advance(self, leaders: Mapping[PoolName, Leaders]) -> float:
+        """Give free slots to waiting runs, and return when the rest will have waited too long."""
+        batch, now = [], self._presence.clock.monotonic()
+        with self._lock:
+            for pool, anteroom in self._anterooms.items():
+                anteroom.yield_to(leaders.get(pool))
+                batch += self._seat_waiting(pool, now)
+            patience_ends = min(each.patience_ends() for each in self._anterooms.values())
+        self._submit(batch)
+        return patience_ends
+
+    def hand_back_waiting(self, by: float = math.inf) -> None:
+        """Empty each anteroom whose patience has ended `by` then."""
+        with self._lock:
+            for anteroom in self._anterooms.values():
+                for run in anteroom.empty() if anteroom.patience_ends() <= by else ():
+                    self._outbox.put(Ending(run, outcomes.unstarted(run)))
 
     def admit(self, execution: Execution) -> bool:
         run = execution.run
@@ -149,11 +173,12 @@ class Executor:
             ending = Ending(run, outcomes.succeeded(run, now) if error is None else failed)
         # First, so that a node which has stopped has no span left to end.
         end_span(execution, ending, error)
-        self._release(execution, ending)
+        self._release(execution, ending, called=True)
 
     def abandon(self) -> None:
         """Give up on the handlers that are still running, because the process is ending."""
         now = self._presence.time.now()
+        self.hand_back_waiting()
         for execution in self.active():
             run = execution.run
             ending = Ending(run, outcomes.interrupted(run, now, Stop.SHUTDOWN, _EXIT_ALLOWANCE))
@@ -163,6 +188,50 @@ class Executor:
     def close(self) -> None:
         for pool in self._pools.values():
             pool.close()
+
+    def _seat(self, run: Run, roster: Roster, now: float) -> Execution:
+        handler, definition = roster.handlers[run.job], roster.definitions[run.job]
+        if handler.hooks and (hook := read_terms(run.terms).hook):
+            handler = handler._replace(call=handler.hooks.get(hook, handler.call))
+        stop = StopSignal()
+        context = RunContext(
+            run, roster.names[run.job], stop, self._presence.clock, self._attendant
+        )
+        context._timed = definition.timeout is not None
+        execution = Execution(run, handler, definition, stop, context, now)
+        self._active[execution] = None
+        if run.deaths:
+            self._suspects.add(execution)
+        self._busy[handler.pool] += 1
+        return execution
+
+    def _seat_waiting(self, pool: PoolName, now: float) -> list[Execution]:
+        batch, anteroom = [], self._anterooms[pool]
+        while waiting := anteroom.take_next(self._busy[pool]):
+            run, roster = waiting
+            # So that its wait counts as lateness, and not as its duration.
+            started = max(self._presence.time.now(), run.started or 0)
+            batch.append(self._seat(replace(run, started=started), roster, now))
+        return batch
+
+    def _submit(self, batch: list[Execution]) -> None:
+        by_pool: dict[PoolName, list[Execution]] = {}
+        watched = bool(batch and self._presence.cancellations)
+        for each in batch:
+            by_pool.setdefault(each.handler.pool, []).append(each)
+            if each.definition.timeout or each.definition.warn_after:
+                watched = True
+        if watched:
+            self._on_watched()
+        for pool, executions in by_pool.items():
+            try:
+                self._pools[pool].submit(executions, self._busy[pool])
+            except RuntimeError as error:
+                log.error("handing back %s: %s", counted(len(executions), "run"), error)
+                self.hand_back_waiting()
+                again = self._presence.time.now() + _PAUSE_AFTER_REFUSAL
+                for execution in executions:
+                    self._end(execution, replace(outcomes.unstarted(execution.run), ready_at=again))
 
     def _diversion(self, execution: Execution, node: Node) -> Run | None:
         presence, run = self._presence, execution.run
@@ -188,7 +257,8 @@ class Executor:
     def _end(self, execution: Execution, outcome: Run) -> None:
         self._release(execution, Ending(execution.run, outcome))
 
-    def _release(self, execution: Execution, ending: Ending | None) -> None:
+    def _release(self, execution: Execution, ending: Ending | None, called: bool = False) -> None:
+        run, pool, now = execution.run, execution.handler.pool, self._presence.clock.monotonic()
         with self._lock:
             if execution not in self._active:
                 return
@@ -197,5 +267,10 @@ class Executor:
                 self._outbox.put(ending)
             del self._active[execution]
             self._suspects.discard(execution)
-            self._busy[execution.handler.pool] -= 1
+            self._busy[pool] -= 1
+            if called and run.failover and run.payload is not None:
+                self._anterooms[pool].paces.note(run.lane, now - execution.began)
+            following = self._seat_waiting(pool, now)
             self._on_free()
+        if following:
+            self._submit(following)

@@ -4,7 +4,7 @@ import asyncio
 import inspect
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from contextvars import Context
+from contextvars import Context, copy_context
 from queue import SimpleQueue
 from threading import Thread
 from typing import TYPE_CHECKING, Protocol, TypeAlias
@@ -157,6 +157,7 @@ class CoroutinePool:
         self._private = loop is None
         # The loop itself keeps only weak references.
         self._tasks: dict[Execution, asyncio.Task[None]] = {}
+        self._context: Context | None = None
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
         if self._loop is None:
@@ -167,7 +168,12 @@ class CoroutinePool:
                 loop.close()
                 raise
             self._loop = loop
-        self._loop.call_soon_threadsafe(self._spawn, self._loop, executions)
+        # The first comes from the dispatcher. A later one may have an ended run's context.
+        if self._context is None:
+            self._context = copy_context()
+        # From the loop itself, it need not be woken, which would take a system call.
+        call = self._loop.call_soon if _is_current(self._loop) else self._loop.call_soon_threadsafe
+        call(self._spawn, self._loop, executions, context=self._context)
 
     def close(self) -> None:
         if self._loop and self._private:
@@ -201,3 +207,10 @@ class CoroutinePool:
             self._supervisor.conclude(execution, error)
         finally:
             del self._tasks[execution]
+
+
+def _is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False

@@ -71,7 +71,9 @@ class Roster:
     @cached_property
     def abilities(self) -> dict[str, Ability]:
         return {
-            name: Ability(self.handlers[name].pool, each.most_running, self.names[name])
+            name: Ability(
+                self.handlers[name].pool, each.most_running, self.names[name], each.failover
+            )
             for name, each in self.definitions.items()
         }
 

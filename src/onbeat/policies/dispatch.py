@@ -21,6 +21,7 @@ class Ability(NamedTuple):
     concurrency: int | None
     # The job's name, and then its aliases.
     names: tuple[str, ...] = ()
+    failover: bool = False
 
 
 class Load(NamedTuple):
@@ -31,6 +32,17 @@ class Load(NamedTuple):
     # The jobs that are paused.
     held: frozenset[str] = frozenset()
     standpoint: Standpoint | None = None
+    # How many runs some lanes may give beyond the free slots.
+    ahead: Mapping[str, int] = {}
+
+
+class Leaders(NamedTuple):
+    """Of a pool's lanes that have ready runs, those that come first."""
+
+    rank: int
+    lanes: list[str]
+    # Whether the runs of them all may be claimed before they have a slot.
+    may_wait: bool
 
 
 _Entry: TypeAlias = tuple[str, Lane, Ability]
@@ -105,27 +117,43 @@ class LaneBook:
             default=None,
         )
 
+    def leaders(
+        self, now: int, abilities: Mapping[str, Ability], load: Load
+    ) -> dict[PoolName, Leaders]:
+        found: dict[PoolName, Leaders] = {}
+        for entry in self._servable(abilities, load):
+            name, lane, ability = entry
+            rank, best = rank_of(lane), found.get(ability.pool)
+            if self._opens_at(entry, load) > now or (best and best.rank < rank):
+                continue
+            if not best or rank < best.rank:
+                best = Leaders(rank, [], True)
+            best.lanes.append(name)
+            found[ability.pool] = best._replace(may_wait=best.may_wait and _may_wait(lane, ability))
+        return found
+
     def wants(self, now: int, abilities: Mapping[str, Ability], load: Load) -> list[Want]:
         """By priority, then windows before tasks, then its own first; equals get even shares."""
         ready = [each for each in self._open(abilities, load) if self._opens_at(each, load) <= now]
 
-        def rank(entry: _Entry) -> tuple[int, bool, bool, PoolName]:
+        def rank(entry: _Entry) -> tuple[int, bool, PoolName]:
             _, lane, ability = entry
-            return -lane.priority, lane.kind == "task", bool(self._wait(entry, load)), ability.pool
+            return rank_of(lane), bool(self._wait(entry, load)), ability.pool
 
         ready.sort(key=lambda each: (rank(each), self._last_turn.get(each[0], 0)))
         free, deaths, wants, limited = dict(load.free), load.deaths, [], set()
         for _, equals in groupby(ready, key=rank):
             group = list(equals)
-            for index, (name, lane, (pool, concurrency, names)) in enumerate(group):
+            for index, (name, lane, (pool, concurrency, names, _)) in enumerate(group):
                 job = names[0] if names else lane.job
                 # Rounded up, so that the lanes which have waited longest get the odd slots.
                 share = -(-_room(lane, free[pool]) // (len(group) - index))
-                limit = min(share, _most_at_once(lane), concurrency or share)
+                most = max(share, 0) + load.ahead.get(name, 0)
+                limit = min(most, _most_at_once(lane), concurrency or most)
                 if limit <= 0 or not _may_share(lane.deaths, deaths) or job in limited:
                     continue
                 wants.append(Want(name, limit, job, concurrency, names[1:]))
-                free[pool] -= limit
+                free[pool] -= max(min(limit, share), 0)
                 deaths = max(deaths, lane.deaths)
                 if concurrency:
                     limited.add(job)
@@ -145,13 +173,28 @@ class LaneBook:
         return max(ask_at, *self._fronts[entry[0]]) + wait if wait else ask_at
 
     def _open(self, abilities: Mapping[str, Ability], load: Load) -> Iterable[_Entry]:
+        for name, lane, ability in self._servable(abilities, load):
+            if _room(lane, load.free[ability.pool]) > 0 or load.ahead.get(name):
+                yield name, lane, ability
+
+    def _servable(self, abilities: Mapping[str, Ability], load: Load) -> Iterable[_Entry]:
         for name in self._ask_at:
             if not (lane := read_lane(name)) or (lane.kind == "task" and lane.job in load.held):
                 continue
             ability = Ability(lane.pool, None) if lane.pool else abilities.get(lane.job or "")
-            has_room = ability and _room(lane, load.free[ability.pool]) > 0
-            if ability and has_room and _may_share(lane.deaths, load.deaths):
+            if ability and _may_share(lane.deaths, load.deaths):
                 yield name, lane, ability
+
+
+def rank_of(lane: Lane) -> int:
+    """The lowest comes first: by priority, and then windows before tasks."""
+    return -2 * lane.priority + (lane.kind == "task")
+
+
+def _may_wait(lane: Lane, ability: Ability) -> bool:
+    """A crash must not lose it, and it must hold no place under a limit while it waits."""
+    is_plain = lane.kind == "task" and not (lane.deaths or lane.heavy)
+    return is_plain and ability.failover and ability.concurrency is None
 
 
 def _room(lane: Lane, free: int) -> int:

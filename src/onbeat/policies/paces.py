@@ -1,0 +1,39 @@
+"""How many runs of a lane may be claimed before they have a slot."""
+
+# Seconds of work, at the speed that the lane's handlers have lately shown.
+_WORTH = 0.03
+# More would make a round so long that windows wait for it.
+_MOST = 400
+# Seconds after which a run that still has no slot is handed back.
+PATIENCE = 0.1
+
+
+class Paces:
+    def __init__(self) -> None:
+        # For each lane: how many runs have lately ended, and for how long they had their slots.
+        self._lanes: dict[str, list[float]] = {}
+
+    def __bool__(self) -> bool:
+        return bool(self._lanes)
+
+    def note(self, lane: str, seconds: float) -> None:
+        pace = self._lanes.get(lane) or self._lanes.setdefault(lane, [0, 0])
+        pace[0] += 1
+        pace[1] += seconds
+
+    def age(self) -> None:
+        """With each claim, what came before counts half."""
+        self._lanes = {
+            lane: [runs / 2, seconds / 2]
+            for lane, (runs, seconds) in self._lanes.items()
+            if runs > 1
+        }
+
+    def forget(self, lane: str) -> None:
+        self._lanes.pop(lane, None)
+
+    def allowance(self, lane: str, slots: int) -> int:
+        """It grows in steps, since a few quick runs say little about the next hundreds."""
+        runs, seconds = self._lanes.get(lane, (0, 0))
+        in_time = _WORTH * slots * runs / seconds if seconds else _MOST
+        return int(min(in_time, 2 * runs, _MOST))
