@@ -14,7 +14,7 @@ from kazoo.client import KazooClient
 from msgspec.structs import replace
 
 from onbeat import StoreError
-from onbeat.model.operations import Effects, HistoryGroup, Post, When
+from onbeat.model.operations import Effects, HistoryGroup, Post, Submission, When
 from onbeat.model.records import Note
 from onbeat.stores import open_store
 from onbeat.stores.memory.store import MemoryStore
@@ -75,6 +75,23 @@ def before_next_append(monkeypatch, action):
         return append(*arguments)
 
     monkeypatch.setattr(Log, "append", delayed)
+
+
+def test_a_snapshot_is_never_held_whole(zookeeper, monkeypatch):
+    lines, publish = [], Log.publish
+
+    def observed(log, call, head, given):
+        publish(log, call, head, (lines.append(len(line)) or line for line in given))
+
+    monkeypatch.setattr(Log, "publish", observed)
+    monkeypatch.setattr(replica, "ENTRIES_PER_SNAPSHOT", 2)
+    with closing(Rig(zookeeper.url)) as rig:
+        rig.store.write_notes([Note("topic", str(key), "text") for key in range(250)])
+        rig.store.enqueue([Submission(rig.run("job"), When(0)) for _ in range(1050)], False)
+        rig.store.close()
+        with closing(open_store(zookeeper.url, StoreOptions(rig.namespace))) as newcomer:
+            assert (len(keys(newcomer)), newcomer.count(None, "pending", 2000)) == (250, 1050)
+    assert max(lines) < sum(lines) / 10
 
 
 def random_step(rig, node, random):

@@ -109,7 +109,7 @@ class Log:
             call.result(call.kazoo.ensure_path_async(self.root))
             now = call.result(call.kazoo.set_async(self.root, b"")).mtime
             head = Head(formats.FORMAT, formats.OLDEST_READER, 0, token_hex(8))
-            _, snapshot = self._pack(call, Label(0, head.id), first_text(now))
+            _, snapshot = self._pack(call, Label(0, head.id), [first_text(now)])
             multi = call.kazoo.transaction()
             multi.create(f"{self.root}/head", _encode(head))
             multi.create(f"{self.root}/snapshot", snapshot)
@@ -130,7 +130,7 @@ class Log:
         self, call: Call, view: View, head: Head, text: bytes, topics: Iterable[Topic]
     ) -> bool:
         """Add the entry that `head` names, unless the log has moved on since `view`."""
-        label, data = self._pack(call, Label(head.number, head.id, view.head.id), text)
+        label, data = self._pack(call, Label(head.number, head.id, view.head.id), [text])
         entry, tries = f"log/{head.number}", 0
 
         def attempt() -> bool:
@@ -156,14 +156,15 @@ class Log:
         self._delete(call, [f"parts/{name}" for name in label.parts])
         return False
 
-    def publish(self, call: Call, head: Head, text: bytes) -> None:
+    def publish(self, call: Call, head: Head, lines: Iterable[bytes]) -> None:
         """Replace the snapshot. What came since the old one stays, for clients that lag."""
         path = f"{self.root}/snapshot"
         old_data, stat = call.repeatable(lambda: call.result(call.kazoo.get_async(path)))
         old = _label(old_data)
         if old.number >= head.number:
             return
-        _, data = self._pack(call, Label(head.number, head.id), text)
+        _, data = self._pack(call, Label(head.number, head.id), lines)
+        call.extend()
         multi = call.kazoo.transaction()
         multi.check(f"{self.root}/log/{head.number}", 0)
         multi.set_data(path, data, stat.version)
@@ -180,9 +181,10 @@ class Log:
             "restore them, or delete that whole path to start afresh",
         )
 
-    def _pack(self, call: Call, label: Label, text: bytes) -> tuple[Label, bytes]:
+    def _pack(self, call: Call, label: Label, pieces: Iterable[bytes]) -> tuple[Label, bytes]:
         """Write what does not fit one node. Those parts mean nothing until a node names them."""
-        packed, prefix = zlib.compress(text, 1), f"{label.number}-{token_hex(8)}"
+        packer, prefix = zlib.compressobj(1), f"{label.number}-{token_hex(8)}"
+        packed = b"".join([*map(packer.compress, pieces), packer.flush()])
         starts = range(_PART_BYTES, len(packed), _PART_BYTES)
         label = replace(label, parts=tuple(f"{prefix}-{n}" for n in range(len(starts))))
         for name, start in zip(label.parts, starts, strict=True):

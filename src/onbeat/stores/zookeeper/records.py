@@ -1,9 +1,11 @@
 """The memory store's records, with a journal of what each operation has changed."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from itertools import islice
 from typing import TypeVar
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from onbeat.model.definitions import Manifest
 from onbeat.model.operations import Topic
@@ -15,6 +17,7 @@ T = TypeVar("T")
 
 # About what a record takes, apart from its long texts.
 _RECORD_BYTES = 200
+_RECORDS_IN_A_PIECE = 100
 
 
 class Changes(Struct, omit_defaults=True):
@@ -165,6 +168,18 @@ class Records(Data):
     def _count(self, run: Run, sign: int) -> None:
         stays = run.dead_letter or run.state in LIVE_STATES
         (self.backlog if stays else self.expendable).add(size_of(run), sign)
+
+
+def in_pieces(whole: Changes) -> Iterator[Changes]:
+    """Small ones that together lead from nothing to the same records."""
+    yield replace(whole, jobs=[], notes=[], runs={})
+    notes, jobs, runs = iter(whole.notes), iter(whole.jobs), iter(whole.runs.items())
+    while some_notes := list(islice(notes, _RECORDS_IN_A_PIECE)):
+        yield Changes(notes=some_notes)
+    while some_jobs := list(islice(jobs, _RECORDS_IN_A_PIECE)):
+        yield Changes(jobs=some_jobs)
+    while some_runs := dict(islice(runs, _RECORDS_IN_A_PIECE)):
+        yield Changes(runs=some_runs)
 
 
 def size_of(run: Run) -> int:

@@ -22,7 +22,7 @@ from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.zookeeper.connection import Call, Connection
 from onbeat.stores.zookeeper.limits import Limits
 from onbeat.stores.zookeeper.log import Head, Label, Log, Segment, View
-from onbeat.stores.zookeeper.records import Changes, Records
+from onbeat.stores.zookeeper.records import Changes, Records, in_pieces
 from onbeat.stores.zookeeper.turns import Turns
 
 log = logging.getLogger("onbeat")
@@ -189,9 +189,11 @@ class Replica:
         return growth >= (_DEFERENCE if head.format > formats.FORMAT else 1)
 
     def _write_snapshot(self, head: Head, everything: Changes) -> None:
-        text = _encode(everything)
+        # Encoded whole, it would hold the GIL for long, and each thread that wrote one would leave
+        # as much memory again in its allocator's arena.
+        lines = (_encode(piece) + b"\n" for piece in in_pieces(everything))
         try:
             with self._connection.call() as call:
-                self._log.publish(call, head, text)
+                self._log.publish(call, head, lines)
         except StoreError as error:
             log.info("a snapshot was not written, and a later one will do instead: %s", error)
