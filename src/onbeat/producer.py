@@ -105,8 +105,8 @@ def _submit(
     former = [
         (each, alias, each.run.key)
         for each in submissions
-        for alias in aliases.get(each.run.job, ())
         if each.run.key is not None
+        for alias in aliases.get(each.run.job, ())
     ]
     standing = {
         each.run.id: kept

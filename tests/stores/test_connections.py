@@ -27,6 +27,7 @@ from onbeat.model.operations import (
 from onbeat.model.records import Node, Note, Run
 from onbeat.stores import open_store
 from onbeat.stores.protocols import Store, StoreOptions
+from onbeat.stores.sql.sessions import on_driver
 from onbeat.testing.store_contract.rig import LANE, Rig
 from tests.support.proxy import Proxy
 from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
@@ -192,7 +193,9 @@ class TestDeadlines:
 
     @pytest.mark.slow
     @pytest.mark.parametrize("server_url", ["postgresql", "mysql"], indirect=True)
-    def test_a_claim_that_goes_silent_before_its_commit_leaves_the_run_to_others(self, server_url):
+    def test_a_claim_that_goes_silent_before_its_commit_leaves_the_run_to_others(
+        self, server_url, monkeypatch
+    ):
         # A limit makes the claim a transaction that holds the job's row as well as the run's.
         wants, silenced = [Want(LANE, 1, "task", 1)], Event()
         with closing(Rig(server_url)) as rig, Proxy(server_url) as proxy:
@@ -200,12 +203,15 @@ class TestDeadlines:
             run_id = rig.enqueue("task", None)
             options = StoreOptions(rig.namespace, DEADLINE, lambda: rig.now)
             with closing(open_store(proxy.url, options)) as store:
+                engine = connected(store)._database.engine
 
-                @event.listens_for(connected(store)._database.engine, "before_cursor_execute")
-                def go_silent(connection, cursor, statement, *_):
-                    if statement == "COMMIT":
+                def go_silent(connection, statement):
+                    if statement == "COMMIT" and connection.engine is engine:
                         proxy.go_silent()
                         silenced.set()
+                    return on_driver(connection, statement)
+
+                monkeypatch.setattr("onbeat.stores.sql.database.on_driver", go_silent)
 
                 def fails_at_its_commit():
                     with pytest.raises(StoreError):

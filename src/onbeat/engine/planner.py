@@ -135,7 +135,8 @@ class Planner(Service):
         store = self._presence.store
         heir = self._presence.controls.heirs.get(job.name) if job.key else rules.plan.alias_of
         if not heir:
-            return any(store.hand_over(name, job.name, _BATCH) for name in rules.plan.former)
+            former = rules.plan.former
+            return bool(former) and any(store.hand_over(name, job.name, _BATCH) for name in former)
         if not store.hand_over(job.name, heir, _BATCH) and not job.key:
             rest = Firing(job.name, job.version, job.cursor, job.cursor, None, [])
             store.fire(lease.node, [rest], OVERLAP)

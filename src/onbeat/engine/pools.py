@@ -158,6 +158,7 @@ class CoroutinePool:
         # The loop itself keeps only weak references.
         self._tasks: dict[Execution, asyncio.Task[None]] = {}
         self._context: Context | None = None
+        self._from_the_loop: list[Execution] = []
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
         if self._loop is None:
@@ -171,9 +172,13 @@ class CoroutinePool:
         # The first comes from the dispatcher. A later one may have an ended run's context.
         if self._context is None:
             self._context = copy_context()
-        # From the loop itself, it need not be woken, which would take a system call.
-        call = self._loop.call_soon if _is_current(self._loop) else self._loop.call_soon_threadsafe
-        call(self._spawn, self._loop, executions, context=self._context)
+        if not _is_current(loop := self._loop):
+            loop.call_soon_threadsafe(self._spawn, loop, executions, context=self._context)
+            return
+        # Waking the loop would take a system call for each run.
+        if not self._from_the_loop:
+            loop.call_soon(self._spawn_own, loop, context=self._context)
+        self._from_the_loop += executions
 
     def close(self) -> None:
         if self._loop and self._private:
@@ -187,6 +192,10 @@ class CoroutinePool:
                 # asyncio lets these two escape from any task, and they must not end the others.
                 with suppress(SystemExit, KeyboardInterrupt):
                     return loop.run_forever()
+
+    def _spawn_own(self, loop: asyncio.AbstractEventLoop) -> None:
+        executions, self._from_the_loop = self._from_the_loop, []
+        self._spawn(loop, executions)
 
     def _spawn(self, loop: asyncio.AbstractEventLoop, executions: Sequence[Execution]) -> None:
         for execution in executions:

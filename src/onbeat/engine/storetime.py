@@ -36,8 +36,8 @@ class StoreTime:
             self._highest = highest
 
     def now(self) -> int:
-        # Rounded to microseconds first, so that float error cannot cost a whole millisecond.
-        return math.floor(round(self._clock.monotonic() * 1000 + (self._offset or 0), 3))
+        # With half a microsecond more, so that float error cannot cost a whole millisecond.
+        return math.floor(self._clock.monotonic() * 1000 + (self._offset or 0) + 0.0005)
 
     def until(self, instant: float) -> float:
         """Seconds until the store's clock reaches `instant`."""

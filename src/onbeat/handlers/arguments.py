@@ -38,6 +38,9 @@ class Codec:
             each.kind in (Parameter.POSITIONAL_OR_KEYWORD, Parameter.KEYWORD_ONLY)
             for each in self._signature.parameters.values()
         )
+        kinds = {each.kind for each in self._signature.parameters.values()}
+        is_plain = kinds == {Parameter.POSITIONAL_OR_KEYWORD}
+        self._positional = tuple(self._signature.parameters) if is_plain else ()
 
     def parameters(self) -> tuple[tuple[str, bool], ...] | None:
         parameters = self._signature.parameters.values()
@@ -49,7 +52,7 @@ class Codec:
         """Refuse arguments that the task would not get back as they were given."""
         decoder = self._decoder
         try:
-            given = self._signature.bind(*args, **kwargs).arguments
+            given = self._bound(args, kwargs)
             payload = _encode(given)
             if len(payload) <= self._limit:
                 for name, value in _fields(decoder.decode(payload)).items():
@@ -59,6 +62,12 @@ class Codec:
         except _FAULTS as error:
             raise ConfigError(f"these arguments do not fit task {self._task!r}: {error}") from None
         return checked_arguments(payload, self._limit, self._task)
+
+    def _bound(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        # The usual call, for which `bind` would take longer than all the rest.
+        if self._positional and not kwargs and len(args) == len(self._positional):
+            return dict(zip(self._positional, args, strict=True))
+        return self._signature.bind(*args, **kwargs).arguments
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         decoder = self._decoder

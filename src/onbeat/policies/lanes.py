@@ -50,7 +50,12 @@ def read_lane(name: str) -> Lane | None:
 
 
 def task_lane(task: str, priority: int, payload: str) -> str:
-    return lane_name(Lane("task", priority, task, heavy=len(payload) > HEAVY_PAYLOAD))
+    return _task_lane(task, priority, len(payload) > HEAVY_PAYLOAD)
+
+
+@lru_cache(maxsize=4096)
+def _task_lane(task: str, priority: int, heavy: bool) -> str:
+    return lane_name(Lane("task", priority, task, heavy=heavy))
 
 
 @lru_cache(maxsize=4096)

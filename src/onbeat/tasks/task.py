@@ -68,8 +68,9 @@ class TaskOptions(Generic[P, R]):
         )
 
     def _submit(self, prepared: Prepared, connection: object) -> Handle[R]:
-        (run_id,) = self._task._queue.enqueue([prepared._submission()], connection)
-        return self._task.handle(run_id)
+        task = self._task
+        (run_id,) = task._queue.enqueue([prepared._submission()], connection)
+        return Handle(run_id, task._names, task._queue, task._codec)
 
 
 class Task(TaskOptions[P, R], Generic[P, C, R]):

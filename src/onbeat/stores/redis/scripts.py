@@ -58,14 +58,16 @@ class Scripts:
         self.prefix = f"onbeat:{{{options.namespace}}}:"
         # Stands for all of them, in finding their server.
         self.key = self.prefix.encode()
+        self._keys: dict[str, list[bytes]] = {}
 
     def run(self, name: str, request: object, manifests: Sequence[str] = ()) -> Any:
         """The keys of `manifests` follow the script's own."""
         writes = name not in _NEED_NO_REPLICA
         script = _load(name, always_write=writes and self._server.wait_replicas > 0)
-        keys = [self.prefix + key for key in script.keys]
-        keys += [f"{self.prefix}manifest:{manifest}" for manifest in manifests]
-        keys.append(self.prefix + _ABSENT_KEY)
+        if name not in self._keys:
+            self._keys[name] = [self.key + key.encode() for key in script.keys]
+        keys = [*self._keys[name], *(f"{self.prefix}manifest:{each}" for each in manifests)]
+        keys.append(self.key + _ABSENT_KEY.encode())
         now = self._clock() if self._clock else ""
         arguments = (
             len(keys),

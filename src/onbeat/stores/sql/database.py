@@ -15,7 +15,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 
 from onbeat.model.errors import StoreError
 from onbeat.stores.forks import abandon, reset_after_fork
-from onbeat.stores.sql.sessions import Session
+from onbeat.stores.sql.sessions import Session, on_driver
 from onbeat.stores.urls import StoreUrl
 
 T = TypeVar("T")
@@ -159,7 +159,7 @@ class Database(ABC):
         self.begin(connection)
         try:
             result = work(connection)
-            connection.exec_driver_sql("COMMIT")
+            on_driver(connection, "COMMIT")
         except BaseException:
             # Closing rolls back, even when the connection is past taking a ROLLBACK.
             connection.invalidate()

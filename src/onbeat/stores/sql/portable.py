@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import get_args
 
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, Update, bindparam, select
@@ -13,7 +12,7 @@ from onbeat.stores.protocols import Listener
 from onbeat.stores.sql.firing import SqlFiring
 from onbeat.stores.sql.limits import within_limit
 from onbeat.stores.sql.reuse import built_once
-from onbeat.stores.sql.sessions import CoreSession, Session
+from onbeat.stores.sql.sessions import OwnSession, Session
 from onbeat.stores.sql.tables import (
     PENDING,
     Query,
@@ -78,7 +77,7 @@ class PortableStore(SqlFiring):
                 return Claimed(now, [], before.heads)
             token = self._next_token(connection)
             stamp = {"state": "running", "node": node.id, "token": token, "started": now}
-            connection.execute(self._stamping(), {"ids": [run.id for run in found], **stamp})
+            self._stamp(connection, [run.id for run in found], node.id, token, now)
             claimed = [replace(run, attempt=run.attempt + 1, **stamp) for run in found]
             return Claimed(now, claimed, before.heads)
 
@@ -109,20 +108,22 @@ class PortableStore(SqlFiring):
         pass
 
     def listen(self) -> Listener | None:
-        signals = self._records(counters).where(counters.c.name.in_(get_args(Topic)))
+        signals = self._records(counters).where(counters.c.name != "token")
         return _CounterListener(
-            lambda: self._call(lambda connection: set(map(tuple, connection.execute(signals))))
+            lambda: self._call(
+                lambda connection: set(OwnSession(connection).repeat(signals, {}).rows)
+            )
         )
 
     def _signal(self, session: Session, topic: Topic) -> None:
         self._count_up(session, topic)
 
     def _next_token(self, connection: Connection) -> int:
-        self._count_up(CoreSession(connection), "token")
-        return int(connection.scalar(self._count("token")))
+        self._count_up(session := OwnSession(connection), "token")
+        return int(session.repeat(self._count("token"), {}).rows[0][0])
 
     def _count_up(self, session: Session, name: str) -> None:
-        if not session.execute(self._raising(name)).changed:
+        if not session.repeat(self._raising(name), {}).changed:
             session.execute(counters.insert().values(namespace=self._namespace, name=name, value=1))
 
     @built_once
@@ -204,6 +205,12 @@ class PortableStore(SqlFiring):
             .with_for_update(skip_locked=True)
         )
 
+    def _stamp(
+        self, connection: Connection, ids: list[str], node: str, token: int, now: int
+    ) -> None:
+        stamp = {"state": "running", "node": node, "token": token, "started": now}
+        connection.execute(self._stamping(), {"ids": ids, **stamp})
+
     @built_once
     def _stamping(self) -> Update:
         claimed = along(runs.update(), runs, "PRIMARY").where(runs.c.id.in_(bindparam("ids")))
@@ -211,17 +218,18 @@ class PortableStore(SqlFiring):
 
     def _heads(self, connection: Connection, now: int) -> list[Head]:
         """Hop from lane to lane along the index, so the cost does not grow with the backlog."""
-        heads, lane = [], ""
-        while row := connection.execute(self._next_lane(), {"lane": lane}).first():
-            lane, first = row
-            at = {"lane": lane, "now": now}
-            upcoming = row if first > now else connection.execute(self._upcoming(), at).first()
-            heads.append(Head(lane, first, upcoming.ready_at if upcoming else None))
+        heads, lane, repeat = [], "", OwnSession(connection).repeat
+        while rows := repeat(self._next_lane(), {"lane": lane}).rows:
+            ((lane, first),) = rows
+            if first <= now:
+                rows = repeat(self._upcoming(), {"lane": lane, "now": now}).rows
+            heads.append(Head(lane, first, rows[0][1] if rows else None))
         return heads
 
     @built_once
     def _upcoming(self) -> Query:
-        return self._in_lane().where(runs.c.ready_at > bindparam("now")).limit(1)
+        later = self._in_lane().where(runs.c.ready_at > bindparam("now"))
+        return later.with_only_columns(runs.c.lane, runs.c.ready_at).limit(1)
 
 
 def _wake_at(job: Job) -> int:

@@ -12,7 +12,7 @@ from onbeat.model.operations import CancelResult, Submission, When
 from onbeat.stores.protocols import REPLACED, WITHDRAWN
 from onbeat.stores.sql import schema
 from onbeat.stores.sql.reuse import built_once
-from onbeat.stores.sql.sessions import CoreSession, Session, callers_session
+from onbeat.stores.sql.sessions import OwnSession, Session, callers_session
 from onbeat.stores.sql.store import SqlStore
 from onbeat.stores.sql.tables import along, history, runs
 
@@ -90,7 +90,7 @@ class SqlQueue(SqlStore):
 
     def _produce(self, work: Callable[[Session], T], connection: object, atomic: bool = True) -> T:
         if connection is None:
-            return self._call(lambda own: work(CoreSession(own)), atomic=atomic)
+            return self._call(lambda own: work(OwnSession(own)), atomic=atomic)
         try:
             session = callers_session(connection, self._database.name)
             self._make_ready(session)

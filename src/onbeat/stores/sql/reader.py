@@ -21,6 +21,7 @@ from onbeat.stores.sql import schema
 from onbeat.stores.sql.batches import Batches
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.reuse import built_once
+from onbeat.stores.sql.sessions import OwnSession
 from onbeat.stores.sql.tables import (
     Query,
     along,
@@ -143,7 +144,7 @@ class SqlReader:
         return select(self._clock_sql())
 
     def _now(self, connection: Connection) -> int:
-        return int(connection.execute(self._clock_query()).scalar_one())
+        return int(OwnSession(connection).repeat(self._clock_query(), {}).rows[0][0])
 
     @built_once
     def _records(self, table: TableClause) -> Query:

@@ -5,8 +5,9 @@ from collections.abc import Mapping, Sequence
 from contextlib import closing
 from functools import cache
 from typing import Any, NamedTuple, Protocol
+from weakref import WeakKeyDictionary
 
-from sqlalchemy import URL, ClauseElement, Connection, Dialect
+from sqlalchemy import URL, ClauseElement, Connection, CursorResult, Dialect
 
 from onbeat.model.errors import ConfigError
 
@@ -25,19 +26,62 @@ class Answer(NamedTuple):
 class Session(Protocol):
     def execute(self, statement: Any) -> Answer: ...
 
+    def repeat(self, statement: Any, values: Mapping[str, object]) -> Answer:
+        """For a statement that is built once, whose parameters are plain numbers and text."""
+
     def execute_many(self, statement: Any, rows: Sequence[Mapping[str, object]]) -> None: ...
 
 
 class CoreSession:
     def __init__(self, connection: Connection) -> None:
-        self._connection = connection
+        self.connection = connection
 
     def execute(self, statement: Any) -> Answer:
-        result = self._connection.execute(statement)
+        return self._answer(self.connection.execute(statement))
+
+    def repeat(self, statement: Any, values: Mapping[str, object]) -> Answer:
+        return self._answer(self.connection.execute(statement, values))
+
+    def _answer(self, result: "CursorResult[*tuple[Any, ...]]") -> Answer:
         return Answer(list(map(tuple, result)) if result.returns_rows else [], result.rowcount)
 
     def execute_many(self, statement: Any, rows: Sequence[Mapping[str, object]]) -> None:
-        self._connection.execute(statement, rows)
+        self.connection.execute(statement, rows)
+
+
+class OwnSession(CoreSession):
+    """On a connection of ours, SQLAlchemy's part would cost more than a frequent statement's."""
+
+    def repeat(self, statement: Any, values: Mapping[str, object]) -> Answer:
+        if not (known := _compiled.get(statement)):
+            compiled = statement.compile(dialect=self.connection.dialect)
+            binds = {name: bind for bind, name in compiled.bind_names.items()}
+            known = _compiled[statement] = str(compiled), binds, compiled.positiontup
+        sql, binds, order = known
+        named = {name: values.get(name, bind.effective_value) for name, bind in binds.items()}
+        return on_driver(
+            self.connection, sql, named if order is None else [named[n] for n in order]
+        )
+
+
+# Each statement's SQL, its parameters, and their order if the driver takes them by position.
+_compiled: WeakKeyDictionary[object, tuple[str, dict[str, Any], list[str] | None]] = (
+    WeakKeyDictionary()
+)
+
+
+def on_driver(connection: Connection, sql: str, *parameters: Any) -> Answer:
+    """Errors are the driver's own."""
+    try:
+        # Closed at once, since SQLite keeps a closed connection's lock while a cursor is left.
+        with closing(connection.connection.cursor()) as cursor:
+            cursor.execute(sql, *parameters)
+            return Answer(list(cursor.fetchall()) if cursor.description else [], cursor.rowcount)
+    except BaseException as error:
+        if not isinstance(error, connection.dialect.loaded_dbapi.Error):
+            # After an interrupt, a reply may still come and be taken for the next statement's.
+            connection.invalidate()
+        raise
 
 
 class _DriverSession:
@@ -46,15 +90,18 @@ class _DriverSession:
         self._dialect = dialect
 
     def execute(self, statement: ClauseElement) -> Answer:
+        return self.repeat(statement, {})
+
+    def repeat(self, statement: ClauseElement, values: Mapping[str, object]) -> Answer:
         compiled = statement.compile(
-            dialect=self._dialect, compile_kwargs={"render_postcompile": True}
+            dialect=self._dialect, compile_kwargs={"render_postcompile": not values}
         )
         with closing(self._connection.cursor()) as cursor:
-            cursor.execute(str(compiled), compiled.params)
+            cursor.execute(str(compiled), {**(compiled.params or {}), **values})
             rows = cursor.fetchall() if cursor.description else []
             # The caller may have asked its driver for dictionaries.
-            values = [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
-            return Answer(values, cursor.rowcount)
+            tuples = [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
+            return Answer(tuples, cursor.rowcount)
 
     def execute_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
         with closing(self._connection.cursor()) as cursor:

@@ -147,11 +147,14 @@ class SqlSettling(SqlQueue):
         }
 
     def _insert(self, connection: Connection, records: list[Run]) -> None:
-        if pending := [self._row(run) for run in records if run.state == "pending"]:
-            self._batches.insert(connection, runs, pending)
+        if pending := [run for run in records if run.state == "pending"]:
+            self._insert_runs(connection, runs, pending)
             self._signal(CoreSession(connection), "runs")
-        if final := [self._row(run) for run in records if run.state != "pending"]:
-            self._batches.insert(connection, history, final)
+        if final := [run for run in records if run.state != "pending"]:
+            self._insert_runs(connection, history, final)
+
+    def _insert_runs(self, connection: Connection, table: TableClause, records: list[Run]) -> None:
+        self._batches.insert(connection, table, map(self._row, records))
 
     def _running_counts(self, connection: Connection, wants: Sequence[Want]) -> Counter[str]:
         """By job. For those with a limit, no other claim adds to it until the commit."""

@@ -19,8 +19,8 @@ from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.stores.sql.database import Database, Trouble
 from onbeat.stores.sql.locks.provider import SqlLocks
 from onbeat.stores.sql.locks.sqlite import SqliteDialect
-from onbeat.stores.sql.portable import PortableStore
-from onbeat.stores.sql.sessions import Session
+from onbeat.stores.sql.sessions import Session, on_driver
+from onbeat.stores.sql.sqlite_store import SqliteStore
 from onbeat.stores.sql.sqlite_turns import WriteTurns
 from onbeat.stores.urls import StoreUrl
 
@@ -32,7 +32,7 @@ _BUSY_WAIT = 0.02
 
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
-    return PortableStore(SqliteDatabase(url, options.deadline), options)
+    return SqliteStore(SqliteDatabase(url, options.deadline), options)
 
 
 def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:
@@ -129,7 +129,7 @@ class SqliteDatabase(Database):
 
     def begin(self, connection: Connection) -> None:
         # A deferred transaction that reads and then writes fails at once instead of waiting.
-        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        on_driver(connection, "BEGIN IMMEDIATE")
 
     def classify(self, error: BaseException) -> Trouble:
         busy = getattr(error, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY

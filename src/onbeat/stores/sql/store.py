@@ -9,7 +9,7 @@ from onbeat.model.operations import Amendment, Pulse
 from onbeat.model.records import Node, NodeState
 from onbeat.stores.sql.jobs import SqlJobs
 from onbeat.stores.sql.reuse import built_once
-from onbeat.stores.sql.sessions import CoreSession
+from onbeat.stores.sql.sessions import CoreSession, OwnSession
 from onbeat.stores.sql.tables import Query, declarations, history, manifests, namespaces, nodes
 
 
@@ -134,7 +134,7 @@ class SqlStore(SqlJobs):
         self._signal(CoreSession(connection), "revision")
 
     def _is_alive(self, connection: Connection, node: Node, *, hold: bool = False) -> bool:
-        return bool(connection.scalar(self._alive(hold), {"node_id": node.id}))
+        return bool(OwnSession(connection).repeat(self._alive(hold), {"node_id": node.id}).rows)
 
     @built_once
     def _alive(self, hold: bool) -> Query:

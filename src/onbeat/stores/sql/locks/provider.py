@@ -17,6 +17,7 @@ from onbeat.stores.sql.locks.names import read_names
 from onbeat.stores.sql.locks.records import read_record
 from onbeat.stores.sql.locks.statements import Statements
 from onbeat.stores.sql.locks.table import definition, find_table
+from onbeat.stores.sql.sessions import OwnSession
 from onbeat.stores.sql.zones import has_daylight_saving, offset_at, read_zone
 
 T = TypeVar("T")
@@ -116,8 +117,9 @@ class SqlLocks:
         """The rows affected by the first attempt that affects any."""
 
         def work(connection: Connection) -> int:
+            session = OwnSession(connection)
             for attempt in attempts:
-                if rows := connection.execute(attempt, values | self._times(duration)).rowcount:
+                if rows := session.repeat(attempt, values | self._times(duration)).changed:
                     return rows
             return 0
 

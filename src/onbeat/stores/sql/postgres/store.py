@@ -63,6 +63,7 @@ _FRAGMENTS = {
     ),
 }
 # This one also runs on callers' connections, whatever their driver, hence the casts through text.
+# The OFFSET has the time worked out once, and not for each of its two columns.
 _ADD = text(
     f"""WITH added AS (
     INSERT INTO onbeat_runs ({", ".join(_COLUMNS)})
@@ -79,6 +80,7 @@ _ADD = text(
                 WHEN (submission -> 'when' -> 'is_delay')::boolean
                 THEN coalesce(CAST(:now AS bigint), {PostgresDatabase.now}) ELSE 0
             END AS at
+            OFFSET 0
         ) AS timing
     ON CONFLICT DO NOTHING
 )
@@ -195,14 +197,13 @@ class PostgresStore(SqlFiring):
         return func.lower(tables.runs.c.state) == state
 
     def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
-        session.execute(
-            _ADD.bindparams(
-                submissions=_json(submissions),
-                defaults=self._defaults,
-                now=self._clock() if self._clock else None,
-                channel=self._channel if wake else "",
-            )
-        )
+        values = {
+            "submissions": _json(submissions),
+            "defaults": self._defaults,
+            "now": self._clock() if self._clock else None,
+            "channel": self._channel if wake else "",
+        }
+        session.repeat(_ADD, values)
 
     def _execute(self, statement: str, answer: type[T], **arguments: object) -> T:
         return self._call(lambda connection: self._run(connection, statement, answer, **arguments))

@@ -1,0 +1,108 @@
+"""The hot path on SQLite, where a batch travels as one JSON document.
+
+The driver lets go of the GIL for each row. Row by row, a batch would wait for this process's
+handlers hundreds of times, and all the while hold the database's only write lock.
+"""
+
+from collections.abc import Mapping, Sequence
+
+import msgspec
+from msgspec.structs import astuple, replace
+from sqlalchemy import Connection, TableClause
+
+from onbeat.model.operations import Effects, Submission, Want
+from onbeat.model.records import Node, Run
+from onbeat.stores.sql.portable import PortableStore
+from onbeat.stores.sql.sessions import OwnSession, Session, on_driver
+from onbeat.stores.sql.tables import runs
+
+_COLUMNS = ", ".join(f'"{name}"' for name in runs.c.keys())  # noqa: SIM118
+_FIELDS = ", ".join(f"'{name}', r.\"{name}\"" for name in Run.__struct_fields__)
+_READY = f"""
+SELECT json_group_array(json_object({_FIELDS})) FROM (
+    SELECT * FROM onbeat_runs AS r
+    WHERE namespace = :namespace AND state = 'pending' AND lane = :lane AND ready_at <= :now
+        AND EXISTS (
+            SELECT 1 FROM onbeat_declarations
+            WHERE namespace = :namespace AND manifest = :manifest AND job = r.job
+        )
+        AND ("key" IS NULL OR NOT EXISTS (
+            SELECT 1 FROM onbeat_runs
+            WHERE namespace = :namespace AND job = r.job AND "key" = r."key" AND state = 'running'
+        ))
+    ORDER BY ready_at LIMIT :limit
+) AS r"""
+_STAMP = """
+UPDATE onbeat_runs SET state = 'running', node = ?, token = ?, started = ?, attempt = attempt + 1
+WHERE id IN (SELECT value FROM json_each(?))"""
+_NOT_HELD = """
+SELECT json_group_array(given.key) FROM json_each(?) AS given WHERE NOT EXISTS (
+    SELECT 1 FROM onbeat_runs AS r
+    WHERE r.id = given.key AND r.token = given.value AND r.state <> 'pending'
+)"""
+_DELETE = "DELETE FROM onbeat_runs WHERE id IN (SELECT value FROM json_each(?))"
+# Not strict, since SQLite's booleans are numbers.
+_decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
+
+
+class SqliteStore(PortableStore):
+    def settle(
+        self, settled: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
+    ) -> list[str]:
+        if effects or any(run.state == "pending" for run in settled):
+            return super().settle(settled, effects)
+        tokens = _json({run.id: run.token for run in settled})
+
+        def finish(connection: Connection) -> list[str]:
+            ((found,),) = on_driver(connection, _NOT_HELD, [tokens]).rows
+            refused = msgspec.json.decode(found, type=set[str])
+            held = [run for run in settled if run.id not in refused]
+            on_driver(connection, _DELETE, [_json([run.id for run in held])])
+            self._insert(connection, held)
+            return [run.id for run in settled if run.id in refused]
+
+        return self._call(finish, atomic=True)
+
+    def _ready(self, connection: Connection, node: Node, want: Want, now: int) -> list[Run]:
+        values = {"manifest": node.manifest, "lane": want.lane, "now": now, "limit": want.limit}
+        found = on_driver(connection, _READY, values | {"namespace": self._namespace})
+        return _decode_runs(found.rows[0][0])
+
+    def _stamp(
+        self, connection: Connection, ids: list[str], node: str, token: int, now: int
+    ) -> None:
+        on_driver(connection, _STAMP, [node, token, now, _json(ids)])
+
+    def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
+        if not isinstance(session, OwnSession):
+            return super()._add(session, submissions, wake)
+        now = self._now(session.connection)
+        added = [
+            replace(each.run, due=(at := each.when.resolve(now)), ready_at=at)
+            for each in submissions
+        ]
+        self._insert_runs(session.connection, runs, added, self._database.or_nothing("id"))
+        return self._signal(session, "runs") if wake else None
+
+    def _insert_runs(
+        self, connection: Connection, table: TableClause, records: list[Run], ending: str = ""
+    ) -> None:
+        # Most columns are the same throughout a batch, and reading one from JSON is not free.
+        terms, shared, varying = ["?"], [self._namespace], list[tuple[object, ...]]()
+        for values in zip(*map(astuple, records), strict=True):
+            if values.count(values[0]) == len(values):
+                terms.append("?")
+                shared.append(values[0])
+            else:
+                terms.append(f"json_extract(value, '$[{len(varying)}]')")
+                varying.append(values)
+        on_driver(
+            connection,
+            f"INSERT INTO {table.name} ({_COLUMNS}) SELECT {', '.join(terms)} "
+            f"FROM json_each(?) WHERE true {ending}",
+            [*shared, _json(list(zip(*varying, strict=True)) or [()])],
+        )
+
+
+def _json(document: object) -> str:
+    return msgspec.json.encode(document).decode()
