@@ -16,7 +16,7 @@ _TASKS, _APART = 2000, timedelta(milliseconds=5)
 _SECONDS_TO_LOAD = {True: 3, False: 7}
 _BACKLOG = 100_000
 # One job of a second would give only a few samples before the backlog is gone.
-_TICKING_JOBS = 20
+_TICKING_JOBS = 4
 
 
 def _light_load(store: str, queue: Queue) -> dict[str, float]:
@@ -40,7 +40,6 @@ def _behind_a_backlog(store: str, queue: ours.Onbeat) -> dict[str, float]:
         site.start(partial(queue.tick, jobs=_TICKING_JOBS))
         site.wait_for_calls(_BACKLOG)
         # For the last tasks, in whose place windows were counted, and the windows behind them.
-        site.wait_for_calls(len(site.ledger) + 1)
         time.sleep(1)
         site.stop_workers()
         starts = site.ledger.starts(_BACKLOG)
@@ -50,7 +49,8 @@ def _behind_a_backlog(store: str, queue: ours.Onbeat) -> dict[str, float]:
         raise Miscount("a window ran twice")
     dues = range(math.ceil(min(starts) * 1000 / apart) * apart, int(max(starts) * 1000), apart)
     late = [began[due] - due / 1000 for due in dues if due in began]
-    return lateness(late) | {"windows": len(dues), "missed": len(dues) - len(late)}
+    counts = {"windows": len(dues), "missed": len(dues) - len(late)}
+    return lateness(late) | counts | {"tasks/s": _BACKLOG / (max(starts) - min(starts))}
 
 
 def _lateness_trials() -> Iterator[Trial]:

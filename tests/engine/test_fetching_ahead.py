@@ -183,3 +183,19 @@ def test_a_coroutine_inherits_nothing_from_the_run_whose_slot_it_takes(memory_cl
     node = memory_cluster.start(app)
     assert seen == [(None, 1)] * 40
     assert node.link.calls.count("claim") < 10
+
+
+def test_few_are_fetched_while_a_window_is_near(memory_cluster):
+    worker = Worker(memory_cluster)
+    worker.app.every("1s", name="tick")(memory_cluster.handler())
+    calls = worker.start().node.link.calls
+
+    def claims_after(duration):
+        memory_cluster.advance(duration)
+        calls.clear()
+        worker.enqueue(worker.work, *[0] * 400)
+        memory_cluster.advance(0)
+        return calls.count("claim")
+
+    assert claims_after("500ms") < 400 / (32 + WORKERS) <= claims_after("450ms")
+    assert len(memory_cluster.ledger) == 800

@@ -40,16 +40,18 @@ class Anteroom:
     def yield_to(self, leaders: Leaders | None) -> None:
         self._bar = leaders.rank if leaders else math.inf
 
-    def room(self, leaders: Leaders | None) -> dict[str, int]:
+    def room(self, leaders: Leaders | None, most: int) -> dict[str, int]:
         """How many more each leader may send. None may unless all can, or it would starve them."""
         if not leaders or not leaders.may_wait:
             return {}
-        allowances = {lane: self.paces.allowance(lane, self._workers) for lane in leaders.lanes}
+        allowances = {
+            lane: self.paces.allowance(lane, self._workers, most) for lane in leaders.lanes
+        }
         if not all(allowances.values()):
             return {}
         here = Counter(run.lane for run in self.runs())
         return {
-            lane: max(most // len(allowances) - here[lane], 0) for lane, most in allowances.items()
+            lane: max(each // len(allowances) - here[lane], 0) for lane, each in allowances.items()
         }
 
     def patience_ends(self) -> float:

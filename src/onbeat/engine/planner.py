@@ -64,6 +64,7 @@ class Planner(Service):
         if not presence.listening and self._next_due is not None and self._next_due <= taken.now:
             self._on_due()
         self._next_due = taken.earliest if (taken.earliest or 0) > taken.now else None
+        presence.windows_due = taken.now if taken.jobs else presence.windows_due[0], self._next_due
         if taken.jobs:
             firings = self._firings(lease, taken.jobs, taken.now)
             self._fire(lease, [each for each in firings if not each.key])
@@ -145,8 +146,9 @@ class Planner(Service):
     def _fire(self, lease: Lease, firings: list[Firing]) -> None:
         if not firings:
             return
-        # Or a run that has just ended here would still count as overlapping.
-        self._outbox.flush()
+        # Or a window that has just ended here would still count as overlapping.
+        if any(run.payload is None or run.key for run in self._outbox.unwritten()):
+            self._outbox.flush()
         written = _written(firings, self._presence.store.fire(lease.node, firings, OVERLAP))
         self._on_written(written)
         self._herald.announce(news.of_window(run) for run in written)

@@ -51,6 +51,8 @@ class Presence:
     # When the store last confirmed that revision, by its own clock.
     confirmed_at: int = 0
     on_standby: bool = False
+    # When the planner last found jobs due, and when it next expects to.
+    windows_due: tuple[int, int | None] = 0, None
     # Why an operator has cancelled each of this node's runs, by id and token.
     cancellations: dict[tuple[str, int], str] = field(default_factory=dict)
 

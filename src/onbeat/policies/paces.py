@@ -2,10 +2,18 @@
 
 # Seconds of work, at the speed that the lane's handlers have lately shown.
 _WORTH = 0.03
-# More would make a round so long that windows wait for it.
 _MOST = 400
+# A window has to wait for the dispatcher's round, so rounds are short for some milliseconds
+# before and after one is due.
+_MOST_NEAR_A_WINDOW = 32
+_BEFORE, _AFTER = 70, 20
 # Seconds after which a run that still has no slot is handed back.
 PATIENCE = 0.1
+
+
+def most_ahead(now: int, last_due: int, next_due: int | None) -> int:
+    is_near = now < last_due + _AFTER or (next_due is not None and now > next_due - _BEFORE)
+    return _MOST_NEAR_A_WINDOW if is_near else _MOST
 
 
 class Paces:
@@ -32,8 +40,8 @@ class Paces:
     def forget(self, lane: str) -> None:
         self._lanes.pop(lane, None)
 
-    def allowance(self, lane: str, slots: int) -> int:
+    def allowance(self, lane: str, slots: int, most: int) -> int:
         """It grows in steps, since a few quick runs say little about the next hundreds."""
         runs, seconds = self._lanes.get(lane, (0, 0))
-        in_time = _WORTH * slots * runs / seconds if seconds else _MOST
-        return int(min(in_time, 2 * runs, _MOST))
+        in_time = _WORTH * slots * runs / seconds if seconds else most
+        return int(min(in_time, 2 * runs, most))

@@ -1,14 +1,12 @@
 """The hot path as ordinary transactions, for databases that cannot do each in one statement."""
 
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, Update, bindparam, select
 
 from onbeat.model.operations import Claimed, Head, HistoryGroup, Taken, Topic, Want
 from onbeat.model.records import Job, Node, Run
-from onbeat.stores.protocols import Listener
 from onbeat.stores.sql.firing import SqlFiring
 from onbeat.stores.sql.limits import within_limit
 from onbeat.stores.sql.reuse import built_once
@@ -24,8 +22,6 @@ from onbeat.stores.sql.tables import (
     of_jobs,
     runs,
 )
-
-_LISTENER_POLL = 0.05
 
 
 class PortableStore(SqlFiring):
@@ -106,14 +102,6 @@ class PortableStore(SqlFiring):
 
     def compact(self) -> None:
         pass
-
-    def listen(self) -> Listener | None:
-        signals = self._records(counters).where(counters.c.name != "token")
-        return _CounterListener(
-            lambda: self._call(
-                lambda connection: set(OwnSession(connection).repeat(signals, {}).rows)
-            )
-        )
 
     def _signal(self, session: Session, topic: Topic) -> None:
         self._count_up(session, topic)
@@ -234,22 +222,3 @@ class PortableStore(SqlFiring):
 
 def _wake_at(job: Job) -> int:
     return job.wake_at or 0
-
-
-class _CounterListener:
-    """Watches the counters that signals raise."""
-
-    def __init__(self, read: Callable[[], set[tuple[Topic, int]]]) -> None:
-        self._read = read
-        self._heard = read()
-
-    def wait(self, seconds: float) -> set[Topic]:
-        end = time.monotonic() + seconds
-        while True:
-            time.sleep(min(seconds, _LISTENER_POLL))
-            before, self._heard = self._heard, self._read()
-            if self._heard != before or time.monotonic() >= end:
-                return {topic for topic, _ in self._heard - before}
-
-    def close(self) -> None:
-        pass

@@ -32,7 +32,7 @@ _BUSY_WAIT = 0.02
 
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
-    return SqliteStore(SqliteDatabase(url, options.deadline), options)
+    return SqliteStore(SqliteDatabase(url, options.deadline), _path_of(url), options)
 
 
 def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:

@@ -5,6 +5,7 @@ handlers hundreds of times, and all the while hold the database's only write loc
 """
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 import msgspec
 from msgspec.structs import astuple, replace
@@ -12,9 +13,12 @@ from sqlalchemy import Connection, TableClause
 
 from onbeat.model.operations import Effects, Submission, Want
 from onbeat.model.records import Node, Run
+from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.portable import PortableStore
 from onbeat.stores.sql.sessions import OwnSession, Session, on_driver
-from onbeat.stores.sql.tables import runs
+from onbeat.stores.sql.sqlite_listener import CounterListener
+from onbeat.stores.sql.tables import counters, runs
 
 _COLUMNS = ", ".join(f'"{name}"' for name in runs.c.keys())  # noqa: SIM118
 _FIELDS = ", ".join(f"'{name}', r.\"{name}\"" for name in Run.__struct_fields__)
@@ -46,6 +50,17 @@ _decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
 
 
 class SqliteStore(PortableStore):
+    def __init__(self, database: Database, path: Path, options: StoreOptions) -> None:
+        super().__init__(database, options)
+        self._path = path
+
+    def listen(self) -> CounterListener:
+        signals = self._records(counters).where(counters.c.name != "token")
+        return CounterListener(
+            lambda: self._call(lambda own: set(OwnSession(own).repeat(signals, {}).rows)),
+            Path(f"{self._path.resolve()}-wal"),
+        )
+
     def settle(
         self, settled: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
     ) -> list[str]:

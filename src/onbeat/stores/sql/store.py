@@ -113,12 +113,11 @@ class SqlStore(SqlJobs):
             )
         for manifest, entries in amendment.add.items():
             connection.execute(manifests.insert(), {"namespace": namespace, "id": manifest})
-            rows = [
+            rows = (
                 {"namespace": namespace, "manifest": manifest, "job": job, "definition": definition}
                 for job, definition in entries.items()
-            ]
-            if rows:
-                connection.execute(declarations.insert(), rows)
+            )
+            self._batches.insert(connection, declarations, rows)
 
     def _lock_catalog(self, connection: Connection) -> int:
         """Hold the namespace's row until the transaction ends, and return its revision."""

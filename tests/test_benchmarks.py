@@ -1,0 +1,71 @@
+"""The benchmarks' instruments count truly. The figures themselves are not tested."""
+
+import socket
+import time
+from functools import partial
+
+import pytest
+
+from benchmarks.contenders.bare import Bare
+from benchmarks.contenders.ours import Onbeat
+from benchmarks.measures import MEASURES, drain
+from benchmarks.rig import ledger, report
+from benchmarks.rig.ledger import Ledger, Miscount
+from benchmarks.rig.relay import Relay
+from benchmarks.rig.results import Figures, Trial
+from benchmarks.rig.site import Site
+
+
+def note_each(url, numbers):
+    for number in numbers:
+        ledger.note(number)
+
+
+@pytest.mark.slow
+def test_the_ledger_finds_a_run_that_happened_twice_or_never():
+    with Site("SQLite") as site:
+        site.start(partial(note_each, numbers=[0, 1, 3]), count=1)
+        site.wait_for_calls(3)
+        assert len(site.ledger.starts(2)) == 2
+        with pytest.raises(Miscount, match="1 of 4 runs did not happen"):
+            site.ledger.starts(4)
+        site.start(partial(note_each, numbers=[1]), count=1)
+        site.wait_for_calls(4)
+        with pytest.raises(Miscount, match="run 1 happened twice"):
+            Ledger(site.ledger.folder).starts(2)
+
+
+@pytest.mark.slow
+def test_the_relay_delays_both_ways_and_counts_round_trips():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"redis://127.0.0.1:{listener.getsockname()[1]}/0"
+        with Relay(url, delay=0.02) as relay:
+            port = int(relay.url.rpartition(":")[2].partition("/")[0])
+            with (
+                socket.create_connection(("127.0.0.1", port)) as client,
+                listener.accept()[0] as server,
+            ):
+                began = time.monotonic()
+                for _ in range(3):
+                    client.sendall(b"?")
+                    server.sendall(server.recv(1))
+                    assert client.recv(1) == b"?"
+                assert time.monotonic() - began >= 3 * 2 * 0.02
+                assert relay.round_trips == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("queue", [Onbeat("plain"), Bare()], ids=["onbeat", "bare"])
+def test_a_drain_runs_each_task_once(queue):
+    assert drain.drain("SQLite", queue, 3000)[drain.RATE] > 0
+
+
+def test_targets_are_ratios_of_medians():
+    figures = Figures()
+    rates = {"onbeat, plain, defaults": [900, 100, 800], "huey": [50, 200, 100], "bare loop": [9e3]}
+    for entrant, rounds in rates.items():
+        for rate in rounds:
+            figures.add(Trial("Redis", entrant, dict), {drain.RATE: rate})
+    text = report.section(MEASURES["drain"], figures)
+    assert "| Redis | onbeat, plain, defaults | 800 (100 to 900) |" in text
+    assert "| Redis: onbeat, plain, defaults / huey | at least 8 | 8 | yes |" in text
