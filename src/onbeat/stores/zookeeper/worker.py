@@ -1,12 +1,13 @@
-"""The thread that serves a client's calls, all that are waiting at once.
+"""The threads that serve a client's calls, all that are waiting at once, and write its snapshots.
 
 So a heartbeat never queues behind a crowd of other threads, and a copy that takes longer to load
-than a call may last is still loaded.
+than a call may last is still loaded. On a node both threads last: each new one would take another
+of the allocator's arenas, and leave memory there.
 """
 
 from collections.abc import Callable
-from concurrent.futures import wait
-from threading import Lock, Thread
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from threading import Condition, Thread
 from typing import TypeVar, cast
 
 from onbeat.stores import forks
@@ -15,26 +16,34 @@ from onbeat.stores.zookeeper.replica import Draft, Replica, Request
 
 T = TypeVar("T")
 
+_NAME = "onbeat-zookeeper-store"
+# Seconds that the serving thread waits for another call. A node polls more often than this.
+_LINGER = 1.5
+
 
 class Worker:
+    _requests: list[Request]
+    _attended: bool
+    _server: Thread | None
+    _scribe: ThreadPoolExecutor | None
+
     def __init__(self, connection: Connection, new_replica: Callable[[], Replica]) -> None:
         self._connection = connection
         self._new_replica = new_replica
         self._replica = new_replica()
         self._serving = False
-        self._lock = Lock()
-        self._requests: list[Request] = []
-        self._threads: list[Thread] = []
+        self._after_fork()
         forks.reset_after_fork(self, even_if_missed=True)
 
     def ask(self, operation: Callable[[Draft], T], *, timed: bool, seconds: float) -> T:
         request = Request(operation, timed)
-        with self._lock:
+        with self._changed:
             self._requests.append(request)
-            was_serving, self._serving = self._serving, True
+            self._changed.notify()
+            was_attended, self._attended, self._lingers = self._attended, True, True
         try:
-            if not was_serving:
-                self._start(self._serve, daemon=True)
+            if not was_attended:
+                self._start_serving()
             wait([request.answer], seconds)
         finally:
             is_overdue = request.answer.cancel()
@@ -44,36 +53,59 @@ class Worker:
 
     def finish(self) -> None:
         """Wait for work in progress, which would otherwise open the connection again."""
-        for thread in list(self._threads):
-            thread.join(self._connection.deadline)
+        with self._changed:
+            self._lingers = False
+            self._changed.notify()
+        if server := self._server:
+            server.join(self._connection.deadline)
+        with self._changed:
+            scribe, self._scribe = self._scribe, None
+        if scribe:
+            scribe.shutdown()
 
-    def _serve(self) -> None:
-        while requests := self._waiting():
+    def _start_serving(self) -> None:
+        thread = Thread(target=self._serve, args=[_LINGER], name=_NAME, daemon=True)
+        try:
+            thread.start()
+        except RuntimeError:  # The interpreter is exiting, or has no thread to spare.
+            self._serve(0)
+        else:
+            self._server = thread
+
+    def _serve(self, linger: float) -> None:
+        while requests := self._waiting(linger):
             try:
-                # Not a daemon, or a short-lived producer would never complete a snapshot.
-                self._replica.attempt(requests, lambda work: self._start(work, daemon=False))
+                self._replica.attempt(requests, self._in_background)
             except Exception as error:
                 for request in requests:
                     request.fail(error)
 
-    def _waiting(self) -> list[Request]:
-        with self._lock:
+    def _waiting(self, linger: float) -> list[Request]:
+        def unanswered() -> list[Request]:
             self._requests = [each for each in self._requests if not each.answer.done()]
-            self._serving = bool(self._requests)
+            return self._requests
+
+        with self._changed:
+            self._serving = False
+            self._changed.wait_for(lambda: unanswered() or not self._lingers, linger)
+            self._serving = self._attended = bool(self._requests)
             return list(self._requests)
 
-    def _start(self, work: Callable[[], None], *, daemon: bool) -> None:
-        thread = Thread(target=work, name="onbeat-zookeeper-store", daemon=daemon)
+    def _in_background(self, work: Callable[[], None]) -> None:
+        """An exit waits for it, or a short-lived producer would never complete a snapshot."""
         try:
-            thread.start()
-        except RuntimeError:  # The interpreter is exiting, or has no thread to spare.
+            with self._changed:
+                self._scribe = self._scribe or ThreadPoolExecutor(1, _NAME)
+                # The callback has an unexpected error logged.
+                self._scribe.submit(work).add_done_callback(Future.result)
+        except RuntimeError:
             work()
-            return
-        with self._lock:
-            self._threads = [*(each for each in self._threads if each.is_alive()), thread]
 
     def _after_fork(self) -> None:
         if self._serving:
             # The copy may be halfway through a change.
             self._replica = self._new_replica()
-        self._serving, self._lock, self._requests, self._threads = False, Lock(), [], []
+        self._changed = Condition()
+        self._requests = []
+        self._serving = self._attended = self._lingers = False
+        self._server = self._scribe = None
