@@ -1,7 +1,8 @@
 """Runs onbeat, its peers and bare store loops side by side, on servers of its own.
 
 It ends with an error if any run did not happen exactly once. A target that is not met is only
-reported. Each measure replaces its own part of the results, so they can be run one at a time.
+reported. A measure replaces only its own results on the stores that it ran on, so the work can be
+split, and each ratio is still from one run.
 """
 
 import argparse
@@ -77,7 +78,9 @@ def main() -> None:
     for name in arguments.measures or MEASURES:
         console.rule(MEASURES[name].title)
         if (figures := _take(MEASURES[name], arguments)).rounds:
-            (arguments.into / f"{name}.json").write_text(json.dumps(figures.rounds))
+            file = arguments.into / f"{name}.json"
+            earlier = json.loads(file.read_text()) if file.exists() else {}
+            file.write_text(json.dumps(earlier | figures.rounds))
             console.print(Markdown(report.section(MEASURES[name], figures)))
             _write_up(arguments.into)
     console.print(f"The tables and the chart are in {arguments.into}")

@@ -1,6 +1,7 @@
-"""pydocket on uvloop, with 50 tasks at once, short polls, and no record of finished tasks."""
+"""pydocket on uvloop, with short polls and no record of finished tasks."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from datetime import timedelta
 
 import uvloop
@@ -13,10 +14,12 @@ _POLL = timedelta(milliseconds=20)
 
 
 def _docket(url: str) -> Docket:
-    return Docket("benchmark", url, execution_ttl=timedelta(0))
+    return Docket("benchmark", f"{url}?max_connections=2000", execution_ttl=timedelta(0))
 
 
+@dataclass
 class Pydocket(Queue):
+    at_once: int = 50
     name = "pydocket"
     backlog = 6000
     has_bulk = True
@@ -36,7 +39,10 @@ class Pydocket(Queue):
     def work(self, url: str) -> None:
         async def work() -> None:
             polls = {"minimum_check_interval": _POLL, "scheduling_resolution": _POLL}
-            async with _docket(url) as docket, Worker(docket, concurrency=50, **polls) as worker:
+            async with (
+                _docket(url) as docket,
+                Worker(docket, concurrency=self.at_once, **polls) as worker,
+            ):
                 docket.register(ledger.coroutine)
                 await worker.run_forever()
 

@@ -34,14 +34,14 @@ def _nearby() -> Iterator[Trial]:
 
 def _distant() -> Iterator[Trial]:
     for store in ("PostgreSQL", "Redis"):
-        for queue in (*ours.variants(tuned=[False]), *peers.on(store)):
+        for queue in (*ours.variants(tuned=[False]), *peers.on(store, wide=True)):
             tasks = queue.backlog // (2 if queue.has_bulk else 4)
             yield Trial(store, queue.name, partial(drain, store, queue, tasks, delay=0.001))
 
 
 def _slow() -> Iterator[Trial]:
     for store in STORES:
-        for queue in (*ours.variants(), *peers.on(store, slow_handlers=True)):
+        for queue in (*ours.variants(), *peers.on(store, wide=True)):
             tasks = queue.backlog // (6 if queue.name == "onbeat, plain, defaults" else 2)
             yield Trial(store, queue.name, partial(drain, store, queue, tasks, pause=0.01))
 

@@ -199,3 +199,45 @@ def test_few_are_fetched_while_a_window_is_near(memory_cluster):
 
     assert claims_after("500ms") < 400 / (32 + WORKERS) <= claims_after("450ms")
     assert len(memory_cluster.ledger) == 800
+
+
+def test_one_that_is_cancelled_while_it_waits_never_starts(memory_cluster):
+    worker = Worker(memory_cluster).start(*[1] * 10, 50, 50, *[1] * 20)
+    memory_cluster.advance("10ms")
+    executor = worker.node.engine.executor
+    waiting, *_ = executor.in_hand()
+    assert waiting not in [each.run for each in executor.active()]
+    memory_cluster.admin.cancel(waiting.id)
+    memory_cluster.advance("1s")
+    assert memory_cluster.store.run(waiting.id).state == "cancelled"
+    assert len(memory_cluster.ledger) == 31
+
+
+def test_a_task_whose_runs_have_keys_is_claimed_only_for_a_free_slot(memory_cluster):
+    worker = Worker(memory_cluster)
+    worker.app.enqueue_many(worker.work.using(key=key).prepare(1) for key in range(100))
+    assert worker.start().most_claimed(50) == WORKERS
+
+
+def test_an_odd_run_with_a_key_keeps_its_place_and_is_not_superseded(memory_cluster):
+    worker = Worker(memory_cluster)
+    worker.enqueue(worker.work, *[1] * 10, 500, 500)
+    first = worker.work.using(key="odd").enqueue(1)
+    worker.start()
+    memory_cluster.advance("10ms")
+    assert first.status() == "running"
+    worker.work.using(key="odd", on_conflict="keep", delay="1h").enqueue(1)
+    memory_cluster.advance("1s")
+    assert first.status() == "succeeded"
+
+
+def test_they_start_in_order_beside_a_higher_priority_that_leaves_slots_free(memory_cluster):
+    worker = Worker(memory_cluster)
+    urgent = worker.task("urgent", priority=1, concurrency=1)
+    worker.start(*[2] * 200)
+    memory_cluster.advance("49ms")
+    worker.enqueue(urgent, *[2] * 20)
+    memory_cluster.advance("1s")
+    starts = [(start.at, start.due) for start in memory_cluster.ledger if start.job == "work"]
+    assert len(starts) == 200
+    assert [due for _, due in sorted(starts)] == sorted(due for _, due in starts)

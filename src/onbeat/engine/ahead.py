@@ -2,12 +2,13 @@
 
 import math
 from collections import Counter
-from heapq import heappop, heappush
+from heapq import heapify, heappop, heappush
 from itertools import count
 
 from onbeat.engine.settings import Roster
 from onbeat.model.records import Run
-from onbeat.policies.dispatch import Leaders
+from onbeat.policies.dispatch import Leaders, rank_of
+from onbeat.policies.lanes import read_lane
 from onbeat.policies.paces import PATIENCE, Paces
 
 
@@ -17,7 +18,7 @@ class Anteroom:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self.paces = Paces()
-        # A heap: by rank, and then in order of arrival.
+        # A heap: by rank, and then in order of arrival. Each has the time at which it leaves.
         self._waiting: list[tuple[int, int, float, Run, Roster]] = []
         self._arrivals = count()
         # Runs of a later rank leave the slots that come free to those that are still in the store.
@@ -29,8 +30,22 @@ class Anteroom:
     def runs(self) -> list[Run]:
         return [run for *_, run, _ in self._waiting]
 
-    def add(self, run: Run, roster: Roster, rank: int, now: float) -> None:
-        heappush(self._waiting, (rank, next(self._arrivals), now, run, roster))
+    def add(self, run: Run, roster: Roster, now: float) -> None:
+        rank = rank_of(lane) if (lane := read_lane(run.lane)) else 0
+        # A keyed run stays: back in its lane, a later call of its key would supersede it.
+        leave_at = now + PATIENCE if run.key is None else math.inf
+        heappush(self._waiting, (rank, next(self._arrivals), leave_at, run, roster))
+
+    def in_turn(self, run: Run, roster: Roster, now: float) -> tuple[Run, Roster]:
+        """Who gets the slot that this run was claimed for: any that came before it in its lane."""
+        if not run.failover or not (
+            earlier := [each for each in self._waiting if each[3].lane == run.lane]
+        ):
+            return run, roster
+        self._waiting.remove(first := min(earlier))
+        heapify(self._waiting)
+        self.add(run, roster, now)
+        return first[3:]
 
     def take_next(self, busy: int) -> tuple[Run, Roster] | None:
         if self._waiting and busy < self._workers and self._waiting[0][0] <= self._bar:
@@ -55,11 +70,14 @@ class Anteroom:
         }
 
     def patience_ends(self) -> float:
-        return min((each[2] for each in self._waiting), default=math.inf) + PATIENCE
+        return min((each[2] for each in self._waiting), default=math.inf)
 
-    def empty(self) -> list[Run]:
-        """The pace that let them in has proved wrong."""
-        runs, self._waiting = self.runs(), []
+    def give_up(self, by: float) -> list[Run]:
+        """If patience has ended, the pace has proved wrong. At infinity, keyed runs go too."""
+        if self.patience_ends() > by:
+            return []
+        runs = [run for *_, run, _ in self._waiting if run.key is None or by == math.inf]
+        self._waiting = sorted(each for each in self._waiting if each[2] == math.inf > by)
         for run in runs:
             self.paces.forget(run.lane)
         return runs

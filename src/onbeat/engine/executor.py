@@ -25,11 +25,11 @@ from onbeat.model.words import counted
 from onbeat.policies import news, outcomes, windows
 from onbeat.policies.admission import diversion
 from onbeat.policies.census import seat_of
-from onbeat.policies.dispatch import Leaders, rank_of
-from onbeat.policies.lanes import PoolName, for_pool, read_lane
+from onbeat.policies.dispatch import Leaders
+from onbeat.policies.lanes import PoolName, for_pool
 from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
-from onbeat.policies.paces import most_ahead
+from onbeat.policies.paces import most_ahead, sets_pace
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
@@ -106,18 +106,17 @@ class Executor:
             for anteroom in self._anterooms.values():
                 anteroom.paces.age()
             for run in sorted(runs, key=lambda run: run.lane in ahead) if ahead else runs:
-                pool, lane = (
-                    roster.handlers[run.job].pool,
-                    run.lane in ahead and read_lane(run.lane),
-                )
-                if lane and run.failover:
-                    self._anterooms[pool].add(run, roster, rank_of(lane), now)
-                elif self._busy[pool] + bool(lane) < self._slots[pool]:
-                    batch.append(self._seat(run, roster, now))
+                pool, is_ahead = roster.handlers[run.job].pool, run.lane in ahead
+                anteroom = self._anterooms[pool]
+                if is_ahead and not sets_pace(run):
+                    anteroom.paces.forget(run.lane)
+                if is_ahead and run.failover:
+                    anteroom.add(run, roster, now)
+                elif self._busy[pool] + is_ahead < self._slots[pool]:
+                    batch.append(self._seat(*anteroom.in_turn(run, roster, now), now))
                 else:
                     # It was enqueued without `failover`, or else a node whose handler is of the
                     # other kind put it in the other pool's lane.
-                    self._anterooms[pool].paces.forget(run.lane)
                     returned = replace(outcomes.unstarted(run), lane=for_pool(run.lane, pool))
                     self._outbox.put(Ending(run, returned))
         self._submit(batch)
@@ -134,10 +133,10 @@ class Executor:
         return patience_ends
 
     def hand_back_waiting(self, by: float = math.inf) -> None:
-        """Empty each anteroom whose patience has ended `by` then."""
+        """Those that have waited too long `by` then, and the others in their anterooms."""
         with self._lock:
             for anteroom in self._anterooms.values():
-                for run in anteroom.empty() if anteroom.patience_ends() <= by else ():
+                for run in anteroom.give_up(by):
                     self._outbox.put(Ending(run, outcomes.unstarted(run)))
 
     def admit(self, execution: Execution) -> bool:
@@ -146,6 +145,10 @@ class Executor:
         lease = self._presence.working_lease()
         if not lease or lease.node.id != run.node or execution.stop.cause:
             self._end(execution, outcomes.unstarted(run))
+            return False
+        # The watchdog does not see a run that waits for a slot.
+        if reason := self._presence.cancellations.get((run.id, run.token)):
+            self._end(execution, outcomes.cancelled(run, self._presence.time.now(), reason))
             return False
         if outcome := self._diversion(execution, lease.node):
             self._end(execution, outcome)
@@ -270,8 +273,10 @@ class Executor:
             del self._active[execution]
             self._suspects.discard(execution)
             self._busy[pool] -= 1
-            if called and run.failover and run.payload is not None:
+            if called and sets_pace(run):
                 self._anterooms[pool].paces.note(run.lane, now - execution.began)
+            elif called and run.payload is not None:
+                self._anterooms[pool].paces.forget(run.lane)
             following = self._seat_waiting(pool, now)
             self._on_free()
         if following:

@@ -1,5 +1,7 @@
 """How many runs of a lane may be claimed before they have a slot."""
 
+from onbeat.model.records import Run
+
 # Seconds of work, at the speed that the lane's handlers have lately shown.
 _WORTH = 0.03
 _MOST = 400
@@ -9,6 +11,11 @@ _MOST_NEAR_A_WINDOW = 32
 _BEFORE, _AFTER = 70, 20
 # Seconds after which a run that still has no slot is handed back.
 PATIENCE = 0.1
+
+
+def sets_pace(run: Run) -> bool:
+    """Whether more like it may be fetched ahead. A claim ends a caller's say over a keyed run."""
+    return run.failover and run.payload is not None and run.key is None
 
 
 def most_ahead(now: int, last_due: int, next_due: int | None) -> int:

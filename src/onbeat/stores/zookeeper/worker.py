@@ -7,6 +7,7 @@ of the allocator's arenas, and leave memory there.
 
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import suppress
 from threading import Condition, Thread
 from typing import TypeVar, cast
 
@@ -25,6 +26,7 @@ class Worker:
     _requests: list[Request]
     _attended: bool
     _server: Thread | None
+    _snapshot: Future[None] | None
     _scribe: ThreadPoolExecutor | None
 
     def __init__(self, connection: Connection, new_replica: Callable[[], Replica]) -> None:
@@ -61,7 +63,8 @@ class Worker:
         with self._changed:
             scribe, self._scribe = self._scribe, None
         if scribe:
-            scribe.shutdown()
+            scribe.shutdown(wait=False)
+        wait([self._snapshot] if self._snapshot else [], self._connection.deadline)
 
     def _start_serving(self) -> None:
         thread = Thread(target=self._serve, args=[_LINGER], name=_NAME, daemon=True)
@@ -93,13 +96,17 @@ class Worker:
 
     def _in_background(self, work: Callable[[], None]) -> None:
         """An exit waits for it, or a short-lived producer would never complete a snapshot."""
-        try:
-            with self._changed:
-                self._scribe = self._scribe or ThreadPoolExecutor(1, _NAME)
-                # The callback has an unexpected error logged.
-                self._scribe.submit(work).add_done_callback(Future.result)
-        except RuntimeError:
-            work()
+        if self._snapshot:
+            # If it has not begun, this one will do instead.
+            self._snapshot.cancel()
+        # Once the main thread has ended, an executor refuses work, and later so does a thread.
+        with suppress(RuntimeError), self._changed:
+            self._scribe = self._scribe or ThreadPoolExecutor(1, _NAME)
+            self._snapshot = self._scribe.submit(work)
+            return self._snapshot.add_done_callback(_report)
+        with suppress(RuntimeError):
+            return Thread(target=work, name=_NAME, daemon=False).start()
+        return work()
 
     def _after_fork(self) -> None:
         if self._serving:
@@ -108,4 +115,10 @@ class Worker:
         self._changed = Condition()
         self._requests = []
         self._serving = self._attended = self._lingers = False
-        self._server = self._scribe = None
+        self._server = self._scribe = self._snapshot = None
+
+
+def _report(done: Future[None]) -> None:
+    """What a callback raises is logged."""
+    if not done.cancelled():
+        done.result()
