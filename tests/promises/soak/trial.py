@@ -3,7 +3,9 @@
 import time
 from dataclasses import replace
 from itertools import cycle
+from unittest.mock import patch
 
+from onbeat.admin import base
 from tests.promises.chaos.arena import Arena
 from tests.promises.evidence import Figures
 from tests.promises.soak import gauges
@@ -14,12 +16,14 @@ TASKS_PER_SECOND = 40
 
 def run_soak(store, folder, seconds, churn_seconds=15):
     """Return the readings, the figures, and the logs that hold a traceback."""
-    arena = Arena(store, folder, seed=0, allowances=None, history=max(seconds / 30, 1))
+    history = max(seconds / 30, 1)
+    arena = Arena(store, folder, seed=0, allowances=None, history=history)
     # A task that no node can run would be kept for ever, as it should be.
     workload = arena.evidence.workload
     shapes = [shape for shape in workload.shapes if 1 in shape.releases]
     arena.evidence.workload = replace(workload, shapes=shapes)
-    with arena:
+    # The operator acts every second. Like the history, that record is kept for less than the soak.
+    with patch.object(base, "_CHANGES_KEPT", round(history * 1000)), arena:
         stayers = [arena.start_node(release=1) for _ in range(2)]
         arena.start_node(release=1)
         arena.wait_until_joined()
