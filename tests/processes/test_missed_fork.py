@@ -8,12 +8,16 @@ import pytest
 pytestmark = pytest.mark.slow
 
 PROGRAM = """
-import ctypes, os, sys, traceback
+import ctypes, os, sys, threading, traceback
 from onbeat import Scheduler
 
 app = Scheduler(sys.argv[1], namespace=sys.argv[2])
 send = app.task(name="send")(lambda number: None)
 send.enqueue(0)
+# No interpreter survives such a fork while another thread waits for the GIL, as this one will once.
+for thread in threading.enumerate():
+    if thread.name == "onbeat-deadlines":
+        thread.join()
 child = ctypes.PyDLL(None).fork()
 try:
     for number in range(50):

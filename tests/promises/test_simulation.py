@@ -15,7 +15,7 @@ from tests.promises.simulation.trial import simulate
 pytestmark = pytest.mark.slow
 
 SEEDS = 300
-BATCH = 25
+BATCH = 50
 # Few seeds show this one, and the search for them is slow.
 FIRST_SEED = {broken.WithoutDeadMark: 51}
 
