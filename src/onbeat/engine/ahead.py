@@ -76,8 +76,12 @@ class Anteroom:
         """If patience has ended, the pace has proved wrong. At infinity, keyed runs go too."""
         if self.patience_ends() > by:
             return []
-        runs = [run for *_, run, _ in self._waiting if run.key is None or by == math.inf]
-        self._waiting = sorted(each for each in self._waiting if each[2] == math.inf > by)
+
+        def leaves(run: Run) -> bool:
+            return run.key is None or by == math.inf
+
+        runs = list(filter(leaves, self.runs()))
+        self._waiting = sorted(each for each in self._waiting if not leaves(each[3]))
         for run in runs:
             self.paces.forget(run.lane)
         return runs

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice
 from typing import Any, TypeAlias, TypeVar
 
+import msgspec
 from sqlalchemy import (
     ColumnElement,
     Connection,
@@ -36,6 +37,10 @@ def chunks(items: Iterable[T], size: int = _LONGEST_LIST) -> Iterator[list[T]]:
     rest = iter(items)
     while chunk := list(islice(rest, size)):
         yield chunk
+
+
+def as_json(batch: object) -> str:
+    return msgspec.json.encode(batch).decode()
 
 
 def lock_order(address: Address) -> tuple[bool, Address]:

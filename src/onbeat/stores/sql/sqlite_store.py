@@ -14,6 +14,7 @@ from sqlalchemy import Connection, TableClause
 from onbeat.model.operations import Effects, Submission, Want
 from onbeat.model.records import Node, Run
 from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.sql.batches import as_json
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.portable import PortableStore
 from onbeat.stores.sql.sessions import OwnSession, Session, on_driver
@@ -66,13 +67,13 @@ class SqliteStore(PortableStore):
     ) -> list[str]:
         if effects or any(run.state == "pending" for run in settled):
             return super().settle(settled, effects)
-        tokens = _json({run.id: run.token for run in settled})
+        tokens = as_json({run.id: run.token for run in settled})
 
         def finish(connection: Connection) -> list[str]:
             ((found,),) = on_driver(connection, _NOT_HELD, [tokens]).rows
             refused = msgspec.json.decode(found, type=set[str])
             held = [run for run in settled if run.id not in refused]
-            on_driver(connection, _DELETE, [_json([run.id for run in held])])
+            on_driver(connection, _DELETE, [as_json([run.id for run in held])])
             self._insert(connection, held)
             return [run.id for run in settled if run.id in refused]
 
@@ -86,7 +87,7 @@ class SqliteStore(PortableStore):
     def _stamp(
         self, connection: Connection, ids: list[str], node: str, token: int, now: int
     ) -> None:
-        on_driver(connection, _STAMP, [node, token, now, _json(ids)])
+        on_driver(connection, _STAMP, [node, token, now, as_json(ids)])
 
     def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
         if not isinstance(session, OwnSession):
@@ -115,9 +116,5 @@ class SqliteStore(PortableStore):
             connection,
             f"INSERT INTO {table.name} ({_COLUMNS}) SELECT {', '.join(terms)} "
             f"FROM json_each(?) WHERE true {ending}",
-            [*shared, _json(list(zip(*varying, strict=True)) or [()])],
+            [*shared, as_json(list(zip(*varying, strict=True)) or [()])],
         )
-
-
-def _json(document: object) -> str:
-    return msgspec.json.encode(document).decode()

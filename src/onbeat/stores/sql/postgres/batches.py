@@ -3,10 +3,17 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-import msgspec
 from sqlalchemy import Connection, CursorResult, TableClause
 
-from onbeat.stores.sql.batches import ROWS_AT_ONCE, Address, Batches, Rows, chunks, lock_order
+from onbeat.stores.sql.batches import (
+    ROWS_AT_ONCE,
+    Address,
+    Batches,
+    Rows,
+    as_json,
+    chunks,
+    lock_order,
+)
 
 
 class PostgresBatches(Batches):
@@ -52,7 +59,7 @@ class PostgresBatches(Batches):
     def _execute(
         self, connection: Connection, statement: str, batch: object
     ) -> "CursorResult[*tuple[Any, ...]]":
-        arguments = {"namespace": self._namespace, "batch": msgspec.json.encode(batch).decode()}
+        arguments = {"namespace": self._namespace, "batch": as_json(batch)}
         return connection.exec_driver_sql(statement, arguments)
 
 

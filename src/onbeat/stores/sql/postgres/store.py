@@ -28,6 +28,7 @@ from onbeat.model.operations import (
 from onbeat.model.records import Job, Node, Run
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import tables
+from onbeat.stores.sql.batches import as_json
 from onbeat.stores.sql.firing import SqlFiring
 from onbeat.stores.sql.limits import in_rounds, within_limit
 from onbeat.stores.sql.postgres.batches import PostgresBatches
@@ -98,7 +99,7 @@ class PostgresStore(SqlFiring):
         self._batches = PostgresBatches(database, options.namespace)
         self._subscribe = database.subscribe
         self._channel = f"onbeat_{fingerprint(options.namespace)}"
-        self._defaults = _json(self._row(Run("", "", 0, "", 0)))
+        self._defaults = as_json(self._row(Run("", "", 0, "", 0)))
 
     def jobs(self, after: str, limit: int) -> list[Job]:
         return self._execute("jobs", list[Job], after=after, limit=limit)
@@ -127,8 +128,8 @@ class PostgresStore(SqlFiring):
                 "fire",
                 tuple[list[str], list[str]],
                 node=node.id if node else None,
-                firings=_json({job: firings[position] for job, position in plain.items()}),
-                if_idle=_json([job for job, at in plain.items() if firings[at].only_if_idle]),
+                firings=as_json({job: firings[position] for job, position in plain.items()}),
+                if_idle=as_json([job for job, at in plain.items() if firings[at].only_if_idle]),
                 reason=blocked_reason,
             )
             fired = Fired([plain[job] for job in moved], blocked)
@@ -143,7 +144,7 @@ class PostgresStore(SqlFiring):
             running = self._running_counts(connection, wants)
 
             def ask(some: list[Want]) -> Claimed:
-                allowed = _json([within_limit(want, running) for want in some])
+                allowed = as_json([within_limit(want, running) for want in some])
                 return self._run(
                     connection,
                     "claim",
@@ -168,7 +169,7 @@ class PostgresStore(SqlFiring):
     ) -> list[str]:
         effects = {key: each for key, each in (effects or {}).items() if each.posts or each.notes}
         final = {run.id: run for run in runs if run.state != "pending" and run.id not in effects}
-        finished = set(self._execute("finish", list[str], runs=_json(final)) if final else ())
+        finished = set(self._execute("finish", list[str], runs=as_json(final)) if final else ())
         others = [run for run in runs if run.state == "pending" or run.id in effects]
         return [*(final.keys() - finished), *(super().settle(others, effects) if others else ())]
 
@@ -177,10 +178,10 @@ class PostgresStore(SqlFiring):
             run.id: {"token": run.token, "reason": run.reason, "progress": run.progress}
             for run in runs
         }
-        self._execute("annotate", int, runs=_json(notes))
+        self._execute("annotate", int, runs=as_json(notes))
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
-        return self._execute("trim_history", int, groups=_json(groups), keep=keep, limit=limit)
+        return self._execute("trim_history", int, groups=as_json(groups), keep=keep, limit=limit)
 
     def compact(self) -> None:
         self._call(lambda connection: connection.exec_driver_sql(_VACUUM), bulk=True)
@@ -198,7 +199,7 @@ class PostgresStore(SqlFiring):
 
     def _add(self, session: Session, submissions: list[Submission], wake: bool) -> None:
         values = {
-            "submissions": _json(submissions),
+            "submissions": as_json(submissions),
             "defaults": self._defaults,
             "now": self._clock() if self._clock else None,
             "channel": self._channel if wake else "",
@@ -227,7 +228,3 @@ def _statement(name: str) -> str:
     return (
         (files(__package__) / "statements" / f"{name}.sql").read_text("utf-8").format(**_FRAGMENTS)
     )
-
-
-def _json(document: object) -> str:
-    return msgspec.json.encode(document).decode()
