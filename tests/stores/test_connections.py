@@ -249,6 +249,20 @@ class TestDeadlines:
         assert store.join(NODE).alive
 
 
+def test_a_connection_is_kept_between_calls_but_not_past_a_close(tmp_path, store_on):
+    database = store_on(f"sqlite:///{tmp_path}/onbeat.db")._database
+
+    def close_meanwhile(connection):
+        database.close()
+        assert on_driver(connection, "SELECT 1").rows == [(1,)]
+        return connection
+
+    kept = database.call(lambda connection: connection)
+    assert database.call(close_meanwhile) is kept
+    assert kept.closed
+    assert database.call(lambda connection: connection) is not kept
+
+
 @pytest.mark.server
 def test_the_first_calls_after_a_restart_succeed(own_server, store_on):
     store = store_on(own_server.url)

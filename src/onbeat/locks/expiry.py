@@ -8,7 +8,7 @@ from typing import Protocol
 
 from onbeat.stores.forks import reset_after_fork
 
-# Seconds. The thread lingers so that blocks in quick succession share it.
+# Seconds. The thread lingers so that blocks in quick succession share it, and do not wake it.
 _LINGER = 0.05
 _LONGEST_WAIT = 3600.0
 
@@ -38,6 +38,7 @@ class ExpiryWatch:
         """Call it again whenever the lease's deadline moves."""
         with self._changed:
             self._leases.add(lease)
+            self._busy = True
             if not (self._thread and self._thread.is_alive()):
                 self._thread = threading.Thread(
                     target=self._watch, name="onbeat-lock-expiry", daemon=True
@@ -51,7 +52,7 @@ class ExpiryWatch:
     def discard(self, lease: Expiring) -> None:
         with self._changed:
             self._leases.discard(lease)
-            if not self._leases:
+            if not self._leases and self._wake_at > time.monotonic() + _LINGER:
                 self._changed.notify()
 
     def _watch(self) -> None:
@@ -61,22 +62,20 @@ class ExpiryWatch:
 
     def _next_expired(self) -> list[Expiring]:
         with self._changed:
-            while self._leases or self._linger():
+            while self._leases or self._busy:
                 now, leases = time.monotonic(), list(self._leases)
                 if expired := [lease for lease in leases if lease._trusted_until <= now]:
                     self._leases.difference_update(expired)
                     return expired
-                self._wake_at = min(lease._trusted_until for lease in leases)
-                self._changed.wait(min(self._wake_at - now, _LONGEST_WAIT))
+                wait, self._busy = _LINGER if self._busy else _LONGEST_WAIT, False
+                self._wake_at = min([now + wait, *(lease._trusted_until for lease in leases)])
+                self._changed.wait(self._wake_at - now)
             self._thread = None
             return []
-
-    def _linger(self) -> bool:
-        self._wake_at = math.inf
-        return self._changed.wait_for(lambda: bool(self._leases), _LINGER)
 
     def _after_fork(self) -> None:
         self._changed = threading.Condition()
         self._leases: set[Expiring] = set()
         self._thread = None
+        self._busy = False
         self._wake_at = math.inf

@@ -129,9 +129,10 @@ class Lease:
             _unreleased.discard(self)
         if self._loss:
             return False
-        held_for = self._held_for()
-        log.info("released lock %r after %.3f s", self.name, held_for.total_seconds())
-        self._events.emit(LockReleased(**self._about(), held_for=held_for))
+        if self._is_observed():
+            held_for = self._held_for()
+            log.info("released lock %r after %.3f s", self.name, held_for.total_seconds())
+            self._events.emit(LockReleased(**self._about(), held_for=held_for))
         return True
 
     async def aextend(self, at_most: Duration, *, at_least: Duration | None = None) -> bool:
@@ -180,10 +181,11 @@ class Lease:
             # First, because a listener may take longer than the lease lasts.
             if changed := self._changed:
                 self._clock.spawn(lambda: self._keep_alive(changed), "onbeat-keep-alive")
-            log.info("acquired lock %r for at most %s", self.name, format_millis(at_most))
-            self._events.emit(
-                LockAcquired(**self._about(), at_most=timedelta(milliseconds=at_most))
-            )
+            if self._is_observed():
+                log.info("acquired lock %r for at most %s", self.name, format_millis(at_most))
+                self._events.emit(
+                    LockAcquired(**self._about(), at_most=timedelta(milliseconds=at_most))
+                )
         except BaseException:
             # Nobody gets this lease, so it would be renewed for ever.
             self._abandon()
@@ -304,6 +306,9 @@ class Lease:
         if not told:
             log.warning("lost lock %r: %s", self.name, reason)
             self._events.emit(LockLost(**self._about(), held_for=self._held_for(), reason=reason))
+
+    def _is_observed(self) -> bool:
+        return bool(self._events or self._events.tap) or log.isEnabledFor(logging.INFO)
 
     def _about(self) -> dict[str, Any]:
         return {"name": self.name, "template": self._terms.template}

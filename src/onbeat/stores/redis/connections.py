@@ -1,6 +1,7 @@
 """Pooled connections to any number of Redis servers, on which nothing is ever sent twice."""
 
 import importlib.metadata
+import os
 import time
 import weakref
 from collections.abc import Iterator
@@ -25,7 +26,7 @@ class Unreachable(redis.ConnectionError):
 
 class _Connection(redis.Connection):
     def connect(self) -> None:
-        # The pool calls this for each command, and only a new connection need hold up a fork.
+        # Only a new connection need hold up a fork.
         if not self._sock:
             with connecting.passage():
                 super().connect()  # type: ignore[no-untyped-call]
@@ -62,14 +63,14 @@ class Line:
             self._exchange("ASKING")
         return self._exchange(*command, **options)
 
-    def _exchange(self, *command: Any, **options: Any) -> Any:
+    def _exchange(self, name: str, *arguments: Any, **options: Any) -> Any:
         if not self._deadline.left():
             raise self._deadline.overdue()
         try:
-            self._connection.send_command(*command)
+            self._connection.send_packed_command([_packed([*name.split(), *arguments])])
             if not self._connection.can_read(self._deadline.left()):
                 raise self._deadline.overdue()
-            return self._client.parse_response(self._connection, command[0], **options)
+            return self._client.parse_response(self._connection, name, **options)
         except BaseException as error:
             if not isinstance(error, redis.ResponseError):
                 # A reply may still come, and would be taken for the next command's.
@@ -91,7 +92,9 @@ class Connections:
             "retry": Retry(NoBackoff(), 0),
         }
         self._clients: dict[Address, Any] = {}
-        weakref.finalize(self, _disconnect, self._clients, in_use=True).atexit = False
+        # Not in redis-py's pools, whose book-keeping takes a sixth of a call.
+        self._idle: dict[Address, list[Any]] = {}
+        weakref.finalize(self, _disconnect, self._clients, self._idle, in_use=True).atexit = False
 
     def client(self, address: Address) -> Any:
         if address not in self._clients:
@@ -101,20 +104,58 @@ class Connections:
 
     @contextmanager
     def line(self, address: Address, deadline: Deadline) -> Iterator[Line]:
-        client = self.client(address)
-        try:
-            connection = client.connection_pool.get_connection()
-        except (redis.ConnectionError, redis.TimeoutError) as error:
-            raise Unreachable(error) from None
+        client, idle = self.client(address), self._idle.setdefault(address, [])
+        connection = _reuse(idle) or _connect(client)
         try:
             yield Line(client, connection, deadline)
         finally:
-            client.connection_pool.release(connection)
+            idle.append(connection)
 
     def close(self) -> None:
-        _disconnect(self._clients, in_use=False)
+        _disconnect(self._clients, self._idle, in_use=False)
 
 
-def _disconnect(clients: dict[Address, Any], *, in_use: bool) -> None:
+def _packed(command: list[bytes | str | int]) -> bytes:
+    """redis-py's packing takes longer than the server needs for the command."""
+    words = [each if isinstance(each, bytes) else str(each).encode() for each in command]
+    return b"".join([b"*%d\r\n" % len(words), *[b"$%d\r\n%b\r\n" % (len(w), w) for w in words]])
+
+
+def _take_each(idle: list[Any]) -> Iterator[Any]:
+    """Other threads take from the list too."""
+    with suppress(IndexError):
+        while True:
+            yield idle.pop()
+
+
+def _reuse(idle: list[Any]) -> Any:
+    for connection in _take_each(idle):
+        # An idle connection has something to read only when the server has closed it.
+        with suppress(redis.RedisError, OSError):
+            if connection.pid == os.getpid() and connection._sock and not connection.can_read():
+                return connection
+        # In a forked child, this leaves the parent's socket working.
+        connection.disconnect()
+    return None
+
+
+def _connect(client: Any) -> Any:
+    connection = client.connection_pool.make_connection()
+    try:
+        connection.connect()
+    except BaseException as error:
+        connection.disconnect()
+        if isinstance(error, redis.ConnectionError | redis.TimeoutError):
+            raise Unreachable(error) from None
+        raise
+    return connection
+
+
+def _disconnect(
+    clients: dict[Address, Any], idle: dict[Address, list[Any]], *, in_use: bool
+) -> None:
+    for connections in list(idle.values()):
+        for connection in _take_each(connections):
+            connection.disconnect()
     for client in list(clients.values()):
         client.connection_pool.disconnect(inuse_connections=in_use)

@@ -9,13 +9,14 @@ from enum import Enum, auto
 from functools import partial
 from typing import Any, ClassVar, TypeVar
 
-from sqlalchemy import Connection, Engine, QueuePool, create_engine, event
-from sqlalchemy.exc import DBAPIError
+from sqlalchemy import Connection, NullPool, QueuePool, create_engine, event
+from sqlalchemy.exc import DBAPIError, DisconnectionError
 from sqlalchemy.pool import ConnectionPoolEntry
 
 from onbeat.model.errors import StoreError
 from onbeat.stores.forks import abandon, reset_after_fork
 from onbeat.stores.sql.sessions import Session, on_driver
+from onbeat.stores.sql.spares import Spares
 from onbeat.stores.urls import StoreUrl
 
 T = TypeVar("T")
@@ -57,14 +58,10 @@ class Database(ABC):
             creator=lambda: database.connect(),
             # A single statement then costs one round trip, and a frozen client holds no lock.
             isolation_level="AUTOCOMMIT",
-            poolclass=QueuePool,
-            pool_size=8,
-            # Unbounded, so that the heartbeat never waits for a connection.
-            max_overflow=-1,
-            pool_use_lifo=True,
-            pool_reset_on_return=None,
+            poolclass=NullPool,
             **engine_options,
         )
+        self._spares = Spares(self.engine)
         # Handlers get connections as the application would have them: transactional, and untuned.
         self._handler_engine = create_engine(
             f"{self.name}+{self.driver}://",
@@ -73,10 +70,12 @@ class Database(ABC):
             max_overflow=-1,
             **engine_options,
         )
-        for engine in self._engines():
-            weakref.finalize(self, engine.dispose).atexit = False
-            event.listen(engine, "connect", partial(_note_departures, database))
-            event.listen(engine, "checkin", partial(_close_if_departed, database))
+        for close in (self._spares.close, self._handler_engine.dispose):
+            weakref.finalize(self, close).atexit = False
+        for engine in (self.engine, self._handler_engine):
+            event.listen(engine, "checkout", partial(_refuse_if_unsound, database))
+        event.listen(self._handler_engine, "connect", partial(_note_departures, database))
+        event.listen(self._handler_engine, "checkin", partial(_close_if_departed, database))
         reset_after_fork(self, even_if_missed=True)
 
     def call(
@@ -141,16 +140,17 @@ class Database(ABC):
     def leave_server(self) -> None:
         """It is silent or demoted, so the next connections look for the primary anew."""
         self.departures += 1
-        for engine in self._engines():
-            # The pool stays, or connections that are in use would return to one that nobody closes.
-            engine.pool.dispose()
+        self._spares.close()
+        # The pool stays, or connections that are in use would return to one that nobody closes.
+        self._handler_engine.pool.dispose()
 
     def close(self) -> None:
-        for engine in self._engines():
-            engine.dispose()
+        self._spares.close()
+        self._handler_engine.dispose()
 
-    def _engines(self) -> tuple[Engine, Engine]:
-        return self.engine, self._handler_engine
+    def is_sound(self, connection: Any, notes: dict[str, Any]) -> bool:
+        """Whether an idle DB-API connection may be used. `notes` lasts as long as it does."""
+        return True
 
     def _bounded(self, connection: Connection | None) -> AbstractContextManager[None]:
         return nullcontext()
@@ -167,9 +167,9 @@ class Database(ABC):
         return result
 
     def _after_fork(self) -> None:
-        for engine in self._engines():
-            abandon(engine.pool)
-            engine.dispose(close=False)
+        self._spares.abandon()
+        abandon(self._handler_engine.pool)
+        self._handler_engine.dispose(close=False)
 
     @abstractmethod
     def connect(self) -> Any:
@@ -195,6 +195,13 @@ class Database(ABC):
 
     @abstractmethod
     def classify(self, error: BaseException) -> Trouble: ...
+
+
+def _refuse_if_unsound(
+    database: Database, connection: object, entry: ConnectionPoolEntry, _: object
+) -> None:
+    if not database.is_sound(connection, entry.info):
+        raise DisconnectionError
 
 
 def _note_departures(database: Database, connection: object, entry: ConnectionPoolEntry) -> None:

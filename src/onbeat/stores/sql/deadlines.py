@@ -4,15 +4,19 @@ Server-side timeouts and TCP keep-alives do not help against a frozen server or 
 gone silent, because the connection still looks healthy.
 """
 
+import math
 import socket
 import time
 from contextlib import suppress
-from threading import Lock, Thread
+from threading import Condition, Lock, Thread
 from types import TracebackType
 
 from onbeat.stores.forks import reset_after_fork
 
+# In seconds. An overdue call may yet open a socket, so it is looked at again.
 _TICK = 0.05
+# Starting the thread costs more than a call, so it waits this long for another.
+_LINGER = 1.0
 
 
 class Deadline:
@@ -52,8 +56,10 @@ class _Enforcer:
 
     def _after_fork(self) -> None:
         self._lock = Lock()
+        self._sooner = Condition(self._lock)
         self._pending: set[Deadline] = set()
-        self._running = False
+        self._running = self._used = False
+        self._wake_at = -math.inf
 
     def add(self, deadline: Deadline) -> None:
         with self._lock:
@@ -63,27 +69,34 @@ class _Enforcer:
                 except RuntimeError:
                     # An exiting interpreter starts no thread; its last calls must still be made.
                     return
-            self._running = True
+            self._running = self._used = True
             self._pending.add(deadline)
+            if deadline.at < self._wake_at:
+                self._sooner.notify()
 
     def remove(self, deadline: Deadline) -> None:
         with self._lock:
             self._pending.discard(deadline)
 
     def _enforce(self) -> None:
-        while True:
-            time.sleep(_TICK)
-            with self._lock:
-                now = time.monotonic()
-                for deadline in self._pending:
-                    if deadline.at <= now:
-                        deadline.expired = True
-                        for duplicate in deadline.sockets:
-                            with suppress(OSError):
-                                duplicate.shutdown(socket.SHUT_RDWR)
-                if not self._pending:
-                    self._running = False
-                    return
+        with self._lock:
+            while self._pending or self._used:
+                self._used, now = False, time.monotonic()
+                looks = [_cut_if_overdue(deadline, now) for deadline in self._pending]
+                self._wake_at = min([now + _LINGER, *looks])
+                self._sooner.wait(self._wake_at - now)
+            self._running = False
+
+
+def _cut_if_overdue(deadline: Deadline, now: float) -> float:
+    """Return when to look at it again."""
+    if deadline.at > now:
+        return deadline.at
+    deadline.expired = True
+    for duplicate in deadline.sockets:
+        with suppress(OSError):
+            duplicate.shutdown(socket.SHUT_RDWR)
+    return now + _TICK
 
 
 _enforcer = _Enforcer()

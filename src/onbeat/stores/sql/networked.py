@@ -6,12 +6,10 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial
 from threading import Thread
 from typing import Any, ClassVar, NamedTuple
 
-from sqlalchemy import Connection, Engine, event, text
-from sqlalchemy.exc import DisconnectionError
+from sqlalchemy import Connection, Engine, text
 
 from onbeat.model.errors import ConfigError
 from onbeat.stores.fork_gates import connecting
@@ -41,8 +39,6 @@ class NetworkedDatabase(Database):
         super().__init__(url, deadline, **engine_options)
         self._connect = connect
         self._here: tuple[Any, ...] = ()
-        for engine in self._engines():
-            event.listen(engine, "checkout", partial(_refuse_if_closed, self.descriptor_of))
 
     def connect(self) -> Any:
         return self._open(self.prepare)
@@ -63,6 +59,14 @@ class NetworkedDatabase(Database):
                 "a transaction cannot span the two"
             )
 
+    def is_sound(self, connection: Any, notes: dict[str, Any]) -> bool:
+        """An idle connection has something to read only when the server has closed it."""
+        if (descriptor := self.descriptor_of(connection)) is None:
+            return False
+        with _Selector() as selector:
+            selector.register(descriptor, selectors.EVENT_READ)
+            return not selector.select(0)
+
     def _open(self, prepare: Callable[[Any], None]) -> Any:
         call = _call.get()
         # Past the handshake, since SQLAlchemy then asks the first connection about its server.
@@ -80,9 +84,16 @@ class NetworkedDatabase(Database):
 
     @contextmanager
     def connection(self, seconds: float, atomic: bool) -> Iterator[Connection]:
-        with self._within(seconds), self.engine.connect() as connection:
-            self._watch(connection.connection.dbapi_connection)
-            yield connection
+        loan = None
+        try:
+            with self._within(seconds):
+                loan = self._spares.lend(self.is_sound)
+                self._watch(loan.connection.connection.dbapi_connection)
+                yield loan.connection
+        finally:
+            # Only now, or this deadline could cut off the next borrower.
+            if loan:
+                self._spares.take_back(loan)
 
     @contextmanager
     def _bounded(self, connection: Connection | None) -> Iterator[None]:
@@ -163,16 +174,3 @@ def _connect_within(seconds: float, connect: Callable[[], Any]) -> Any:
 def _discard(attempt: Future[Any]) -> None:
     if not attempt.exception():
         attempt.result().close()
-
-
-def _refuse_if_closed(
-    descriptor_of: Callable[[Any], int | None], connection: Any, *_: object
-) -> None:
-    """An idle connection has something to read only when the server has closed it."""
-    descriptor = descriptor_of(connection)
-    if descriptor is None:
-        raise DisconnectionError
-    with _Selector() as selector:
-        selector.register(descriptor, selectors.EVENT_READ)
-        if selector.select(0):
-            raise DisconnectionError

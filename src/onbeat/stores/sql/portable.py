@@ -84,7 +84,7 @@ class PortableStore(SqlFiring):
         return self._call(take, atomic=True)
 
     def trim_history(self, groups: Sequence[HistoryGroup], keep: int, limit: int) -> int:
-        def write(connection: Connection) -> int:
+        def read(connection: Connection) -> list[str]:
             excess: list[str] = []
             for group in groups:
                 excess += connection.scalars(
@@ -95,10 +95,9 @@ class PortableStore(SqlFiring):
                     .offset(keep)
                     .limit(limit - len(excess))
                 )
-            deletion = history.delete().where(history.c.id.in_(excess))
-            return connection.execute(deletion).rowcount if excess else 0
+            return excess
 
-        return self._call(write)
+        return self._delete_found(read)
 
     def compact(self) -> None:
         pass
@@ -161,14 +160,14 @@ class PortableStore(SqlFiring):
 
     def _fronts(self, connection: Connection, node: Node) -> list[tuple[int, str]]:
         """Hop from task to task along the index, so the cost does not grow with the schedules."""
-        fronts, task, declared = [], "", True
+        fronts, task, declared, repeat = [], "", True, OwnSession(connection).repeat
         while True:
             earliest, at = self._earliest(bool(task)), {"manifest": node.manifest, "task": task}
-            if declared and (first := connection.scalar(earliest, at)) is not None:
-                fronts.append((first, task))
-            if not (following := connection.execute(self._next_task(), at).first()):
+            if declared:
+                fronts += [(first, task) for (first,) in repeat(earliest, at).rows]
+            if not (following := repeat(self._next_task(), at).rows):
                 return sorted(fronts)
-            task, declared = following
+            ((task, declared),) = following
 
     def _ready(self, connection: Connection, node: Node, want: Want, now: int) -> list[Run]:
         values = {"manifest": node.manifest, "lane": want.lane, "now": now, "limit": want.limit}

@@ -62,7 +62,7 @@ class SqlReader:
         def read(connection: Connection) -> Members:
             # The clock is read first, so that no lease looks older than it is.
             now = self._now(connection)
-            rows = connection.execute(self._by_id(nodes))
+            rows = OwnSession(connection).repeat(self._by_id(nodes), {}).rows
             return Members(now, [Node(*row) for row in rows], self._manifest_ids(connection))
 
         return self._call(read)
@@ -177,4 +177,4 @@ class SqlReader:
         return found.where(namespaces.c.name == self._namespace)
 
     def _manifest_ids(self, connection: Connection) -> list[str]:
-        return list(connection.scalars(self._by_id(manifests)))
+        return [each for (each,) in OwnSession(connection).repeat(self._by_id(manifests), {}).rows]

@@ -28,7 +28,7 @@ _OLDEST_LIBRARY = (3, 35)
 # Seconds that a fork waits for the calls in progress.
 _LONGEST_FORK_DELAY = 15
 # SQLite has a writer try ever more rarely, so that newer ones starve it unless it starts over.
-_BUSY_WAIT = 0.02
+_BUSY_WAIT = 0.003
 
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
@@ -118,8 +118,12 @@ class SqliteDatabase(Database):
         if atomic and not writer.acquire(timeout=seconds):
             raise sqlite3.OperationalError("database is locked")
         try:
-            with _fork_gate.passage(), self.engine.connect() as connection:
-                yield connection
+            with _fork_gate.passage():
+                loan = self._spares.lend(self.is_sound)
+                try:
+                    yield loan.connection
+                finally:
+                    self._spares.take_back(loan)
         finally:
             if atomic:
                 writer.release()

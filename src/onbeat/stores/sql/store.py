@@ -1,6 +1,6 @@
 """The SQL store's writes about nodes, the catalog and old history."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from msgspec.structs import asdict, replace
 from sqlalchemy import ColumnElement, Connection, Update, bindparam, false, func, select, text
@@ -34,15 +34,14 @@ class SqlStore(SqlJobs):
 
     def renew(self, node: Node) -> Pulse:
         at_once, look, renewal = self._renewals()
-        values = {"node_id": node.id, "skew": node.skew}
+        values = {"node_id": node.id, "node_skew": node.skew}
 
         def write(connection: Connection) -> Pulse:
-            if connection.dialect.update_returning and (
-                renewed := connection.execute(at_once, values).first()
-            ):
-                return Pulse(renewed[0], True, renewed[1])
-            now, current = map(int, connection.execute(look).one())
-            changed = connection.execute(renewal, values | {"seen": now}).rowcount
+            repeat = OwnSession(connection).repeat
+            if connection.dialect.update_returning and (renewed := repeat(at_once, values).rows):
+                return Pulse(renewed[0][0], True, renewed[0][1])
+            now, current = map(int, repeat(look, {}).rows[0])
+            changed = repeat(renewal, values | {"now": now}).changed
             return Pulse(now, changed == 1, current)
 
         return self._call(write)
@@ -51,9 +50,10 @@ class SqlStore(SqlJobs):
     def _renewals(self) -> tuple[Update, Query, Update]:
         """One statement that renews and answers, and the two that stand in for it."""
         renewal = nodes.update().where(*self._live_node(bindparam("node_id")))
+        renewal = renewal.values(skew=bindparam("node_skew"))
         revision = func.coalesce(self._of_catalog("revision").scalar_subquery(), 0)
         at_once = renewal.values(seen=self._clock_sql()).returning(nodes.c.seen, revision)
-        return at_once, select(self._clock_sql(), revision), renewal
+        return at_once, select(self._clock_sql(), revision), renewal.values(seen=bindparam("now"))
 
     def end_node(self, node_id: str, state: NodeState, seen: int | None) -> bool:
         ending = nodes.update().where(*self._live_node(node_id)).values(state=state)
@@ -94,16 +94,19 @@ class SqlStore(SqlJobs):
             .order_by(history.c.finished)
             .limit(limit)
         )
+        # Checked again, for a run that was retried and has failed anew since the read.
+        is_spent = history.c.dead_letter == false()
+        return self._delete_found(lambda connection: connection.scalars(old).all(), is_spent)
 
-        def write(connection: Connection) -> int:
-            ids = connection.scalars(old).all()
-            # Checked again, for a run that was retried and has failed anew since the read.
-            deletion = history.delete().where(
-                history.c.id.in_(ids), history.c.dead_letter == false()
-            )
-            return connection.execute(deletion).rowcount if ids else 0
-
-        return self._call(write)
+    def _delete_found(
+        self, find: Callable[[Connection], Sequence[str]], *conditions: ColumnElement[bool]
+    ) -> int:
+        """From the history. In two calls, so that a deletion which has to wait finds only once."""
+        if not (ids := self._call(find)):
+            return 0
+        deletion = history.delete().where(history.c.id.in_(ids), *conditions)
+        one_writer = self._database.has_one_writer
+        return self._call(lambda own: own.execute(deletion).rowcount, atomic=one_writer)
 
     def _change_manifests(self, connection: Connection, amendment: Amendment) -> None:
         namespace, replaced = self._namespace, [*amendment.drop, *amendment.add]

@@ -36,6 +36,10 @@ class SqlLocks:
         self._clock = options.clock
         self._zone = read_zone("storage_timezone", options.storage_timezone)
         self._names = read_names(options, dialect.fold, dialect.quote)
+        self._grants = (
+            f"grant this account SELECT, INSERT and UPDATE on {self._names.quoted_table}, "
+            "and DELETE if it is to prune"
+        )
         self._statements: Statements | None = None
         self._warned: dict[str, object] = {}
 
@@ -96,7 +100,7 @@ class SqlLocks:
             return statements
         table = self._database.call(
             lambda connection: find_table(connection, self._dialect, self._names, create=create),
-            if_denied=f"{self._grants()}; if the table is missing, have an account that may "
+            if_denied=f"{self._grants}; if the table is missing, have an account that may "
             f"create it run: {definition(self._dialect, self._names)}",
         )
         if not table:
@@ -140,7 +144,7 @@ class SqlLocks:
         self, work: Callable[[Connection], T], *, atomic: bool = False, bulk: bool = False
     ) -> T:
         try:
-            return self._database.call(work, atomic=atomic, bulk=bulk, if_denied=self._grants())
+            return self._database.call(work, atomic=atomic, bulk=bulk, if_denied=self._grants)
         except StoreError:
             # The table may have been dropped or altered.
             self._statements = None
@@ -159,12 +163,6 @@ class SqlLocks:
             "offset": offset // _MICROSECOND,
             "later_offset": later_offset // _MICROSECOND,
         }
-
-    def _grants(self) -> str:
-        return (
-            f"grant this account SELECT, INSERT and UPDATE on {self._names.quoted_table}, "
-            "and DELETE if it is to prune"
-        )
 
     def _warn_once(self, warning: str) -> None:
         # `setdefault` is atomic, so one of several threads wins without a lock to mind in a fork.

@@ -8,9 +8,7 @@ import psycopg
 from psycopg import errors
 from psycopg.rows import tuple_row
 from psycopg.sql import SQL, Identifier
-from sqlalchemy import Connection, event
-from sqlalchemy.exc import DisconnectionError
-from sqlalchemy.pool import ConnectionPoolEntry
+from sqlalchemy import Connection
 
 from onbeat.stores.sql.database import Trouble
 from onbeat.stores.sql.networked import NetworkedDatabase
@@ -56,8 +54,6 @@ class PostgresDatabase(NetworkedDatabase):
     def __init__(self, url: StoreUrl, deadline: float, connect: Callable[[], Driver]) -> None:
         super().__init__(url, deadline, connect, use_native_hstore=False)
         self._has_standby = host_count(url) > 1
-        for engine in self._engines():
-            event.listen(engine, "checkout", _refuse_if_demoted)
 
     def prepare(self, connection: Driver) -> None:
         connection.autocommit = True
@@ -72,6 +68,13 @@ class PostgresDatabase(NetworkedDatabase):
         connection.row_factory = tuple_row
         # There may be a pooler in between.
         connection.prepare_threshold = None
+
+    def is_sound(self, connection: Driver, notes: dict[str, Any]) -> bool:
+        if not super().is_sound(connection, notes):
+            return False
+        # A demoted server gives a reader no error, but from version 14 each reply reports it.
+        read_only = connection.pgconn.parameter_status(b"default_transaction_read_only")
+        return bool(notes.setdefault("read_only", read_only) == read_only)
 
     @contextmanager
     def idle_limited(self, connection: Connection) -> Iterator[None]:
@@ -123,13 +126,6 @@ class PostgresDatabase(NetworkedDatabase):
 
 def driver_of(connection: Connection) -> Driver:
     return cast(Driver, connection.connection.dbapi_connection)
-
-
-def _refuse_if_demoted(connection: Driver, entry: ConnectionPoolEntry, *_: object) -> None:
-    """A client that only reads gets no error, but from version 14 each reply reports a change."""
-    read_only = connection.info.parameter_status("default_transaction_read_only")
-    if entry.info.setdefault("read_only", read_only) != read_only:
-        raise DisconnectionError
 
 
 def _is_direct(connection: Driver) -> bool:
