@@ -50,6 +50,8 @@ def revise(
             downstream[targets.get(after, after)].append(name)
 
     changes = []
+    # Thousands of jobs may have the same plan, and so share one copy of its text.
+    texts: dict[str, str] = {}
     for name, plan in sorted(plans.items()):
         source = name
         if name in targets:
@@ -79,7 +81,8 @@ def revise(
         if plan != old.get(name):
             wake_at, cursor = None if plan.retired else now, None if name in jobs else now
             heir_of = None if source == name else source
-            changes.append(JobChange(name, encode(plan), wake_at, cursor, heir_of))
+            text = encode(plan)
+            changes.append(JobChange(name, texts.setdefault(text, text), wake_at, cursor, heir_of))
     return Revision(changes, _with_digest(controls, plans, targets))
 
 

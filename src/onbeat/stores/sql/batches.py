@@ -28,7 +28,7 @@ T = TypeVar("T")
 Address: TypeAlias = tuple[str, str]
 Rows: TypeAlias = Iterable[Mapping[str, object]]
 
-ROWS_AT_ONCE = 5000
+ROWS_AT_ONCE = 1000
 # MariaDB turns a list of a thousand values into a join, which locks in an order of its own.
 _LONGEST_LIST = 900
 

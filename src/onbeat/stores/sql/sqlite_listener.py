@@ -7,7 +7,8 @@ from pathlib import Path
 
 from onbeat.model.operations import Topic
 
-_POLL = 0.05
+# In seconds. Waking up is most of an idle node's work, so it looks less often after a quiet spell.
+_POLL, _IDLE_POLL, _QUIET = 0.05, 0.1, 3.0
 # Seconds from a write to the log until its commit can be read, with some to spare.
 _AFTERGLOW = 0.12
 
@@ -18,12 +19,16 @@ class CounterListener:
         self._log = log
         self._written_at = 0.0
         self._heard = read()
+        self._heard_at = time.monotonic()
 
     def wait(self, seconds: float) -> set[Topic]:
         end = time.monotonic() + seconds
         while True:
-            time.sleep(min(seconds, _POLL))
+            is_idle = time.monotonic() > self._heard_at + _QUIET
+            time.sleep(min(seconds, _IDLE_POLL if is_idle else _POLL))
             before, self._heard = self._heard, self._read() if self._is_astir() else self._heard
+            if self._heard != before:
+                self._heard_at = time.monotonic()
             if self._heard != before or time.monotonic() >= end:
                 return {topic for topic, _ in self._heard - before}
 

@@ -1,5 +1,6 @@
 """Wake-ups by LISTEN."""
 
+import selectors
 from typing import cast, get_args
 
 import psycopg
@@ -14,18 +15,22 @@ class PostgresListener:
         self._connection = connection
         self._database = database
         self._departures = database.departures
+        # psycopg's own wait wakes ten times a second, which is most of an idle node's work.
+        self._selector = selectors.DefaultSelector()
+        self._selector.register(connection.fileno(), selectors.EVENT_READ)
 
     def wait(self, seconds: float) -> set[Topic]:
         if self._database.departures != self._departures:
             # A demoted or frozen server would seem only to have no news.
             raise self._database.url.failure("another server may be the primary now")
+        if not self._selector.select(seconds):
+            return set()
         try:
-            heard = {
-                each.payload for each in self._connection.notifies(timeout=seconds, stop_after=1)
-            }
+            heard = {each.payload for each in self._connection.notifies(timeout=0, stop_after=1)}
         except psycopg.Error as error:
             raise self._database.url.failure(error) from None
         return cast(set[Topic], heard.intersection(get_args(Topic)))
 
     def close(self) -> None:
+        self._selector.close()
         self._connection.close()
