@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import functools
+import gc
 import multiprocessing
 import signal
 import sys
@@ -174,6 +175,25 @@ def test_a_process_that_a_handler_forks_can_be_terminated():
 
     app.run()
     assert statuses == [-signal.SIGTERM]
+
+
+@pytest.mark.slow
+def test_run_spares_old_objects_from_collection_until_it_returns():
+    app, old, spared = Scheduler("memory://"), [], []
+
+    def is_collectable():
+        return any(each is old for each in gc.get_objects())
+
+    @app.every("20ms")
+    def job():
+        try:
+            spared.append(wait_for(lambda: not is_collectable(), "the freeze"))
+        finally:
+            app.stop()
+
+    app.run()
+    assert spared == [True]
+    assert is_collectable()
 
 
 @pytest.mark.slow

@@ -20,7 +20,7 @@ _GATHER = 1.0
 _PAUSE, _PAUSE_IF_TROUBLED = 5.0, 1.0
 _LONGEST_PAUSE = 30.0
 # A pause lasts this many times as long as the last write took, so writers seldom collide.
-_THRIFT = 25
+_THRIFT = 50
 _TRIES = 5
 
 

@@ -1,6 +1,7 @@
 """Drives a node in real time, with a thread for each service."""
 
 import atexit
+import gc
 import os
 import time
 from collections.abc import Callable
@@ -62,9 +63,15 @@ class NodeThreads:
 
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Return once a signal, or a `stop` in another thread, has stopped the node."""
-        while self._node.presence.grace_ends is None and signals.empty():
-            with suppress(Empty):
-                signals.put(signals.get(timeout=0.25))
+        # Or each full collection walks every module and job, and halts the node for tens of ms.
+        gc.collect()
+        gc.freeze()
+        try:
+            while self._node.presence.grace_ends is None and signals.empty():
+                with suppress(Empty):
+                    signals.put(signals.get(timeout=0.25))
+        finally:
+            gc.unfreeze()
         self.stop(impatient=lambda: signals.qsize() > 1)
 
     def stop(self, *, wait: bool = True, impatient: Callable[[], bool] = lambda: False) -> None:
