@@ -108,8 +108,7 @@ class Dispatcher(Service):
         if self._clock.monotonic() >= self._reconcile_at:
             self._hand_back_strays(lease)
         polling = self._read_news()
-        load = self._load(lease, deaths)
-        load = self._with_ahead(load, self._leaders(lease, load))
+        load = self._with_allowances(lease, self._load(lease, deaths))
         wants = self._lanes.wants(presence.time.now(), lease.roster.abilities, load)
         if wants or polling:
             self._claim(lease, wants, load, polling)
@@ -136,8 +135,11 @@ class Dispatcher(Service):
             return {}
         return self._lanes.leaders(self._presence.time.now(), lease.roster.abilities, load)
 
-    def _with_ahead(self, load: Load, leaders: dict[PoolName, Leaders]) -> Load:
-        return load._replace(ahead=self._executor.room_ahead(leaders)) if leaders else load
+    def _with_allowances(self, lease: Lease, load: Load) -> Load:
+        most = self._presence.rush.most_tasks(self._presence.time.now())
+        leaders = self._leaders(lease, load)
+        ahead = self._executor.room_ahead(leaders, most) if leaders else {}
+        return load._replace(ahead=ahead, most_tasks=most)
 
     def _annotate(self) -> None:
         """Show operators how the runs in progress are doing."""
@@ -211,11 +213,10 @@ class Dispatcher(Service):
 
     def _advance(self, lease: Lease) -> float:
         """Start the waiting runs that no lane outranks. Return the seconds until the next round."""
-        leaders = self._leaders(lease, self._load(lease, self._executor.most_deaths()))
-        patience_ends = self._executor.advance(leaders)
+        load = self._load(lease, self._executor.most_deaths())
+        patience_ends = self._executor.advance(self._leaders(lease, load))
         if self._outbox:
             return 0
-        load = self._load(lease, self._executor.most_deaths())
         ask_at = self._lanes.next_ask(lease.roster.abilities, load)
         chores = min(self._poll_at, self._reconcile_at, patience_ends) - self._clock.monotonic()
         return max(min(chores, self._presence.time.until(ask_at)), 0)

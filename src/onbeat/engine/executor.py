@@ -29,7 +29,7 @@ from onbeat.policies.dispatch import Leaders
 from onbeat.policies.lanes import PoolName, for_pool
 from onbeat.policies.memos import read_terms
 from onbeat.policies.outcomes import Stop
-from onbeat.policies.paces import most_ahead, sets_pace
+from onbeat.policies.paces import sets_pace
 
 # Time for an exiting process to be gone, with its threads, before their runs start elsewhere.
 _EXIT_ALLOWANCE = 1000
@@ -93,8 +93,7 @@ class Executor:
     def looks_ahead(self) -> bool:
         return any(self._anterooms.values())
 
-    def room_ahead(self, leaders: Mapping[PoolName, Leaders]) -> dict[str, int]:
-        most = most_ahead(self._presence.time.now(), *self._presence.windows_due)
+    def room_ahead(self, leaders: Mapping[PoolName, Leaders], most: int) -> dict[str, int]:
         with self._lock:
             rooms = [each.room(leaders.get(pool), most) for pool, each in self._anterooms.items()]
         return {lane: room for each in rooms for lane, room in each.items()}

@@ -50,7 +50,6 @@ class Planner(Service):
         self._placer = placer
         self._on_written = on_written
         self._on_due = on_due
-        self._next_due: int | None = None
         self._per_job = Throttle(presence.clock, _PER_JOB_QUIET)
 
     def step(self) -> float:
@@ -61,10 +60,11 @@ class Planner(Service):
         asked_at = self._clock.monotonic()
         taken = presence.store.take_due(lease.node, _BATCH, _HOLD)
         presence.time.observe(taken.now, asked_at)
-        if not presence.listening and self._next_due is not None and self._next_due <= taken.now:
+        expected = presence.rush.next_due
+        if not presence.listening and expected is not None and expected <= taken.now:
             self._on_due()
-        self._next_due = taken.earliest if (taken.earliest or 0) > taken.now else None
-        presence.windows_due = taken.now if taken.jobs else presence.windows_due[0], self._next_due
+        next_due = taken.earliest if (taken.earliest or 0) > taken.now else None
+        presence.rush = presence.rush.after_look(taken.now, _HOLD if taken.jobs else 0, next_due)
         if taken.jobs:
             firings = self._firings(lease, taken.jobs, taken.now)
             self._fire(lease, [each for each in firings if not each.key])

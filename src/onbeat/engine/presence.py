@@ -11,6 +11,7 @@ from onbeat.engine.storetime import StoreTime
 from onbeat.model.clock import Clock
 from onbeat.model.controls import Controls
 from onbeat.model.records import Node
+from onbeat.policies.rushes import Rush
 from onbeat.stores.protocols import Store
 
 
@@ -51,8 +52,7 @@ class Presence:
     # When the store last confirmed that revision, by its own clock.
     confirmed_at: int = 0
     on_standby: bool = False
-    # When the planner last found jobs due, and when it next expects to.
-    windows_due: tuple[int, int | None] = 0, None
+    rush: Rush = field(default_factory=Rush)
     # Why an operator has cancelled each of this node's runs, by id and token.
     cancellations: dict[tuple[str, int], str] = field(default_factory=dict)
 

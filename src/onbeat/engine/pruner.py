@@ -9,6 +9,7 @@ from onbeat.engine.presence import Presence
 from onbeat.model.operations import HistoryGroup
 from onbeat.model.records import Run
 from onbeat.policies import retention
+from onbeat.policies.rushes import Deference
 
 _BATCH = 1000
 _GROUPS = 100
@@ -24,6 +25,7 @@ class Pruner:
         self._to_trim: dict[HistoryGroup, None] = {}
         self._written = 0
         self._prune_at = -math.inf
+        self._deference = Deference()
 
     def note(self, runs: Iterable[Run]) -> bool:
         """Any thread may report runs that it has written. True if there is now work to do."""
@@ -39,7 +41,11 @@ class Pruner:
     def prune(self) -> float:
         """Do a batch of each chore that is due, and return the seconds until more is."""
         presence, history = self._presence, self._presence.settings.history
-        if self._written >= _RECORDS_BETWEEN_COMPACTIONS:
+        compacting = self._written >= _RECORDS_BETWEEN_COMPACTIONS
+        wait = self._deference.seconds_to_wait(presence.rush, presence.time.now())
+        if wait and (compacting or self._to_trim or presence.clock.monotonic() >= self._prune_at):
+            return wait
+        if compacting:
             self._written = 0
             presence.store.compact()
         self._trim()

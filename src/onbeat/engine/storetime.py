@@ -37,12 +37,15 @@ class StoreTime:
 
     def now(self) -> int:
         # With half a microsecond more, so that float error cannot cost a whole millisecond.
-        return math.floor(self._clock.monotonic() * 1000 + (self._offset or 0) + 0.0005)
+        return math.floor(self._exactly_now() + 0.0005)
 
     def until(self, instant: float) -> float:
         """Seconds until the store's clock reaches `instant`."""
-        return max(instant - self.now(), 0) / 1000
+        return 0 if instant <= self.now() else max(instant - self._exactly_now(), 0) / 1000
 
     def skew(self) -> int:
         """This host's wall clock minus the store's."""
         return 0 if self._offset is None else self._clock.wall() - self.now()
+
+    def _exactly_now(self) -> float:
+        return self._clock.monotonic() * 1000 + (self._offset or 0)

@@ -34,6 +34,8 @@ class Load(NamedTuple):
     standpoint: Standpoint | None = None
     # How many runs some lanes may give beyond the free slots.
     ahead: Mapping[str, int] = {}
+    # The most that one claim may take from a task's lane.
+    most_tasks: int = _BATCH
 
 
 class Leaders(NamedTuple):
@@ -152,7 +154,9 @@ class LaneBook:
                 limit = min(most, _most_at_once(lane), concurrency or most)
                 if limit <= 0 or not _may_share(lane.deaths, deaths) or job in limited:
                     continue
-                wants.append(Want(name, limit, job, concurrency, names[1:]))
+                asked = min(limit, load.most_tasks) if lane.kind == "task" else limit
+                wants.append(Want(name, asked, job, concurrency, names[1:]))
+                # What it leaves for the next round must not go to a lower priority.
                 free[pool] -= max(min(limit, share), 0)
                 deaths = max(deaths, lane.deaths)
                 if concurrency:

@@ -5,10 +5,6 @@ from onbeat.model.records import Run
 # Seconds of work, at the speed that the lane's handlers have lately shown.
 _WORTH = 0.03
 _MOST = 400
-# A window has to wait for the dispatcher's round, so rounds are short for some milliseconds
-# before and after one is due.
-_MOST_NEAR_A_WINDOW = 32
-_BEFORE, _AFTER = 70, 20
 # Seconds after which a run that still has no slot is handed back.
 PATIENCE = 0.1
 
@@ -16,11 +12,6 @@ PATIENCE = 0.1
 def sets_pace(run: Run) -> bool:
     """Whether more like it may be fetched ahead. A claim ends a caller's say over a keyed run."""
     return run.failover and run.payload is not None and run.key is None
-
-
-def most_ahead(now: int, last_due: int, next_due: int | None) -> int:
-    is_near = now < last_due + _AFTER or (next_due is not None and now > next_due - _BEFORE)
-    return _MOST_NEAR_A_WINDOW if is_near else _MOST
 
 
 class Paces:
@@ -51,4 +42,4 @@ class Paces:
         """It grows in steps, since a few quick runs say little about the next hundreds."""
         runs, seconds = self._lanes.get(lane, (0, 0))
         in_time = _WORTH * slots * runs / seconds if seconds else most
-        return int(min(in_time, 2 * runs, most))
+        return int(min(in_time, 2 * runs, most, _MOST))

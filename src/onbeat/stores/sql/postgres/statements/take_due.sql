@@ -51,4 +51,6 @@ SELECT json_build_object(
     'now', {now},
     'jobs', coalesce((SELECT json_agg(taken) FROM taken), '[]'),
     'earliest', least((SELECT wake_at FROM first_job), (SELECT min(wake_at) FROM fronts))
-)::text
+)::text,
+-- A hold that a crash loses does no harm, so a window need not wait for the disk twice.
+set_config('synchronous_commit', 'off', true)

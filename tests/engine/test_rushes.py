@@ -1,0 +1,72 @@
+"""How tasks and chores make way for a window, under a fake clock."""
+
+import pytest
+
+from onbeat.policies.rushes import Deference, Rush
+
+SLOTS = 200
+
+
+def worker_with_a_window_each_second(cluster, **options):
+    app = cluster.app(workers=SLOTS, **options)
+    app.every("1s", name="tick")(cluster.handler())
+    return app
+
+
+@pytest.mark.parametrize(("after", "claims"), [("100ms", 1), ("900ms", 2), ("950ms", 7)])
+def test_claims_shrink_before_a_window_and_still_fill_every_slot(memory_cluster, after, claims):
+    app = worker_with_a_window_each_second(memory_cluster)
+    work = app.task(name="work")(memory_cluster.handler("10s"))
+    link = memory_cluster.start(app).link
+    memory_cluster.advance(after)
+    asked = []
+
+    def record(node, wants):
+        asked.extend(want.limit for want in wants)
+
+    link.intercept("claim", pytest.fail, when=record)
+    app.enqueue_many(work.prepare() for _ in range(SLOTS))
+    memory_cluster.advance(0)
+    assert (len(asked), sum(asked)) == (claims, SLOTS)
+    assert len(memory_cluster.started("work")) == SLOTS
+
+
+def test_the_slots_that_a_small_claim_leaves_go_to_no_lower_priority(memory_cluster):
+    app = worker_with_a_window_each_second(memory_cluster)
+    tasks = [
+        app.task(name=name, priority=priority)(memory_cluster.handler("10s"))
+        for name, priority in (("high", 5), ("low", 0))
+    ]
+    memory_cluster.start(app)
+    memory_cluster.advance("950ms")
+    app.enqueue_many(task.prepare() for task in tasks for _ in range(SLOTS))
+    memory_cluster.advance(0)
+    assert (len(memory_cluster.started("high")), memory_cluster.started("low")) == (SLOTS, [])
+
+
+def test_history_is_trimmed_on_a_node_whose_windows_never_pause(memory_cluster):
+    app = memory_cluster.app(history_limit=100)
+    app.every("50ms", name="tick")(memory_cluster.handler())
+    memory_cluster.start(app)
+    memory_cluster.advance("30s")
+    assert len(memory_cluster.started("tick")) == 600
+    assert len(memory_cluster.admin.runs(limit=1000)) < 300
+
+
+def test_a_rush_lasts_while_this_node_fires_and_briefly_if_another_does():
+    expecting = Rush(0, 1000)
+    assert [expecting.is_on(now) for now in (940, 941)] == [False, True]
+    firing = expecting.after_look(1000, 500, None)
+    assert firing.is_on(1400)
+    fired = firing.after_look(1010, 0, 2000)
+    assert [fired.is_on(now) for now in (1039, 1040)] == [True, False]
+    beaten = expecting.after_look(1000, 0, 2000)
+    assert [beaten.is_on(now) for now in (1029, 1030)] == [True, False]
+
+
+def test_a_chore_waits_for_each_rush_but_not_for_all_of_a_long_one():
+    wait, long = Deference().seconds_to_wait, Rush(10_000)
+    waits = [wait(long, 1000), wait(long, 1199), wait(long, 1200), wait(long, 5000)]
+    assert list(map(bool, waits)) == [True, True, False, False]
+    assert not wait(long, 11_000)
+    assert wait(Rush(12_000), 12_000)
