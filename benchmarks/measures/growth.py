@@ -11,7 +11,7 @@ from benchmarks.rig.site import STORES, Site
 
 _COST, _MEMORY = "CPU µs a run", "peak MB"
 _FIRINGS, _SECONDS = 1000, 10
-_FEW_TASKS, _MEASURED_TASKS = 30_000, 20_000
+_FEW_TASKS, _MEASURED_TASKS = 20_000, 15_000
 # So that all of the history stays.
 _NODE = Onbeat(options={"history_limit": 10**8})
 

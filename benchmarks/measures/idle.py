@@ -11,7 +11,8 @@ from onbeat import Admin
 from tests.support.waiting import wait_for
 
 _JOBS = 10_000
-_SECONDS_TO_SETTLE, _SECONDS = 5, 20
+# The first inspection and pruning come after one node_timeout, and compile their statements.
+_SECONDS_TO_SETTLE, _SECONDS = 12, 20
 _GOALS = {"round trips/s": 3, "% of a core": 0.5, "peak MB": 100}
 
 

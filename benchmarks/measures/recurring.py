@@ -49,24 +49,33 @@ def windows(site: Site, seconds: range) -> tuple[Counter[int], dict[int, float]]
 
 def _hold(store: str, node: Onbeat, jobs: int, seconds: int) -> list[float] | None:
     """How long each second's windows took, or None if any was missed."""
-    with Site(store) as site:
+    with Site(store) as site, Admin(site.url) as admin:
         site.start(partial(node.fire, jobs=jobs))
         first, before = settle_in(site), len(site.ledger)
         for passed in range(1, seconds + 2):
             time.sleep(max(first + passed - time.time(), 0))
-            if len(site.ledger) - before < (passed - 1) * jobs:
+            # Only to give up early: the ledger decides.
+            skipped = admin.runs(state="skipped", limit=1)
+            if len(site.ledger) - before < (passed - 1) * jobs or any(
+                first <= run.due.timestamp() < first + seconds for run in skipped
+            ):
                 return None
         site.stop_workers()
         ran, last = windows(site, range(first, first + seconds))
     return list(last.values()) if ran.total() == jobs * seconds else None
 
 
-def _most_jobs(store: str, node: Onbeat) -> dict[str, float]:
-    took = _hold(store, node, _PROBE_JOBS, _PROBE_SECONDS)
-    jobs = _PROBE_JOBS / min(took or [1]) * _FIRST_SHARE
+def _most_jobs(store: str, node: Onbeat, earlier: list[float]) -> dict[str, float]:
+    """A later round starts one step above the last one's result, which `earlier` collects."""
+    if earlier:
+        jobs = earlier[-1] / _STEP
+    else:
+        took = _hold(store, node, _PROBE_JOBS, _PROBE_SECONDS)
+        jobs = _PROBE_JOBS / min(took or [1]) * _FIRST_SHARE
     while not _hold(store, node, rounded := int(jobs // 100 * 100), _SECONDS):
         if (jobs := jobs * _STEP) < 100:
             raise Miscount("even 100 jobs miss windows")
+    earlier.append(jobs)
     return {RATE: rounded}
 
 
@@ -86,7 +95,7 @@ def _bare(store: str) -> dict[str, float]:
 def _trials() -> Iterator[Trial]:
     for store in _SHARE_OF_BARE:
         for node in ours.variants():
-            yield Trial(store, node.name, partial(_most_jobs, store, node))
+            yield Trial(store, node.name, partial(_most_jobs, store, node, []))
         yield Trial(store, bare.Bare.name, partial(_bare, store))
 
 

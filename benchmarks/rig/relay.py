@@ -2,6 +2,7 @@
 
 import multiprocessing
 import select
+import selectors
 import socket
 import time
 from collections import deque
@@ -43,14 +44,18 @@ def _serve(listener: socket.socket, port: int, delay: float, trips: Any) -> None
     clients: set[socket.socket] = set()
     # Empty data is the news that the source has closed.
     under_way: deque[tuple[float, socket.socket, bytes]] = deque()
+    watched = selectors.EpollSelector()
+    watched.register(listener, selectors.EVENT_READ)
     while True:
         wait = max(under_way[0][0] - time.monotonic(), 0) if under_way else None
-        # Not epoll, which rounds a wait up to whole milliseconds.
-        for source in select.select([listener, *other_end], [], [], wait)[0]:
+        # epoll's own wait would be rounded up to whole milliseconds.
+        select.select([watched], [], [], wait)
+        for source in [key.fileobj for key, _ in watched.select(0)]:
             if source is listener:
                 client, server = listener.accept()[0], socket.create_connection((_HOST, port))
                 for end in (client, server):
                     end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                    watched.register(end, selectors.EVENT_READ)
                 other_end |= {client: server, server: client}
                 clients.add(client)
                 answered.add(client)
@@ -61,6 +66,7 @@ def _serve(listener: socket.socket, port: int, delay: float, trips: Any) -> None
             under_way.append((time.monotonic() + delay, sink, data))
             if not data:
                 del other_end[source]
+                watched.unregister(source)
             elif source not in clients:
                 answered.add(sink)
             elif source in answered:
