@@ -39,6 +39,8 @@ LONGEST_CALL = DEADLINE + 2 + 3
 # These may take ten times the deadline.
 BULK_CALLS = {"amend", "catalog", "compact"}
 
+on_sql = pytest.mark.parametrize("store_url", ["sqlite", "postgresql", "mysql"], indirect=True)
+
 NODE = Node("node/1", "manifest", 10_000)
 RUN = Run("run", "job", 1, "lane", 1)
 CALLS = {
@@ -261,6 +263,33 @@ def test_a_connection_is_kept_between_calls_but_not_past_a_close(tmp_path, store
     assert database.call(close_meanwhile) is kept
     assert kept.closed
     assert database.call(lambda connection: connection) is not kept
+
+
+@on_sql
+def test_a_write_after_an_interrupted_begin_is_committed(store_url, store_on, monkeypatch):
+    store, other = connected(store_on(store_url)), store_on(store_url)
+    store.join(NODE)
+    begin = store._database.begin
+
+    def interrupted(connection):
+        begin(connection)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(store._database, "begin", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        store.join(NODE)
+    monkeypatch.undo()
+    assert store.end_node(NODE.id, "left", None)
+    assert [node.state for node in other.members().nodes] == ["left"]
+
+
+@on_sql
+def test_a_failed_call_retires_the_idle_connections(store_url, store_on):
+    database = store_on(store_url)._database
+    idle = database.call(lambda outer: [outer, database.call(lambda inner: inner)])
+    with pytest.raises(StoreError):
+        database.call(lambda connection: on_driver(connection, "SELECT FROM FROM"))
+    assert [connection.closed for connection in idle] == [True, True]
 
 
 @pytest.mark.server

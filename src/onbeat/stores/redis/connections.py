@@ -117,8 +117,12 @@ class Connections:
 
 def _packed(command: list[bytes | str | int]) -> bytes:
     """redis-py's packing takes longer than the server needs for the command."""
-    words = [each if isinstance(each, bytes) else str(each).encode() for each in command]
+    words = [each if isinstance(each, bytes) else _word(each) for each in command]
     return b"".join([b"*%d\r\n" % len(words), *[b"$%d\r\n%b\r\n" % (len(w), w) for w in words]])
+
+
+def _word(value: str | int) -> bytes:
+    return value.encode() if isinstance(value, str) else b"%d" % value
 
 
 def _take_each(idle: list[Any]) -> Iterator[Any]:

@@ -101,6 +101,9 @@ class Database(ABC):
             tries_left -= 1
             if trouble is Trouble.DEMOTED:
                 self.leave_server()
+            elif trouble is Trouble.OTHER:
+                # What broke this connection, a firewall perhaps, may have broken the others unseen.
+                self._spares.close()
             if trouble is not Trouble.CONFLICT or not tries_left:
                 raise self.url.failure(cause, if_denied if trouble is Trouble.DENIED else "")
 
@@ -156,13 +159,17 @@ class Database(ABC):
         return nullcontext()
 
     def _transact(self, connection: Connection, work: Callable[[Connection], T]) -> T:
-        self.begin(connection)
+        began = False
         try:
+            self.begin(connection)
+            began = True
             result = work(connection)
             on_driver(connection, "COMMIT")
-        except BaseException:
-            # Closing rolls back, even when the connection is past taking a ROLLBACK.
-            connection.invalidate()
+        except BaseException as error:
+            # Closing rolls back, even when the connection is past taking a ROLLBACK. An interrupted
+            # BEGIN may have taken effect, and would swallow the next call's write.
+            if began or self.classify(error) is not Trouble.BUSY:
+                connection.invalidate()
             raise
         return result
 

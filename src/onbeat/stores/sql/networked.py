@@ -18,7 +18,7 @@ from onbeat.stores.sql.deadlines import Deadline
 from onbeat.stores.sql.sessions import Session
 from onbeat.stores.urls import StoreUrl
 
-_Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
+Selector = getattr(selectors, "PollSelector", selectors.SelectSelector)
 
 
 class _Call(NamedTuple):
@@ -63,7 +63,7 @@ class NetworkedDatabase(Database):
         """An idle connection has something to read only when the server has closed it."""
         if (descriptor := self.descriptor_of(connection)) is None:
             return False
-        with _Selector() as selector:
+        with Selector() as selector:
             selector.register(descriptor, selectors.EVENT_READ)
             return not selector.select(0)
 

@@ -32,10 +32,14 @@ class Spares:
     def lend(self, is_sound: Callable[[Any, dict[str, Any]], bool]) -> Loan:
         home = self._idle
         while connection := _pop(home):
-            pooled = connection.connection
-            if is_sound(pooled.dbapi_connection, pooled.info):
-                return Loan(connection, home)
-            self._discard(connection)
+            sound = False
+            try:
+                pooled = connection.connection
+                if sound := is_sound(pooled.dbapi_connection, pooled.info):
+                    return Loan(connection, home)
+            finally:
+                if not sound:
+                    self._discard(connection)
         self._open.add(connection := self._engine.connect())
         return Loan(connection, home)
 

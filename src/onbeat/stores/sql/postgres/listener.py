@@ -7,6 +7,7 @@ import psycopg
 
 from onbeat.model.operations import Topic
 from onbeat.stores.sql.database import Database
+from onbeat.stores.sql.networked import Selector
 from onbeat.stores.sql.postgres.database import Driver
 
 
@@ -16,7 +17,7 @@ class PostgresListener:
         self._database = database
         self._departures = database.departures
         # psycopg's own wait wakes ten times a second, which is most of an idle node's work.
-        self._selector = selectors.DefaultSelector()
+        self._selector = Selector()
         self._selector.register(connection.fileno(), selectors.EVENT_READ)
 
     def wait(self, seconds: float) -> set[Topic]:
@@ -32,5 +33,4 @@ class PostgresListener:
         return cast(set[Topic], heard.intersection(get_args(Topic)))
 
     def close(self) -> None:
-        self._selector.close()
         self._connection.close()
