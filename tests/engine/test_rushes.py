@@ -2,7 +2,7 @@
 
 import pytest
 
-from onbeat.policies.rushes import Deference, Rush
+from onbeat.policies.rushes import Rush
 
 SLOTS = 200
 
@@ -13,22 +13,33 @@ def worker_with_a_window_each_second(cluster, **options):
     return app
 
 
-@pytest.mark.parametrize(("after", "claims"), [("100ms", 1), ("900ms", 2), ("950ms", 7)])
-def test_claims_shrink_before_a_window_and_still_fill_every_slot(memory_cluster, after, claims):
-    app = worker_with_a_window_each_second(memory_cluster)
-    work = app.task(name="work")(memory_cluster.handler("10s"))
-    link = memory_cluster.start(app).link
-    memory_cluster.advance(after)
-    asked = []
+def claims_for_a_burst(cluster, app, after):
+    """The size of each claim, when a task gets a run for every slot."""
+    work, asked = app.task(name="work")(cluster.handler("10s")), []
 
     def record(node, wants):
         asked.extend(want.limit for want in wants)
 
+    link = cluster.start(app).link
+    cluster.advance(after)
     link.intercept("claim", pytest.fail, when=record)
     app.enqueue_many(work.prepare() for _ in range(SLOTS))
-    memory_cluster.advance(0)
+    cluster.advance(0)
+    return asked
+
+
+@pytest.mark.parametrize(("after", "claims"), [("100ms", 1), ("900ms", 2), ("950ms", 7)])
+def test_claims_shrink_before_a_window_and_still_fill_every_slot(memory_cluster, after, claims):
+    app = worker_with_a_window_each_second(memory_cluster)
+    asked = claims_for_a_burst(memory_cluster, app, after)
     assert (len(asked), sum(asked)) == (claims, SLOTS)
     assert len(memory_cluster.started("work")) == SLOTS
+
+
+def test_claims_stay_whole_on_a_node_whose_windows_never_pause(memory_cluster):
+    app = memory_cluster.app(workers=SLOTS)
+    app.every("50ms", name="tick")(memory_cluster.handler())
+    assert claims_for_a_burst(memory_cluster, app, "1020ms") == [SLOTS]
 
 
 def test_the_slots_that_a_small_claim_leaves_go_to_no_lower_priority(memory_cluster):
@@ -64,9 +75,11 @@ def test_a_rush_lasts_while_this_node_fires_and_briefly_if_another_does():
     assert [beaten.is_on(now) for now in (1029, 1030)] == [True, False]
 
 
-def test_a_chore_waits_for_each_rush_but_not_for_all_of_a_long_one():
-    wait, long = Deference().seconds_to_wait, Rush(10_000)
-    waits = [wait(long, 1000), wait(long, 1199), wait(long, 1200), wait(long, 5000)]
-    assert list(map(bool, waits)) == [True, True, False, False]
-    assert not wait(long, 11_000)
-    assert wait(Rush(12_000), 12_000)
+@pytest.mark.parametrize(("apart", "overlong"), [(80, [2, 3, 4, 5]), (100, [])])
+def test_only_a_rush_with_no_gap_becomes_overlong(apart, overlong):
+    rush, found = Rush(0, 1000), []
+    for window in range(6):
+        due = 1000 + window * apart
+        found += [window] * rush.is_overlong(due)
+        rush = rush.after_look(due, 500, None).after_look(due + 2, 0, due + apart)
+    assert found == overlong

@@ -136,9 +136,11 @@ class Dispatcher(Service):
         return self._lanes.leaders(self._presence.time.now(), lease.roster.abilities, load)
 
     def _with_allowances(self, lease: Lease, load: Load) -> Load:
-        most = self._presence.rush.most_tasks(self._presence.time.now())
-        leaders = self._leaders(lease, load)
+        rush, now = self._presence.rush, self._presence.time.now()
+        leaders, most = self._leaders(lease, load), rush.most_tasks(now)
         ahead = self._executor.room_ahead(leaders, most) if leaders else {}
+        if rush.is_overlong(now):
+            return load._replace(ahead=ahead)
         return load._replace(ahead=ahead, most_tasks=most)
 
     def _annotate(self) -> None:

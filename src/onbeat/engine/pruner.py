@@ -9,12 +9,12 @@ from onbeat.engine.presence import Presence
 from onbeat.model.operations import HistoryGroup
 from onbeat.model.records import Run
 from onbeat.policies import retention
-from onbeat.policies.rushes import Deference
 
 _BATCH = 1000
 _GROUPS = 100
 _RECORDS_BETWEEN_COMPACTIONS = 10_000
 _LONGEST_PAUSE = 30.0
+_PAUSE_FOR_A_RUSH = 0.02
 
 
 class Pruner:
@@ -25,7 +25,6 @@ class Pruner:
         self._to_trim: dict[HistoryGroup, None] = {}
         self._written = 0
         self._prune_at = -math.inf
-        self._deference = Deference()
 
     def note(self, runs: Iterable[Run]) -> bool:
         """Any thread may report runs that it has written. True if there is now work to do."""
@@ -42,9 +41,9 @@ class Pruner:
         """Do a batch of each chore that is due, and return the seconds until more is."""
         presence, history = self._presence, self._presence.settings.history
         compacting = self._written >= _RECORDS_BETWEEN_COMPACTIONS
-        wait = self._deference.seconds_to_wait(presence.rush, presence.time.now())
-        if wait and (compacting or self._to_trim or presence.clock.monotonic() >= self._prune_at):
-            return wait
+        has_chores = compacting or self._to_trim or presence.clock.monotonic() >= self._prune_at
+        if has_chores and self._gives_way():
+            return _PAUSE_FOR_A_RUSH
         if compacting:
             self._written = 0
             presence.store.compact()
@@ -65,6 +64,10 @@ class Pruner:
         if self._to_trim:
             return 0
         return max(self._prune_at - now, presence.may_judge_in())
+
+    def _gives_way(self) -> bool:
+        rush, now = self._presence.rush, self._presence.time.now()
+        return rush.is_on(now) and not rush.is_overlong(now)
 
     def _trim(self) -> None:
         with self._lock:
