@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterator
-from statistics import mean
+from statistics import mean, median
 
 from benchmarks.contenders.ours import Onbeat
 from benchmarks.rig.results import OURS, Figures, Measure, Target, Trial
@@ -14,20 +14,21 @@ _BACKLOG, _TOP_UP = 20_000, 5000
 
 def _endure() -> dict[str, float]:
     """Tasks a second in each minute. The producer shares the two cores."""
-    node, enqueued, rates = Onbeat(), 0, {}
+    node, enqueued, rates, backlogs = Onbeat(), 0, {}, []
     with Site("PostgreSQL") as site, node.producer(site.url) as (app, task):
         site.start(node.work)
         for minute in range(1, _MINUTES + 1):
             began, before = time.monotonic(), len(site.ledger)
             while (passed := time.monotonic() - began) < 60:
-                if enqueued - len(site.ledger) > _BACKLOG:
-                    time.sleep(0.02)
-                    continue
+                site.wait_for_calls(enqueued - _BACKLOG)
+                backlogs.append(enqueued - len(site.ledger))
                 enqueued += app.enqueue_many(map(task.prepare, range(enqueued, enqueued + _TOP_UP)))
             rates[f"minute {minute}"] = (len(site.ledger) - before) / passed
+        history = site.rows_in("onbeat_history")
         site.wait_for_calls(enqueued)
         site.ledger.starts(enqueued)
-    return rates
+    # Near zero, the producer would have set the pace. And the history shows if pruning kept up.
+    return rates | {"median backlog": median(backlogs), "rows of history": history}
 
 
 def _targets(figures: Figures) -> Iterator[Target]:

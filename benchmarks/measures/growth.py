@@ -6,11 +6,13 @@ from functools import partial
 
 from benchmarks.contenders.ours import Onbeat
 from benchmarks.measures.recurring import settle_in, windows
+from benchmarks.rig.ledger import Miscount
 from benchmarks.rig.results import Figures, Measure, Target, Trial
 from benchmarks.rig.site import STORES, Site
 
 _COST, _MEMORY = "CPU µs a run", "peak MB"
-_FIRINGS, _SECONDS = 1000, 10
+# Long enough to hold a write of the tallies, however many jobs there are.
+_FIRINGS, _SECONDS = 1000, 30
 _FEW_TASKS, _MEASURED_TASKS = 20_000, 15_000
 # So that all of the history stays.
 _NODE = Onbeat(options={"history_limit": 10**8})
@@ -30,7 +32,8 @@ def _jobs(store: str, times: int) -> dict[str, float]:
         site.start(partial(_NODE.fire, jobs=_FIRINGS * times, every=times))
         first = settle_in(site)
         cost = _cost(site, partial(time.sleep, _SECONDS))
-        windows(site, range(first, first))
+        if windows(site, range(first, first + _SECONDS - 1))[0].total() < _FIRINGS * (_SECONDS - 1):
+            raise Miscount("a window was missed")
         return cost
 
 

@@ -9,7 +9,7 @@ from benchmarks.measures.recurring import settle_in, windows
 from benchmarks.rig.results import Measure, Trial
 from benchmarks.rig.site import Site
 
-_JOBS, _SECONDS = 1000, 10
+_JOBS, _SECONDS = 1000, 30
 
 
 def _shared(store: str, nodes: int) -> dict[str, float]:

@@ -55,6 +55,11 @@ class Site:
             with self._server.connect() as connection:
                 connection.execute("ANALYZE")
 
+    def rows_in(self, table: str) -> int:
+        """On PostgreSQL."""
+        with self._server.connect() as connection:
+            return connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+
     def start(
         self,
         job: Callable[[str], object],
