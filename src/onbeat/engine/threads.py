@@ -64,8 +64,7 @@ class NodeThreads:
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Return once a signal, or a `stop` in another thread, has stopped the node."""
         # Or each full collection walks every module and job, and halts the node for tens of ms.
-        gc.collect()
-        gc.freeze()
+        _spare_old_objects()
         try:
             while self._node.presence.grace_ends is None and signals.empty():
                 with suppress(Empty):
@@ -127,6 +126,9 @@ class NodeThreads:
         if not self._waited:
             self.stop()
         if not self._halted.is_set():
+            # The abandoned runs start elsewhere in a second, by when this process must be gone.
+            # The interpreter's last collections could take longer than that.
+            _spare_old_objects()
             self._node.executor.abandon()
             self._wind_up()
 
@@ -150,3 +152,8 @@ class NodeThreads:
             node.executor.close()
         elif service in (node.herald, node.tallier):
             service.turn()
+
+
+def _spare_old_objects() -> None:
+    gc.collect()
+    gc.freeze()
