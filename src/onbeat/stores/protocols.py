@@ -47,9 +47,8 @@ from onbeat._core.records import Job, KvEntry, Node, NodeStatus, Run, RunState
 from onbeat.stores.urls import StoreUrl
 
 # The format that this release writes, and the oldest format whose releases can still use it.
-# Migrations only add, so during a rolling deploy the older nodes carry on.
-FORMAT = 1
-OLDEST_READER = 1
+FORMAT = 2
+OLDEST_READER = 2
 
 # The reasons with which a store ends a pending run as `cancelled`.
 REPLACED = "replaced by a later enqueue of its key"

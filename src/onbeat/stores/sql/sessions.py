@@ -27,8 +27,8 @@ _PARAMETER_STYLES = {"sqlite": "named", "postgresql": "pyformat", "mysql": "pyfo
 _SCHEMA_KEY = "onbeat_schema"
 # The names of our tables, except before a column, where the bare name still serves.
 _RELATION = re.compile(
-    r"\bonbeat_(format|namespaces|nodes|manifests|declarations|jobs|notes|runs|history|tokens)"
-    r"\b(?!\.)"
+    r"\bonbeat_(format|namespaces|nodes|manifests|declarations|jobs|notes|runs|history"
+    r"|history_blocks|tokens)\b(?!\.)"
 )
 
 # Each cached statement's SQL, its parameters, and their order if the driver takes them by position.

@@ -69,6 +69,12 @@ kv_entries = _table("notes", "namespace", *KvEntry.__struct_encode_fields__)
 # Pending and running runs. A finished one moves to `history`.
 runs = _table("runs", "namespace", *Run.__struct_encode_fields__)
 history = _table("history", "namespace", *Run.__struct_encode_fields__)
+# Runs that succeeded together, many to a row. See `history_blocks`.
+blocks = _table(
+    "history_blocks",
+    *("namespace", "id_prefix", "first_id", "last_id", "job", "first_due", "last_due"),
+    *("first_finished", "last_finished", "size", "bytes", "ids", "fields"),
+)
 # For databases without sequences and notifications.
 counters = _table("counters", "namespace", "name", "value")
 
