@@ -284,6 +284,7 @@ class SqlAttempts:
     def retry(self, records: Sequence[Run]) -> list[str]:
         def write(connection: Connection) -> list[str]:
             taken = self._pending_keys(connection, records)
+            self._queue.unpack(connection, [run.id for run in records])
             accepted = []
             for run, _ in self._lock_matching(connection, history, records):
                 if run.key is None or (run.job, run.key) not in taken:

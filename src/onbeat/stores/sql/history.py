@@ -1,6 +1,7 @@
 """Listing and counting runs, live or finished, and deleting finished ones.
 
-Each listing follows an index, so that most cost the same however large the tables are.
+Each listing follows an index, so that most cost the same however large the tables are. A finished
+run has a row of the history, or is in one of the `history_blocks`, so each answer merges the two.
 """
 
 from collections.abc import Iterator, Sequence
@@ -24,8 +25,10 @@ from onbeat._core.operations import FinishedRun, HistoryGroup, RunPosition
 from onbeat._core.records import FINISHED_STATES, LIVE_STATES, Run, RunState
 from onbeat.stores.protocols import merge_run_pages
 from onbeat.stores.sql.context import SqlContext, built_once
+from onbeat.stores.sql.history_blocks import oldest
 from onbeat.stores.sql.queue import SqlQueue
-from onbeat.stores.sql.tables import Query, history, of_jobs, runs, using_index
+from onbeat.stores.sql.sessions import OwnSession
+from onbeat.stores.sql.tables import Query, history, live_shards, runs, using_index
 
 # So many live runs are sorted in about the time that it takes to ask for one job's page.
 _STRIDE = 1000
@@ -42,16 +45,23 @@ class SqlHistory:
         self._context = context
         self._namespace = context.namespace
         self._queue = queue
+        self._blocks = queue.blocks
 
     # Live and finished runs
 
     def run(self, run_id: str) -> Run | None:
         def read(connection: Connection) -> Run | None:
-            # The live runs again at the end, for a run that is retried between the first two reads.
-            for table in (runs, history, runs):
-                if row := connection.execute(self._with_id(table), {"id": run_id}).first():
-                    return Run(*row)
-            return None
+            def row_of(table: TableClause) -> Run | None:
+                row = connection.execute(self._with_id(table), {"id": run_id}).first()
+                return Run(*row) if row else None
+
+            # The live runs again at the end, for a run that is retried between the reads.
+            return (
+                row_of(runs)
+                or self._blocks.run(OwnSession(connection), run_id)
+                or row_of(history)
+                or row_of(runs)
+            )
 
         return self._context.call(read)
 
@@ -65,10 +75,18 @@ class SqlHistory:
         def read(connection: Connection) -> list[Run]:
             # Live runs first, so that one which finishes meanwhile is not missed.
             found: list[Run] = []
+            if job is None and state is None:
+                # Before the pending ones too, for a run that returns to its queue meanwhile.
+                running = self._page(self._live_runs(False, "running"), runs, before is not None)
+                found = _read(connection, running, values)
             if job is None and state in (None, "pending"):
-                for page in self._live_pages_of_all_jobs(connection, state, values):
+                for page in self._pending_pages_of_all_jobs(connection, values):
                     found = merge_run_pages([*found, *page], limit)
-            return found if listing is None else found + _read(connection, listing, values)
+            if listing is not None:
+                found += _read(connection, listing, values)
+            if state in (None, "succeeded"):
+                found += self._blocks.page(connection, job, before, limit)
+            return found
 
         return merge_run_pages(self._context.call(read), limit)
 
@@ -85,10 +103,15 @@ class SqlHistory:
             literal_column("1").label("one"), maintain_column_froms=True
         )
         query = select(func.count()).select_from(ones.limit(cap).subquery())
-        return self._context.call(lambda connection: connection.scalar(query, {"job": job}) or 0)
+
+        def read(connection: Connection) -> int:
+            in_blocks = self._blocks.count(connection, job, cap) if state == "succeeded" else 0
+            return min(in_blocks + (connection.scalar(query, {"job": job}) or 0), cap)
+
+        return self._context.call(read)
 
     def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
-        live = select(runs.c.shard).where(runs.c.namespace == self._namespace, of_jobs(runs, job))
+        live = select(live_shards(self._namespace, job).c.shard)
         return self._context.call(lambda connection: set(connection.scalars(live)) & set(shards))
 
     @built_once
@@ -97,14 +120,16 @@ class SqlHistory:
 
     @built_once
     def _listing(self, of_job: bool, state: RunState | None, bounded: bool) -> Executable | None:
-        """One statement, and so one moment, for all that `_live_pages_of_all_jobs` does not read.
+        """One statement, and so one moment, for all rows but the pending runs of all jobs.
 
         None if that leaves nothing.
         """
-        pages = []
-        if state == "running" or (of_job and state in (None, *LIVE_STATES)):
-            pages.append(self._page(self._live_runs(of_job, state), runs, bounded))
         # One page for each state, because that is the order of the indexes.
+        pages = [
+            self._page(self._live_runs(of_job, live), runs, bounded)
+            for live in LIVE_STATES
+            if state in (None, live) and (of_job or live == "running")
+        ]
         pages += [
             self._page(self._finished_runs(of_job, final), history, bounded)
             for final in FINISHED_STATES
@@ -113,16 +138,16 @@ class SqlHistory:
         pages = [self._for_union(page) for page in pages]
         return union_all(*pages) if len(pages) > 1 else next(iter(pages), None)
 
-    def _live_pages_of_all_jobs(
-        self, connection: Connection, state: RunState | None, values: dict[str, Any]
+    def _pending_pages_of_all_jobs(
+        self, connection: Connection, values: dict[str, Any]
     ) -> Iterator[list[Run]]:
-        """Read pages that between them hold the highest live runs.
+        """Read pages that between them hold the highest pending runs.
 
         No index orders them across jobs, since every enqueue would pay for it. So this skips
         `_STRIDE` runs at a time along the index by job. It sorts the runs of the jobs that it
         skips, and takes a page from the index for the job that it reaches, which may have many.
         """
-        next_job, of_skipped, of_reached, of_rest = self._strides(state, values["id"] is not None)
+        next_job, of_skipped, of_reached, of_rest = self._strides(values["id"] is not None)
         values = values | {"past": ""}
         while (job := connection.scalar(next_job, values)) is not None:
             for page in (of_skipped, of_reached):
@@ -131,25 +156,24 @@ class SqlHistory:
         yield _read(connection, of_rest, values)
 
     @built_once
-    def _strides(self, state: RunState | None, bounded: bool) -> tuple[Query, Query, Query, Query]:
+    def _strides(self, bounded: bool) -> tuple[Query, Query, Query, Query]:
         is_past = runs.c.job > bindparam("past")
-        next_job = self._live_runs(False, None).with_only_columns(runs.c.job).where(is_past)
+        next_job = self._live_runs(False, "pending").with_only_columns(runs.c.job).where(is_past)
         next_job = next_job.order_by(runs.c.job).offset(_STRIDE).limit(1)
-        of_rest = self._page(self._live_runs(False, state).where(is_past), runs, bounded)
+        of_rest = self._page(self._live_runs(False, "pending").where(is_past), runs, bounded)
         of_skipped = of_rest.where(runs.c.job < bindparam("job"))
-        of_reached = self._page(self._live_runs(True, state), runs, bounded)
+        of_reached = self._page(self._live_runs(True, "pending"), runs, bounded)
         return next_job, of_skipped, of_reached, of_rest
 
-    def _live_runs(self, of_job: bool, state: RunState | None) -> Query:
+    def _live_runs(self, of_job: bool, state: RunState) -> Query:
         query = self._context.records(runs)
         if of_job:
             query = query.where(runs.c.job == bindparam("job"))
         if state == "running":
             # Not by job, where they lie among any number of pending runs.
             return using_index(query.where(runs.c.node.is_not(None)), runs, "onbeat_runs_held")
-        if state == "pending":
-            query = query.where(runs.c.node.is_(None))
-        return using_index(query.where(runs.c.shards > _ZERO), runs, "onbeat_runs_by_job")
+        query = query.where(runs.c.node.is_(None), runs.c.shards > _ZERO)
+        return using_index(query, runs, "onbeat_runs_by_job")
 
     def _finished_runs(self, of_job: bool, state: RunState) -> Query:
         query = self._context.records(history).where(history.c.state == state)
@@ -185,11 +209,16 @@ class SqlHistory:
         query = select(*group, func.count(), *sums).group_by(*group)
         query = query.where(history.c.namespace == self._namespace, history.c.shards > _ZERO)
         query = using_index(query, history, "onbeat_history_by_job")
-        rows = self._context.call(lambda connection: connection.execute(query).all(), bulk=True)
-        return [
-            HistoryGroup(job, state, count, int(sum(lengths)))
-            for job, state, count, *lengths in sorted(rows)
-        ]
+
+        def read(connection: Connection) -> list[HistoryGroup]:
+            found = {(each.job, each.state): each for each in self._blocks.groups(connection)}
+            for job, state, size, *lengths in connection.execute(query).all():
+                packed = found.get((job, state), HistoryGroup(job, state, 0))
+                total = packed.bytes + int(sum(lengths))
+                found[job, state] = HistoryGroup(job, state, packed.size + size, total)
+            return [found[each] for each in sorted(found)]
+
+        return self._context.call(read, bulk=True)
 
     def finished(self, since: int, before: int, limit: int) -> list[FinishedRun]:
         at = history.c.finished
@@ -203,7 +232,8 @@ class SqlHistory:
             last_at = connection.scalar(last)
             end = before if last_at is None else min(last_at + 1, before)
             rows = connection.execute(span.where(at < end)).all()
-            return [FinishedRun(*row) for row in sorted(rows)]
+            in_blocks = self._blocks.finished(connection, since, end, limit)
+            return oldest([*(FinishedRun(*row) for row in rows), *in_blocks], limit)
 
         return self._context.call(read)
 
@@ -218,10 +248,15 @@ class SqlHistory:
         # In two calls, so that a deletion which has to wait searches only once.
         run_ids = self._context.call(lambda connection: connection.scalars(old).all())
         # Checked again, for a run that was retried and has failed anew since the read.
-        return self._delete_if(run_ids, history.c.dead_letter == false())
+        deleted = self._delete_if(run_ids, history.c.dead_letter == false())
+        if not (room := limit - deleted):
+            return deleted
+        packed = self._context.call(lambda own: self._blocks.finished(own, 0, before, room))
+        return deleted + self._delete_from_blocks([run.id for run in packed[:room]])
 
     def delete(self, run_ids: Sequence[str]) -> int:
-        return self._delete_if(run_ids, history.c.namespace == self._namespace)
+        deleted = self._delete_if(run_ids, history.c.namespace == self._namespace)
+        return deleted + (self._delete_from_blocks(run_ids) if deleted < len(run_ids) else 0)
 
     def compact(self) -> None:
         """Do nothing, since most databases reclaim space soon enough by themselves."""
@@ -234,6 +269,11 @@ class SqlHistory:
             lambda connection: connection.execute(deletion).rowcount,
             atomic=self._context.database.has_one_writer,
         )
+
+    def _delete_from_blocks(self, run_ids: Sequence[str]) -> int:
+        if not run_ids:
+            return 0
+        return len(self._context.call(lambda own: self._blocks.remove(own, run_ids), atomic=True))
 
     def _byte_length(self, column: ColumnElement[str]) -> ColumnElement[int]:
         return func.octet_length(column)

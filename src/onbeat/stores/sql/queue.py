@@ -33,6 +33,7 @@ from onbeat._core.operations import (
 from onbeat._core.records import Run
 from onbeat.stores.protocols import CANCELLED_BY_KEY, REPLACED
 from onbeat.stores.sql.context import SqlContext, SqlNotifier, built_once
+from onbeat.stores.sql.history_blocks import HistoryBlocks, pack
 from onbeat.stores.sql.sessions import CoreSession, OwnSession, SqlSession, callers_session
 from onbeat.stores.sql.tables import PENDING, Query, history, runs, upgrade, using_index
 
@@ -58,6 +59,7 @@ class SqlQueue:
         self.built = context.built
         self._context = context
         self._notifier = notifier
+        self.blocks = HistoryBlocks(context)
 
     # A producer's operations
 
@@ -174,10 +176,14 @@ class SqlQueue:
                 or self._lock_pending_id(session, run.job, run.key)
             ):
                 run_ids[run.id] = kept
-            elif session.execute(select(history.c.id).where(history.c.id == run.id)).rows:
+            elif self._is_finished(session, run.id):
                 # The caller's connection is in autocommit, and the run is over already.
                 run_ids[run.id] = run.id
         return run_ids
+
+    def _is_finished(self, session: SqlSession, run_id: str) -> bool:
+        has_row = session.execute(select(history.c.id).where(history.c.id == run_id)).rows
+        return bool(has_row or self.blocks.run(session, run_id))
 
     def _read_pending_id(self, session: SqlSession, job: str, key: str) -> str | None:
         query = select(runs.c.id).where(*self.has_key(job, [key], "pending"))
@@ -252,8 +258,15 @@ class SqlQueue:
         if pending := [run for run in records if run.state == "pending"]:
             self._insert_into(connection, runs, pending)
             self._notifier.notify(CoreSession(connection), "runs")
-        if finished := [run for run in records if run.state != "pending"]:
-            self._insert_into(connection, history, finished)
+        packed, single = pack(run for run in records if run.state != "pending")
+        self.blocks.insert(connection, packed)
+        if single:
+            self._insert_into(connection, history, single)
+
+    def unpack(self, connection: Connection, run_ids: Collection[str]) -> None:
+        """Give a row of the history to each of these runs that is in a block."""
+        if removed := self.blocks.remove(connection, run_ids):
+            self._insert_into(connection, history, removed)
 
     def delete(self, session: SqlSession, table: TableClause, run_ids: Collection[str]) -> None:
         """Delete runs by id, from the live ones or from the history."""

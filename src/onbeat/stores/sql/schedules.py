@@ -24,7 +24,7 @@ from onbeat.stores.sql.context import (
 )
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import CoreSession, OwnSession
-from onbeat.stores.sql.tables import Query, jobs, of_jobs, runs, using_index
+from onbeat.stores.sql.tables import Query, jobs, live_shards, runs, using_index
 
 # The version and schedule state of each job that is locked so that messages can be appended.
 LockedStates: TypeAlias = dict[RowKey, tuple[Any, ...]]
@@ -344,11 +344,9 @@ class SqlSchedules:
             if not each.key and (each.only_if_idle or (each.most_live is not None and each.runs))
         ]
         for names in chunks(limited):
-            for job, shard, count in connection.execute(
-                select(runs.c.job, runs.c.shard, func.count())
-                .where(runs.c.namespace == self._context.namespace, of_jobs(runs, *names))
-                .group_by(runs.c.job, runs.c.shard)
-            ):
+            found = live_shards(self._context.namespace, *names)
+            counts = select(found, func.count()).group_by(*found.c)
+            for job, shard, count in connection.execute(counts):
                 live.by_shard[job, ""][shard] = count
 
     def _count_runs_of_keys(

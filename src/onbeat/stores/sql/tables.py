@@ -21,6 +21,7 @@ from sqlalchemy import (
     ColumnElement,
     Connection,
     Select,
+    Subquery,
     TableClause,
     Update,
     column,
@@ -29,6 +30,7 @@ from sqlalchemy import (
     select,
     table,
     text,
+    union_all,
 )
 
 from onbeat._core.records import Job, KvEntry, Node, Run
@@ -83,9 +85,16 @@ PENDING = runs.c.state == literal_column("'pending'")
 _VERSIONS = select(formats)
 
 
-def of_jobs(table: TableClause, *names: str) -> ColumnElement[bool]:
-    """The condition for the runs of these jobs, in the form that admits the index by job."""
-    return table.c.job.in_(names) & (table.c.shards > literal_column("0"))
+def live_shards(namespace: str, *names: str) -> Subquery:
+    """The job and the shard of each live run of these jobs.
+
+    Pending and running runs are asked for apart, as PostgreSQL has an index for each.
+    """
+    of_jobs = select(runs.c.job, runs.c.shard).where(
+        runs.c.namespace == namespace, runs.c.job.in_(names), runs.c.shards > literal_column("0")
+    )
+    pending, running = runs.c.node.is_(None), runs.c.node.is_not(None)
+    return union_all(of_jobs.where(pending), of_jobs.where(running)).subquery()
 
 
 def using_index(statement: _Hinted, table: TableClause, index: str) -> _Hinted:

@@ -11,6 +11,8 @@ import selectors
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import starmap
+from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import msgspec
@@ -48,6 +50,7 @@ from onbeat.stores.sql.context import (
     lock_order,
 )
 from onbeat.stores.sql.history import SqlHistory
+from onbeat.stores.sql.history_blocks import Block, pack
 from onbeat.stores.sql.networked import Selector
 from onbeat.stores.sql.postgres.database import PostgresDatabase, PsycopgConnection, driver_of
 from onbeat.stores.sql.queue import SqlQueue
@@ -60,6 +63,7 @@ T = TypeVar("T")
 
 _NOW = f"coalesce(%(now)s::bigint, {PostgresDatabase.now})"
 _COLUMNS = ("namespace", *Run.__struct_encode_fields__)
+_PLACE_IN_QUEUE = attrgetter("ready_at", "id")
 _WHEN_BLOCKED = {"state": "'skipped'", "reason": "%(reason)s", "finished": _NOW}
 # What the `{name}`s in the files of `statements/` stand for.
 _FRAGMENTS = {
@@ -79,10 +83,8 @@ _FRAGMENTS = {
     ),
     "firing": "%(firings)s::jsonb -> name",
     "is_busy": "(SELECT jobs FROM busy) ? name",
-    "held": (
-        "id = ANY (ARRAY(SELECT jsonb_object_keys(%(runs)s::jsonb))) AND state = 'running' "
-        "AND token = (%(runs)s::jsonb -> id -> 'token')::bigint"
-    ),
+    "no_fields": ", ".join("NULL" for _ in Run.__struct_encode_fields__[1:]),
+    "block_fields": ", ".join(Block.__struct_encode_fields__),
 }
 # This also runs on callers' connections, whatever their driver, hence the casts through text.
 # The OFFSET has the time worked out once, and not for each of its two columns.
@@ -290,17 +292,19 @@ class PostgresAttempts(SqlAttempts):
             running = self._count_running(connection, requests)
 
             def claim_round(together: list[ClaimRequest], is_first: bool) -> ClaimResult:
-                return _execute(
+                (summary, *_), *rows = _rows_of(
                     self._context,
                     connection,
                     "claim",
-                    ClaimResult,
                     node=node.id,
                     manifest=node.manifest,
                     requests=as_json([within_limit(request, running) for request in together]),
                     survey=is_first and survey,
                     starts=as_json(starts_of(requests) if is_first and not survey else {}),
                 )
+                claimed = msgspec.json.decode(summary, type=ClaimResult)
+                claimed.runs.extend(sorted(starmap(Run, rows), key=_PLACE_IN_QUEUE))
+                return claimed
 
             first_round, *later_rounds = _in_rounds(requests)
             claimed = latest = claim_round(first_round, is_first=True)
@@ -325,12 +329,14 @@ class PostgresAttempts(SqlAttempts):
             run_id: each for run_id, each in effects.items() if each.messages or each.kv_entries
         }
         # The one statement does those that only move to the history.
-        plain = {run.id: run for run in records if run.state != "pending" and run.id not in effects}
+        plain = [run for run in records if run.state != "pending" and run.id not in effects]
         others = [run for run in records if run.state == "pending" or run.id in effects]
         refused: list[str] = []
         if plain:
-            finished = _call(self._context, "finish", list[str], runs=as_json(plain))
-            refused += plain.keys() - set(finished)
+            packed, single = pack(plain)
+            values = {"blocks": as_json(packed), "runs": as_json(single)}
+            tokens = as_json({run.id: run.token for run in plain})
+            refused += _call(self._context, "finish", list[str], tokens=tokens, **values)
         if others:
             refused += super().complete(others, effects)
         return refused
@@ -364,16 +370,15 @@ def _may_use_room(limited: ClaimRequest, earlier: ClaimRequest) -> bool:
 
 
 def _call(context: SqlContext, statement: str, result: type[T], **values: object) -> T:
-    """Run a file of `statements/` as a call of its own."""
-    return context.call(
-        lambda connection: _execute(context, connection, statement, result, **values)
-    )
+    """Run a file of `statements/` as a call of its own, and decode the JSON that it returns."""
+    rows = context.call(lambda connection: _rows_of(context, connection, statement, **values))
+    return msgspec.json.decode(rows[0][0], type=result)
 
 
-def _execute(
-    context: SqlContext, connection: Connection, statement: str, result: type[T], **values: object
-) -> T:
-    """Run a file of `statements/`, and decode the JSON that it returns."""
+def _rows_of(
+    context: SqlContext, connection: Connection, statement: str, **values: object
+) -> list[tuple[Any, ...]]:
+    """Run a file of `statements/`."""
     values.update(
         namespace=context.namespace,
         channel=_server_channel(context),
@@ -382,8 +387,7 @@ def _execute(
     )
     # Straight to the driver: SQLAlchemy's result objects would cost as much as a small batch.
     sql = qualified(connection, _read_statement(statement))
-    rows = driver_of(connection).execute(sql, values).fetchall()
-    return msgspec.json.decode(rows[0][0], type=result)
+    return driver_of(connection).execute(sql, values, binary=True).fetchall()
 
 
 @cache

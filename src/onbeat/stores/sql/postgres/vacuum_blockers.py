@@ -46,10 +46,17 @@ SELECT kind, name, application, nullif(database, current_database())::text AS da
     floor(date_part('epoch', statement_timestamp() - began) * 1000)::bigint AS open_for,
     age(xid) AS age,
     (
-        SELECT age(xmin) FROM onbeat_history
-        WHERE namespace = %(namespace)s AND dead_letter = false AND finished IS NOT NULL
-            AND finished BETWEEN %(earliest)s AND %(latest)s
-        ORDER BY finished DESC LIMIT 1
+        SELECT age FROM (
+            (SELECT age(xmin), finished FROM onbeat_history
+             WHERE namespace = %(namespace)s AND dead_letter = false AND finished IS NOT NULL
+                AND finished BETWEEN %(earliest)s AND %(latest)s
+             ORDER BY finished DESC LIMIT 1)
+            UNION ALL
+            (SELECT age(xmin), first_finished FROM onbeat_history_blocks
+             WHERE namespace = %(namespace)s AND last_finished >= 0
+                AND first_finished BETWEEN %(earliest)s AND %(latest)s
+             ORDER BY first_finished DESC LIMIT 1)
+        ) AS latest ORDER BY finished DESC LIMIT 1
     ) AS age_of_run,
     pg_stat_get_dead_tuples('onbeat_runs'::regclass)
         + pg_stat_get_dead_tuples('onbeat_jobs'::regclass) AS dead_rows

@@ -2,15 +2,18 @@ WITH RECURSIVE claimed AS (
     UPDATE onbeat_runs SET
         state = 'running', node = %(node)s, started = {now}, attempt = attempt + 1,
         token = (SELECT nextval('onbeat_tokens'))
-    WHERE id = ANY (ARRAY(
-        SELECT picked.id
+    -- A row that has changed since this statement began has a new place, and waits for the next.
+    WHERE ctid = ANY (ARRAY(
+        SELECT picked.place
         FROM json_to_recordset(%(requests)s::json)
-            AS request (lane text, "limit" integer, since bigint),
+            AS request (lane text, "limit" integer, job text, since bigint),
+        LATERAL (SELECT ({declaration} AND job = request.job) OFFSET 0) AS own (is_declared),
         LATERAL (
-            SELECT id FROM onbeat_runs r
+            SELECT ctid AS place FROM onbeat_runs r
             WHERE namespace = %(namespace)s AND state = 'pending'
                 AND lane = request.lane AND ready_at BETWEEN request.since AND {now}
-                AND ({declaration} AND job = r.job)
+                AND CASE WHEN r.job = request.job THEN own.is_declared
+                    ELSE ({declaration} AND job = r.job) END
                 AND (key IS NULL OR (
                     SELECT true FROM onbeat_runs
                     WHERE namespace = %(namespace)s AND job = r.job AND key = r.key
@@ -50,8 +53,11 @@ WITH RECURSIVE claimed AS (
     ) END AS upcoming
     FROM (TABLE fronts UNION ALL TABLE asked) AS head
 )
+-- The first row has the rest of the answer, and the others a run each.
 SELECT json_build_object(
     'now', {now},
-    'runs', coalesce((SELECT json_agg(claimed) FROM claimed), '[]'),
+    'runs', '[]'::json,
     'heads', coalesce((SELECT json_agg(heads ORDER BY lane) FROM heads), '[]')
-)::text
+)::text, {no_fields}
+UNION ALL
+TABLE claimed

@@ -3,7 +3,10 @@ WITH busy AS MATERIALIZED (
     FROM json_array_elements_text(%(if_idle)s::json) AS name
     WHERE (
         SELECT true FROM onbeat_runs
-        WHERE namespace = %(namespace)s AND job = name AND shards > 0 LIMIT 1
+        WHERE namespace = %(namespace)s AND job = name AND shards > 0 AND node IS NULL LIMIT 1
+    ) OR (
+        SELECT true FROM onbeat_runs
+        WHERE namespace = %(namespace)s AND job = name AND node IS NOT NULL LIMIT 1
     )
 ), written AS (
     UPDATE onbeat_jobs SET
@@ -23,7 +26,12 @@ WITH busy AS MATERIALIZED (
 ), created AS MATERIALIZED (
     SELECT run.*, run.state = 'pending' AND most_live IS NOT NULL AND most_live <= (
         SELECT count(*) FROM onbeat_runs
-        WHERE namespace = %(namespace)s AND job = run.job AND shard = run.shard AND shards > 0
+        WHERE namespace = %(namespace)s AND job = run.job AND shard = run.shard
+            AND shards > 0 AND node IS NULL
+    ) + (
+        SELECT count(*) FROM onbeat_runs
+        WHERE namespace = %(namespace)s AND job = run.job AND shard = run.shard
+            AND node IS NOT NULL
     ) AS blocked
     FROM moved,
         CAST(firing ->> 'most_live' AS integer) AS most_live,

@@ -2,7 +2,8 @@ WITH updated AS (
     UPDATE onbeat_runs SET
         reason = %(runs)s::jsonb -> id ->> 'reason',
         progress = %(runs)s::jsonb -> id ->> 'progress'
-    WHERE {held}
+    WHERE id = ANY (ARRAY(SELECT jsonb_object_keys(%(runs)s::jsonb))) AND state = 'running'
+        AND token = (%(runs)s::jsonb -> id -> 'token')::bigint
     RETURNING 1
 )
 SELECT count(*)::text FROM updated
