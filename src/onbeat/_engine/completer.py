@@ -7,8 +7,11 @@ Only a handler's own `transaction()` writes its outcome without a completer.
 
 from collections import deque
 from collections.abc import Callable, Sequence
+from operator import attrgetter
 from threading import Lock
 from typing import NamedTuple, TypeAlias, TypeVar
+
+from msgspec import Struct
 
 from onbeat._core.errors import StoreError, Unstorable
 from onbeat._core.records import KvEntry, Run
@@ -32,7 +35,7 @@ _RETRY_SET_ASIDE = 30.0
 _RECORD_ERRORS = (Unstorable, ValueError, TypeError, OverflowError)
 
 
-class Completion(NamedTuple):
+class Completion(Struct, frozen=True, gc=False):
     """The end of an attempt: the record as it was claimed, and the one that replaces it."""
 
     run: Run
@@ -115,19 +118,21 @@ class Completer:
                 raise StoreError(f"it has refused {len(self._set_aside)} outcomes in every form")
 
     def _fill_batch(self, count: int) -> None:
-        size = 0
-        while len(self._batch) < count and size < _BATCH_BYTES:
+        batch, queued, size = self._batch, self._queued, 0
+        for _ in range(count):
             # Added before it is removed, so that `unwritten` always finds it.
-            self._batch.append(self._queued[0])
-            _, outcome, state = self._queued.popleft()
+            batch.append(completion := queued[0])
+            outcome = queued.popleft().outcome
             size += len(outcome.payload or "") + len(outcome.result or "")
-            size += len(outcome.error or "")
-            if state:
-                size += len(state.text or "")
+            if outcome.error or completion.state:
+                size += len(outcome.error or "")
+                size += len((completion.state and completion.state.text) or "")
+            if size >= _BATCH_BYTES:
+                break
 
     def _write_batch(self) -> None:
         # After a rejoin, one batch can hold two attempts of a run. The earlier one is stale.
-        oldest_first = sorted(self._batch, key=lambda each: each.run.token)
+        oldest_first = sorted(self._batch, key=attrgetter("run.token"))
         newest = {each.run.id: each for each in oldest_first}
         results = write_completions(self._store, list(newest.values()))
         if results.unstorable and not self._set_aside:
@@ -155,7 +160,7 @@ class Completer:
 
         An earlier write whose reply was lost may be the reason, and only the store knows.
         """
-        run, outcome, _ = stale
+        run, outcome = stale.run, stale.outcome
         if written := written_before(outcome, self._store.run(run.id)):
             self._on_completed([Completion(run, written)])
         # Otherwise its handler never began, and nothing is lost.
@@ -204,14 +209,15 @@ def write_completions(store: Store, completions: Sequence[Completion]) -> Comple
 
     def write(batch: Sequence[Completion]) -> None:
         effects = {
-            outcome.id: found
-            for _, outcome, state in batch
-            if (found := effects_of(outcome, state))
+            each.run.id: found
+            for each in batch
+            if (each.outcome.meta or each.state) and (found := effects_of(each.outcome, each.state))
         }
         stale = set(store.complete([each.outcome for each in batch], effects))
-        results.written.extend([each for each in batch if each.run.id not in stale])
         if stale:
             results.stale.extend(each for each in batch if each.run.id in stale)
+            batch = [each for each in batch if each.run.id not in stale]
+        results.written.extend(batch)
 
     for completion, error in bisect_failures(completions, write):
         run = completion.run

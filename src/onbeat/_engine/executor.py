@@ -8,6 +8,8 @@ import math
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from itertools import filterfalse, groupby
+from operator import attrgetter
 from threading import Lock
 from typing import NamedTuple
 
@@ -160,8 +162,9 @@ class Executor:
         now = self._node_state.clock.monotonic()
         self._spans = tracing.active()
         for_slots, for_buffers = [], []
+        definitions = local_jobs.definitions
         for claimed in runs:
-            run = transitions.as_declared(claimed, local_jobs.definitions[claimed.job])
+            run = transitions.as_declared(claimed, definitions[claimed.job])
             if run.queue in prefetched:
                 for_buffers.append(run)
             else:
@@ -171,7 +174,8 @@ class Executor:
                 buffer.estimator.age(passed_over)
             batch = self._fill_slots(for_slots, local_jobs, now)
             self._fill_buffers(for_buffers, local_jobs, now)
-        self._submit(batch)
+        for pool, executions in batch.items():
+            self._submit(pool, executions)
 
     def start_prefetched(self, top: Mapping[PoolName, TopQueues]) -> float:
         """Give free slots to the prefetched runs that the top queues do not outrank.
@@ -179,19 +183,22 @@ class Executor:
         Return the monotonic time at which the rest will have waited too long.
         """
         now = self._node_state.clock.monotonic()
-        batch = []
+        batch = {}
         with self._lock:
             for pool, buffer in self._buffers.items():
                 buffer.yield_to(top.get(pool))
-                batch += self._fill_slots_from_buffer(pool, now)
+                batch[pool] = self._fill_slots_from_buffer(pool, now)
             release_at = min(buffer.next_release() for buffer in self._buffers.values())
-        self._submit(batch)
+        for pool, executions in batch.items():
+            self._submit(pool, executions)
         return release_at
 
-    def _fill_slots(self, runs: list[Run], local_jobs: LocalJobs, now: float) -> list[Execution]:
+    def _fill_slots(
+        self, runs: list[Run], local_jobs: LocalJobs, now: float
+    ) -> dict[PoolName, list[Execution]]:
         """Under the lock: use a slot for each run that was claimed for one."""
         lent = self._count_lent()
-        batch = []
+        batch: dict[PoolName, list[Execution]] = {pool: [] for pool in self._slots}
         for run in runs:
             pool = local_jobs.handlers[run.job].pool
             if self._busy[pool] >= self._slots[pool] + lent.get(pool, 0):
@@ -199,28 +206,31 @@ class Executor:
                 moved = replace(transitions.unstarted(run), queue=for_pool(run.queue, pool))
                 self._completer.put(Completion(run, moved))
             elif earlier := self._buffers[pool].swap_for_earlier(run, local_jobs, now):
-                batch.append(self._take_slot(earlier.run, earlier.local_jobs, now))
+                batch[pool].append(self._take_slot(earlier.run, earlier.local_jobs, now))
             else:
-                batch.append(self._take_slot(run, local_jobs, now))
+                batch[pool].append(self._take_slot(run, local_jobs, now))
         return batch
 
     def _fill_buffers(self, runs: list[Run], local_jobs: LocalJobs, now: float) -> None:
         """Under the lock: have prefetched runs wait for a slot."""
-        for run in runs:
-            buffer = self._buffers[local_jobs.handlers[run.job].pool]
-            if not can_prefetch(run):
-                # This one is claimed already, but no more like it should be.
+        for job, of_job in groupby(runs, attrgetter("job")):
+            buffer, some = self._buffers[local_jobs.handlers[job].pool], list(of_job)
+            # Such a run is claimed already, but no more like it should be.
+            for run in filterfalse(can_prefetch, some):
                 buffer.estimator.forget(run.queue)
-            buffer.add(run, local_jobs, now)
+            buffer.add(some, local_jobs, now)
 
     def _fill_slots_from_buffer(self, pool: PoolName, now: float) -> list[Execution]:
         """Under the lock: give the pool's free slots to its prefetched runs."""
-        buffer = self._buffers[pool]
+        if not (taken := self._buffers[pool].take(self._busy[pool])):
+            return []
         batch = []
-        while waiting := buffer.take_next(self._busy[pool]):
+        started = self._node_state.time.at(now)
+        for waiting in taken:
+            run = waiting.run
             # So that its wait counts as lateness, and not as its duration.
-            started = max(self._node_state.time.now(), waiting.run.started or 0)
-            run = replace(waiting.run, started=started)
+            if started > (run.started or 0):
+                run = replace(run, started=started)
             batch.append(self._take_slot(run, waiting.local_jobs, now))
         return batch
 
@@ -237,21 +247,19 @@ class Executor:
         self._busy[handler.pool] += 1
         return execution
 
-    def _submit(self, batch: list[Execution]) -> None:
-        """Pass active executions to their pools."""
-        by_pool: dict[PoolName, list[Execution]] = {}
-        needs_watchdog = bool(batch and self._node_state.cancellations)
-        for execution in batch:
-            by_pool.setdefault(execution.handler.pool, []).append(execution)
-            if execution.definition.timeout or execution.definition.warn_after:
-                needs_watchdog = True
-        if needs_watchdog:
-            self._wake_watchdog()
-        for pool, executions in by_pool.items():
-            try:
-                self.pools[pool].submit(executions, self._busy[pool])
-            except RuntimeError as error:
-                self._release_refused(executions, error)
+    def _submit(self, pool: PoolName, executions: list[Execution]) -> None:
+        """Pass active executions to their pool."""
+        if not executions:
+            return
+        for execution in executions:
+            definition = execution.definition
+            if definition.timeout or definition.warn_after or self._node_state.cancellations:
+                self._wake_watchdog()
+                break
+        try:
+            self.pools[pool].submit(executions, self._busy[pool])
+        except RuntimeError as error:
+            self._release_refused(executions, error)
 
     # What a pool calls for each execution: see `ExecutionHooks`.
 
@@ -260,14 +268,14 @@ class Executor:
         if outcome := self._outcome_without_starting(execution):
             self._end_unstarted(execution, outcome)
             return False
-        if self._event_dispatcher.emitter:
+        if self._event_dispatcher.emitter.is_used:
             self._event_dispatcher.publish([RunStarted(**run_event_fields(execution.run))])
         return True
 
     def around(self, execution: Execution) -> AbstractContextManager[None]:
         """What the handler is called in: the attempt's span, and the application's middleware."""
         emitter = self._event_dispatcher.emitter
-        middleware = emitter.around(execution.context) if emitter else _NO_MIDDLEWARE
+        middleware = emitter.around(execution.context) if emitter.is_used else _NO_MIDDLEWARE
         return with_span(self._spans, execution, middleware) if self._spans else middleware
 
     def conclude(
@@ -291,7 +299,8 @@ class Executor:
             cancelled = transitions.cancelled(run, now, reason)
             completion = Completion(run, replace(cancelled, error=completion.outcome.error))
         # First, so that a node which has stopped has no span left to end.
-        end_span(execution, completion, error)
+        if execution.span:
+            end_span(execution, completion, error)
         self._free_slot(execution, completion, handler_ended=True)
 
     def _outcome_without_starting(self, execution: Execution) -> Run | None:
@@ -327,9 +336,9 @@ class Executor:
     def _skip_reason(self, execution: Execution) -> str | None:
         """Why the run is skipped, if it is too late or a listener vetoes it."""
         run, emitter = execution.run, self._event_dispatcher.emitter
-        if transitions.is_past_start_by(run):
+        if run.meta and transitions.is_past_start_by(run):
             return misfire.too_late(execution.definition)
-        if emitter and emitter.has_listener_for(RunStarting):
+        if emitter.is_used and emitter.has_listener_for(RunStarting):
             event = RunStarting(**run_event_fields(run))
             emitter.emit(event)
             if event._vetoes:
@@ -362,8 +371,7 @@ class Executor:
                     self._buffers[pool].estimator.forget(run.queue)
             following = self._fill_slots_from_buffer(pool, now)
             self._wake_dispatcher()
-        if following:
-            self._submit(following)
+        self._submit(pool, following)
 
     # Giving runs up. One that is released goes back to its queue, and has used no attempt.
 

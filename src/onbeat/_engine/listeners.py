@@ -37,7 +37,7 @@ class EventDispatcher(Service):
 
     def publish(self, new_events: Iterable[events.Event]) -> None:
         """Queue events, from any thread. With no listener, they are not even iterated over."""
-        if not self.emitter:
+        if not self.emitter.is_used:
             return
         for event in new_events:
             if not self.emitter.has_listener_for(type(event)):

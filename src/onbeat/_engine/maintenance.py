@@ -35,6 +35,8 @@ _RECORDS_BETWEEN_COMPACTIONS = 10_000
 _RETRY_REAPING = 0.1
 _LONGEST_PRUNE_PAUSE = 30.0
 _PAUSE_FOR_FIRING = 0.02
+# A compaction costs in proportion to the backlog, so the pause after it is this many times as long.
+_COMPACTION_PAUSE_FACTOR = 50
 
 _NEVER_TRIMMED = KvEntry(HISTORY_BUCKET, LAST_TRIM_KEY, None)
 
@@ -211,7 +213,7 @@ class Reaper:
         self._breakers.record_deaths(dead, runs)
         results = write_completions(store, completions)
         self._on_completed(results.written)
-        for _, outcome, _ in results.written:
+        for outcome in (each.outcome for each in results.written):
             fate = "will start again" if outcome.state == "pending" else f"is {outcome.state}"
             log.warning("run %s of %s %s, because its node died", outcome.id, outcome.job, fate)
         return {each.run.node for each in results.unstorable}
@@ -247,6 +249,7 @@ class Pruner:
         self._node_state = node_state
         self._lock = Lock()
         self._finished_since_compaction = 0
+        self._compact_from = -math.inf
         self._prune_at = -math.inf
         # The history's runs and bytes at the last count, and when the next one is due.
         self._size = self._bytes = 0
@@ -264,7 +267,7 @@ class Pruner:
         Each finished run has a small chance of bringing the next count forward.
         """
         node_state = self._node_state
-        finished = sum(run.state != "pending" for run in runs)
+        finished = len([run for run in runs if run.state != "pending"])
         chance = finished * retention.count_chance(self._size, node_state.settings.history_limit)
         with self._lock:
             self._finished_since_compaction += finished
@@ -281,7 +284,7 @@ class Pruner:
             return _PAUSE_FOR_FIRING
         if should_compact:
             self._finished_since_compaction = 0
-            self._node_state.store.compact()
+            self._compact()
         # A store clock that has jumped ahead would make the whole history look old.
         if not self._node_state.time_until_steady():
             self._prune_by_age()
@@ -289,7 +292,15 @@ class Pruner:
         return self._due_in()
 
     def _should_compact(self) -> bool:
-        return self._finished_since_compaction >= _RECORDS_BETWEEN_COMPACTIONS
+        is_worth_it = self._finished_since_compaction >= _RECORDS_BETWEEN_COMPACTIONS
+        return is_worth_it and self._node_state.clock.monotonic() >= self._compact_from
+
+    def _compact(self) -> None:
+        clock = self._node_state.clock
+        began = clock.monotonic()
+        self._node_state.store.compact()
+        pause = (clock.monotonic() - began) * _COMPACTION_PAUSE_FACTOR
+        self._compact_from = began + min(pause, _LONGEST_PRUNE_PAUSE)
 
     def _due_in(self) -> float:
         is_trimming = self._excess or self._to_delete

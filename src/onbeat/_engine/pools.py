@@ -9,7 +9,7 @@ from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context, copy_context
 from queue import SimpleQueue
-from threading import Lock, Thread
+from threading import Lock, Thread, get_ident
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from onbeat._core.definitions import Definition
@@ -222,6 +222,8 @@ class CoroutinePool:
         self._loop = loop
         self._owns_loop = loop is None
         self._starting = Lock()
+        # The id of the thread on which the loop last started runs.
+        self._loop_thread: int | None = None
         # The loop itself keeps only weak references.
         self._tasks: dict[Execution, asyncio.Task[None]] = {}
         # What the tasks' contexts are copied from. None until the pool has had a run.
@@ -241,7 +243,7 @@ class CoroutinePool:
         # The first call comes from the dispatcher. A later one may have an ended run's context.
         if self._context is None:
             self._context = copy_context()
-        if not _is_current(loop):
+        if get_ident() != self._loop_thread:
             loop.call_soon_threadsafe(self._spawn, loop, executions, context=self._context)
             return
         # Waking the loop would take a system call for each run.
@@ -316,6 +318,7 @@ class CoroutinePool:
         self._spawn(loop, executions)
 
     def _spawn(self, loop: asyncio.AbstractEventLoop, executions: Sequence[Execution]) -> None:
+        self._loop_thread = get_ident()
         for execution in executions:
             self._tasks[execution] = loop.create_task(self._execute(execution))
 
@@ -328,7 +331,9 @@ class CoroutinePool:
                 active_run.set(execution.context)
                 with self._hooks.around(execution):
                     coroutine = execution.handler.invoke(execution.run.payload)
-                    result = await run_coroutine(execution.context, coroutine)
+                    # An eager task runs before it is listed.
+                    task = self._tasks.get(execution)
+                    result = await run_coroutine(execution.context, coroutine, task)
                 self._hooks.conclude(execution, None, result)
         except BaseException as error:
             self._unstarted.pop(execution, False)
@@ -349,10 +354,3 @@ def _try_to_conclude(hooks: ExecutionHooks, execution: Execution, error: BaseExc
     except BaseException:
         return False
     return True
-
-
-def _is_current(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False

@@ -1,9 +1,10 @@
 """Holds the tasks that were claimed before they had a slot, so that one claim serves many."""
 
 import math
-from collections import Counter
-from heapq import heapify, heappop, heappush
-from itertools import count
+from collections import Counter, deque
+from collections.abc import Sequence
+from itertools import groupby
+from operator import attrgetter
 
 from msgspec import Struct
 
@@ -14,11 +15,11 @@ from onbeat._policy.prefetch import PREFETCH_TIMEOUT, PrefetchEstimator
 from onbeat._policy.queues import parse_queue_name
 
 
-class PrefetchedRun(Struct, frozen=True, order=True):
-    """A claimed run that waits for a slot. They sort by their queue's rank, and then by arrival."""
+class PrefetchedRun(Struct, frozen=True, gc=False):
+    """A claimed run that waits for a slot."""
 
+    # Its queue's.
     rank: int
-    arrival: int
     # When it is released if it still has no slot, on the monotonic clock.
     release_at: float
     run: Run
@@ -32,26 +33,32 @@ class PrefetchBuffer:
     def __init__(self, workers: int) -> None:
         self._workers = workers
         self.estimator = PrefetchEstimator()
-        self._heap: list[PrefetchedRun] = []
-        self._arrivals = count()
+        # In order of rank, and then of arrival.
+        self._waiting: deque[PrefetchedRun] = deque()
         # Runs of a later rank leave the slots that come free to those that are still in the store.
         self._last_rank_to_start = math.inf
 
     def __bool__(self) -> bool:
         """Whether the pool has prefetched runs, or has lately ended runs that could be."""
-        return bool(self._heap or self.estimator)
+        return bool(self._waiting or self.estimator)
 
     def runs(self) -> list[Run]:
         """The runs that wait here."""
-        return [each.run for each in self._heap]
+        return [each.run for each in self._waiting]
 
-    def add(self, run: Run, local_jobs: LocalJobs, now: float) -> None:
-        """Have a claimed run wait for a slot."""
-        queue = parse_queue_name(run.queue)
-        rank = rank_of(queue) if queue else 0
-        # A keyed run stays: back in its queue, a later call of its key would supersede it.
-        release_at = now + PREFETCH_TIMEOUT if run.key is None else math.inf
-        heappush(self._heap, PrefetchedRun(rank, next(self._arrivals), release_at, run, local_jobs))
+    def add(self, runs: Sequence[Run], local_jobs: LocalJobs, now: float) -> None:
+        """Have claimed runs wait for a slot."""
+        release_at = now + PREFETCH_TIMEOUT
+        for name, of_queue in groupby(runs, attrgetter("queue")):
+            rank = rank_of(queue) if (queue := parse_queue_name(name)) else 0
+            is_in_order = not self._waiting or self._waiting[-1].rank <= rank
+            # A keyed run stays: back in its queue, a later call of its key would supersede it.
+            self._waiting += [
+                PrefetchedRun(rank, release_at if run.key is None else math.inf, run, local_jobs)
+                for run in of_queue
+            ]
+            if not is_in_order:
+                self._waiting = deque(sorted(self._waiting, key=attrgetter("rank")))
 
     def swap_for_earlier(self, run: Run, local_jobs: LocalJobs, now: float) -> PrefetchedRun | None:
         """Keep a queue's order when a run of it was claimed for a free slot.
@@ -60,21 +67,21 @@ class PrefetchBuffer:
         """
         if not run.failover:
             return None
-        earlier = [each for each in self._heap if each.run.queue == run.queue]
-        if not earlier:
-            return None
-        first = min(earlier)
-        self._heap.remove(first)
-        heapify(self._heap)
-        self.add(run, local_jobs, now)
-        return first
-
-    def take_next(self, busy: int) -> PrefetchedRun | None:
-        """Remove and return the next run to start, if one may start beside `busy` others."""
-        # Up to `workers`, which leaves the slot that the pool keeps for windows.
-        if self._heap and busy < self._workers and self._heap[0].rank <= self._last_rank_to_start:
-            return heappop(self._heap)
+        for place, earlier in enumerate(self._waiting):
+            if earlier.run.queue == run.queue:
+                del self._waiting[place]
+                self.add([run], local_jobs, now)
+                return earlier
         return None
+
+    def take(self, busy: int) -> list[PrefetchedRun]:
+        """Remove and return the runs that may start beside `busy` others."""
+        waiting, taken = self._waiting, []
+        # Up to `workers`, which leaves the slot that the pool keeps for windows.
+        while busy < self._workers and waiting and waiting[0].rank <= self._last_rank_to_start:
+            taken.append(waiting.popleft())
+            busy += 1
+        return taken
 
     def yield_to(self, top: TopQueues | None) -> None:
         """From now on, start no run that these queues outrank."""
@@ -94,7 +101,7 @@ class PrefetchBuffer:
         limits = {queue: limit_of(queue) for queue in top.queues}
         if not (all(limits.values()) and all(map(limit_of, top.later))):
             return {}
-        waiting = Counter(each.run.queue for each in self._heap if each.rank <= top.rank)
+        waiting = Counter([each.run.queue for each in self._waiting if each.rank <= top.rank])
         # What is left from the last turn's queues counts too, or each turn would add as much again.
         share = math.ceil((sum(limits.values()) - waiting.total()) / len(limits))
         return {
@@ -103,7 +110,7 @@ class PrefetchBuffer:
 
     def next_release(self) -> float:
         """When the first of the runs will have waited too long."""
-        return min((each.release_at for each in self._heap), default=math.inf)
+        return min(map(attrgetter("release_at"), self._waiting), default=math.inf)
 
     def take_overdue(self, by: float) -> list[Run]:
         """Remove and return the runs to release, if any has waited too long `by` then.
@@ -117,7 +124,7 @@ class PrefetchBuffer:
             return run.key is None or by == math.inf
 
         runs = list(filter(leaves, self.runs()))
-        self._heap = sorted(each for each in self._heap if not leaves(each.run))
+        self._waiting = deque(each for each in self._waiting if not leaves(each.run))
         for run in runs:
             self.estimator.forget(run.queue)
         return runs

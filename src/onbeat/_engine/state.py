@@ -212,8 +212,12 @@ class StoreTime:
 
     def now(self) -> int:
         """The store's time, without asking the store."""
+        return self.at(self._clock.monotonic())
+
+    def at(self, monotonic: float) -> int:
+        """The store's time at this reading of the monotonic clock."""
         # With half a microsecond more, so that float error cannot cost a whole millisecond.
-        return math.floor(self._exactly_now() + 0.0005)
+        return math.floor(monotonic * 1000 + (self._offset or 0) + 0.0005)
 
     def until(self, instant: float) -> float:
         """Seconds until the store's clock reaches `instant`."""

@@ -52,8 +52,7 @@ class StatsFlusher(Service):
         """Count the attempts whose outcomes the store has accepted."""
         now = self._node_state.time.now()
         with self._counting() as counts:
-            for run, outcome, _ in completions:
-                counts.count_attempt(run, outcome, now)
+            counts.count_attempts([(each.run, each.outcome) for each in completions], now)
 
     def on_fired(self, runs: Iterable[Run]) -> None:
         """Count the windows that the planner has skipped."""

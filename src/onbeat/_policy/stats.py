@@ -6,6 +6,7 @@ functions here. The Structs are stored formats, and times are in milliseconds.
 
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from heapq import nlargest
 from operator import add, itemgetter
@@ -150,46 +151,53 @@ class NodeCounts:
         outcomes["skipped"] = outcomes.get("skipped", 0) + run.windows
         self._hour_and_minute(run.finished or 0)[1].skipped += run.windows
 
-    def count_attempt(self, run: Run, outcome: Run, now: int) -> None:
-        """Count an attempt. `run` is its record while it ran, and `outcome` the one after."""
-        state = outcome.state
-        if state == "skipped":
-            self.count_skip(outcome)
-            return
-        if outcome.attempt != run.attempt:
-            return  # Its handler never began.
-        ended = outcome.finished or now
-        stats = self._job(run.job)
-        hour, minute = self._hour_and_minute(ended)
+    def count_attempts(self, attempts: Iterable[tuple[Run, Run]], now: int) -> None:
+        """Count attempts. Each is a run's record while it ran, and the one after."""
+        job, this_minute = None, None
+        for run, outcome in attempts:
+            state = outcome.state
+            if state == "skipped":
+                self.count_skip(outcome)
+                continue
+            if outcome.attempt != run.attempt:
+                continue  # Its handler never began.
+            ended = outcome.finished or now
+            # A batch is mostly of one job and one minute.
+            if run.job != job or ended // MINUTE != this_minute:
+                job, this_minute = run.job, ended // MINUTE
+                stats = self._job(job)
+                hour, minute = self._hour_and_minute(ended)
+            meta = read_meta(run.meta) if run.meta else None
 
-        label = "retried" if state == "pending" else state
-        stats.outcomes[label] = stats.outcomes.get(label, 0) + 1
-        if state == "succeeded":
-            minute.succeeded += 1
-            # A hook succeeds whether or not the job's own work does.
-            if not (run.meta and read_meta(run.meta).hook):
-                stats.last_success = max(ended, stats.last_success or 0)
-        elif state == "pending":
-            minute.retried += 1
-        elif state == "failed" or state == "lost":
-            minute.failed += 1
-            hour.failing[run.job] = hour.failing.get(run.job, 0) + 1
-            self.count_incident(state, run, ended, outcome.reason or "")
+            label = "retried" if state == "pending" else state
+            stats.outcomes[label] = stats.outcomes.get(label, 0) + 1
+            if state == "succeeded":
+                minute.succeeded += 1
+                # A hook succeeds whether or not the job's own work does.
+                if ended > (stats.last_success or -1) and not (meta and meta.hook):
+                    stats.last_success = ended
+            elif state == "pending":
+                minute.retried += 1
+            elif state == "failed" or state == "lost":
+                minute.failed += 1
+                hour.failing[job] = hour.failing.get(job, 0) + 1
+                self.count_incident(state, run, ended, outcome.reason or "")
 
-        started = run.started or ended
-        # Nobody knows when a run whose node died came to its end.
-        if outcome.deaths == run.deaths:
-            duration = max(ended - started, 0)
-            stats.duration.observe(duration)
-            if duration >= hour.slowest.get(run.job, 0):
-                hour.slowest[run.job] = duration
-        # A backfill is late on purpose, and a failover keeps the first attempt's `ready_at`.
-        if not run.deaths and not (run.meta and read_meta(run.meta).request):
-            lateness = max(started - run.ready_at, 0)
-            stats.lateness.observe(lateness)
-            minute.timed += 1
-            minute.lateness += lateness
-            minute.worst_lateness = max(minute.worst_lateness, lateness)
+            started = run.started or ended
+            # Nobody knows when a run whose node died came to its end.
+            if outcome.deaths == run.deaths:
+                duration = ended - started if ended > started else 0
+                stats.duration.observe(duration)
+                if duration > hour.slowest.get(job, -1):
+                    hour.slowest[job] = duration
+            # A backfill is late on purpose, and a failover keeps the first attempt's `ready_at`.
+            if not run.deaths and not (meta and meta.request):
+                lateness = started - run.ready_at if started > run.ready_at else 0
+                stats.lateness.observe(lateness)
+                minute.timed += 1
+                minute.lateness += lateness
+                if lateness > minute.worst_lateness:
+                    minute.worst_lateness = lateness
 
     def count_incident(self, kind: IncidentKind, run: Run, now: int, reason: str) -> None:
         """Count an incident of the run's job."""

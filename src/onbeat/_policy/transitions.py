@@ -326,7 +326,7 @@ def _pending(run: Run, ready_at: int) -> Run:
 def _finished(
     run: Run, state: RunState, now: int, reason: str | None = None, error: str | None = None
 ) -> Run:
-    finished = max(now, run.started or 0)
+    finished = now if now >= (run.started or 0) else run.started
     dead_letter = run.payload is not None and state in ("failed", "lost")
     return replace(
         run, state=state, finished=finished, reason=reason, error=error, dead_letter=dead_letter

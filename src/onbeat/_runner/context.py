@@ -435,11 +435,16 @@ def call_with_thread_hooks(work: Callable[[], T]) -> T:
         return work()
 
 
-def run_coroutine(context: RunContext, awaitable: Awaitable[Any]) -> Coroutine[Any, Any, Any]:
-    """Await the application's code. A stop cancels it, but not the framework's tidying up."""
+def run_coroutine(
+    context: RunContext, awaitable: Awaitable[Any], task: asyncio.Task[Any] | None = None
+) -> Coroutine[Any, Any, Any]:
+    """Await the application's code. A stop cancels it, but not the framework's tidying up.
+
+    `task` is the current one, if the caller has it at hand.
+    """
     attempt = context._attempt
     if attempt.framework is NO_FRAMEWORK:
-        return interruptibly(attempt.stop, awaitable)
+        return interruptibly(attempt.stop, awaitable, task)
     return _in_framework(attempt, awaitable)
 
 
@@ -448,9 +453,11 @@ async def _in_framework(attempt: Attempt, awaitable: Awaitable[Any]) -> Any:
         return await interruptibly(attempt.stop, awaitable)
 
 
-async def interruptibly(stop: StopSignal, awaitable: Awaitable[Any]) -> Any:
+async def interruptibly(
+    stop: StopSignal, awaitable: Awaitable[Any], task: asyncio.Task[Any] | None = None
+) -> Any:
     """Await `awaitable`, and cancel the current task if `stop` is sent meanwhile."""
-    stop.task = asyncio.current_task()
+    stop.task = task or asyncio.current_task()
     # A stop that was sent just before the line above found nothing to cancel.
     if stop.cause:
         stop.interrupt()

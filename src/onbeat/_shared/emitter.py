@@ -25,9 +25,8 @@ class Emitter:
         self._middleware: tuple[Wrapper, ...] = ()
         # Lets the node count events. It is no listener, so no event is built for its sake.
         self.tap: Callable[[Event], None] | None = None
-
-    def __bool__(self) -> bool:
-        return bool(self._listeners or self._middleware)
+        # Whether there is any listener or middleware. Each run asks, so it is no method.
+        self.is_used = False
 
     def on(self, kind: type[E]) -> Callable[[Callable[[E], object]], Callable[[E], object]]:
         """A decorator that adds a listener for this kind of event."""
@@ -44,6 +43,7 @@ class Emitter:
             if inspect.isgeneratorfunction(listener):
                 raise ConfigError("a listener cannot yield; to wrap runs, use @app.middleware")
             self._listeners += ((kind, listener),)
+            self.is_used = True
             return listener
 
         return register
@@ -58,6 +58,7 @@ class Emitter:
             )
         is_generator = inspect.isgeneratorfunction(function)
         self._middleware += (contextmanager(function) if is_generator else function,)
+        self.is_used = True
 
     def has_listener_for(self, kind: type[Event]) -> bool:
         """Whether any listener would get an event of this kind."""
