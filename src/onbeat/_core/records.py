@@ -222,6 +222,18 @@ def new_run_id(now: int, random: Random) -> str:
     return f"{now:011x}{random.getrandbits(68):017x}"
 
 
+def next_run_id(last: str, now: int, random: Random) -> str:
+    """Like `new_run_id`, but above `last` if that is of the same millisecond.
+
+    An index takes ascending ids for much less than scattered ones.
+    """
+    time = f"{now:011x}"
+    if not last.startswith(time):
+        # The highest bit is left for the steps below, which are random too.
+        return f"{time}{random.getrandbits(67):017x}"
+    return f"{int(last, 16) + 1 + random.getrandbits(48):028x}"
+
+
 def run_created_at(run_id: str) -> int:
     """The time at which a run's id was made."""
     return int(run_id[:11], 16)

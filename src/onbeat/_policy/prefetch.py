@@ -9,7 +9,7 @@ from onbeat._core.records import Run
 
 # How much work to prefetch, at the speed that the queue's handlers have lately shown.
 _PREFETCH_SECONDS = 0.03
-_MOST_PREFETCHED = 400
+_MOST_PREFETCHED = 1000
 # Seconds after which a prefetched run that still has no slot is released.
 PREFETCH_TIMEOUT = 0.1
 

@@ -16,7 +16,7 @@ from uuid import UUID
 from onbeat._core.definitions import Definition
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.operations import CancelResult, InsertParams, When, batched_by_size
-from onbeat._core.records import Run, new_run_id
+from onbeat._core.records import Run, next_run_id
 from onbeat._core.time import Clock, Duration, to_epoch, to_millis
 from onbeat._core.validation import checked_choice, checked_name, checked_priority
 from onbeat._engine.run_services import run_connection
@@ -41,6 +41,8 @@ _SOON = 5000
 _clock = Clock()
 # Has no state for a forked child to repeat.
 _random = SystemRandom()
+# Threads and forked children may start from the same one, since each then adds a random number.
+_last_id = ""
 
 
 class EnqueueOptions(NamedTuple):
@@ -98,9 +100,10 @@ def insert_params(
     task: str, definition: Definition, payload: str, options: EnqueueOptions
 ) -> InsertParams:
     """Build a new run of the task, with a new id. `payload` is the encoded arguments."""
+    global _last_id
     priority = definition.priority if options.priority is None else options.priority
     queue = task_queue(task, priority, payload)
-    run_id = new_run_id(_clock.wall(), _random)
+    run_id = _last_id = next_run_id(_last_id, _clock.wall(), _random)
     # The store fills in the two times, from `options.when` and its own clock.
     run = Run(
         run_id, task, 0, queue, 0, key=options.key, failover=definition.failover, payload=payload

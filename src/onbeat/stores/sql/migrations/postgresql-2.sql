@@ -10,6 +10,11 @@ DROP INDEX IF EXISTS onbeat_runs_held;
 CREATE INDEX onbeat_runs_held ON onbeat_runs (namespace, job)
     WHERE node IS NOT NULL;
 
+-- A claim writes a second version of each row. With room for it, no page has to be added or split.
+ALTER TABLE onbeat_runs SET (fillfactor = 45);
+
+ALTER INDEX onbeat_runs_pkey SET (fillfactor = 45);
+
 CREATE TABLE IF NOT EXISTS onbeat_history_blocks (
     namespace text COLLATE "C" NOT NULL,
     id_prefix text COLLATE "C" NOT NULL,
