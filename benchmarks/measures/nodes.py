@@ -10,13 +10,16 @@ from benchmarks.rig.results import Figures, Measure, Target, Trial
 from benchmarks.rig.site import STORE_CPU, Site
 
 _JOBS, _SECONDS = 1000, 30
+# Seconds. Each node reads the list of the others twice in this time.
+_TO_LEARN_THE_CLUSTER = 10
 
 
 def _shared(store: str, nodes: int) -> dict[str, float]:
     with Site(store) as site:
         relay = site.relay()
         site.start(partial(Onbeat().fire, jobs=_JOBS), url=relay.url, count=nodes)
-        first = settle_in(site, nodes)
+        first = settle_in(site, nodes) + _TO_LEARN_THE_CLUSTER
+        time.sleep(first - time.time())
         cpu, trips = site.store_cpu(), relay.round_trips
         time.sleep(_SECONDS)
         cpu, trips = site.store_cpu() - cpu, relay.round_trips - trips

@@ -21,7 +21,8 @@ from onbeat._engine.heartbeat import StoredJobLoader
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import LocalJobs, NodeLease, NodeState
 from onbeat._policy import transitions
-from onbeat._policy.cluster import AffinityPolicy, member_of
+from onbeat._policy.backups import Announcements
+from onbeat._policy.cluster import AffinityPolicy, member_of, short_id
 from onbeat._policy.dispatch import Capacity, QueueTracker, Shortlist, TopQueues
 from onbeat._policy.keys import has_spare_key, with_own_key
 from onbeat._policy.queues import PoolName, own_queue, parse_queue_name
@@ -43,6 +44,8 @@ _MOST_HINTS = 1000
 _BEATS_AFTER_FAILED_CLAIM = 15
 _BEATS_BETWEEN_CHECKS = 15
 
+# In milliseconds. A producer sends no wake-up for a run that is five seconds away.
+_LONGEST_POLL_OF_A_BACKUP = 4000
 # In milliseconds: a run that waits this long for another node is a reason to see if that is still
 # there, but not again while the cluster view is younger than the second.
 _SUSPICIOUS_WAIT = 100
@@ -76,6 +79,7 @@ class Dispatcher(Service):
         self._job_loader = job_loader
         self._wake_heartbeat = wake_heartbeat
         self._queues = QueueTracker()
+        self._announcements = Announcements()
         self._breakers = executor.breakers
         self.quarantine = Quarantine(node_state, executor.breakers, executor.held_runs)
         # Hints from other threads, which only add to these, so that `_queues` needs no lock: when
@@ -102,15 +106,25 @@ class Dispatcher(Service):
     def on_arrival(self, arrival: Arrival) -> None:
         """From any thread: learn of new runs in one queue, and poll only if that is not enough.
 
-        A node that leaves runs to others must see when those have taken them.
+        A node that leaves runs to others must see when those have taken them. A backup leaves
+        frequent windows to its turn, unless they are meant for it.
         """
-        spec, controls = parse_queue_name(arrival.queue), self._node_state.controls
-        job = spec.job if spec and spec.kind == "task" and not spec.suspicion else None
-        if job is None or controls.new_names.get(job, job) in controls.placements:
+        node_state, lease = self._node_state, self._node_state.lease
+        if not (lease and (spec := parse_queue_name(arrival.queue))):
+            self.poll_now()
+            return
+        is_own = spec.node == short_id(lease.node.id)
+        if spec.kind == "window":
+            self._announcements = self._announcements.after(node_state.time.now())
+            if self._announcements.are_frequent and node_state.backup_turn() and not is_own:
+                return
+        job, controls = spec.job or "", node_state.controls
+        is_placed = controls.new_names.get(job, job) in controls.placements
+        if spec.suspicion or is_placed or (spec.node and not is_own):
             self.poll_now()
             return
         # Under a limit, a more urgent queue of the job may have been left for lack of room.
-        if (lease := self._node_state.lease) and job in lease.local_jobs.limited:
+        if job in lease.local_jobs.limited:
             self._unblocked.append(set(lease.local_jobs.names[job]))
         self._expected.append({arrival.queue: arrival.ready_at})
         self.wakeup.set()
@@ -252,8 +266,14 @@ class Dispatcher(Service):
         self.quarantine.on_claimed(capacity, requests, runs)
         self._executor.start(runs, lease.local_jobs, capacity.prefetch_limits, passed_over)
         self._queues.observe(claim, claimed)
+        if runs:
+            # A backup that has work polls as often as any node, since that also shows progress.
+            self._poll_at = min(self._poll_at, asked_at + self._poll_interval(lease))
         if polling:
             self._poll_at = asked_at + self._poll_interval(lease)
+            if (turn := node_state.backup_turn()) and self._executor.is_idle():
+                next_look = turn.next_look(claimed.now, _LONGEST_POLL_OF_A_BACKUP)
+                self._poll_at = self._clock.monotonic() + node_state.time.until(next_look)
 
     def _split_off_deferred(
         self, runs: list[Run], local_jobs: LocalJobs

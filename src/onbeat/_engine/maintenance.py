@@ -5,7 +5,7 @@ Every node does so. `Maintenance` is the service, and it drives a `Reaper` and a
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from threading import Lock
 
 from msgspec.structs import replace
@@ -21,6 +21,7 @@ from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import NodeLease, NodeState
 from onbeat._policy import crashes, retention, transitions
+from onbeat._policy.backups import backup_turn
 from onbeat._policy.deploys import lapsed_manifests
 from onbeat._policy.transitions import retry_delay
 from onbeat._shared import catalog
@@ -52,15 +53,17 @@ class Maintenance(Service):
         reaper: "Reaper",
         pruner: "Pruner",
         catalog_watcher: CatalogWatcher,
+        on_punctual: Callable[[], None],
     ) -> None:
+        """`on_punctual` is called when the node stops being a backup."""
         super().__init__(node_state.clock, node_state.outages)
         self._node_state = node_state
         self._reaper = reaper
         self._pruner = pruner
         self._catalog_watcher = catalog_watcher
+        self._on_punctual = on_punctual
         self._inspect_at = -math.inf
         self._reported_clock_step = -math.inf
-        self._live_nodes = 1
 
     def step(self) -> float:
         lease = self._node_state.working_lease()
@@ -69,7 +72,7 @@ class Maintenance(Service):
         self._catalog_watcher.check()
         if self._clock.monotonic() >= self._inspect_at:
             self._inspect_at = self._inspect_nodes(lease) + self._clock.monotonic()
-        prune_in = self._pruner.prune(self._live_nodes)
+        prune_in = self._pruner.prune(self._node_state.live_nodes)
         return max(min(prune_in, self._inspect_at - self._clock.monotonic()), 0)
 
     def _inspect_nodes(self, lease: NodeLease) -> float:
@@ -78,7 +81,11 @@ class Maintenance(Service):
         asked_at = self._clock.monotonic()
         members = node_state.store.members()
         node_state.time.observe(members.now, asked_at)
-        self._live_nodes = sum(node.state == "alive" for node in members.nodes)
+        node_state.live_nodes = sum(node.state == "alive" for node in members.nodes)
+        was_backup = node_state.turn is not None
+        node_state.turn = backup_turn(members, lease.node, node_state.controls.standby)
+        if was_backup and not node_state.turn:
+            self._on_punctual()
         reap_in = self._reaper.reap(members, lease.node.id)
         self._report_clock_step(members.now)
         if not node_state.time_until_steady():
@@ -254,6 +261,7 @@ class Pruner:
         # The history's runs and bytes at the last count, and when the next one is due.
         self._size = self._bytes = 0
         self._count_at = -math.inf
+        self._is_count_wanted = False
         # A trim goes through the history once, from its oldest run. This is how far it has got.
         self._excess: retention.Excess = Counter()
         self._since = 0
@@ -272,8 +280,7 @@ class Pruner:
         with self._lock:
             self._finished_since_compaction += finished
             should_count = node_state.random.random() < chance
-            if should_count:
-                self._count_at = -math.inf
+            self._is_count_wanted |= should_count
             return should_count or self._should_compact()
 
     def prune(self, live_nodes: int) -> float:
@@ -303,9 +310,14 @@ class Pruner:
         self._compact_from = began + min(pause, _LONGEST_PRUNE_PAUSE)
 
     def _due_in(self) -> float:
-        is_trimming = self._excess or self._to_delete
-        due = -math.inf if is_trimming else min(self._prune_at, self._count_at)
-        return max(due - self._node_state.clock.monotonic(), self._node_state.time_until_steady())
+        is_trimming = self._excess or self._to_delete or self._is_count_wanted
+        due_in = 0 if is_trimming else self._time_until(min(self._prune_at, self._count_at))
+        return max(due_in, self._node_state.time_until_steady())
+
+    def _time_until(self, chore_at: float) -> float:
+        """Seconds until a chore that goes by the clock. A backup leaves those to other nodes."""
+        node_state = self._node_state
+        return math.inf if node_state.turn else max(chore_at - node_state.clock.monotonic(), 0)
 
     def _must_make_way(self) -> bool:
         """Whether a window is about to be fired, or has just been."""
@@ -314,8 +326,9 @@ class Pruner:
 
     def _prune_by_age(self) -> None:
         node_state, history = self._node_state, self._node_state.settings.history
-        if (now := node_state.clock.monotonic()) < self._prune_at:
+        if self._time_until(self._prune_at):
             return
+        now = node_state.clock.monotonic()
         deleted = node_state.store.prune_history(node_state.time.now() - history, _PRUNE_BATCH)
         if deleted < _PRUNE_BATCH:
             half_the_history = history / 2000
@@ -326,7 +339,7 @@ class Pruner:
             self._delete()
         elif self._excess:
             self._pick()
-        elif self._node_state.clock.monotonic() >= self._count_at:
+        elif self._is_count_wanted or not self._time_until(self._count_at):
             self._count(live_nodes)
 
     def _count(self, live_nodes: int) -> None:
@@ -335,6 +348,7 @@ class Pruner:
         pause = retention.pause_between_counts(cost, live_nodes)
         # Set first, so that a count which the store cannot finish is not asked for without end.
         self._count_at = self._node_state.clock.monotonic() + pause
+        self._is_count_wanted = False
         entries = store.kv_entries(HISTORY_BUCKET, LAST_TRIM_KEY, 1)
         self._last_trim = entries[0] if entries else _NEVER_TRIMMED
         groups = store.history_groups()

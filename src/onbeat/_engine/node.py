@@ -124,7 +124,9 @@ class EngineNode:
         self.health = HealthCheck(state, self.executor, on_change=self.dispatcher.poll_now)
         reaper = Reaper(state, events, self.executor.breakers, self._on_completed)
         self._pruner = Pruner(state)
-        self.maintenance = Maintenance(state, reaper, self._pruner, catalog_watcher)
+        self.maintenance = Maintenance(
+            state, reaper, self._pruner, catalog_watcher, on_punctual=self._look_for_work
+        )
 
         self.services: list[Service] = [
             self.heartbeat,
@@ -167,6 +169,10 @@ class EngineNode:
         # Reading is free, where setting takes a lock.
         if not self.dispatcher.wakeup.is_set():
             self.dispatcher.wakeup.set()
+
+    def _look_for_work(self) -> None:
+        self.planner.wakeup.set()
+        self.dispatcher.poll_now()
 
     def _wake_watchdog(self) -> None:
         self.watchdog.wakeup.set()

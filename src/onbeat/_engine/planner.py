@@ -20,8 +20,10 @@ from onbeat._engine.completer import Completer, bisect_failures, is_record_error
 from onbeat._engine.listeners import EventDispatcher, event_for_window
 from onbeat._engine.service import IDLE, LogThrottle, Service, log
 from onbeat._engine.state import NodeLease, NodeState
+from onbeat._policy.backups import LATE
 from onbeat._policy.cluster import OFFER_WAIT, ClusterView, assign, short_id
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
+from onbeat._policy.firing_throttle import FiringThrottle
 from onbeat._policy.misfire import OVERLAP, PAUSED
 from onbeat._policy.planning import PlanInput, PlanResult, firing_of, next_step, watched_slots
 from onbeat._policy.queues import with_affinity
@@ -93,11 +95,18 @@ class Planner(Service):
         node_state.time.observe(due.now, asked_at)
         self._update_firing_throttle(due)
         if due.jobs:
+            if node_state.backup_turn() and due.now - (due.earliest or due.now) > LATE:
+                # The punctual nodes may be gone, which this one would learn within that time.
+                node_state.needed_until = asked_at + node_state.settings.node_timeout / 1000
             firings = self._plan_batch(lease, due.jobs, due.now)
             self._fire(lease, [each for each in firings if not each.key])
             # Apart and last, because one may have to wait for an uncommitted enqueue of its key.
             self._fire(lease, [each for each in firings if each.key])
             return 0
+        if turn := node_state.backup_turn():
+            # It does not learn when the next window is fired, so it cannot make way.
+            node_state.firing_throttle = FiringThrottle()
+            return node_state.time.until(turn.next_look(due.now))
         if due.earliest is None:
             return _POLL
         if due.earliest <= due.now:

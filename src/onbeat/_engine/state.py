@@ -17,6 +17,7 @@ from onbeat._core.runtime import cached_property
 from onbeat._core.time import Clock
 from onbeat._engine.host import Reserve
 from onbeat._engine.service import OutageLog
+from onbeat._policy.backups import Turn
 from onbeat._policy.dispatch import JobRouting
 from onbeat._policy.firing_throttle import FiringThrottle
 from onbeat._policy.queues import PoolName
@@ -271,6 +272,11 @@ class NodeState:
     awaits_reaping: bool = True
     # From the planner: when other work must make way for a window.
     firing_throttle: FiringThrottle = field(default_factory=FiringThrottle)
+    # From maintenance: how many nodes are alive, and this one's turn if it is a backup among them.
+    live_nodes: int = 1
+    turn: Turn | None = None
+    # From the planner: until when a backup is punctual, on the monotonic clock.
+    needed_until: float = -math.inf
     # From the health check: the pools that failed it.
     unfit_pools: frozenset[PoolName] = frozenset()
 
@@ -296,6 +302,11 @@ class NodeState:
     def may_claim_for(self, pool: PoolName) -> bool:
         """Whether the pool is healthy, and no operator has drained the node."""
         return not (self.on_standby or self.reserve.shortage or pool in self.unfit_pools)
+
+    def backup_turn(self) -> Turn | None:
+        """The node's turn while it is a backup. Without wake-ups, no node can be one."""
+        is_backup = self.listening and self.clock.monotonic() >= self.needed_until
+        return self.turn if is_backup else None
 
     def time_until_steady(self) -> float:
         """Seconds until this node may declare others dead, or judge the history by its age.

@@ -17,6 +17,7 @@ from onbeat.events import Event, LockEvent
 # All in seconds. The first wait lets the rest of a window's runs end, and stays out of their way.
 _FIRST_WAIT = 1.0
 _PAUSE = 5.0
+_PAUSE_FOR_EACH_NODE = 1.0
 _PAUSE_AFTER_INCIDENT = 1.0
 _LONGEST_PAUSE = 30.0
 # A pause lasts this many times as long as the last write took, so writers seldom collide.
@@ -96,7 +97,8 @@ class StatsFlusher(Service):
     def _next_write_at(self) -> float:
         if self._node_state.drained:
             return -math.inf
-        pause = _PAUSE_AFTER_INCIDENT if self._counts.has_incidents else _PAUSE
+        usual = max(_PAUSE, self._node_state.live_nodes * _PAUSE_FOR_EACH_NODE)
+        pause = _PAUSE_AFTER_INCIDENT if self._counts.has_incidents else usual
         pause = min(max(pause, self._write_took * _PAUSE_FACTOR), _LONGEST_PAUSE)
         return max(self._counted_since + _FIRST_WAIT, self._written_at + pause)
 

@@ -74,7 +74,7 @@ class ClusterView:
             node
             for node in sorted(members.nodes, key=lambda node: (node_name(node.id), node.started))
             if node.state == "alive"
-            and not _read_details(node.details).leaving
+            and not read_details(node.details).leaving
             and node_name(node.id) not in controls.standby
         ]
         self._staying = {short_id(node.id) for node in willing}
@@ -177,7 +177,7 @@ def has_lease(node: Node, now: int) -> bool:
 
 
 def member_of(node: Node) -> Member:
-    details = _read_details(node.details)
+    details = read_details(node.details)
     candidate = Candidate(node.id, node_name(node.id), details.labels, details.capacity)
     return Member(candidate, short_id(node.id), node.manifest)
 
@@ -305,5 +305,5 @@ def _can_serve(manifest: Manifest, job: str, placement: Placement) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def _read_details(text: str) -> NodeDetails:
+def read_details(text: str) -> NodeDetails:
     return decode(text, NodeDetails)

@@ -235,7 +235,8 @@ class RedisStore:
 
     def fire(self, node: Node | None, firings: Sequence[Firing], blocked_reason: str) -> FireResult:
         batch = [scripts.encode_firing(firing) for firing in firings]
-        return FireResult(*self._run("fire", (node.id if node else None, batch, blocked_reason)))
+        request = node.id if node else None, batch, blocked_reason, MOST_ARRIVALS
+        return FireResult(*self._run("fire", request))
 
     def busy_shards(self, job: str, shards: Sequence[int]) -> set[int]:
         counts = self._run("busy_shards", [f"{job}\t{shard}" for shard in shards]) if shards else []

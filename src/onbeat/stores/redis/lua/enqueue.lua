@@ -20,18 +20,5 @@ for i, insert in ipairs(inserts) do
   end
 end
 write(false)
-if wake then
-  local earliest, queues = {}, {}
-  for i = 2, #new_queue, 2 do
-    local queue_name, ready_at = string.match(new_queue[i], '^([^\t]*)\t(%d+)')
-    local known = earliest[queue_name]
-    if not known then queues[#queues + 1] = queue_name end
-    if not known or ready_at < known then earliest[queue_name] = ready_at end
-  end
-  if #queues > most_arrivals then
-    signal('runs')
-  else
-    for _, queue_name in ipairs(queues) do signal(earliest[queue_name] .. ' ' .. queue_name) end
-  end
-end
+if wake then signal_arrivals(most_arrivals) end
 return ids

@@ -6,7 +6,7 @@ local nodes, schedules, plans, cursors, memos, payloads, wake, schedule_wake, sc
 -- JOB is an id, so that of a dynamic schedule is also how `keys` names its runs.
 local JOB, EXPECTED, CURSOR, WAKE_AT, MOST_LIVE, RUNS = 1, 2, 3, 4, 5, 6
 local ONLY_IF_IDLE, BUSY_WAKE_AT, SCHEDULE_STATE, IS_SCHEDULE, LAST, SPARE_KEY = 7, 8, 9, 10, 11, 12
-local node, firings, blocked_reason = request[1], request[2], request[3]
+local node, firings, blocked_reason, most_arrivals = request[1], request[2], request[3], request[4]
 
 if node and not live_node(nodes, node) then return {{}, {}} end
 allow_when_full(nodes)
@@ -105,5 +105,6 @@ batch('HSET', memos, new_states)
 batch('HDEL', memos, emptied_states)
 drop(over)
 set_wakes(wakes)
-write(true)
+write(false)
+signal_arrivals(most_arrivals)
 return {applied, blocked}

@@ -65,9 +65,15 @@ _NOW = f"coalesce(%(now)s::bigint, {PostgresDatabase.now})"
 _COLUMNS = ("namespace", *Run.__struct_encode_fields__)
 _PLACE_IN_QUEUE = attrgetter("ready_at", "id")
 _WHEN_BLOCKED = {"state": "'skipped'", "reason": "%(reason)s", "finished": _NOW}
+# What to notify of the rows in `added`.
+_WAKE_UPS = (
+    f"SELECT DISTINCT CASE WHEN count(*) OVER () > {MOST_ARRIVALS} THEN 'runs' "
+    "ELSE min(ready_at) || ' ' || lane END AS payload FROM added GROUP BY lane"
+)
 # What the `{name}`s in the files of `statements/` stand for.
 _FRAGMENTS = {
     "now": _NOW,
+    "wake_ups": _WAKE_UPS,
     "fields": ", ".join(Run.__struct_encode_fields__),
     "job_fields": ", ".join(Job.__struct_encode_fields__),
     "columns": ", ".join(_COLUMNS),
@@ -108,13 +114,9 @@ _ADD = text(
         ) AS timing
     ON CONFLICT DO NOTHING
     RETURNING lane, ready_at
-), wake_ups AS (
-    SELECT DISTINCT CASE
-        WHEN count(*) OVER () > {MOST_ARRIVALS} THEN 'runs' ELSE min(ready_at) || ' ' || lane
-    END AS payload
-    FROM added WHERE CAST(:channel AS text) <> '' GROUP BY lane
 )
-SELECT CAST(pg_notify(CAST(:channel AS text), payload) AS text) FROM wake_ups"""
+SELECT CAST(pg_notify(CAST(:channel AS text), payload) AS text) FROM ({_WAKE_UPS}) AS wake_ups
+WHERE CAST(:channel AS text) <> ''"""
 )
 # Autovacuum comes once a minute at best, and by then every claim has to pass dead rows.
 _VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs"

@@ -36,10 +36,10 @@ WITH busy AS MATERIALIZED (
     FROM moved,
         CAST(firing ->> 'most_live' AS integer) AS most_live,
         jsonb_populate_recordset({defaults}, firing -> 'runs') AS run
-), queued AS (
+), added AS (
     INSERT INTO onbeat_runs ({columns})
     SELECT {columns} FROM created WHERE state = 'pending' AND NOT blocked
-    RETURNING 1
+    RETURNING lane, ready_at
 ), recorded AS (
     INSERT INTO onbeat_history ({columns})
     SELECT {columns} FROM created WHERE state <> 'pending'
@@ -49,4 +49,4 @@ WITH busy AS MATERIALIZED (
 SELECT json_build_array(
     ARRAY(SELECT name FROM moved),
     ARRAY(SELECT id FROM created WHERE blocked)
-)::text, (SELECT pg_notify(%(channel)s, 'runs') FROM queued LIMIT 1)
+)::text, (SELECT count(pg_notify(%(channel)s, payload)) FROM ({wake_ups}) AS wake_ups)
