@@ -100,7 +100,7 @@ def claim_in_full(tracker, routings, capacity):
     requests = tracker.shortlist(9, routings, capacity).claim(capacity).requests
     runs = [Run("", "", 5, each.queue, 5) for each in requests for _ in range(each.limit)]
     heads = [QueueHead(each.queue, 5, None) for each in requests]
-    tracker.observe(Claim(requests, False, set()), ClaimResult(9, runs, heads))
+    tracker.observe(Claim(requests, False, False), ClaimResult(9, runs, heads))
     return requests
 
 
@@ -144,7 +144,7 @@ def test_only_a_survey_shows_that_a_queue_which_was_not_asked_is_empty():
     tracker, routings, names = many_ready_tasks(1)
     capacity = Capacity({"threads": 9, "coroutines": 0})
     for survey, expected in ((False, names), (True, [])):
-        tracker.observe(Claim([], survey, set()), ClaimResult(9, [], []))
+        tracker.observe(Claim([], survey, False), ClaimResult(9, [], []))
         requests = tracker.shortlist(9, routings, capacity).claim(capacity).requests
         assert [each.queue for each in requests] == expected
 

@@ -244,7 +244,7 @@ class Dispatcher(Service):
     ) -> None:
         """Claim any runs that there is room for, defer those that must wait, and start the rest."""
         node_state = self._node_state
-        requests, survey, passed_over = claim = shortlist.claim(capacity, polling)
+        requests, survey, _ = claim = shortlist.claim(capacity, polling)
         if not (requests or polling):
             return
         asked_at = self._clock.monotonic()
@@ -264,6 +264,7 @@ class Dispatcher(Service):
         if capacity.tripped:
             runs = self._release_tripped(runs, capacity)
         self.quarantine.on_claimed(capacity, requests, runs)
+        passed_over = self._queues.waiting(claim, claimed.now)
         self._executor.start(runs, lease.local_jobs, capacity.prefetch_limits, passed_over)
         self._queues.observe(claim, claimed)
         if runs:

@@ -153,7 +153,7 @@ class Executor:
         runs: Sequence[Run],
         local_jobs: LocalJobs,
         prefetched: Container[str],
-        passed_over: Container[str],
+        passed_over: set[str],
     ) -> None:
         """Start claimed runs. Those of the `prefetched` queues wait for `start_prefetched`.
 
@@ -199,13 +199,16 @@ class Executor:
         """Under the lock: use a slot for each run that was claimed for one."""
         lent = self._count_lent()
         batch: dict[PoolName, list[Execution]] = {pool: [] for pool in self._slots}
+        buffered = {run.queue for buffer in self._buffers.values() for run in buffer.runs()}
         for run in runs:
             pool = local_jobs.handlers[run.job].pool
             if self._busy[pool] >= self._slots[pool] + lent.get(pool, 0):
                 # A node whose handler is of the other kind put it in the other pool's queue.
                 moved = replace(transitions.unstarted(run), queue=for_pool(run.queue, pool))
                 self._completer.put(Completion(run, moved))
-            elif earlier := self._buffers[pool].swap_for_earlier(run, local_jobs, now):
+            elif run.queue in buffered and (
+                earlier := self._buffers[pool].swap_for_earlier(run, local_jobs, now)
+            ):
                 batch[pool].append(self._take_slot(earlier.run, earlier.local_jobs, now))
             else:
                 batch[pool].append(self._take_slot(run, local_jobs, now))

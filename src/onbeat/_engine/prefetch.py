@@ -99,7 +99,8 @@ class PrefetchBuffer:
             return self.estimator.prefetch_limit(queue, self._workers, most, len(top.queues))
 
         limits = {queue: limit_of(queue) for queue in top.queues}
-        if not (all(limits.values()) and all(map(limit_of, top.later))):
+        of_later = (may_wait and limit_of(queue) for queue, may_wait in top.later)
+        if not (all(limits.values()) and all(of_later)):
             return {}
         waiting = Counter([each.run.queue for each in self._waiting if each.rank <= top.rank])
         # What is left from the last turn's queues counts too, or each turn would add as much again.

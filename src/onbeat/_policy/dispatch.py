@@ -7,11 +7,12 @@ The dispatcher describes the node as a `Capacity`, and gets a `Shortlist` of rea
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from operator import attrgetter
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
@@ -26,8 +27,10 @@ _HEAVY_BATCH = 8
 # Each pool keeps this many slots from tasks, so that a window need not wait for one.
 _WINDOW_SLOTS = 1
 # The most queues of tasks that one claim asks for each pool. The others have their turns after
-# them, since each queue that is asked costs as much as several runs.
-_MOST_QUEUES = 32
+# them, since each queue that is asked costs as much as several runs. While claims get this many runs,
+# and most of what they ask, fewer queues are enough to fill the node.
+_MOST_QUEUES, _MOST_LONG_QUEUES = 32, 8
+_LARGE_CLAIM = 64
 
 
 class JobRouting(NamedTuple):
@@ -82,8 +85,9 @@ class TopQueues(NamedTuple):
     queues: list[str]
     # Whether the runs of them all may be prefetched, and so wait on this node for a slot.
     may_wait: bool
-    # The ready queues of that rank whose turn has not come. `may_wait` covers them too.
-    later: list[str]
+    # The ready queues of that rank whose turn has not come, each with whether its runs may wait.
+    # They are many and seldom matter, so they are found as this is read.
+    later: Iterator[tuple[str, bool]]
 
 
 class Claim(NamedTuple):
@@ -91,8 +95,8 @@ class Claim(NamedTuple):
 
     requests: list[ClaimRequest]
     survey: bool
-    # The queues that this node could take runs from, but leaves for a later claim.
-    passed_over: set[str]
+    # Whether it leaves queues that this node could take runs from for a later claim.
+    passes_over: bool
 
 
 @dataclass(slots=True)
@@ -124,17 +128,26 @@ class _ReadyQueue(NamedTuple):
     opens_at: float
 
 
+# Queues that take turns with each other: their rank, their tasks' pool, and whether they have had a
+# turn yet. The pool is empty for those that need not wait for one.
+_Line: TypeAlias = tuple[int, PoolName | Literal[""], bool]
+
+
 class QueueTracker:
     """What a node knows about the queues, from the answers to its claims and from wake-ups."""
 
     def __init__(self) -> None:
         self._queues: dict[str, _KnownQueue] = {}
+        # The same queues, in the order of their turns, by the routings that were last given.
+        self._lines: dict[_Line, dict[str, _KnownQueue]] = {}
+        self._routings: Mapping[str, JobRouting] = {}
         # When a queue last gave less than was asked. The runs that were ready then are not for this
         # node at present: their key is busy, their job is saturated, or it has no handler.
         self._drained_at: dict[str, int] = {}
         self._requests_made = 0
         # Whether other queues that seem ready may well be empty too, as the last that were asked.
         self._is_outdated = False
+        self._most_queues = _MOST_QUEUES
 
     def expect(self, queue: str, ready_at: int, now: int = 0) -> None:
         """Learn of a pending run without asking the store."""
@@ -153,19 +166,25 @@ class QueueTracker:
 
     def observe(self, claim: Claim, claimed: ClaimResult) -> None:
         """Learn from the answer to a claim. Queues that it should list, and does not, are empty."""
-        requests, survey, passed_over = claim
-        self._is_outdated = bool(passed_over) and not (survey or claimed.runs)
-        given = Counter(run.queue for run in claimed.runs)
+        requests, survey, passes_over = claim
+        self._is_outdated = passes_over and not (survey or claimed.runs)
+        given = Counter(map(attrgetter("queue"), claimed.runs))
+        if requests:
+            asked_for = sum(request.limit for request in requests)
+            are_long = len(claimed.runs) >= max(asked_for / 2, _LARGE_CLAIM)
+            self._most_queues = _MOST_LONG_QUEUES if are_long else _MOST_QUEUES
         for request in requests:
             self._requests_made += 1
             known = self._queues[request.queue]
+            self._leave_line(known)
             known.last_asked, known.ask_at = self._requests_made, math.inf
+            self._join_line(known)
             self._drained_at.pop(request.queue, None)
             if given[request.queue] < request.limit:
                 self._drained_at[request.queue] = claimed.now
         looked_at = self._queues.keys() if survey else {request.queue for request in requests}
         for name in looked_at - {head.queue for head in claimed.heads}:
-            del self._queues[name]
+            self._leave_line(self._queues.pop(name))
             self._drained_at.pop(name, None)
         for head in claimed.heads:
             self._observe_head(head, claimed.now)
@@ -175,28 +194,67 @@ class QueueTracker:
     ) -> "Shortlist":
         """The ready queues that this node can serve, of which only a few tasks have their turn.
 
-        This is the one step of a round that passes over all the queues, so it does little for each.
+        It passes over no more of a pool's ready tasks than it lists.
         """
-        ready, next_ready = [], math.inf
-        for known in self._queues.values():
-            if known.ask_at <= now:
-                ready.append(known)
-            elif known.ask_at < next_ready:
-                next_ready = known.ask_at
+        if routings is not self._routings:
+            self._sort_into_lines(routings)
+        listed, next_ready, has_more = [], math.inf, False
+        places = dict.fromkeys(capacity.free, self._most_queues)
         # An awaited task may be all that the node has room for, and a tripped one is a suspect.
         skip_the_line = capacity.awaited.union(capacity.tripped)
-        listed, later = [], []
-        places = dict.fromkeys(capacity.free, _MOST_QUEUES)
-        for known in sorted(ready, key=_PLACE_IN_LINE):
-            task = known.task
-            in_line = routings.get(task) if task and task not in skip_the_line else None
-            if in_line and not places[in_line.pool]:
-                later.append((known, in_line))
-            elif queue := _ready_queue(known, routings, capacity):
-                listed.append(queue)
-                if in_line and queue.opens_at <= now:
-                    places[in_line.pool] -= 1
-        return Shortlist(now, listed, later, next_ready, self._is_outdated)
+        for (_, pool, _), line in sorted(self._lines.items()):
+            for known in line.values():
+                if known.ask_at > now:
+                    next_ready = known.ask_at if known.ask_at < next_ready else next_ready
+                    continue
+                in_line = pool and known.task not in skip_the_line
+                if in_line and pool and not places[pool]:
+                    has_more = True
+                    if not skip_the_line:
+                        break
+                elif queue := _ready_queue(known, routings, capacity):
+                    listed.append(queue)
+                    if in_line and pool and queue.opens_at <= now:
+                        places[pool] -= 1
+        listed.sort(key=_PLACE_IN_LINE)
+        later = partial(self._later, {each.known.name for each in listed}, now)
+        return Shortlist(now, listed, later if has_more else None, next_ready, self._is_outdated)
+
+    def _later(
+        self, listed: set[str], now: int, rank: int, pool: PoolName
+    ) -> Iterator[tuple[str, bool]]:
+        for was_asked in (False, True):
+            for name, known in self._lines.get((rank, pool, was_asked), {}).items():
+                if known.ask_at <= now and name not in listed and known.task:
+                    yield name, _may_wait(known.spec, self._routings[known.task])
+
+    def waiting(self, claim: Claim, now: int) -> set[str]:
+        """The queues that the claim leaves for a later one.
+
+        Only for a survey is it worth leaving out those that are not ready.
+        """
+        names: Iterable[str] = self._queues
+        if claim.survey:
+            names = (name for name, known in self._queues.items() if known.ask_at <= now)
+        return set(names).difference(request.queue for request in claim.requests)
+
+    def _sort_into_lines(self, routings: Mapping[str, JobRouting]) -> None:
+        self._routings, self._lines = routings, {}
+        for known in sorted(self._queues.values(), key=attrgetter("last_asked")):
+            self._join_line(known)
+
+    def _line_of(self, known: _KnownQueue) -> _Line:
+        routing = self._routings.get(known.task) if known.task else None
+        return known.rank, routing.pool if routing else "", bool(known.last_asked)
+
+    def _join_line(self, known: _KnownQueue) -> None:
+        self._lines.setdefault(self._line_of(known), {})[known.name] = known
+
+    def _leave_line(self, known: _KnownQueue) -> None:
+        line = self._line_of(known)
+        del self._lines[line][known.name]
+        if not self._lines[line]:
+            del self._lines[line]
 
     def _with_run(self, queue: str, ready_at: int, now: int) -> _KnownQueue | None:
         """The queue, which has a run of this time. None for a queue of a later release."""
@@ -207,6 +265,7 @@ class QueueTracker:
             task = spec.job if spec.kind == "task" and not group_size(spec) else None
             known = _KnownQueue(queue, spec, rank_of(spec), task, ready_at, now)
             self._queues[queue] = known
+            self._join_line(known)
         return known
 
     def _observe_head(self, head: QueueHead, now: int) -> None:
@@ -221,7 +280,7 @@ class QueueTracker:
             known.ask_at = min(head.upcoming, known.ask_at)
 
 
-_PLACE_IN_LINE = attrgetter("rank", "last_asked")
+_PLACE_IN_LINE = attrgetter("known.rank", "known.last_asked")
 
 
 class Shortlist:
@@ -231,14 +290,14 @@ class Shortlist:
         self,
         now: int,
         queues: list[_ReadyQueue],
-        later: list[tuple[_KnownQueue, JobRouting]],
+        later: Callable[[int, PoolName], Iterator[tuple[str, bool]]] | None,
         next_ready: float,
         is_outdated: bool,
     ) -> None:
         """`queues` are in order of rank, and among equals the longest unasked is first."""
         self._now = now
         self._queues = queues
-        # The ready queues whose turn has not come.
+        # Finds the ready queues of a rank and a pool whose turn has not come, if there are any.
         self._later = later
         # When the first queue that is not ready will be.
         self._next_ready = next_ready
@@ -255,8 +314,7 @@ class Shortlist:
         if survey:
             # With `since`, a survey could show earlier runs, which would be taken for unclaimable.
             requests = [replace(request, since=0) for request in requests]
-        waiting = {known.name for known, _ in self._later}.union(each.name for each in are_open)
-        return Claim(requests, survey, waiting - asked)
+        return Claim(requests, survey, bool(self._later) or len(are_open) > len(asked))
 
     def next_ask(self, capacity: Capacity) -> float:
         """When the next claim may be worth making, or infinity.
@@ -298,17 +356,13 @@ class Shortlist:
         for known, routing, _, opens_at in self._allowed(capacity):
             if opens_at > self._now:
                 continue
-            best = found.setdefault(routing.pool, TopQueues(known.rank, [], True, []))
+            if not (best := found.get(routing.pool)):
+                later = self._later(known.rank, routing.pool) if self._later else iter(())
+                best = found[routing.pool] = TopQueues(known.rank, [], True, later)
             if known.rank == best.rank:
                 best.queues.append(known.name)
                 if not _may_wait(known.spec, routing) or _breaker(known.spec, capacity):
                     found[routing.pool] = best._replace(may_wait=False)
-        for known, routing in self._later:
-            top = found.get(routing.pool)
-            if top and top.may_wait and known.rank == top.rank:
-                top.later.append(known.name)
-                if not _may_wait(known.spec, routing):
-                    found[routing.pool] = top._replace(may_wait=False)
         return found
 
     def _requests(self, capacity: Capacity) -> list[ClaimRequest]:

@@ -3,8 +3,6 @@
 Those are claimed before they have a slot, so that no slot waits for the store.
 """
 
-from collections.abc import Container
-
 from onbeat._core.records import Run
 
 # How much work to prefetch, at the speed that the queue's handlers have lately shown.
@@ -38,14 +36,13 @@ class PrefetchEstimator:
         recent[0] += 1
         recent[1] += seconds
 
-    def age(self, passed_over: Container[str]) -> None:
+    def age(self, passed_over: set[str]) -> None:
         """Halve the weight of all that was counted so far. Call it with each claim.
 
         Queues that wait for their turn keep theirs, or it would be gone when the turn comes.
         """
-        for queue, recent in list(self._queues.items()):
-            if queue in passed_over:
-                continue
+        for queue in self._queues.keys() - passed_over:
+            recent = self._queues[queue]
             if recent[0] > 1:
                 recent[0] /= 2
                 recent[1] /= 2

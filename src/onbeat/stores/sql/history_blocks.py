@@ -24,12 +24,12 @@ from onbeat.stores.sql.context import SqlContext, as_json, built_once, chunks
 from onbeat.stores.sql.sessions import SqlSession
 from onbeat.stores.sql.tables import Query, blocks, using_index
 
-# These two are stored formats. Ids that share so many characters were made within 256 ms. In one
+# These two are stored formats. Ids that share so many characters were made within 4,096 ms. In one
 # block, no two `due` times, and no two `finished` times, are so many milliseconds apart.
-_ID_PREFIX = 9
-_SPAN = 1024
+_ID_PREFIX = 8
+_SPAN = 4096
 
-_FEWEST_RUNS, _MOST_RUNS = 8, 500
+_FEWEST_RUNS, _MOST_RUNS = 6, 500
 # Reading one run decodes its whole block, so large runs get rows of their own.
 _MOST_CHARACTERS_A_RUN = 1000
 _FIRST_PAGE, _LARGEST_PAGE = 4, 64

@@ -7,7 +7,8 @@ CREATE INDEX onbeat_runs_by_job ON onbeat_runs (namespace, job, due, id)
 
 DROP INDEX IF EXISTS onbeat_runs_held;
 
-CREATE INDEX onbeat_runs_held ON onbeat_runs (namespace, job)
+-- Without a column that a claim changes, each full page would set off a search for dead rows.
+CREATE INDEX onbeat_runs_held ON onbeat_runs (namespace, job, token)
     WHERE node IS NOT NULL;
 
 -- A claim writes a second version of each row. With room for it, no page has to be added or split.

@@ -63,7 +63,7 @@ T = TypeVar("T")
 
 _NOW = f"coalesce(%(now)s::bigint, {PostgresDatabase.now})"
 _COLUMNS = ("namespace", *Run.__struct_encode_fields__)
-_PLACE_IN_QUEUE = attrgetter("ready_at", "id")
+_PLACE_IN_QUEUE = attrgetter("queue", "ready_at", "id")
 _WHEN_BLOCKED = {"state": "'skipped'", "reason": "%(reason)s", "finished": _NOW}
 # What to notify of the rows in `added`.
 _WAKE_UPS = (
