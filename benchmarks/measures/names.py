@@ -12,7 +12,7 @@ from tests.support.waiting import wait_for
 
 _COST = "CPU µs a run"
 _FEW, _MANY = 10, 1000
-_BACKLOG = 40_000
+_BACKLOG = 100_000
 # Long enough to hold a write of the stats, which has a part for each name.
 _SECONDS = 30
 A_SECOND = 200

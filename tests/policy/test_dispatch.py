@@ -113,7 +113,7 @@ def test_many_tasks_take_turns_and_fill_every_slot(slots):
         assert len(requests) <= 32
         assert sum(request.limit for request in requests) == slots
         asked += (request.queue for request in requests)
-    assert asked == names * 2
+    assert asked == (names * 3)[: len(asked)]
 
 
 def test_a_higher_priority_and_a_window_wait_for_no_turn():

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 from onbeat._core.errors import StoreError
 from onbeat._core.operations import Arrival, Channel, WakeUp
 from onbeat._core.records import Run
+from onbeat._core.time import SECOND
 from onbeat._engine.completer import Completer, Completion
 from onbeat._engine.crashes import Quarantine
 from onbeat._engine.executor import Executor
@@ -31,11 +32,17 @@ from onbeat.stores.protocols import Listener
 
 # In seconds.
 _POLL = 1.0
+# A producer sends no wake-up for a run that is five seconds away.
+_LONGEST_POLL = 4
 _POLL_WITHOUT_WAKE_UPS = 0.5
 # Tasks, unlike windows, arrive at times that no node can foresee.
 _POLL_FOR_TASKS = 0.2
 _TIME_TO_FIRE = 0.05
 _RETRY_LISTENING = 2.0
+_PROGRESS_INTERVAL = 1.0
+
+# Polls come less often where they would read the heads of more queues than this.
+_SURVEYED_A_SECOND = 250
 
 # Past this many hints that no round has applied, a poll is cheaper.
 _MOST_HINTS = 1000
@@ -44,8 +51,6 @@ _MOST_HINTS = 1000
 _BEATS_AFTER_FAILED_CLAIM = 15
 _BEATS_BETWEEN_CHECKS = 15
 
-# In milliseconds. A producer sends no wake-up for a run that is five seconds away.
-_LONGEST_POLL_OF_A_BACKUP = 4000
 # In milliseconds: a run that waits this long for another node is a reason to see if that is still
 # there, but not again while the cluster view is younger than the second.
 _SUSPICIOUS_WAIT = 100
@@ -88,7 +93,7 @@ class Dispatcher(Service):
         self._unblocked: deque[set[str]] = deque(maxlen=_MOST_HINTS)
         self._poll_requested = False
         self._poll_requested_for = math.inf
-        self._poll_at = -math.inf
+        self._poll_at = self._progress_at = -math.inf
         # When next to check for unacknowledged claims, and until when to do so at every beat.
         self._check_claims_at = self._clock.monotonic() + self._beats(_BEATS_BETWEEN_CHECKS)
         self._claims_in_doubt_until = -math.inf
@@ -168,7 +173,7 @@ class Dispatcher(Service):
         shortlist, capacity = self._shortlist_to_claim(lease, is_idle)
         capacity = self._with_task_limits(shortlist, capacity)
         self._claim(lease, shortlist, capacity, polling)
-        if polling:
+        if polling or self._clock.monotonic() >= self._progress_at:
             self._write_progress()
         return self._finish_round(lease)
 
@@ -267,14 +272,8 @@ class Dispatcher(Service):
         passed_over = self._queues.waiting(claim, claimed.now)
         self._executor.start(runs, lease.local_jobs, capacity.prefetch_limits, passed_over)
         self._queues.observe(claim, claimed)
-        if runs:
-            # A backup that has work polls as often as any node, since that also shows progress.
-            self._poll_at = min(self._poll_at, asked_at + self._poll_interval(lease))
         if polling:
-            self._poll_at = asked_at + self._poll_interval(lease)
-            if (turn := node_state.backup_turn()) and self._executor.is_idle():
-                next_look = turn.next_look(claimed.now, _LONGEST_POLL_OF_A_BACKUP)
-                self._poll_at = self._clock.monotonic() + node_state.time.until(next_look)
+            self._poll_at = self._next_poll(lease, asked_at)
 
     def _split_off_deferred(
         self, runs: list[Run], local_jobs: LocalJobs
@@ -320,13 +319,18 @@ class Dispatcher(Service):
                 starting.append(run)
         return starting
 
-    def _poll_interval(self, lease: NodeLease) -> float:
-        if self._node_state.listening:
-            return _POLL
-        return _POLL_FOR_TASKS if lease.local_jobs.tasks else _POLL_WITHOUT_WAKE_UPS
+    def _next_poll(self, lease: NodeLease, polled_at: float) -> float:
+        node_state = self._node_state
+        if not node_state.listening:
+            return polled_at + (_POLL_FOR_TASKS if lease.local_jobs.tasks else _POLL_WITHOUT_WAKE_UPS)
+        if turn := node_state.backup_turn():
+            next_look = turn.next_look(node_state.time.now(), _LONGEST_POLL * SECOND)
+            return self._clock.monotonic() + node_state.time.until(next_look)
+        return polled_at + min(max(_POLL, len(self._queues) / _SURVEYED_A_SECOND), _LONGEST_POLL)
 
     def _write_progress(self) -> None:
         """Show operators how the active runs are doing, where that has changed."""
+        self._progress_at = self._clock.monotonic() + _PROGRESS_INTERVAL
         changed = {}
         for execution in self._executor.active():
             status = execution.remark, execution.attempt.progress
@@ -352,6 +356,8 @@ class Dispatcher(Service):
             return 0
         claim_at = shortlist.next_ask(capacity)
         next_timer = min(self._poll_at, self._check_claims_at, release_at)
+        if not self._executor.is_idle():
+            next_timer = min(next_timer, self._progress_at)
         delay = min(next_timer - self._clock.monotonic(), self._node_state.time.until(claim_at))
         return max(delay, 0)
 

@@ -119,7 +119,7 @@ class Executor:
     def is_idle(self) -> bool:
         """Whether there is no active or prefetched run."""
         with self._lock:
-            return not (self._active or any(buffer.runs() for buffer in self._buffers.values()))
+            return not (self._active or any(each.has_runs() for each in self._buffers.values()))
 
     def free_slots(self) -> dict[PoolName, int]:
         """Each pool's free slots, including the one that it keeps for windows."""

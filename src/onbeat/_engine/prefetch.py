@@ -3,7 +3,7 @@
 import math
 from collections import Counter, deque
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import groupby, islice
 from operator import attrgetter
 
 from msgspec import Struct
@@ -13,6 +13,9 @@ from onbeat._engine.state import LocalJobs
 from onbeat._policy.dispatch import TopQueues, rank_of
 from onbeat._policy.prefetch import PREFETCH_TIMEOUT, PrefetchEstimator
 from onbeat._policy.queues import parse_queue_name
+
+# How many of the queues that wait for their turn must allow prefetching too.
+_LOOK_AHEAD = 64
 
 
 class PrefetchedRun(Struct, frozen=True, gc=False):
@@ -41,6 +44,10 @@ class PrefetchBuffer:
     def __bool__(self) -> bool:
         """Whether the pool has prefetched runs, or has lately ended runs that could be."""
         return bool(self._waiting or self.estimator)
+
+    def has_runs(self) -> bool:
+        """Whether any run waits here."""
+        return bool(self._waiting)
 
     def runs(self) -> list[Run]:
         """The runs that wait here."""
@@ -99,7 +106,7 @@ class PrefetchBuffer:
             return self.estimator.prefetch_limit(queue, self._workers, most, len(top.queues))
 
         limits = {queue: limit_of(queue) for queue in top.queues}
-        of_later = (may_wait and limit_of(queue) for queue, may_wait in top.later)
+        of_later = (may_wait and limit_of(queue) for queue, may_wait in islice(top.later, _LOOK_AHEAD))
         if not (all(limits.values()) and all(of_later)):
             return {}
         waiting = Counter([each.run.queue for each in self._waiting if each.rank <= top.rank])

@@ -29,7 +29,7 @@ _WINDOW_SLOTS = 1
 # The most queues of tasks that one claim asks for each pool. The others have their turns after
 # them, since each queue that is asked costs as much as several runs. While claims get this many runs,
 # and most of what they ask, fewer queues are enough to fill the node.
-_MOST_QUEUES, _MOST_LONG_QUEUES = 32, 8
+_MOST_QUEUES, _MOST_LONG_QUEUES = 32, 5
 _LARGE_CLAIM = 64
 
 
@@ -154,6 +154,9 @@ class QueueTracker:
         if known := self._with_run(queue, ready_at, now):
             known.ask_at = min(ready_at, known.ask_at)
 
+    def __len__(self) -> int:
+        return len(self._queues)
+
     def reconsider(self) -> None:
         """Forget which queues were drained, so that the next answer can reopen any of them."""
         self._drained_at.clear()
@@ -172,7 +175,8 @@ class QueueTracker:
         if requests:
             asked_for = sum(request.limit for request in requests)
             are_long = len(claimed.runs) >= max(asked_for / 2, _LARGE_CLAIM)
-            self._most_queues = _MOST_LONG_QUEUES if are_long else _MOST_QUEUES
+            take_turns = len(self._queues) > _MOST_QUEUES
+            self._most_queues = _MOST_LONG_QUEUES if are_long and take_turns else _MOST_QUEUES
         for request in requests:
             self._requests_made += 1
             known = self._queues[request.queue]

@@ -28,7 +28,7 @@ from sqlalchemy import (
 )
 
 from onbeat._core.operations import Channel, batched
-from onbeat._core.records import Job
+from onbeat._core.records import Job, Run
 from onbeat.stores.protocols import Listener, StoreOptions
 from onbeat.stores.sql import tables
 from onbeat.stores.sql.database import Database, NoTable
@@ -335,6 +335,10 @@ class SqlNotifier:
 
     def notify(self, session: SqlSession, channel: Channel) -> None:
         """Wake the listeners when the session's transaction commits."""
+
+    def announce(self, session: SqlSession, runs: Iterable[Run]) -> None:
+        """Like `notify`, for runs that were enqueued."""
+        self.notify(session, "runs")
 
     def listen(self) -> Listener | None:
         return None

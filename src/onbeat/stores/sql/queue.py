@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import ClassVar, TypeVar
 
+from msgspec.structs import replace
 from sqlalchemy import (
     BigInteger,
     ColumnElement,
@@ -139,14 +140,17 @@ class SqlQueue:
 
     def _add(self, session: SqlSession, inserts: list[InsertParams], wake: bool) -> None:
         """Insert each run, unless its key has a pending one."""
-        ((now,),) = session.execute(self._context.clock_query()).rows
-        rows = []
+        ((now,),) = session.execute_cached(self._context.clock_query(), {}).rows
+        records = []
         for params in inserts:
             due = params.when.resolve(int(now))
-            rows.append(self._context.row(params.run) | {"due": due, "ready_at": due})
-        session.execute_many(self._add_statement(), rows)
+            records.append(replace(params.run, due=due, ready_at=due))
+        self._add_records(session, records)
         if wake:
-            self._notifier.notify(session, "runs")
+            self._notifier.announce(session, records)
+
+    def _add_records(self, session: SqlSession, records: list[Run]) -> None:
+        session.execute_many(self._add_statement(), list(map(self._context.row, records)))
 
     @built_once
     def _add_statement(self) -> TextClause:

@@ -77,8 +77,10 @@ blocks = _table(
     *("namespace", "id_prefix", "first_id", "last_id", "job", "first_due", "last_due"),
     *("first_finished", "last_finished", "size", "bytes", "ids", "fields"),
 )
-# For databases without sequences and notifications.
+# For databases without sequences.
 counters = _table("counters", "namespace", "name", "value")
+# For SQLite.
+wake_ups = _table("wake_ups", "namespace", "serial", "text")
 
 # A literal, because a partial index is used only when the statement repeats its condition.
 PENDING = runs.c.state == literal_column("'pending'")

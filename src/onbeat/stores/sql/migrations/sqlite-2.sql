@@ -23,3 +23,12 @@ CREATE INDEX IF NOT EXISTS onbeat_blocks_by_due
 
 CREATE INDEX IF NOT EXISTS onbeat_blocks_by_age
     ON onbeat_history_blocks (namespace, first_finished, last_id) WHERE last_finished >= 0;
+
+CREATE TABLE IF NOT EXISTS onbeat_wake_ups (
+    namespace text NOT NULL,
+    serial integer NOT NULL,
+    text text NOT NULL,
+    PRIMARY KEY (namespace, serial)
+) WITHOUT ROWID;
+
+DELETE FROM onbeat_counters WHERE name <> 'token';

@@ -5,33 +5,22 @@ row by row a batch would wait for this process's handlers hundreds of times, and
 the database's only write lock.
 """
 
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
-from pathlib import Path
-from typing import cast
+from collections.abc import Mapping, Sequence
 
 import msgspec
-from msgspec.structs import astuple, replace
+from msgspec.structs import astuple
 from sqlalchemy import ColumnElement, Connection, LargeBinary, TableClause, func
 
-from onbeat._core.operations import Channel, ClaimRequest, Effects, InsertParams, QueueHead, WakeUp
+from onbeat._core.operations import ClaimRequest, Effects, QueueHead
 from onbeat._core.records import Node, Run
-from onbeat.stores.sql.attempts import TOKEN_COUNTER, SqlAttempts
-from onbeat.stores.sql.context import SqlNotifier, as_json
+from onbeat.stores.sql.attempts import SqlAttempts
+from onbeat.stores.sql.context import as_json
 from onbeat.stores.sql.history import SqlHistory
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import OwnSession, SqlSession, on_driver
-from onbeat.stores.sql.sqlite.database import SqliteDatabase
+from onbeat.stores.sql.sqlite.wake_ups import SqliteNotifier
 from onbeat.stores.sql.store import SqlParts
-from onbeat.stores.sql.tables import Query, counters, runs
-
-# Waking up is most of an idle node's work, so a listener looks less often once all is quiet.
-_POLL_SECONDS = 0.05
-_IDLE_POLL_SECONDS = 0.1
-_SECONDS_UNTIL_IDLE = 3.0
-# From a write to the log until its commit can be read, with some to spare.
-_COMMIT_SECONDS = 0.12
+from onbeat.stores.sql.tables import Query, runs
 
 _COLUMNS = ", ".join(f'"{name}"' for name in runs.c.keys())  # noqa: SIM118
 _FIELDS = ", ".join(f"'{name}', r.\"{name}\"" for name in Run.__struct_encode_fields__)
@@ -64,6 +53,16 @@ SELECT json_group_array(json_object(
     'first', (SELECT min(ready_at) {_PENDING} AND lane = name),
     'upcoming', (SELECT min(ready_at) {_PENDING} AND lane = name AND ready_at > :now)
 )) FROM queues WHERE name IS NOT NULL"""
+_HEADS = f"""
+SELECT json_group_array(json_object(
+    'lane', name,
+    'first', first,
+    'upcoming', (SELECT min(ready_at) {_PENDING} AND lane = name AND ready_at > max(:now, first - 1))
+)) FROM (
+    SELECT start.key AS name,
+        (SELECT min(ready_at) {_PENDING} AND lane = start.key AND ready_at >= start.value) AS first
+    FROM json_each(:starts) AS start LIMIT -1
+) WHERE first IS NOT NULL"""
 _MARK_RUNNING = """
 UPDATE onbeat_runs SET state = 'running', node = ?, token = ?, started = ?, attempt = attempt + 1
 WHERE id IN (SELECT value FROM json_each(?))"""
@@ -77,80 +76,26 @@ _DELETE = "DELETE FROM onbeat_runs WHERE id IN (SELECT value FROM json_each(?))"
 _decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
 
 
-class CounterListener:
-    """Hears wake-ups by polling the counter of each channel."""
-
-    def __init__(self, read: Callable[[], set[tuple[Channel, int]]], log: Path) -> None:
-        self._read = read
-        self._log = log
-        self._written_at = 0.0
-        self._counts = read()
-        self._heard_at = time.monotonic()
-
-    def wait(self, seconds: float) -> set[WakeUp]:
-        end = time.monotonic() + seconds
-        while True:
-            is_idle = time.monotonic() > self._heard_at + _SECONDS_UNTIL_IDLE
-            time.sleep(min(seconds, _IDLE_POLL_SECONDS if is_idle else _POLL_SECONDS))
-            before = self._counts
-            if self._may_have_changed():
-                self._counts = self._read()
-            if self._counts != before:
-                self._heard_at = time.monotonic()
-                return {channel for channel, _ in self._counts - before}
-            if time.monotonic() >= end:
-                return set()
-
-    def close(self) -> None:
-        pass
-
-    def _may_have_changed(self) -> bool:
-        """Judge by the write-ahead log's modification time, which costs far less than a query."""
-        with suppress(OSError):
-            before = self._written_at
-            self._written_at = self._log.stat().st_mtime
-            return self._written_at != before or time.time() - before < _COMMIT_SECONDS
-        return True
-
-
-class SqliteNotifier(SqlNotifier):
-    """Sends a wake-up by adding one to its channel's counter."""
-
-    def notify(self, session: SqlSession, channel: Channel) -> None:
-        self._context.increment(session, channel)
-
-    def listen(self) -> CounterListener:
-        context = self._context
-        query = context.records(counters).where(counters.c.name != TOKEN_COUNTER)
-
-        def read(connection: Connection) -> set[tuple[Channel, int]]:
-            return set(OwnSession(connection).execute_cached(query, {}).rows)
-
-        path = cast(SqliteDatabase, context.database).path
-        return CounterListener(lambda: context.call(read), Path(f"{path.resolve()}-wal"))
-
-
 class SqliteQueue(SqlQueue):
-    """Inserts a batch of runs, and surveys the queues, with one statement each."""
+    """Inserts a batch of runs, and reads the queues' heads, with one statement each."""
 
     def all_heads(self, connection: Connection, now: int) -> list[QueueHead]:
         values = {"namespace": self._context.namespace, "now": now}
         ((found,),) = on_driver(connection, _ALL_HEADS, values).rows
         return msgspec.json.decode(found, type=list[QueueHead])
 
-    def _add(self, session: SqlSession, inserts: list[InsertParams], wake: bool) -> None:
-        if not isinstance(session, OwnSession):
-            super()._add(session, inserts, wake)
-            return
-        now = self._context.now(session.connection)
-        records = []
-        for params in inserts:
-            due = params.when.resolve(now)
-            records.append(replace(params.run, due=due, ready_at=due))
-        or_nothing = self._context.database.or_nothing("id")
-        self._insert_into(session.connection, runs, records, or_nothing)
-        if wake:
-            self._notifier.notify(session, "runs")
+    def heads(self, connection: Connection, starts: Mapping[str, int], now: int) -> list[QueueHead]:
+        in_order = as_json(dict(sorted(starts.items())))
+        values = {"namespace": self._context.namespace, "now": now, "starts": in_order}
+        ((found,),) = on_driver(connection, _HEADS, values).rows
+        return msgspec.json.decode(found, type=list[QueueHead])
+
+    def _add_records(self, session: SqlSession, records: list[Run]) -> None:
+        if isinstance(session, OwnSession):
+            or_nothing = self._context.database.or_nothing("id")
+            self._insert_into(session.connection, runs, records, or_nothing)
+        else:
+            super()._add_records(session, records)
 
     def _insert_into(
         self, connection: Connection, table: TableClause, records: list[Run], on_conflict: str = ""
