@@ -4,6 +4,7 @@ from contextlib import closing
 import pytest
 
 from onbeat import Scheduler
+from tests.support import format_1
 
 
 def test_migrate_can_be_repeated(onbeat, store_url, namespace):
@@ -14,6 +15,24 @@ def test_migrate_can_be_repeated(onbeat, store_url, namespace):
     assert first.status == 0
     assert "is ready, in format" in first.out
     assert "hunter2" not in first.out
+
+
+def test_only_migrate_upgrades_and_not_while_an_old_node_is_alive(onbeat, folder):
+    url, node = f"sqlite:///{folder}/old.db", format_1.old_node()
+    format_1.create(url, "default", node)
+    assert node.id in onbeat("migrate", "--store", url).refusal(1)
+    format_1.stop(url, "default", node)
+
+    for command in ("jobs", "runs", "nodes"):
+        assert "then run `onbeat migrate`" in onbeat(command, "--store", url).refusal(1)
+    doctor = onbeat("doctor", "--store", url)
+    assert doctor.status == 1
+    assert "The store needs upgrading [schema-older]" in doctor.out
+
+    result = onbeat("migrate", "--store", url)
+    assert "is ready, in format 2" in result.out
+    assert "CREATE TABLE IF NOT EXISTS onbeat_history_blocks" in result.err
+    assert result.err.endswith("from format 1 to 2\n")
 
 
 def test_the_printed_sql_prepares_sqlite(onbeat, folder):

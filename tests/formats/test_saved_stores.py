@@ -8,9 +8,12 @@ from datetime import UTC, datetime
 import pytest
 
 from onbeat import Locks
-from onbeat.stores.protocols import FORMAT
+from onbeat._core.errors import UpgradeBlocked
+from onbeat._core.time import to_epoch
+from onbeat.stores import open_store
+from onbeat.stores.protocols import FORMAT, OLDEST_READER, StoreOptions
 from tests.formats import dumps, shop, write
-from tests.support.cluster import Cluster
+from tests.support.cluster import START, Cluster
 from tests.support.servers import RedisServer
 
 # A later release may put these better. They are worked out on reading, and are not stored.
@@ -54,6 +57,9 @@ def test_it_reads_back_whole_and_a_node_carries_on(store, number):
         kind, record = json.loads(line)
         saved[kind].append(record)
     earlier_calls = saved.pop("calls")
+    if number < OLDEST_READER:
+        upgrade_once_the_killed_node_has_lapsed(store.url)
+        expect_the_killed_node_dead(saved)
 
     with closing(Cluster(store.url, shop.NAMESPACE)) as cluster, Locks(store.url) as locks:
         cluster.elapsed = shop.SAVED_AT * 1000
@@ -67,6 +73,25 @@ def test_it_reads_back_whole_and_a_node_carries_on(store, number):
         assert cluster.admin.migrate() == FORMAT
         check_the_lock(locks)
         check_that_a_node_carries_on(cluster, earlier_calls)
+
+
+def upgrade_once_the_killed_node_has_lapsed(url):
+    now = to_epoch(START, "start") + shop.SAVED_AT * 1000
+    with closing(open_store(url, StoreOptions(shop.NAMESPACE, 20, lambda: now))) as store:
+        with pytest.raises(UpgradeBlocked, match=r"1 live node .*: killed/\w+ in namespace 'shop'"):
+            store.migrate()
+        now += 30_000
+        assert store.migrate() == FORMAT
+
+
+def expect_the_killed_node_dead(saved):
+    """This is all that the upgrade changes. The node's runs stay as they were, to be reaped."""
+    (killed,) = (node for node in saved["nodes"] if node["name"] == "killed")
+    killed.update(state="dead", running=0)
+    for job in saved["jobs"]:
+        job["nodes"] = 0
+    for shard in saved["shards"]:
+        shard["node"] = None
 
 
 def check_the_lock(locks):
@@ -137,4 +162,4 @@ WINDOWS = {
 
 def test_the_saved_stores_cannot_be_overwritten():
     with pytest.raises(SystemExit, match="must stay as its release wrote it"):
-        write.main()
+        write.main(write.SAVED / "format-1")

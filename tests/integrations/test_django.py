@@ -9,6 +9,7 @@ import pytest
 
 from onbeat import Admin
 from tests.locks.test_sql_java import sql
+from tests.support import format_1
 from tests.support.servers import HOST, PgBouncer, PostgresServer
 from tests.support.waiting import wait_for
 
@@ -335,6 +336,18 @@ def test_a_backend_that_makes_a_password_for_each_connection(
     output = manage("shell", "-c", WITH_AN_EXPIRED_TOKEN).finished()
     assert "no password was made: FileNotFoundError" in output
     assert len(json.loads(manage("onbeat", "runs", "--json").finished())) == 2
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("store_url", ["sqlite", "postgresql"], indirect=True)
+def test_migrate_upgrades_the_store_but_does_not_fail_for_old_nodes(project, store_url, sql_server):
+    url, node = sql_server.create_database() if sql_server else store_url, format_1.old_node()
+    format_1.create(url, "default", node)
+    assert node.id in project(url)("migrate").finished()
+    format_1.stop(url, "default", node)
+    project(url)("migrate").finished()
+    with Admin(url) as admin:
+        assert [each.state for each in admin.nodes(ended=True)] == ["left"]
 
 
 @pytest.mark.matrix

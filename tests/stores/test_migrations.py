@@ -30,6 +30,7 @@ GRANTS = {
 GRANT SELECT ON onbeat_format TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_namespaces, onbeat_nodes, onbeat_manifests,
     onbeat_declarations, onbeat_jobs, onbeat_notes, onbeat_runs, onbeat_history TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history_blocks TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON shedlock TO {role};
 GRANT USAGE ON SEQUENCE onbeat_tokens TO {role};
 """,
@@ -43,6 +44,7 @@ GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_jobs TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_notes TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_runs TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history_blocks TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_counters TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON shedlock TO {role};
 """,
@@ -292,7 +294,7 @@ class TestALaterStep:
         run_a_job(empty_url, namespace)
         history = query(empty_url, "SELECT * FROM onbeat_history ORDER BY id")
         add_step(
-            "ALTER TABLE onbeat_jobs ADD COLUMN upgrades integer NOT NULL DEFAULT 0;"
+            "ALTER TABLE onbeat_jobs ADD COLUMN upgrades integer NOT NULL DEFAULT 0;\n"
             "UPDATE onbeat_jobs SET upgrades = upgrades + 1;"
         )
 
@@ -309,7 +311,7 @@ class TestALaterStep:
     def test_one_that_fails_changes_nothing(self, empty_url, namespace, add_step):
         migrate(empty_url, namespace)
         before = columns(empty_url)
-        add_step("ALTER TABLE onbeat_jobs ADD COLUMN note text; SELECT * FROM no_such_table;")
+        add_step("ALTER TABLE onbeat_jobs ADD COLUMN note text;\nSELECT * FROM no_such_table;")
 
         with pytest.raises(StoreError, match="no_such_table"):
             migrate(empty_url, namespace)
@@ -320,7 +322,7 @@ class TestALaterStep:
     @pytest.mark.parametrize("store_url", ["mysql"], indirect=True)
     def test_where_ddl_commits_one_that_fails_is_repeated(self, empty_url, namespace, add_step):
         migrate(empty_url, namespace)
-        add_step("CREATE TABLE IF NOT EXISTS onbeat_extras (id integer); SELECT * FROM absent;")
+        add_step("CREATE TABLE IF NOT EXISTS onbeat_extras (id integer);\nSELECT * FROM absent;")
         with pytest.raises(StoreError, match="absent"):
             migrate(empty_url, namespace)
         assert query(empty_url, "SELECT version FROM onbeat_format") == [(FORMAT,)]

@@ -51,6 +51,14 @@ class FormatTooNew(UnfitStore):
     """The store was migrated by a later release, in a way that this one cannot use."""
 
 
+class FormatTooOld(StoreError):
+    """The store needs upgrading, which a caller that only reads does not do."""
+
+
+class UpgradeBlocked(StoreError):
+    """The store needs upgrading, but old nodes or open transactions are still using it."""
+
+
 class Unstorable(StoreError):
     """The store refused a write for what it holds. Nothing was written, nor ever will be."""
 

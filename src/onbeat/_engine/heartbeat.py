@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from msgspec import structs
 
 from onbeat._core.definitions import decode, encode
-from onbeat._core.errors import ConfigError, StoreError, UnfitStore, pluralize
+from onbeat._core.errors import ConfigError, StoreError, UnfitStore, UpgradeBlocked, pluralize
 from onbeat._core.records import Node, NodeDetails, Run, new_node_id, node_name
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
@@ -25,6 +25,7 @@ from onbeat.events import NodeJoined
 
 # In milliseconds.
 _SKEW_WORTH_A_WARNING = 2000
+_SECONDS_BETWEEN_TRIES_TO_UPGRADE = 1.0
 
 # Builds a stored job from its name and table. It raises `ConfigError` if the node must not run the
 # job, or cannot.
@@ -64,6 +65,7 @@ class Heartbeat(Service):
         self._stalled_at_last_beat: tuple[str, ...] = ()
         self._node = self._new_identity()
         self._is_skewed = False
+        self._has_migrated = False
         # Why the node cannot run on this store, for whoever started it to raise.
         self.refusal: UnfitStore | ConfigError | None = None
         # Set once the node has left the cluster, or has given up joining it.
@@ -77,6 +79,7 @@ class Heartbeat(Service):
         lease = node_state.lease
         try:
             if not lease:
+                self._migrate_once()
                 if not self._may_join():
                     return self._leave()
                 self._job_loader.refresh()
@@ -86,6 +89,10 @@ class Heartbeat(Service):
         except StoreError as error:
             if node_state.lease:
                 node_state.lease = replace(node_state.lease, steady_since=math.inf)
+            if isinstance(error, UpgradeBlocked):
+                if self._throttle.allows("upgrade"):
+                    log.warning("this node waits to upgrade the store, and keeps trying: %s", error)
+                return min(node_state.settings.beat, _SECONDS_BETWEEN_TRIES_TO_UPGRADE)
             if isinstance(error, UnfitStore):
                 self.refusal = error
             raise
@@ -96,6 +103,17 @@ class Heartbeat(Service):
         if not all_built or self._job_loader.local_jobs() is not local_jobs:
             return 0
         return max(next_beat - self._clock.monotonic(), 0)
+
+    def _migrate_once(self) -> None:
+        if self._has_migrated:
+            return
+        # An upgrade may take minutes. If that were a stall, each node would be replaced halfway.
+        before, self.progress_at = self.progress_at, math.inf
+        try:
+            self._node_state.store.migrate()
+            self._has_migrated = True
+        finally:
+            self.progress_at = self._clock.monotonic() if self._has_migrated else before
 
     def _may_join(self) -> bool:
         try:

@@ -143,7 +143,10 @@ class Admin:
     def migrate(self) -> int:
         """Create or upgrade the store and the lock table, and return the store's format version.
 
-        The first write does so too, if its account may.
+        A node or an enqueue does so too, if its account may.
+
+        Raises:
+            StoreError: Nodes of an older release, which could not use the new format, are alive.
         """
         version = self._context.store.migrate()
         provider = self._context.locks._provider

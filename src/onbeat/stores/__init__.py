@@ -2,7 +2,8 @@
 
 `protocols` and `lock_protocol` say what they must do. `memory`, `sql`, `redis` and `zookeeper` do
 it, and a driver is imported only when a URL asks for it. `sidecar` renews leases from a second
-process, and `transactional` ties writes to the application's transaction. `urls` parses URLs.
+process, and `transactional` ties writes to the application's transaction. `urls` parses URLs,
+and `upgrading` has the rules for an older format.
 
 This module opens them: at once with `open_store` and `open_locks`, or at first use through a
 `StoreHandle`. The package may import `_core` and `_policy`.
@@ -30,6 +31,7 @@ from onbeat.stores.memory.data import Data
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import Reader, Store, StoreOptions, operation_names
 from onbeat.stores.sidecar import Route, add_route, gil_wait, relayed
+from onbeat.stores.upgrading import refuse_if_too_old
 from onbeat.stores.urls import StoreUrl, parse_url
 
 if TYPE_CHECKING:
@@ -171,13 +173,13 @@ class NamespaceHandle(StoreHandle[Store]):
         return self._name is not None
 
     def use_without_creating(self) -> Store:
-        """Return the store, but so that reading it does not create it.
+        """Return the store, but so that reading it does not create or upgrade it.
 
         This is for operators, whose look at the wrong database must leave nothing in it.
         """
         store = self.use()
         if not self._non_creating or self._non_creating.store is not store:
-            self._non_creating = _CreatedOnWrite(store)
+            self._non_creating = _CreatedOnWrite(store, self.url)
         return self._non_creating.view()
 
     @cached_property
@@ -202,10 +204,14 @@ class NamespaceHandle(StoreHandle[Store]):
 
 
 class _CreatedOnWrite:
-    """Stands in for a `Store`. Its listings are empty until some client has created the store."""
+    """Stands in for a `Store`. Its listings are empty until some client has created the store.
 
-    def __init__(self, store: Store) -> None:
+    They raise `FormatTooOld` until some client has upgraded it.
+    """
+
+    def __init__(self, store: Store, url: StoreUrl) -> None:
         self.store = store
+        self._url = url
         self._exists = False
 
     def view(self) -> Store:
@@ -217,7 +223,10 @@ class _CreatedOnWrite:
             return getattr(self.store, name)
 
         def listing(*arguments: object, **options: object) -> Any:
-            self._exists = self._exists or self.store.stored_format() > 0
+            if not self._exists:
+                version = self.store.stored_format()
+                refuse_if_too_old(self._url, version)
+                self._exists = version > 0
             reader = self.store if self._exists else MemoryStore(Data(), StoreOptions())
             return getattr(reader, name)(*arguments, **options)
 

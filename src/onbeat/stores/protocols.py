@@ -7,6 +7,7 @@ schedule, a failover or a pool is. These rules hold for every operation:
 - Building a store does no I/O. The first call creates or migrates what it needs, unless that call
   is `stored_format`, `server_info` or `namespaces`.
 - Any call may raise `StoreError`, within the deadline. A write may then have happened or not.
+  Only an upgrade may take longer.
 - Times are epoch milliseconds on the store's clock, and names sort by code points.
 
 The arguments and answers are described in `onbeat._core.operations`, and the records in
@@ -105,10 +106,13 @@ class LifecycleOperations(Protocol):
         """
 
     def migrate(self) -> int:
-        """Create or upgrade the store, and return its format version. Clients may race to do so."""
+        """Create or upgrade the store, and return its format version. Clients may race to do so.
+
+        Raises `UpgradeBlocked` while a node that cannot use the new format holds a lease.
+        """
 
     def migration_script(self) -> str | None:
-        """Return the SQL that `migrate` runs on an empty store, or None. It does no I/O."""
+        """Return SQL that does what `migrate` does, or None. It does no I/O."""
 
     def server_info(self) -> ServerInfo:
         """Return what the server says of itself. A setting that it will not tell is left out."""

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from heapq import nlargest
 
 from onbeat._core.definitions import decode
-from onbeat._core.errors import FormatTooNew, OnbeatError
+from onbeat._core.errors import FormatTooNew, FormatTooOld, OnbeatError
 from onbeat._core.operations import HistoryCut
 from onbeat._core.records import HISTORY_BUCKET, LAST_CUT_KEY
 from onbeat._policy.stats import ClusterStats, Incident
@@ -31,6 +31,10 @@ def examine(context: AdminContext) -> list[FindingRecord]:
     except FormatTooNew as error:
         summary = "This release cannot open the store's schema"
         return [findings.SCHEMA_NEWER.found(None, summary, str(error), error=True)]
+    except FormatTooOld as error:
+        # The rest of the message is the remedy, which a finding has apart.
+        cause = str(error).rpartition(";")[0]
+        return [findings.SCHEMA_OLDER.found(None, "The store needs upgrading", cause, error=True)]
 
 
 def _run_checks(context: AdminContext) -> Iterator[FindingRecord]:

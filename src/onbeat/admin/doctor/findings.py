@@ -35,6 +35,11 @@ class FindingKind(NamedTuple):
 
 STORE_AWAY = FindingKind("store-away", "store", "check the URL, the server and the network to it")
 SCHEMA_NEWER = FindingKind("schema-newer", "store", "upgrade onbeat here, and on any older node")
+SCHEMA_OLDER = FindingKind(
+    "schema-older",
+    "store",
+    "stop the older release's nodes, and then run `onbeat migrate` or start a node of this one",
+)
 REDIS_EVICTS = FindingKind(
     "redis-evicts", "store", "set maxmemory-policy to noeviction, or give onbeat its own Redis"
 )

@@ -16,6 +16,7 @@ from onbeat.admin import Admin, FindingRecord
 from onbeat.admin.doctor.findings import STORE_AWAY
 from onbeat.cli import errors
 from onbeat.cli.commands.jobs import write_outcome
+from onbeat.cli.logs import logs_as_notices
 from onbeat.cli.options import (
     ByFlag,
     JobArgument,
@@ -49,7 +50,9 @@ def migrate(
     with Admin(store, namespace=namespace, locks=locks) as admin:
         url = admin._context.handle.url
         if not sql:
-            write(f"{printable(str(url))} is ready, in format {admin.migrate()}.\n")
+            with logs_as_notices(verbose=True):
+                stored_format = admin.migrate()
+            write(f"{printable(str(url))} is ready, in format {stored_format}.\n")
         elif script := admin._context.handle.use().migration_script():
             write(script)
             if isinstance(table := locks._provider, LockTable):

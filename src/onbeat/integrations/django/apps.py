@@ -1,5 +1,6 @@
 """When Django starts, the scheduler is built and the jobs are found, but no node starts."""
 
+import logging
 from typing import Any
 
 from django.apps import AppConfig
@@ -8,8 +9,11 @@ from django.db import connections
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 
+from onbeat._core.errors import UpgradeBlocked
 from onbeat.integrations.django.scheduler import project_scheduler
 from onbeat.integrations.django.settings import APP_NAME
+
+log = logging.getLogger("onbeat")
 
 
 class OnbeatConfig(AppConfig):
@@ -28,8 +32,13 @@ class OnbeatConfig(AppConfig):
 def _create_tables(using: str, **_: Any) -> None:
     """Create or update onbeat's tables when `manage.py migrate` has done the store's database."""
     app = project_scheduler()
-    if using == app._shared_alias():
+    if using != app._shared_alias():
+        return
+    try:
         app.admin.migrate()
+    except UpgradeBlocked as error:
+        # A deploy often migrates before it stops the old nodes, and an error would end it there.
+        log.warning("onbeat's tables are left for the first new node to upgrade: %s", error)
 
 
 def _check_sqlite(**_: Any) -> list[checks.CheckMessage]:

@@ -47,6 +47,7 @@ from onbeat._core.records import (
 from onbeat.stores.memory.data import Data, MemoryListener
 from onbeat.stores.protocols import (
     CANCELLED_BY_KEY,
+    FORMAT,
     REPLACED,
     SUPERSEDED,
     UNSCHEDULED,
@@ -81,7 +82,7 @@ class MemoryStore:
         return self.migrate()
 
     def migrate(self) -> int:
-        return 1
+        return FORMAT
 
     def migration_script(self) -> None:
         return None

@@ -57,7 +57,7 @@ from onbeat._core.records import (
     text_size,
 )
 from onbeat._policy import retention
-from onbeat.stores import protocols
+from onbeat.stores import protocols, upgrading
 from onbeat.stores.protocols import (
     CANCELLED_BY_KEY,
     REPLACED,
@@ -118,10 +118,14 @@ class RedisStore:
     def migrate(self) -> int:
         self._server.refuse_if_unfit(self._scripts.key)
         ours = (protocols.FORMAT, protocols.OLDEST_READER)
-        version, oldest_reader = map(int, self._scripts.run("migrate", ours))
-        protocols.refuse_if_too_new(self._server.url, version, oldest_reader)
+        found, oldest_reader, leased = self._scripts.run("migrate", ours)
+        url, version = self._server.url, int(found)
+        protocols.refuse_if_too_new(url, version, int(oldest_reader))
+        upgrading.refuse_if_old_nodes(url, version, [(self._namespace, each) for each in leased])
+        if version < protocols.FORMAT:
+            upgrading.log_upgraded(url, version)
         self._migrated = True
-        return version
+        return max(version, protocols.FORMAT)
 
     def migration_script(self) -> None:
         return None

@@ -12,6 +12,7 @@ from onbeat._core.records import Job, KvEntry, Node, NodeStatus
 from onbeat.stores.sql.context import SqlContext, SqlNotifier, built_once, chunks, lock_order
 from onbeat.stores.sql.sessions import CoreSession, OwnSession
 from onbeat.stores.sql.tables import (
+    NODE_MARK,
     Query,
     declarations,
     jobs,
@@ -21,6 +22,7 @@ from onbeat.stores.sql.tables import (
     nodes,
     stored_format,
 )
+from onbeat.stores.upgrading import refuse_if_too_old
 
 _ADD_NAMESPACE = "INSERT INTO onbeat_namespaces (name, revision, controls) VALUES (:name, 0, '')"
 
@@ -41,6 +43,8 @@ class SqlCatalog:
     # Nodes
 
     def join(self, node: Node) -> HeartbeatResult:
+        node = replace(node, details=NODE_MARK + node.details)
+
         def write(connection: Connection) -> HeartbeatResult:
             revision = self.lock(connection)
             now = self._context.now(connection)
@@ -91,7 +95,9 @@ class SqlCatalog:
             # The clock is read first, so that no lease looks older than it is.
             now = self._context.now(connection)
             rows = OwnSession(connection).execute_cached(self._in_order_of_id(nodes), {}).rows
-            return Membership(now, [Node(*row) for row in rows], self._manifest_ids(connection))
+            found = [Node(*row) for row in rows]
+            found = [replace(node, details=node.details.removeprefix(NODE_MARK)) for node in found]
+            return Membership(now, found, self._manifest_ids(connection))
 
         return self._context.call(read)
 
@@ -145,9 +151,12 @@ class SqlCatalog:
         return self._context.call(lambda connection: connection.scalar(query) or 0)
 
     def namespaces(self) -> list[str]:
-        # Listing them must not create the tables.
-        if not self._context.is_migrated and not stored_format(self._context.database):
-            return []
+        # Listing them must not create the tables, or upgrade them.
+        if not self._context.is_migrated:
+            database = self._context.database
+            if not (version := stored_format(database)):
+                return []
+            refuse_if_too_old(database.url, version)
         names = select(namespaces.c.name)
         return sorted(self._context.call(lambda connection: connection.scalars(names).all()))
 

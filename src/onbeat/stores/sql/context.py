@@ -239,7 +239,7 @@ class SqlContext:
     def migrate(self) -> int:
         if not self.is_migrated:
             self.database.refuse_if_unfit()
-        version = tables.migrate(self.database)
+        version = tables.migrate(self.database, self.clock)
         self.is_migrated = True
         return version
 

@@ -7,7 +7,7 @@ import math
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
@@ -159,6 +159,8 @@ class Database(ABC):
     table_options: ClassVar[str] = ""
     # The end of the advice to an account that may not read the tables.
     grants_advice: ClassVar[str] = ""
+    # The deadline of an upgrade, where that takes time in proportion to the rows.
+    longest_upgrade: ClassVar[float | None] = None
 
     def __init__(self, url: StoreUrl, deadline: float, **engine_options: Any) -> None:
         self.url = url
@@ -202,14 +204,16 @@ class Database(ABC):
         bulk: bool = False,
         inspects: bool = False,
         if_denied: str = "",
+        seconds: float | None = None,
     ) -> T:
         """Do `work` within the deadline, in one transaction if `atomic`, or raise `StoreError`.
 
         Work that loses a race is done again. `bulk` work gets a longer deadline. Work that
         `inspects` only reads, and leaves no trace in a database that is not a store. `if_denied`
-        is the remedy to add to the error if the account lacks a right.
+        is the remedy to add to the error if the account lacks a right. `seconds` replaces the
+        deadline.
         """
-        seconds = self.deadline * (BULK_DEADLINE_FACTOR if bulk else 1)
+        seconds = seconds or self.deadline * (BULK_DEADLINE_FACTOR if bulk else 1)
         now = time.monotonic()
         end = now + seconds
         tries_left = _TRIES
@@ -287,6 +291,18 @@ class Database(ABC):
     def migration_lock(self, connection: Connection) -> AbstractContextManager[None]:
         """Within it, no other client migrates, where a row's lock is not enough for that."""
         return nullcontext()
+
+    def set_up_upgrade(self, connection: Connection) -> None:
+        """Make the settings for the transaction that upgrades existing tables."""
+        return
+
+    def lock_for_upgrade(self, connection: Connection, give_up_at: float) -> None:
+        """Take the tables that an upgrade alters, where applications' transactions hold them."""
+        return
+
+    def repeatable(self, steps: Mapping[int, Sequence[str]]) -> list[str]:
+        """A script's statements for these formats' steps, some of which may have been run."""
+        return [statement for step in steps.values() for statement in step]
 
     def refuse_if_unfit(self) -> None:
         """Raise `UnfitStore` if the store's tables must not be created in this database."""

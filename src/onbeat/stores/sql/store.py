@@ -74,7 +74,9 @@ class SqlStore:
         return tables.stored_format(self.context.database)
 
     def migrate(self) -> int:
-        return self.context.migrate()
+        version = self.context.migrate()
+        tables.check_rights_on_blocks(self.context.database)
+        return version
 
     def migration_script(self) -> str:
         return tables.migration_script(self.context.database)

@@ -11,9 +11,17 @@ them (see `STORED_NAMES`), so statements spell these fields differently from the
     topic    KvEntry.bucket, in the table `onbeat_notes`
 
 The files in `migrations/` are the numbered steps, for each dialect. A released step never changes.
+In them, `{now}` stands for the store's clock, and a statement ends at a semicolon that ends a line,
+unless the next line is indented.
 """
 
+import logging
+import re
+import time
+from collections.abc import Callable, Iterable
+from functools import partial
 from importlib.resources import files
+from textwrap import shorten
 from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import (
@@ -24,6 +32,7 @@ from sqlalchemy import (
     TableClause,
     Update,
     column,
+    false,
     inspect,
     literal_column,
     select,
@@ -32,13 +41,23 @@ from sqlalchemy import (
 )
 
 from onbeat._core.records import Job, KvEntry, Node, Run
-from onbeat.stores import protocols
+from onbeat.stores import protocols, upgrading
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.sessions import CoreSession, SqlSession, in_schema
 
 Query: TypeAlias = "Select[*tuple[Any, ...]]"
 _Hinted = TypeVar("_Hinted", Query, Update)
 
+log = logging.getLogger("onbeat")
+
+# Comes before a node's `details`. Step 2 refuses a live node without it, because format 1's `join`
+# does not look at the format. A column would be plainer, but SQLite's script could not repeat it.
+NODE_MARK = " "
+
+_END_OF_STATEMENT = re.compile(r";$(?!\n )", re.MULTILINE)
+_LEASED_NODES = (
+    "SELECT namespace, id FROM onbeat_nodes WHERE state = 'alive' AND seen + timeout > {now}"
+)
 _BOOLEAN_COLUMNS = ("failover", "dead_letter")
 _FORMAT_TABLE = """CREATE TABLE IF NOT EXISTS onbeat_format (
     id integer NOT NULL PRIMARY KEY,
@@ -49,6 +68,14 @@ _GRANTS_ADVICE = "grant this account SELECT, INSERT, UPDATE and DELETE on the on
 _CREATION_ADVICE = (
     "if this account may not create tables, have one that may run `onbeat migrate`, "
     "or the output of `onbeat migrate --sql`"
+)
+_UPGRADE_ADVICE = (
+    "the store is in format {}, and this account may not upgrade it; stop the old nodes, and have "
+    "the tables' owner run `onbeat migrate`, or the output of `onbeat migrate --sql`"
+)
+_BLOCKS_ADVICE = (
+    "grant this account SELECT, INSERT, UPDATE and DELETE on onbeat_history_blocks, "
+    "which is new in format 2"
 )
 
 
@@ -103,39 +130,103 @@ def stored_format(database: Database) -> int:
     return version
 
 
-def migrate(database: Database) -> int:
-    """Bring the tables up to this release's format. An up-to-date store is only read."""
+def migrate(database: Database, clock: Callable[[], int] | None = None) -> int:
+    """Bring the tables up to this release's format. An up-to-date store is only read.
+
+    `clock` is a test's, which replaces the database's.
+    """
     version = stored_format(database)
     if version >= protocols.FORMAT:
         return version
+    now = str(clock()) if clock else database.now
+    give_up_at = time.monotonic() + database.deadline
 
     def write(connection: Connection) -> int:
+        session = CoreSession(connection)
         with database.migration_lock(connection):
-            return upgrade(database, CoreSession(connection))
+            if version:
+                database.set_up_upgrade(connection)
+            else:
+                _run(session, _preamble(database))
+            lock_tables = partial(database.lock_for_upgrade, connection, give_up_at)
+            return _run_missing_steps(database, session, now, lock_tables)
 
-    return database.call(write, atomic=True, bulk=True, if_denied=_CREATION_ADVICE)
+    found = database.call(
+        write,
+        atomic=True,
+        bulk=True,
+        if_denied=_UPGRADE_ADVICE.format(version) if version else _CREATION_ADVICE,
+        seconds=database.longest_upgrade if version else None,
+    )
+    if 0 < found < protocols.FORMAT:
+        upgrading.log_upgraded(database.url, found)
+    return max(found, protocols.FORMAT)
 
 
-def upgrade(database: Database, session: SqlSession) -> int:
-    """Run the missing migration steps in this session, and return the format version."""
-    for statement in _preamble(database):
-        session.execute(text(statement))
-    # Nodes that start together queue on this row, and all but the first find nothing to do.
-    ((version, oldest_reader),) = session.execute(_VERSIONS.with_for_update()).rows
-    protocols.refuse_if_too_new(database.url, version, oldest_reader)
-    for statement in _steps(database.name, version):
-        session.execute(text(statement))
-    return max(int(version), protocols.FORMAT)
+def upgrade(database: Database, session: SqlSession) -> None:
+    """Run the missing migration steps in the session of a caller that may be the only writer."""
+    _run(session, _preamble(database))
+    _run_missing_steps(database, session, database.now, lock_tables=lambda: None)
+
+
+def check_rights_on_blocks(database: Database) -> None:
+    """Raise if the account's grants date from format 1, or its node would fail only at work."""
+    nothing = select(blocks.c.size).where(false())
+    database.call(lambda connection: connection.execute(nothing).all(), if_denied=_BLOCKS_ADVICE)
 
 
 def migration_script(database: Database) -> str:
-    """The SQL that `migrate` runs on an empty database.
+    """SQL that does what `migrate` does, to an empty database or one in any earlier format.
 
     It may become part of somebody's own migration, so it neither begins nor ends a transaction.
     """
-    statements = [*_preamble(database), *_steps(database.name, 0)]
+    steps = _steps(database.name, 0, database.now)
+    statements = [*_preamble(database), *database.repeatable(steps)]
     whole = "\n".join(f"{statement};\n" for statement in statements)
-    return in_schema(whole, database.schema_for_new_tables())
+    schema = database.schema_for_new_tables()
+    if schema:
+        # An index is created in its table's schema, but is dropped by a name of its own.
+        whole = whole.replace("DROP INDEX IF EXISTS ", f'DROP INDEX IF EXISTS "{schema}".')
+    return in_schema(whole, schema)
+
+
+def _run_missing_steps(
+    database: Database, session: SqlSession, now: str, lock_tables: Callable[[], None]
+) -> int:
+    """Return the format that the tables had. `now` is SQL for the store's clock."""
+    # Nodes that start together queue on this row, and all but the first find nothing to do.
+    ((version, oldest_reader),) = session.execute(_VERSIONS.with_for_update()).rows
+    protocols.refuse_if_too_new(database.url, version, oldest_reader)
+    steps = _steps(database.name, version, now)
+    statements = [statement for step in steps.values() for statement in step]
+    if not 0 < version < protocols.FORMAT:
+        _run(session, statements)
+        return int(version)
+    # Before the locks, so that a node that waits for the old ones does not hold them up.
+    _refuse_if_old_nodes(database, session, version, now)
+    lock_tables()
+    _refuse_if_old_nodes(database, session, version, now)
+    for number, statement in enumerate(statements, 1):
+        log.info("upgrading, step %d of %d: %s", number, len(statements), _summary(statement))
+        session.execute(text(statement))
+    return int(version)
+
+
+def _refuse_if_old_nodes(database: Database, session: SqlSession, version: int, now: str) -> None:
+    """Step 2 itself refuses a node that joins after this look, but cannot name it."""
+    if version < protocols.OLDEST_READER:
+        leased = session.execute(text(_LEASED_NODES.format(now=now))).rows
+        upgrading.refuse_if_old_nodes(database.url, version, leased)
+
+
+def _run(session: SqlSession, statements: Iterable[str]) -> None:
+    for statement in statements:
+        session.execute(text(statement))
+
+
+def _summary(statement: str) -> str:
+    """The start of a statement, without its comments."""
+    return shorten(re.sub("--.*", "", statement), 80, placeholder=" ...")
 
 
 def _preamble(database: Database) -> list[str]:
@@ -150,19 +241,18 @@ def _read_versions(connection: Connection) -> tuple[int, int]:
     return (row.version, row.oldest_reader) if row else (0, 0)
 
 
-def _steps(dialect: str, after: int) -> list[str]:
-    """The statements that bring the tables from format `after` to the present one."""
-    statements = [
-        statement.strip()
-        for number in range(after + 1, protocols.FORMAT + 1)
-        for statement in _step_text(dialect, number).split(";")
-        if statement.strip()
-    ]
-    new_version = (
-        f"UPDATE onbeat_format SET version = {protocols.FORMAT}, "
-        f"oldest_reader = {protocols.OLDEST_READER} WHERE version < {protocols.FORMAT}"
-    )
-    return [*statements, new_version]
+def _steps(dialect: str, after: int, now: str) -> dict[int, list[str]]:
+    """By format, the statements that bring the tables from format `after` to the present one."""
+    steps = {}
+    for number in range(after + 1, protocols.FORMAT + 1):
+        statements = _END_OF_STATEMENT.split(_step_text(dialect, number).replace("{now}", now))
+        steps[number] = [statement.strip() for statement in statements if statement.strip()]
+    if steps:
+        steps[protocols.FORMAT].append(
+            f"UPDATE onbeat_format SET version = {protocols.FORMAT}, "
+            f"oldest_reader = {protocols.OLDEST_READER} WHERE version < {protocols.FORMAT}"
+        )
+    return steps
 
 
 def _step_text(dialect: str, number: int) -> str:

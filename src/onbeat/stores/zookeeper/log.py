@@ -95,7 +95,7 @@ class Log:
     """Reads and writes one namespace's log. To it, entries and snapshots are only text."""
 
     def __init__(self, url: StoreUrl, chroot: str, namespace: str) -> None:
-        self._url = url
+        self.url = url
         # ZooKeeper refuses the names . and ..
         name = namespace if namespace.strip(".") else namespace.replace(".", "%2E")
         self.root = f"{chroot}/onbeat/{name}"
@@ -111,7 +111,7 @@ class Log:
             turns = kazoo.get_children_async(f"{self.root}/turns")
             data, stat = call.result(head)
             stored = msgspec.json.decode(data or b"", type=_Format)
-            protocols.refuse_if_too_new(self._url, stored.format, stored.oldest_reader)
+            protocols.refuse_if_too_new(self.url, stored.format, stored.oldest_reader)
             tick = call.result(first)
             now, zxid = (tick.mtime, tick.mzxid) if timed else (0, 0)
             end = msgspec.json.decode(data, type=Head)
@@ -184,7 +184,7 @@ class Log:
             # The writer that was first may be this one, in a try whose reply was lost.
             winner = next(self._read(call, [entry]), None)
             if not winner:
-                raise self._url.failure("the connection was lost during a write")
+                raise self.url.failure("the connection was lost during a write")
             if _label(winner).id == head.id:
                 return True
         self._delete(call, [f"parts/{name}" for name in label.parts])
@@ -211,7 +211,7 @@ class Log:
 
     def damaged(self) -> StoreError:
         """Return the error for a log that cannot be read."""
-        return self._url.failure(
+        return self.url.failure(
             f"nodes under {self.root} are missing or unreadable",
             "restore them, or delete that whole path to start afresh",
         )

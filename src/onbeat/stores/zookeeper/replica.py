@@ -22,7 +22,7 @@ from msgspec.structs import replace
 from onbeat._core import forks
 from onbeat._core.errors import StoreError
 from onbeat._core.operations import Channel
-from onbeat.stores import protocols
+from onbeat.stores import protocols, upgrading
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.zookeeper.connection import ZookeeperCall, ZookeeperConnection
@@ -104,6 +104,7 @@ class Replica:
         self._log = shared_log
         self._limits = limits
         self._clock = options.clock
+        self._namespace = options.namespace
         self._writers = WriterQueue(shared_log.root, options.deadline)
         self._records = Records()
         # The last entry in the copy.
@@ -115,11 +116,17 @@ class Replica:
         """Answer the requests with one entry. If another writer is first, only wait for a turn."""
         with self._connection.call() as call:
             view = self._catch_up(call, timed=any(request.timed for request in requests))
+            if view.head.format < protocols.FORMAT and not view.now:
+                view = self._catch_up(call, timed=True)
             began, entry = time.monotonic(), _Entry()
             # The log's new head, once the entry is committed.
             head = None
             try:
-                self._draft(entry, view, requests)
+                if view.head.format < protocols.FORMAT:
+                    # The requests stay unanswered, and so get the next attempt.
+                    self._draft_upgrade(entry, view)
+                else:
+                    self._draft(entry, view, requests)
                 if entry.lines and self._writers.may_write(view):
                     head = self._append(call, view, entry)
             finally:
@@ -196,11 +203,28 @@ class Replica:
             else:
                 reply()
 
+    def _draft_upgrade(self, entry: _Entry, view: LogView) -> None:
+        """Draft the entry whose head has the new format, which an old client reads at each call."""
+        records, version, url = self._records, view.head.format, self._log.url
+        now = self._clock() if self._clock else view.now
+        records.begin()
+        if version < protocols.OLDEST_READER:
+            live = [node for node in records.nodes.values() if node.state == "alive"]
+            leased = [(self._namespace, node.id) for node in live if node.seen + node.timeout > now]
+            upgrading.refuse_if_old_nodes(url, version, leased)
+            records.nodes.update({node.id: replace(node, state="dead") for node in live})
+        done, undo = records.journal()
+        entry.lines.append(_encode(done))
+        entry.undo.append(undo)
+        entry.replies.append(partial(upgrading.log_upgraded, url, version))
+
     def _append(self, call: ZookeeperCall, view: LogView, entry: _Entry) -> Head | None:
         """Commit the entry and return the new head, or None if another writer was first."""
         old, text = view.head, b"\n".join(entry.lines)
         head = replace(old, number=old.number + 1, id=token_hex(8))
         head = replace(head, entries=old.entries + 1, size=old.size + len(text))
+        if old.format < protocols.FORMAT:
+            head = replace(head, format=protocols.FORMAT, oldest_reader=protocols.OLDEST_READER)
         if self._needs_snapshot(head):
             head = replace(head, entries=0, size=0)
         call.extend()

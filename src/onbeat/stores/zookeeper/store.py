@@ -26,6 +26,7 @@ from onbeat._core.operations import (
 )
 from onbeat._core.records import Node
 from onbeat.stores.protocols import StoreOptions, not_sql
+from onbeat.stores.upgrading import refuse_if_too_old
 from onbeat.stores.urls import StoreUrl
 from onbeat.stores.zookeeper.connection import ZookeeperCall, ZookeeperConnection, children
 from onbeat.stores.zookeeper.log import CHANNELS, Log
@@ -134,9 +135,10 @@ class ZookeeperStore:
             return self._log.stored_format(call)
 
     def namespaces(self) -> list[str]:
-        # Asking the replica would create the log.
-        exists = self.stored_format() > 0
-        is_used = exists and self._ask(lambda draft: draft.records.is_used(), timed=False)
+        # Asking the replica would create the log, or upgrade it.
+        version = self.stored_format()
+        refuse_if_too_old(self._log.url, version)
+        is_used = version > 0 and self._ask(lambda draft: draft.records.is_used(), timed=False)
         with self._connection.call() as call:
             found = _used_namespaces(call, self._log.root)
         return sorted(found | {self._namespace} if is_used else found)

@@ -1,3 +1,28 @@
+-- The runs of old nodes whose leases have run out are then reaped as usual.
+UPDATE onbeat_nodes SET state = 'dead'
+    WHERE state = 'alive' AND (SELECT version FROM onbeat_format) < 2
+    AND seen + timeout <= {now};
+
+-- From format 2, a node's details start with a space. So this fails while an old node is alive, and
+-- afterwards an old node cannot join. Its name is all that either error says.
+-- MySQL has no IF NOT EXISTS for a constraint.
+SET @onbeat_statement = IF(
+    EXISTS (
+        SELECT 1 FROM information_schema.table_constraints
+        WHERE table_schema = DATABASE() AND table_name = 'onbeat_nodes'
+            AND constraint_name = 'stop_old_nodes_and_upgrade_onbeat_for_store_format_2'
+    ),
+    'DO 0',
+    'ALTER TABLE onbeat_nodes ADD CONSTRAINT stop_old_nodes_and_upgrade_onbeat_for_store_format_2
+        CHECK (state <> ''alive'' OR ASCII(details) = 32)'
+);
+
+PREPARE onbeat_shut_out_old_nodes FROM @onbeat_statement;
+
+EXECUTE onbeat_shut_out_old_nodes;
+
+DEALLOCATE PREPARE onbeat_shut_out_old_nodes;
+
 CREATE TABLE IF NOT EXISTS onbeat_history_blocks (
     namespace varchar(64) NOT NULL,
     id_prefix varchar(64) NOT NULL,

@@ -1,3 +1,13 @@
+-- The runs of old nodes whose leases have run out are then reaped as usual.
+UPDATE onbeat_nodes SET state = 'dead'
+    WHERE state = 'alive' AND (SELECT version FROM onbeat_format) < 2
+    AND seen + timeout <= {now};
+
+-- From format 2, a node's details start with a space. So this fails while an old node is alive, and
+-- afterwards an old node cannot join. Its name is all that either error says.
+ALTER TABLE onbeat_nodes ADD CONSTRAINT stop_old_nodes_and_upgrade_onbeat_for_store_format_2
+    CHECK (state <> 'alive' OR ascii(details) = 32);
+
 -- A claim adds its runs to every index that they still belong in. So this one now has only the
 -- pending runs, and the next one only the running.
 DROP INDEX IF EXISTS onbeat_runs_by_job;
@@ -38,3 +48,28 @@ CREATE INDEX IF NOT EXISTS onbeat_blocks_by_due
 
 CREATE INDEX IF NOT EXISTS onbeat_blocks_by_age
     ON onbeat_history_blocks (namespace, first_finished, last_id) WHERE last_finished >= 0;
+
+-- Whoever may use the history may use its blocks, even if another account runs this.
+DO $copy_grants$
+    DECLARE
+        given record;
+    BEGIN
+        FOR given IN
+            SELECT privilege_type, grantee
+            FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+            WHERE oid = 'onbeat_history'::regclass
+        LOOP
+            EXECUTE concat(
+                'GRANT ', given.privilege_type, ' ON onbeat_history_blocks TO ',
+                CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END
+            );
+        END LOOP;
+        BEGIN
+            EXECUTE concat('ALTER TABLE onbeat_history_blocks OWNER TO ', (
+                SELECT relowner::regrole FROM pg_class WHERE oid = 'onbeat_history'::regclass
+            ));
+        EXCEPTION WHEN insufficient_privilege THEN
+            -- That owner may no longer create tables here, and the grants are enough for it.
+            NULL;
+        END;
+    END $copy_grants$;

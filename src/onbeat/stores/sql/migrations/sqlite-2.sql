@@ -1,3 +1,22 @@
+-- The runs of old nodes whose leases have run out are then reaped as usual.
+UPDATE onbeat_nodes SET state = 'dead'
+    WHERE state = 'alive' AND (SELECT version FROM onbeat_format) < 2
+    AND seen + timeout <= {now};
+
+CREATE TRIGGER IF NOT EXISTS onbeat_waits_for_old_nodes BEFORE UPDATE ON onbeat_format
+    WHEN OLD.version < 2 AND EXISTS (SELECT 1 FROM onbeat_nodes WHERE state = 'alive')
+    BEGIN
+        SELECT RAISE(ABORT, 'a node of an older onbeat is alive; stop every old node first');
+    END;
+
+-- From format 2, a node's details start with a space.
+CREATE TRIGGER IF NOT EXISTS onbeat_refuses_old_nodes BEFORE INSERT ON onbeat_nodes
+    WHEN NEW.state = 'alive' AND substr(NEW.details, 1, 1) <> ' '
+        AND (SELECT version FROM onbeat_format) >= 2
+    BEGIN
+        SELECT RAISE(ABORT, 'the store is in format 2, which this node cannot use; upgrade onbeat');
+    END;
+
 CREATE TABLE IF NOT EXISTS onbeat_history_blocks (
     namespace text NOT NULL,
     id_prefix text NOT NULL,

@@ -4,7 +4,7 @@ A direct connection gets its settings once. Behind a pooler they would be lost, 
 clients, so there every call is a transaction that sets them for itself.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeAlias, cast
 from weakref import WeakSet
@@ -18,6 +18,7 @@ from sqlalchemy import Connection
 from onbeat._core.operations import VacuumBlocker
 from onbeat.stores.sql.database import BULK_DEADLINE_FACTOR, ErrorKind
 from onbeat.stores.sql.networked import NetworkedDatabase
+from onbeat.stores.sql.postgres import upgrading
 from onbeat.stores.sql.postgres.settings import host_count, read_scope
 from onbeat.stores.sql.postgres.vacuum_blockers import find_blocker
 from onbeat.stores.sql.sessions import in_schema
@@ -75,6 +76,7 @@ class PostgresDatabase(NetworkedDatabase):
         "CAST(CAST(to_regclass('onbeat_runs') AS oid) AS bigint) AS runs"
     )
     grants_advice = ", and USAGE on the sequence onbeat_tokens"
+    longest_upgrade = upgrading.LONGEST_UPGRADE_SECONDS
 
     def __init__(
         self, url: StoreUrl, deadline: float, connect: Callable[[], PsycopgConnection]
@@ -157,6 +159,15 @@ class PostgresDatabase(NetworkedDatabase):
 
     def schema_for_new_tables(self) -> str | None:
         return next((name for name in self._scope.schemas if name != "$user"), None)
+
+    def set_up_upgrade(self, connection: Connection) -> None:
+        upgrading.set_up(driver_of(connection))
+
+    def lock_for_upgrade(self, connection: Connection, give_up_at: float) -> None:
+        upgrading.lock_tables(driver_of(connection), self.url, give_up_at)
+
+    def repeatable(self, steps: Mapping[int, Sequence[str]]) -> list[str]:
+        return [upgrading.as_one_block(steps)]
 
     def vacuum(self, statement: str) -> None:
         """Run a VACUUM. It takes no transaction, so behind a pooler it lacks our path and role."""
