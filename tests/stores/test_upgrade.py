@@ -203,9 +203,13 @@ class TestTheUpgrade:
         assert ("onbeat_history_blocks", "ids") in columns(old_url)
 
     @on_postgres
-    def test_a_slow_one_outlasts_the_deadlines(self, old_url, namespace):
-        with opened(old_url, namespace, deadline=0.05) as store, slow_step(1.1):
-            # That is over the longest deadline, and over the usual `statement_timeout`.
+    def test_a_slow_one_outlasts_the_deadlines(self, old_url, namespace, monkeypatch):
+        # The longest deadline is then a second, and the usual `statement_timeout` two.
+        for module in ("database", "postgres.database"):
+            monkeypatch.setattr(f"onbeat.stores.sql.{module}.BULK_DEADLINE_FACTOR", 1)
+        slow = tables._step_text("postgresql", 2) + "SELECT pg_sleep(2.1);"
+        monkeypatch.setattr(tables, "_step_text", lambda *_: slow)
+        with opened(old_url, namespace, deadline=1) as store:
             assert store.migrate() == FORMAT
 
     @pytest.mark.parametrize("store_url", ["sqlite"], indirect=True)
@@ -238,22 +242,13 @@ class TestTheUpgrade:
             assert len(app.admin.runs(state="pending")) == 1
 
 
-@contextmanager
-def slow_step(seconds):
-    released = tables._step_text
-    with pytest.MonkeyPatch.context() as patch:
-        slow = f"SELECT pg_sleep({seconds});\n"
-        patch.setattr(tables, "_step_text", lambda *step: released(*step) + slow)
-        yield
-
-
 @on_postgres
 class TestOnPostgres:
     def test_it_waits_for_an_open_enqueue_and_holds_up_no_other(self, old_url, namespace):
         waiting = "SELECT FROM pg_stat_activity WHERE query ~ '^\\s*SELECT virtualtransaction'"
         with psycopg.connect(old_url) as open_one, ThreadPoolExecutor(1) as thread:
             enqueue_as_old(old_url, namespace, open_one)
-            with opened(old_url, namespace, deadline=0.3) as store:
+            with opened(old_url, namespace, deadline=1) as store:
                 blocker = f"process {open_one.info.backend_pid}"
                 with pytest.raises(UpgradeBlocked, match=blocker):
                     store.migrate()

@@ -6,6 +6,7 @@ from onbeat import Admin
 from onbeat.stores.protocols import FORMAT
 from tests.locks.test_sql_java import sql
 from tests.stores.test_migrations import migrate, set_format
+from tests.support import format_1
 from tests.support.servers import MariadbServer, RedisServer
 
 
@@ -66,3 +67,12 @@ def test_a_schema_from_a_newer_release(tmp_path, oldest_reader, severity):
     assert about_the_store(url) == []
     set_format(url, "default", FORMAT + 1, oldest_reader)
     assert about_the_store(url) == [("schema-newer", severity)]
+
+
+@pytest.mark.slow
+def test_a_schema_that_needs_upgrading(tmp_path):
+    url = f"sqlite:///{tmp_path}/onbeat.db"
+    format_1.create(url, "default")
+    assert about_the_store(url) == [("schema-older", "error")]
+    migrate(url, "default")
+    assert about_the_store(url) == []
