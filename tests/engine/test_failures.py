@@ -193,7 +193,7 @@ def test_a_starting_node_retries_at_least_every_two_seconds(memory_cluster):
     for _ in range(30):
         node.link.calls.clear()
         cluster.advance("2s")
-        assert "migrate" in node.link.calls
+        assert "join" in node.link.calls
     node.link.down = False
     cluster.advance("2s")
     assert len(cluster.admin.nodes()) == 1

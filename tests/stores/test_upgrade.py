@@ -323,6 +323,8 @@ class TestAnAccountWithTheGrantsOfFormat1:
         if old_url.startswith("mysql:"):
             with pytest.raises(StoreError, match=r"grant .* on onbeat_history_blocks"):
                 migrate(limited_url, namespace)
+            with opened(limited_url, namespace) as store, pytest.raises(StoreError, match="grant"):
+                store.join(old_node("new"))
             run_script(old_url, on_blocks)
         assert migrate(limited_url, namespace) == FORMAT
         run_script(limited_url, "DELETE FROM onbeat_history_blocks")

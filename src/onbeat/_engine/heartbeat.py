@@ -65,13 +65,25 @@ class Heartbeat(Service):
         self._stalled_at_last_beat: tuple[str, ...] = ()
         self._node = self._new_identity()
         self._is_skewed = False
-        self._has_migrated = False
+        self._has_joined = False
         # Why the node cannot run on this store, for whoever started it to raise.
         self.refusal: UnfitStore | ConfigError | None = None
         # Set once the node has left the cluster, or has given up joining it.
         self.left = Event()
 
     def step(self) -> float:
+        if self._has_joined:
+            return self._beat()
+        # A first call may upgrade the store, which can take minutes. If that were a stall, each
+        # node would be replaced halfway.
+        before, self.progress_at = self.progress_at, math.inf
+        try:
+            return self._beat()
+        except BaseException:
+            self.progress_at = before
+            raise
+
+    def _beat(self) -> float:
         node_state = self._node_state
         if node_state.drained:
             return self._leave()
@@ -79,7 +91,6 @@ class Heartbeat(Service):
         lease = node_state.lease
         try:
             if not lease:
-                self._migrate_once()
                 if not self._may_join():
                     return self._leave()
                 self._job_loader.refresh()
@@ -103,17 +114,6 @@ class Heartbeat(Service):
         if not all_built or self._job_loader.local_jobs() is not local_jobs:
             return 0
         return max(next_beat - self._clock.monotonic(), 0)
-
-    def _migrate_once(self) -> None:
-        if self._has_migrated:
-            return
-        # An upgrade may take minutes. If that were a stall, each node would be replaced halfway.
-        before, self.progress_at = self.progress_at, math.inf
-        try:
-            self._node_state.store.migrate()
-            self._has_migrated = True
-        finally:
-            self.progress_at = self._clock.monotonic() if self._has_migrated else before
 
     def _may_join(self) -> bool:
         try:
@@ -159,6 +159,8 @@ class Heartbeat(Service):
         self._node = structs.replace(self._node, manifest=local_jobs.id)
         if not store.join(self._node).alive:
             return False
+        if not self._has_joined:
+            self._has_joined, self.progress_at = True, self._clock.monotonic()
         # Before declaring, so that listeners hear of what this node's own deploy changes.
         self._catalog_watcher.check()
         catalog.declare(store, local_jobs.id, local_jobs.manifest)

@@ -107,6 +107,8 @@ class SqlStore:
     # Nodes and the catalog
 
     def join(self, node: Node) -> HeartbeatResult:
+        # The format may have changed while this node was frozen.
+        self.migrate()
         return self._catalog.join(node)
 
     def renew(self, node: Node) -> HeartbeatResult:
