@@ -14,7 +14,7 @@ from typing import Any, TypeAlias
 from msgspec import structs
 
 from onbeat._core.definitions import decode, encode
-from onbeat._core.errors import ConfigError, StoreError, UnfitStore, pluralize
+from onbeat._core.errors import ConfigError, StoreError, UnfitStore, UpgradeBlocked, pluralize
 from onbeat._core.records import Node, NodeDetails, Run, new_node_id, node_name
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
@@ -25,6 +25,7 @@ from onbeat.events import NodeJoined
 
 # In milliseconds.
 _SKEW_WORTH_A_WARNING = 2000
+_SECONDS_BETWEEN_TRIES_TO_UPGRADE = 1.0
 
 # Builds a stored job from its name and table. It raises `ConfigError` if the node must not run the
 # job, or cannot.
@@ -64,12 +65,25 @@ class Heartbeat(Service):
         self._stalled_at_last_beat: tuple[str, ...] = ()
         self._node = self._new_identity()
         self._is_skewed = False
+        self._has_joined = False
         # Why the node cannot run on this store, for whoever started it to raise.
         self.refusal: UnfitStore | ConfigError | None = None
         # Set once the node has left the cluster, or has given up joining it.
         self.left = Event()
 
     def step(self) -> float:
+        if self._has_joined:
+            return self._beat()
+        # A first call may upgrade the store, which can take minutes. If that were a stall, each
+        # node would be replaced halfway.
+        before, self.progress_at = self.progress_at, math.inf
+        try:
+            return self._beat()
+        except BaseException:
+            self.progress_at = before
+            raise
+
+    def _beat(self) -> float:
         node_state = self._node_state
         if node_state.drained:
             return self._leave()
@@ -86,6 +100,10 @@ class Heartbeat(Service):
         except StoreError as error:
             if node_state.lease:
                 node_state.lease = replace(node_state.lease, steady_since=math.inf)
+            if isinstance(error, UpgradeBlocked):
+                if self._throttle.allows("upgrade"):
+                    log.warning("this node waits to upgrade the store, and keeps trying: %s", error)
+                return min(node_state.settings.beat, _SECONDS_BETWEEN_TRIES_TO_UPGRADE)
             if isinstance(error, UnfitStore):
                 self.refusal = error
             raise
@@ -141,6 +159,8 @@ class Heartbeat(Service):
         self._node = structs.replace(self._node, manifest=local_jobs.id)
         if not store.join(self._node).alive:
             return False
+        if not self._has_joined:
+            self._has_joined, self.progress_at = True, self._clock.monotonic()
         # Before declaring, so that listeners hear of what this node's own deploy changes.
         self._catalog_watcher.check()
         catalog.declare(store, local_jobs.id, local_jobs.manifest)

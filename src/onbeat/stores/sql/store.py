@@ -74,7 +74,9 @@ class SqlStore:
         return tables.stored_format(self.context.database)
 
     def migrate(self) -> int:
-        return self.context.migrate()
+        version = self.context.migrate()
+        tables.check_rights_on_blocks(self.context.database)
+        return version
 
     def migration_script(self) -> str:
         return tables.migration_script(self.context.database)
@@ -105,6 +107,8 @@ class SqlStore:
     # Nodes and the catalog
 
     def join(self, node: Node) -> HeartbeatResult:
+        # The format may have changed while this node was frozen.
+        self.migrate()
         return self._catalog.join(node)
 
     def renew(self, node: Node) -> HeartbeatResult:
