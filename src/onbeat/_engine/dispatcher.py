@@ -322,7 +322,9 @@ class Dispatcher(Service):
     def _next_poll(self, lease: NodeLease, polled_at: float) -> float:
         node_state = self._node_state
         if not node_state.listening:
-            return polled_at + (_POLL_FOR_TASKS if lease.local_jobs.tasks else _POLL_WITHOUT_WAKE_UPS)
+            return polled_at + (
+                _POLL_FOR_TASKS if lease.local_jobs.tasks else _POLL_WITHOUT_WAKE_UPS
+            )
         if turn := node_state.backup_turn():
             next_look = turn.next_look(node_state.time.now(), _LONGEST_POLL * SECOND)
             return self._clock.monotonic() + node_state.time.until(next_look)

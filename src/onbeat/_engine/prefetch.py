@@ -106,7 +106,9 @@ class PrefetchBuffer:
             return self.estimator.prefetch_limit(queue, self._workers, most, len(top.queues))
 
         limits = {queue: limit_of(queue) for queue in top.queues}
-        of_later = (may_wait and limit_of(queue) for queue, may_wait in islice(top.later, _LOOK_AHEAD))
+        of_later = (
+            may_wait and limit_of(queue) for queue, may_wait in islice(top.later, _LOOK_AHEAD)
+        )
         if not (all(limits.values()) and all(of_later)):
             return {}
         waiting = Counter([each.run.queue for each in self._waiting if each.rank <= top.rank])

@@ -27,8 +27,8 @@ _HEAVY_BATCH = 8
 # Each pool keeps this many slots from tasks, so that a window need not wait for one.
 _WINDOW_SLOTS = 1
 # The most queues of tasks that one claim asks for each pool. The others have their turns after
-# them, since each queue that is asked costs as much as several runs. While claims get this many runs,
-# and most of what they ask, fewer queues are enough to fill the node.
+# them, since each queue that is asked costs as much as several runs. While claims get this many
+# runs, and most of what they ask, fewer queues are enough to fill the node.
 _MOST_QUEUES, _MOST_LONG_QUEUES = 32, 5
 _LARGE_CLAIM = 64
 

@@ -181,7 +181,7 @@ class HistoryBlocks:
 
     @built_once
     def _holder_query(self) -> Query:
-        # The blocks of jobs that were enqueued in turns all overlap, so their bounds are not enough.
+        # The blocks of jobs that were enqueued in turns all overlap, so their bounds do not tell.
         has_id = func.replace(blocks.c.ids, bindparam("quoted"), "") != blocks.c.ids
         return using_index(self._all(), blocks, "PRIMARY").where(
             blocks.c.id_prefix == bindparam("prefix"),

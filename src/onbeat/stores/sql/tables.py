@@ -26,7 +26,6 @@ from typing import Any, TypeAlias, TypeVar
 
 from sqlalchemy import (
     Boolean,
-    ColumnElement,
     Connection,
     Select,
     Subquery,

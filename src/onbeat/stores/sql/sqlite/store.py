@@ -57,7 +57,9 @@ _HEADS = f"""
 SELECT json_group_array(json_object(
     'lane', name,
     'first', first,
-    'upcoming', (SELECT min(ready_at) {_PENDING} AND lane = name AND ready_at > max(:now, first - 1))
+    'upcoming', (
+        SELECT min(ready_at) {_PENDING} AND lane = name AND ready_at > max(:now, first - 1)
+    )
 )) FROM (
     SELECT start.key AS name,
         (SELECT min(ready_at) {_PENDING} AND lane = start.key AND ready_at >= start.value) AS first
