@@ -11,6 +11,7 @@ from onbeat._core.records import Node, NodeDetails
 from onbeat.stores import open_store, protocols
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.sql import catalog
+from onbeat.stores.sql.sqlite.wake_ups import SqliteNotifier
 from onbeat.stores.sql.store import SqlStore
 
 # In milliseconds.
@@ -23,6 +24,8 @@ def old_release():
     with (
         patch.multiple(protocols, FORMAT=1, OLDEST_READER=1),
         patch.object(catalog, "NODE_MARK", ""),
+        # It had no table for these.
+        patch.object(SqliteNotifier, "_append", lambda *_: None),
         # Its `join` did not look at the format again.
         patch.object(SqlStore, "join", lambda store, node: store._catalog.join(node)),
     ):

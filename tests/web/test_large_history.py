@@ -64,4 +64,4 @@ def test_the_queue_the_console_and_retention_all_work(postgres, url, cluster, op
         cluster.store.prune_history = lambda *given: batches.append(prune(*given)) or batches[-1]
         cluster.advance("1m")
         assert (sum(batches), max(batches)) == (ROWS, 1000)
-        assert own.execute("SELECT count(*) FROM onbeat_history").fetchone() == (201,)
+        assert cluster.store.count(None, "succeeded", ROWS) == 201

@@ -222,7 +222,7 @@ class CoroutinePool:
         self._loop = loop
         self._owns_loop = loop is None
         self._starting = Lock()
-        # The id of the thread on which the loop last started runs.
+        # The thread on which the loop last started runs. It is cheaper to check than the loop.
         self._loop_thread: int | None = None
         # The loop itself keeps only weak references.
         self._tasks: dict[Execution, asyncio.Task[None]] = {}
@@ -318,7 +318,7 @@ class CoroutinePool:
         self._spawn(loop, executions)
 
     def _spawn(self, loop: asyncio.AbstractEventLoop, executions: Sequence[Execution]) -> None:
-        self._loop_thread = get_ident()
+        self._loop_thread = get_ident() if _is_current(loop) else None
         for execution in executions:
             self._tasks[execution] = loop.create_task(self._execute(execution))
 
@@ -354,3 +354,10 @@ def _try_to_conclude(hooks: ExecutionHooks, execution: Execution, error: BaseExc
     except BaseException:
         return False
     return True
+
+
+def _is_current(loop: asyncio.AbstractEventLoop) -> bool:
+    try:
+        return asyncio.get_running_loop() is loop
+    except RuntimeError:
+        return False

@@ -195,8 +195,9 @@ def migration_script(database: Database) -> str:
     whole = "\n".join(f"{statement};\n" for statement in statements)
     schema = database.schema_for_new_tables()
     if schema:
-        # An index is created in its table's schema, but is dropped by a name of its own.
-        whole = whole.replace("DROP INDEX IF EXISTS ", f'DROP INDEX IF EXISTS "{schema}".')
+        # An index is created in its table's schema, but is changed by a name of its own.
+        for start in ("DROP INDEX IF EXISTS ", "ALTER INDEX "):
+            whole = whole.replace(start, f'{start}"{schema}".')
     return in_schema(whole, schema)
 
 
