@@ -284,7 +284,7 @@ class Dispatcher(Service):
         for run in runs:
             if run.job in delays:
                 deferred.append((run, delays[run.job]))
-            elif not has_spare_key(run):
+            elif run.key is None or not has_spare_key(run):
                 starting.append(run)
             elif self._node_state.store.take_key(keyed := with_own_key(run)):
                 starting.append(keyed)
@@ -335,8 +335,8 @@ class Dispatcher(Service):
         self._progress_at = self._clock.monotonic() + _PROGRESS_INTERVAL
         changed = {}
         for execution in self._executor.active():
-            status = execution.remark, execution.attempt.progress
-            if status != execution.stored_status:
+            run, status = execution.run, (execution.remark, execution.attempt.progress)
+            if status != (execution.stored_status or (run.reason, run.progress)):
                 changed[execution] = status
         if not changed:
             return

@@ -1,7 +1,8 @@
 """Gives claimed runs their slots, starts them in the pools, and turns their ends into outcomes.
 
 The dispatcher calls `Executor.start`. For each run, its pool then calls back `admit`, `around` and
-`conclude`, and the last of these passes the outcome to the completer.
+`conclude`, and the last of these passes the outcome to the completer. A pool that has ended runs
+asks for prefetched ones by itself, so that those need not wait for the dispatcher.
 """
 
 import math
@@ -124,7 +125,10 @@ class Executor:
     def free_slots(self) -> dict[PoolName, int]:
         """Each pool's free slots, including the one that it keeps for windows."""
         with self._lock:
-            return {pool: slots - self._busy[pool] for pool, slots in self._slots.items()}
+            return {
+                pool: self._slots[pool] - busy - self._buffers[pool].about_to_start(busy)
+                for pool, busy in self._busy.items()
+            }
 
     def lent_slots(self) -> tuple[dict[PoolName, int], frozenset[str]]:
         """How many handlers of each pool wait for a task's result, and the tasks they wait for."""
@@ -182,16 +186,12 @@ class Executor:
 
         Return the monotonic time at which the rest will have waited too long.
         """
-        now = self._node_state.clock.monotonic()
-        batch = {}
-        with self._lock:
-            for pool, buffer in self._buffers.items():
+        for pool, buffer in self._buffers.items():
+            with self._lock:
                 buffer.yield_to(top.get(pool))
-                batch[pool] = self._fill_slots_from_buffer(pool, now)
-            release_at = min(buffer.next_release() for buffer in self._buffers.values())
-        for pool, executions in batch.items():
-            self._submit(pool, executions)
-        return release_at
+            self._submit(pool, self.take_prefetched(pool))
+        with self._lock:
+            return min(buffer.next_release() for buffer in self._buffers.values())
 
     def _fill_slots(
         self, runs: list[Run], local_jobs: LocalJobs, now: float
@@ -223,42 +223,26 @@ class Executor:
                 buffer.estimator.forget(run.queue)
             buffer.add(some, local_jobs, now)
 
-    def _fill_slots_from_buffer(self, pool: PoolName, now: float) -> list[Execution]:
-        """Under the lock: give the pool's free slots to its prefetched runs."""
-        if not (taken := self._buffers[pool].take(self._busy[pool])):
-            return []
-        batch = []
-        started = self._node_state.time.at(now)
-        for waiting in taken:
-            run = waiting.run
-            # So that its wait counts as lateness, and not as its duration.
-            if started > (run.started or 0):
-                run = replace(run, started=started)
-            batch.append(self._take_slot(run, waiting.local_jobs, now))
-        return batch
-
     def _take_slot(self, run: Run, local_jobs: LocalJobs, now: float) -> Execution:
         """Under the lock: make the run active. The caller must submit what this returns."""
         handler, definition = local_jobs.handlers[run.job], local_jobs.definitions[run.job]
         if handler.hooks and (hook := read_meta(run.meta).hook):
             handler = handler._replace(call=handler.hooks.get(hook, handler.call))
-        names = local_jobs.names[run.job]
-        attempt = Attempt(run, names, StopSignal(), self._node_state.clock, self._run_services)
-        attempt.timed = definition.timeout is not None
-        execution = Execution(attempt, handler, definition, now)
+        node_state, names, stop = self._node_state, local_jobs.names[run.job], StopSignal()
+        is_timed = definition.timeout is not None
+        attempt = Attempt(run, names, stop, node_state.clock, self._run_services, is_timed)
+        context = RunContext(attempt)
+        execution = Execution(attempt, run, stop, context, handler, definition, now, run.reason)
         self._active[execution] = None
         self._busy[handler.pool] += 1
+        if is_timed or definition.warn_after or node_state.cancellations:
+            self._wake_watchdog()
         return execution
 
     def _submit(self, pool: PoolName, executions: list[Execution]) -> None:
         """Pass active executions to their pool."""
         if not executions:
             return
-        for execution in executions:
-            definition = execution.definition
-            if definition.timeout or definition.warn_after or self._node_state.cancellations:
-                self._wake_watchdog()
-                break
         try:
             self.pools[pool].submit(executions, self._busy[pool])
         except RuntimeError as error:
@@ -306,6 +290,23 @@ class Executor:
             end_span(execution, completion, error)
         self._free_slot(execution, completion, handler_ended=True)
 
+    def has_prefetched(self, pool: PoolName) -> bool:
+        """Whether any run waits on this node for one of the pool's slots."""
+        return self._buffers[pool].has_runs()
+
+    def take_prefetched(self, pool: PoolName, most_busy: float = math.inf) -> list[Execution]:
+        """Give free slots to such runs, until `most_busy` are in use. The caller starts them."""
+        batch, now = [], self._node_state.clock.monotonic()
+        started = self._node_state.time.at(now)
+        with self._lock:
+            for waiting in self._buffers[pool].take(self._busy[pool], most_busy):
+                run = waiting.run
+                # So that its wait counts as lateness, and not as its duration.
+                if started > (run.started or 0):
+                    run = replace(run, started=started)
+                batch.append(self._take_slot(run, waiting.local_jobs, now))
+        return batch
+
     def _outcome_without_starting(self, execution: Execution) -> Run | None:
         """What becomes of a run that must not start after all, or None if it may."""
         node_state, run = self._node_state, execution.run
@@ -318,9 +319,12 @@ class Executor:
         # The watchdog does not see a run that waits for a slot.
         if reason := node_state.cancellations.get((run.id, run.token)):
             return transitions.cancelled(run, node_state.time.now(), reason)
-        if outcome := self._check_controls(execution, lease.node):
+        controls = node_state.controls
+        is_controlled = run.meta or controls.paused_jobs or controls.placements
+        if is_controlled and (outcome := self._check_controls(execution, lease.node)):
             return outcome
-        if reason := self._skip_reason(execution):
+        may_be_skipped = run.meta or self._event_dispatcher.emitter.is_used
+        if may_be_skipped and (reason := self._skip_reason(execution)):
             log.info("%s was skipped: %s", label(run), reason)
             return transitions.skipped(run, node_state.time.now(), reason)
         return None
@@ -331,17 +335,15 @@ class Executor:
         # In this order, the controls are no older than the time.
         known_at = node_state.confirmed_at
         controls = node_state.controls
-        if not (run.meta or controls.paused_jobs or controls.placements):
-            return None
         candidate, now = member_of(node).node, node_state.time.now()
         return pre_start_check(run, execution.definition, candidate, controls, known_at, now)
 
     def _skip_reason(self, execution: Execution) -> str | None:
         """Why the run is skipped, if it is too late or a listener vetoes it."""
         run, emitter = execution.run, self._event_dispatcher.emitter
-        if run.meta and transitions.is_past_start_by(run):
+        if transitions.is_past_start_by(run):
             return misfire.too_late(execution.definition)
-        if emitter.is_used and emitter.has_listener_for(RunStarting):
+        if emitter.has_listener_for(RunStarting):
             event = RunStarting(**run_event_fields(run))
             emitter.emit(event)
             if event._vetoes:
@@ -354,7 +356,7 @@ class Executor:
     def _free_slot(
         self, execution: Execution, completion: Completion | None, handler_ended: bool = False
     ) -> None:
-        """End an execution, unless it has ended, and give its slot to the next prefetched run."""
+        """End an execution, unless it has ended."""
         pool, now = execution.handler.pool, self._node_state.clock.monotonic()
         with self._lock:
             if execution not in self._active:
@@ -372,9 +374,7 @@ class Executor:
                     self._buffers[pool].estimator.record_duration(run.queue, now - execution.began)
                 elif run.payload is not None:
                     self._buffers[pool].estimator.forget(run.queue)
-            following = self._fill_slots_from_buffer(pool, now)
-            self._wake_dispatcher()
-        self._submit(pool, following)
+        self._wake_dispatcher()
 
     # Giving runs up. One that is released goes back to its queue, and has used no attempt.
 

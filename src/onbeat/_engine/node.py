@@ -175,7 +175,8 @@ class EngineNode:
         self.dispatcher.poll_now()
 
     def _wake_watchdog(self) -> None:
-        self.watchdog.wakeup.set()
+        if not self.watchdog.wakeup.is_set():
+            self.watchdog.wakeup.set()
 
     def _on_wakeup(self, wake_up: WakeUp) -> None:
         if isinstance(wake_up, Arrival):

@@ -53,7 +53,7 @@ def completion_of(
     state = None
     if not (outcome := _unsuccessful_outcome(execution, error, now, random)):
         try:
-            state = changed_state(attempt)
+            state = None if attempt.state is None else changed_state(attempt)
         except ConfigError as unstorable:
             # The work is done, so this must not be a reason to do it again.
             outcome = _failed(execution, FailForGood(str(unstorable)), now, random)
@@ -61,7 +61,7 @@ def completion_of(
             outcome = _succeeded(execution, result, now)
     if attempt.output is not None:
         outcome = replace(outcome, output=attempt.output or None, result=attempt.result)
-    return Completion(run, with_progress(outcome, attempt), state)
+    return Completion(run, with_progress(outcome, attempt) if attempt.progress else outcome, state)
 
 
 def changed_state(attempt: Attempt) -> KvEntry | None:

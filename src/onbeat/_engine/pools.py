@@ -5,20 +5,31 @@ whether each handler starts and what becomes of its run.
 """
 
 import asyncio
+import math
 from collections.abc import Callable, Coroutine, Sequence
 from contextlib import AbstractContextManager, suppress
 from contextvars import Context, copy_context
 from queue import SimpleQueue
-from threading import Lock, Thread, get_ident
+from threading import Lock, Thread
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from msgspec import Struct
 
 from onbeat._core.definitions import Definition
 from onbeat._core.errors import unwrap_error
+from onbeat._core.records import Run
 from onbeat._core.runtime import NO_FRAMEWORK, FrameworkHooks
 from onbeat._core.threads import Offloader
 from onbeat._engine.host import OutlastingExecutor
 from onbeat._policy.queues import PoolName
-from onbeat._runner.context import Attempt, RunContext, active_run, preload_state, run_coroutine
+from onbeat._runner.context import (
+    Attempt,
+    RunContext,
+    StopSignal,
+    active_run,
+    preload_state,
+    run_coroutine,
+)
 from onbeat._runner.function import Handler, LoopRunner, loop_runner
 
 if TYPE_CHECKING:
@@ -29,44 +40,29 @@ _LOST_OUTCOME = "workers (a run's end was lost)"
 _MISSES_OF_A_BLOCKED_LOOP = 2
 
 
-class Execution:
+class Execution(Struct, eq=False):
     """One attempt of one run on this node, for as long as it has a slot.
 
     The `Attempt` is what the engine shares with the running handler. The rest is the engine's own.
     """
 
-    __slots__ = (
-        "attempt",
-        "began",
-        "context",
-        "definition",
-        "handler",
-        "is_slow",
-        "remark",
-        "run",
-        "span",
-        "stop",
-        "stored_status",
-    )
-
-    def __init__(
-        self, attempt: Attempt, handler: Handler, definition: Definition, began: float
-    ) -> None:
-        self.attempt = attempt
-        self.run = run = attempt.run
-        self.stop = attempt.stop
-        # What `current_run()` gives the handler.
-        self.context = RunContext(attempt)
-        self.handler = handler
-        self.definition = definition
-        # When it got its slot, on the monotonic clock.
-        self.began = began
-        # Whether it has outlasted `warn_after`.
-        self.is_slow = False
-        # What operators should read about it, and the remark and progress that the store has.
-        self.remark = run.reason
-        self.stored_status = run.reason, run.progress
-        self.span: OpenSpan | None = None
+    attempt: Attempt
+    # The attempt's own, to have them at hand.
+    run: Run
+    stop: StopSignal
+    # What `current_run()` gives the handler.
+    context: RunContext
+    handler: Handler
+    definition: Definition
+    # When it got its slot, on the monotonic clock.
+    began: float
+    # What operators should read about it.
+    remark: str | None
+    # The remark and progress that the store has, once they have been written.
+    stored_status: tuple[str | None, str | None] | None = None
+    # Whether it has outlasted `warn_after`.
+    is_slow: bool = False
+    span: "OpenSpan | None" = None
 
 
 class ExecutionHooks(Protocol):
@@ -82,6 +78,12 @@ class ExecutionHooks(Protocol):
         self, execution: Execution, error: BaseException | None, result: object = None
     ) -> None:
         """End the execution, with what its handler raised or returned."""
+
+    def has_prefetched(self, pool: PoolName) -> bool:
+        """Whether any run waits on this node for one of the pool's slots."""
+
+    def take_prefetched(self, pool: PoolName, most_busy: float = math.inf) -> list[Execution]:
+        """Give free slots to such runs, until `most_busy` are in use. The pool must start them."""
 
 
 class WorkerPool(Protocol):
@@ -179,13 +181,20 @@ class ThreadPool:
 
     def _work(self) -> None:
         with self._framework.of_thread():
-            while execution := self._queue.get():
+            execution = self._queue.get()
+            while execution:
+                following = []
                 try:
                     # A fresh context, so that nothing leaks from one run into the next.
                     Context().run(self._execute, execution)
+                    following = self._hooks.take_prefetched("threads", self._threads)
                 except BaseException as error:
                     if not _try_to_conclude(self._hooks, execution, error):
                         self._lost_an_outcome = True
+                # It keeps the first for itself, which is cheaper than waking another thread.
+                for other in following[1:]:
+                    self._queue.put(other)
+                execution = following[0] if following else self._queue.get()
 
     def _execute(self, execution: Execution) -> None:
         if not self._hooks.admit(execution):
@@ -222,14 +231,12 @@ class CoroutinePool:
         self._loop = loop
         self._owns_loop = loop is None
         self._starting = Lock()
-        # The thread on which the loop last started runs. It is cheaper to check than the loop.
-        self._loop_thread: int | None = None
         # The loop itself keeps only weak references.
         self._tasks: dict[Execution, asyncio.Task[None]] = {}
         # What the tasks' contexts are copied from. None until the pool has had a run.
         self._context: Context | None = None
-        # Submitted from the loop's own thread, and not yet made into tasks.
-        self._submitted_on_loop: list[Execution] = []
+        # Whether the loop is about to refill the slots that its present round frees.
+        self._will_refill = False
         # Whoever pops one decides whether it starts: the loop, or `take_unstarted`.
         self._unstarted: dict[Execution, bool] = {}
         # The checks since the loop last answered one, or ended a run.
@@ -238,18 +245,10 @@ class CoroutinePool:
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
         loop = self._loop or self._start_loop()
-        for execution in executions:
-            self._unstarted[execution] = True
-        # The first call comes from the dispatcher. A later one may have an ended run's context.
+        self._unstarted.update(dict.fromkeys(executions, True))
         if self._context is None:
             self._context = copy_context()
-        if get_ident() != self._loop_thread:
-            loop.call_soon_threadsafe(self._spawn, loop, executions, context=self._context)
-            return
-        # Waking the loop would take a system call for each run.
-        if not self._submitted_on_loop:
-            loop.call_soon(self._spawn_submitted_on_loop, loop, context=self._context)
-        self._submitted_on_loop += executions
+        loop.call_soon_threadsafe(self._spawn, loop, executions, context=self._context)
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """From another thread: run it on the loop, in that thread's context, and wait for it."""
@@ -313,12 +312,13 @@ class CoroutinePool:
                 with suppress(SystemExit, KeyboardInterrupt):
                     return loop.run_forever()
 
-    def _spawn_submitted_on_loop(self, loop: asyncio.AbstractEventLoop) -> None:
-        executions, self._submitted_on_loop = self._submitted_on_loop, []
+    def _refill(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._will_refill = False
+        executions = self._hooks.take_prefetched("coroutines")
+        self._unstarted.update(dict.fromkeys(executions, True))
         self._spawn(loop, executions)
 
     def _spawn(self, loop: asyncio.AbstractEventLoop, executions: Sequence[Execution]) -> None:
-        self._loop_thread = get_ident() if _is_current(loop) else None
         for execution in executions:
             self._tasks[execution] = loop.create_task(self._execute(execution))
 
@@ -342,6 +342,9 @@ class CoroutinePool:
         finally:
             self._missed_checks = 0
             del self._tasks[execution]
+            if not self._will_refill and self._loop and self._hooks.has_prefetched("coroutines"):
+                self._will_refill = True
+                self._loop.call_soon(self._refill, self._loop, context=self._context)
 
 
 def _try_to_conclude(hooks: ExecutionHooks, execution: Execution, error: BaseException) -> bool:
@@ -354,10 +357,3 @@ def _try_to_conclude(hooks: ExecutionHooks, execution: Execution, error: BaseExc
     except BaseException:
         return False
     return True
-
-
-def _is_current(loop: asyncio.AbstractEventLoop) -> bool:
-    try:
-        return asyncio.get_running_loop() is loop
-    except RuntimeError:
-        return False

@@ -81,11 +81,17 @@ class PrefetchBuffer:
                 return earlier
         return None
 
-    def take(self, busy: int) -> list[PrefetchedRun]:
-        """Remove and return the runs that may start beside `busy` others."""
+    def about_to_start(self, busy: int) -> int:
+        """How many runs `take` would return."""
+        first = islice(self._waiting, max(self._workers - busy, 0))
+        return len([each for each in first if each.rank <= self._last_rank_to_start])
+
+    def take(self, busy: int, most_busy: float) -> list[PrefetchedRun]:
+        """Remove and return the runs that may start beside `busy` others, up to `most_busy`."""
         waiting, taken = self._waiting, []
         # Up to `workers`, which leaves the slot that the pool keeps for windows.
-        while busy < self._workers and waiting and waiting[0].rank <= self._last_rank_to_start:
+        most_busy = most_busy if most_busy < self._workers else self._workers
+        while busy < most_busy and waiting and waiting[0].rank <= self._last_rank_to_start:
             taken.append(waiting.popleft())
             busy += 1
         return taken

@@ -10,6 +10,7 @@ from inspect import Parameter
 from typing import Any, NamedTuple, get_args, get_origin
 
 import msgspec
+from msgspec.structs import asdict
 
 from onbeat._core import values
 from onbeat._core.errors import ConfigError, RunFailed
@@ -66,6 +67,7 @@ class Codec:
         self._required = {
             each.name for each in parameters if is_required(each) and not self._is_decorated
         }
+        self._optional = tuple(each.name for each in parameters if each.name not in self._required)
 
     def parameters(self) -> tuple[tuple[str, bool], ...] | None:
         """Each parameter's name and whether it is required, or None if it takes any arguments."""
@@ -99,19 +101,20 @@ class Codec:
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments in a payload. A misfit raises `FailForGood`."""
+        by_position = None
         try:
-            if payload.startswith("["):
+            if payload[:1] == "[":
                 positional = msgspec.json.decode(payload, type=list[msgspec.Raw])
                 payload = self._payload_of(tuple(positional), {}, raw=True).decode()
                 by_position = len(positional)
-            else:
-                # The spaces after the opening brace.
-                by_position = len(payload) - len(payload[1:].lstrip(" ")) - 1
             given = self._decode_arguments(payload)
         except values.FAULTS as error:
             raise FailForGood(f"its stored arguments no longer decode: {error}") from None
         if self._takes_names_only and not self._is_decorated:
             return (), given
+        if by_position is None:
+            # The spaces after the opening brace.
+            by_position = len(payload) - len(payload[1:].lstrip(" ")) - 1
         return self._as_call(given, min(by_position, self._most_positional))
 
     def encode_result(self, value: object) -> str:
@@ -194,11 +197,14 @@ class Codec:
         return parameter.name not in self._types.unusable
 
     def _decode_arguments(self, payload: bytes | str) -> dict[str, Any]:
-        record = msgspec.structs.asdict(self._types.arguments.decode(payload))
-        given = {name: value for name, value in record.items() if value is not msgspec.UNSET}
-        for name, reason in self._types.unusable.items():
+        types = self._types
+        given = asdict(types.arguments.decode(payload))
+        for name in self._optional:
+            if given[name] is msgspec.UNSET:
+                del given[name]
+        for name in types.unusable:
             if name in given:
-                raise TypeError(reason)
+                raise TypeError(types.unusable[name])
         return given
 
     def _as_call(

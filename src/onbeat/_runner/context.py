@@ -14,9 +14,11 @@ from datetime import datetime
 from threading import Event, Lock
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
+from msgspec import Struct, field
+
 from onbeat._core.errors import Cancelled, ConfigError, OnbeatError
 from onbeat._core.records import Progress, Run, node_name
-from onbeat._core.runtime import NO_FRAMEWORK
+from onbeat._core.runtime import NO_FRAMEWORK, FrameworkHooks
 from onbeat._core.time import Clock, Duration, from_epoch, to_millis
 from onbeat._core.validation import checked_count
 from onbeat._policy.keys import passes_state_on
@@ -34,31 +36,19 @@ _MOST_PROGRESS = 10**18
 active_run: ContextVar["RunContext"] = ContextVar("onbeat_run")
 
 
-class StopSignal:
+class StopSignal(Struct, eq=False):
     """The engine's request that a handler stop, and whether the handler has noticed it."""
 
-    __slots__ = (
-        "_event",
-        "_is_final",
-        "_lock",
-        "cause",
-        "kill_at",
-        "noticed",
-        "reason",
-        "task",
-    )
-
-    def __init__(self) -> None:
-        self.cause: StopCause | None = None
-        self.reason = ""
-        self.noticed = False
-        # The monotonic time at which to kill a process, because its run is about to pass on.
-        self.kill_at = math.inf
-        # The task that a stop cancels, while the handler is a coroutine that it awaits.
-        self.task: asyncio.Task[Any] | None = None
-        self._event: Event | None = None
-        self._lock = Lock()
-        self._is_final = False
+    cause: StopCause | None = None
+    reason: str = ""
+    noticed: bool = False
+    # The monotonic time at which to kill a process, because its run is about to pass on.
+    kill_at: float = math.inf
+    # The task that a stop cancels, while the handler is a coroutine that it awaits.
+    task: asyncio.Task[Any] | None = None
+    _event: Event | None = None
+    _lock: Lock = field(default_factory=Lock)
+    _is_final: bool = False
 
     def send(self, cause: StopCause, reason: str | None = None) -> bool:
         """Tell the handler to stop. It returns False if an earlier cause still holds."""
@@ -137,85 +127,57 @@ class NodeServices(Protocol):
         """Whether the node is on standby or shutting down. It must be cheap."""
 
 
-class Attempt:
+class Attempt(Struct, eq=False):
     """What the engine and the runner share about one attempt of a run.
 
     The handler sees it only through a `RunContext`.
     """
 
-    __slots__ = (
-        "clock",
-        "completed",
-        "completing",
-        "framework",
-        "is_dataflow",
-        "keeps_state",
-        "names",
-        "output",
-        "preloaded",
-        "progress",
-        "result",
-        "run",
-        "services",
-        "skip_reason",
-        "state",
-        "stop",
-        "stored_state",
-        "timed",
-        "transacted",
-        "wait",
-    )
+    # The record as this node claimed it.
+    run: Run
+    # The job's name, and then its aliases.
+    names: tuple[str, ...]
+    # How the engine tells the handler to stop.
+    stop: StopSignal
+    # The node's clock, which is a fake one under a test harness.
+    clock: Clock
+    # The node, or its proxy in an isolated child.
+    services: NodeServices
+    # Whether the job has a timeout.
+    timed: bool = False
+    # What a framework such as Django does around the application's code. The pool sets it.
+    framework: FrameworkHooks = NO_FRAMEWORK
+    # Whether it is a dataflow run, which cannot use `transaction()`.
+    is_dataflow: bool = False
 
-    def __init__(
-        self,
-        run: Run,
-        names: tuple[str, ...],
-        stop: StopSignal,
-        clock: Clock,
-        services: NodeServices,
-    ) -> None:
-        # The record as this node claimed it.
-        self.run = run
-        # The job's name, and then its aliases.
-        self.names = names
-        # How the engine tells the handler to stop.
-        self.stop = stop
-        # The node's clock, which is a fake one under a test harness.
-        self.clock = clock
-        # The node, or its proxy in an isolated child.
-        self.services = services
-        # What a framework such as Django does around the application's code. The pool sets it.
-        self.framework = NO_FRAMEWORK
-        # Whether the job has a timeout.
-        self.timed = False
-        # Whether it is a dataflow run, which cannot use `transaction()`.
-        self.is_dataflow = False
+    # `RunContext.state`, or None until the handler looks at it.
+    state: dict[str, Any] | None = None
+    # The state's JSON when it was loaded. An unchanged state is not saved.
+    stored_state: str = ""
+    # What `preload_state` read, or the error that it met.
+    preloaded: tuple[dict[str, Any], str] | Exception | None = None
 
-        # `RunContext.state`, or None until the handler looks at it.
-        self.state: dict[str, Any] | None = None
-        # The state's JSON when it was loaded. An unchanged state is not saved.
-        self.stored_state = ""
-        # Whether the state passes to a later run, which it does not for a task without a key.
-        self.keeps_state = passes_state_on(run)
-        # What `preload_state` read, or the error that it met.
-        self.preloaded: tuple[dict[str, Any], str] | Exception | None = None
+    # Whether the handler has entered `transaction()`.
+    transacted: bool = False
+    # Whether that block has ended without an exception, so that the commit is being tried.
+    completing: bool = False
+    # Whether the transaction has completed the run, so that the engine need not.
+    completed: bool = False
+    # The monotonic start and end of the wait for a transaction, which the timeout leaves out.
+    wait: tuple[float, float] = (0.0, 0.0)
 
-        # Whether the handler has entered `transaction()`.
-        self.transacted = False
-        # Whether that block has ended without an exception, so that the commit is being tried.
-        self.completing = False
-        # Whether the transaction has completed the run, so that the engine need not.
-        self.completed = False
-        # The monotonic start and end of the wait for a transaction, which the timeout leaves out.
-        self.wait = 0.0, 0.0
+    # The latest `Progress`, as text.
+    progress: str | None = None
+    # The output and the result of a command or an HTTP call, which are kept however it ends.
+    output: str | None = None
+    result: str | None = None
+    # Why the handler did nothing: its lock was held, or a dataflow job's hours were over.
+    skip_reason: str | None = None
 
-        # The latest `Progress`, as text.
-        self.progress: str | None = None
-        # The output and the result of a command or an HTTP call, which are kept however it ends.
-        self.output: str | None = None
-        self.result: str | None = None
-        # Why the handler did nothing: its lock was held, or a dataflow job's hours were over.
-        self.skip_reason: str | None = None
+    @property
+    def keeps_state(self) -> bool:
+        """Whether the state passes to a later run, which it does not for a task without a key."""
+        return passes_state_on(self.run)
 
 
 class RunContext:

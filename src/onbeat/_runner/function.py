@@ -138,9 +138,11 @@ def to_completion(function: Callable[..., Any], *, is_coroutine: bool) -> Callab
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
             result = function(*args, **kwargs)
+            if result is None:
+                return None
             if isinstance(result, Future):
                 result = result.result()
-            if result is not None and inspect.isawaitable(result):
+            if inspect.isawaitable(result):
                 result = _await_from_thread(result)
         except SystemExit as request:
             if not _is_success(request):
@@ -152,8 +154,9 @@ def to_completion(function: Callable[..., Any], *, is_coroutine: bool) -> Callab
     async def acall(*args: Any, **kwargs: Any) -> Any:
         try:
             result = await function(*args, **kwargs)
-            if result is not None:
-                result = await _awaited(result)
+            if result is None:
+                return None
+            result = await _awaited(result)
         except SystemExit as request:
             if not _is_success(request):
                 raise
@@ -204,8 +207,6 @@ def _is_success(request: SystemExit) -> bool:
 
 def _unless_lazy(result: Any) -> Any:
     """The result, unless it is work that has not started, which raises `FailForGood`."""
-    if result is None:
-        return None
     # `contextmanager` keeps its generator there.
     is_manager = isinstance(result, ContextDecorator | AsyncContextDecorator)
     lazy = getattr(result, "gen", None) if is_manager else result

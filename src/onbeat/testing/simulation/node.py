@@ -1,6 +1,7 @@
 """One engine node on a timeline, whose services have no threads and are turned by a driver."""
 
 import asyncio
+import math
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from contextvars import Context
@@ -144,7 +145,11 @@ class _SimThreadPool(ThreadPool):
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
         for execution in executions:
-            self._clock.spawn(partial(self._execute, execution), "onbeat-worker")
+            self._clock.spawn(partial(self._execute_and_refill, execution), "onbeat-worker")
+
+    def _execute_and_refill(self, execution: Execution) -> None:
+        self._execute(execution)
+        self.submit(self._hooks.take_prefetched("threads"), 0)
 
 
 class _ErrorReporter:
@@ -167,3 +172,9 @@ class _ErrorReporter:
         if error is not None and not obeyed and not isinstance(error, RetryLater):
             self._on_error(execution, error)
         self._executor.conclude(execution, error, result)
+
+    def has_prefetched(self, pool: PoolName) -> bool:
+        return self._executor.has_prefetched(pool)
+
+    def take_prefetched(self, pool: PoolName, most_busy: float = math.inf) -> list[Execution]:
+        return self._executor.take_prefetched(pool, most_busy)
