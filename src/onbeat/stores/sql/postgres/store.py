@@ -3,20 +3,21 @@
 Each hot operation is one statement in autocommit, kept in `statements/`. What such a statement
 cannot do, such as a key or a concurrency limit, falls back on a transaction.
 
-A batch travels as one JSON document each way. The statements look rows up by key and join nothing,
+A batch travels in a few long values. The statements look rows up by key and join nothing,
 which leaves the query planner no way to be quadratic when its statistics are stale.
 """
 
 import selectors
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
-from itertools import starmap
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
 import msgspec
 import psycopg
+from msgspec.structs import replace
 from sqlalchemy import ColumnElement, Connection, CursorResult, TableClause, func, select, text
 
 from onbeat._core.definitions import fingerprint
@@ -64,6 +65,9 @@ T = TypeVar("T")
 _NOW = f"coalesce(%(now)s::bigint, {PostgresDatabase.now})"
 _COLUMNS = ("namespace", *Run.__struct_encode_fields__)
 _PLACE_IN_QUEUE = attrgetter("queue", "ready_at", "id")
+_decode_run = msgspec.json.Decoder(Run).decode
+# For fewer runs of one claim, a search for each costs less than reading all the claim's rows.
+_FEWEST_FOUND_BY_CLAIM = 32
 _WHEN_BLOCKED = {"state": "'skipped'", "reason": "%(reason)s", "finished": _NOW}
 # What to notify of the rows in `added`.
 _WAKE_UPS = (
@@ -89,7 +93,12 @@ _FRAGMENTS = {
     ),
     "firing": "%(firings)s::jsonb -> name",
     "is_busy": "(SELECT jobs FROM busy) ? name",
-    "no_fields": ", ".join("NULL" for _ in Run.__struct_encode_fields__[1:]),
+    "is_usual": (
+        "((shard, shards, attempt, deaths, windows, failures, dead_letter) "
+        "= (0, 1, 1, 0, 1, 0, false) "
+        "AND num_nonnulls(key, finished, reason, error, result, progress, cancel_reason, output) = 0)"
+    ),
+    "block_bounds": ", ".join(Block.__struct_encode_fields__[:-2]),
     "block_fields": ", ".join(Block.__struct_encode_fields__),
 }
 # This also runs on callers' connections, whatever their driver, hence the casts through text.
@@ -294,7 +303,7 @@ class PostgresAttempts(SqlAttempts):
             running = self._count_running(connection, requests)
 
             def claim_round(together: list[ClaimRequest], is_first: bool) -> ClaimResult:
-                (summary, *_), *rows = _rows_of(
+                (summary, _, token, *_), *rows = _rows_of(
                     self._context,
                     connection,
                     "claim",
@@ -305,7 +314,7 @@ class PostgresAttempts(SqlAttempts):
                     starts=as_json(starts_of(requests) if is_first and not survey else {}),
                 )
                 claimed = msgspec.json.decode(summary, type=ClaimResult)
-                claimed.runs.extend(sorted(starmap(Run, rows), key=_PLACE_IN_QUEUE))
+                claimed.runs.extend(_claimed_runs(rows, node, claimed.now, token))
                 return claimed
 
             first_round, *later_rounds = _in_rounds(requests)
@@ -335,10 +344,7 @@ class PostgresAttempts(SqlAttempts):
         others = [run for run in records if run.state == "pending" or run.id in effects]
         refused: list[str] = []
         if plain:
-            packed, single = pack(plain)
-            values = {"blocks": as_json(packed), "runs": as_json(single)}
-            tokens = as_json({run.id: run.token for run in plain})
-            refused += _call(self._context, "finish", list[str], tokens=tokens, **values)
+            refused += _call(self._context, "finish", list[str], **_values_to_finish(plain))
         if others:
             refused += super().complete(others, effects)
         return refused
@@ -350,6 +356,51 @@ class PostgresHistory(SqlHistory):
     def compact(self) -> None:
         self._context.ensure_migrated()
         cast(PostgresDatabase, self._context.database).vacuum(_VACUUM)
+
+
+def _claimed_runs(rows: Iterable[tuple[Any, ...]], node: Node, now: int, token: int) -> list[Run]:
+    """Build runs from the rows of `claim.sql`, in the order of their queues."""
+    found = [
+        _decode_run(whole)
+        if whole
+        else Run(
+            run_id,
+            job,
+            due,
+            queue,
+            ready_at,
+            "running",
+            failover=failover,
+            attempt=1,
+            token=token,
+            node=node.id,
+            started=now,
+            payload=payload,
+            meta=meta,
+        )
+        for run_id, job, due, queue, ready_at, failover, payload, meta, whole in rows
+    ]
+    return sorted(found, key=_PLACE_IN_QUEUE)
+
+
+def _values_to_finish(records: list[Run]) -> dict[str, object]:
+    """The values for `finish.sql`."""
+    packed, single = pack(records)
+    sizes = Counter(map(attrgetter("job", "token"), records))
+    claims = {claim for claim, size in sizes.items() if size >= _FEWEST_FOUND_BY_CLAIM}
+    others = [] if len(claims) == len(sizes) else records
+    return {
+        "count": len(records),
+        "ids": "\n".join([run.id for run in records]),
+        "tokens": as_json([run.token for run in records])[1:-1].replace(",", "\n"),
+        "claim_jobs": "\n".join({job for job, _ in claims}),
+        "claim_tokens": "\n".join({str(token) for _, token in claims}),
+        "other_ids": "\n".join([run.id for run in others if (run.job, run.token) not in claims]),
+        "blocks": as_json([replace(block, ids="", fields="") for block in packed]),
+        "block_ids": "\n".join([block.ids for block in packed]),
+        "block_fields": "\n".join([block.fields for block in packed]),
+        "runs": as_json(single),
+    }
 
 
 def _in_rounds(requests: Sequence[ClaimRequest]) -> list[list[ClaimRequest]]:

@@ -1,7 +1,9 @@
-WITH RECURSIVE claimed AS (
+WITH RECURSIVE claim AS MATERIALIZED (
+    SELECT nextval('onbeat_tokens') AS token
+), claimed AS (
     UPDATE onbeat_runs SET
         state = 'running', node = %(node)s, started = {now}, attempt = attempt + 1,
-        token = (SELECT nextval('onbeat_tokens'))
+        token = (TABLE claim)
     -- A row that has changed since this statement began has a new place, and waits for the next.
     WHERE ctid = ANY (ARRAY(
         SELECT picked.place
@@ -25,7 +27,9 @@ WITH RECURSIVE claimed AS (
             FOR UPDATE SKIP LOCKED
         ) AS picked
     ))
-    RETURNING {fields}
+    -- Most runs have the defaults in their other columns, and each column costs to send.
+    RETURNING id, job, due, lane, ready_at, failover, CASE WHEN {is_usual} THEN payload END, terms,
+        CASE WHEN NOT {is_usual} THEN to_json(onbeat_runs.*)::text END
 ), fronts AS (
     -- Hops from queue to queue along the index, so the cost does not grow with the backlog.
     (SELECT lane, ready_at FROM onbeat_runs
@@ -58,6 +62,6 @@ SELECT json_build_object(
     'now', {now},
     'runs', '[]'::json,
     'heads', coalesce((SELECT json_agg(heads ORDER BY lane) FROM heads), '[]')
-)::text, {no_fields}
+)::text, NULL, (SELECT (TABLE claim) FROM claimed LIMIT 1), NULL, NULL, NULL, NULL, NULL, NULL
 UNION ALL
 TABLE claimed

@@ -1,16 +1,33 @@
+-- Long lists come as lines of text, which cost less to read than JSON.
 WITH given AS MATERIALIZED (
-    SELECT key AS id, value::bigint AS token FROM json_each_text(%(tokens)s::json)
-), ended AS (
+    SELECT unnest(string_to_array(%(ids)s, E'\n')) AS id,
+        unnest(string_to_array(%(tokens)s, E'\n')::bigint[]) AS token
+), ended_by_claim AS (
+    -- Many runs of one claim are found by one search of an index, instead of one each.
     DELETE FROM onbeat_runs
-    -- IS TRUE keeps the test from becoming a join.
-    WHERE id = ANY (ARRAY(SELECT id FROM given)) AND ((id, token) IN (TABLE given)) IS TRUE
-        AND state = 'running'
+    WHERE namespace = %(namespace)s AND node IS NOT NULL
+        AND job = ANY (string_to_array(%(claim_jobs)s, E'\n'))
+        AND token = ANY (string_to_array(%(claim_tokens)s, E'\n')::bigint[])
+        -- IS TRUE keeps the test from becoming a join.
+        AND ((id, token) IN (TABLE given)) IS TRUE
     RETURNING id
+), ended_by_id AS (
+    DELETE FROM onbeat_runs
+    WHERE id = ANY (string_to_array(%(other_ids)s, E'\n')) AND state = 'running'
+        AND ((id, token) IN (TABLE given)) IS TRUE
+    RETURNING id
+), ended AS NOT MATERIALIZED (
+    TABLE ended_by_claim UNION ALL TABLE ended_by_id
 ), refused AS MATERIALIZED (
     SELECT id FROM given
-    WHERE (SELECT count(*) FROM ended) < (SELECT count(*) FROM given) AND id NOT IN (TABLE ended)
+    WHERE (SELECT count(*) FROM ended) < %(count)s AND id NOT IN (TABLE ended)
 ), blocks AS (
-    SELECT * FROM json_populate_recordset(NULL::onbeat_history_blocks, %(blocks)s::json)
+    SELECT {block_bounds}, large.ids, large.fields
+    FROM ROWS FROM (
+        json_array_elements(%(blocks)s::json),
+        unnest(string_to_array(%(block_ids)s, E'\n')),
+        unnest(string_to_array(%(block_fields)s, E'\n'))
+    ) AS large (bounds, ids, fields), json_populate_record(NULL::onbeat_history_blocks, bounds)
 ), packed AS (
     INSERT INTO onbeat_history_blocks (namespace, {block_fields})
     SELECT %(namespace)s, {block_fields} FROM blocks WHERE NOT EXISTS (TABLE refused)
