@@ -6,9 +6,9 @@ from typing import NamedTuple
 _THROTTLE_BEFORE, _THROTTLE_AFTER = 60, 30
 # On a node that always has windows, other work would else be held back for ever.
 _LONGEST_DEFERRAL = 200
-_FEWEST_TASKS, _MOST_TASKS = 32, 1000
+_FEWEST_TASKS, _MOST_TASKS = 64, 1000
 # How many tasks a node can be expected to finish, and write back, in a millisecond.
-_TASKS_A_MILLI = 2
+_TASKS_A_MILLI = 8
 
 
 class FiringThrottle(NamedTuple):
