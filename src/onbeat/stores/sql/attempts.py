@@ -5,6 +5,7 @@ Cancelling a run by its id, and retrying a finished one, are here too, as they r
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
+from itertools import chain
 
 from msgspec.structs import replace
 from sqlalchemy import Connection, TableClause, Update, bindparam, case, func, select
@@ -284,13 +285,18 @@ class SqlAttempts:
     def retry(self, records: Sequence[Run]) -> list[str]:
         def write(connection: Connection) -> list[str]:
             taken = self._pending_keys(connection, records)
-            self._queue.unpack(connection, [run.id for run in records])
+            # A refused run stays in its block. A reader would miss one that moved to a row.
+            locked = self._queue.blocks.lock(connection, [run.id for run in records])
+            in_rows = [run for run, _ in self._lock_matching(connection, history, records)]
+            finished = {(run.id, run.token) for run in chain(in_rows, *locked)}
             accepted = []
-            for run, _ in self._lock_matching(connection, history, records):
-                if run.key is None or (run.job, run.key) not in taken:
+            for run in records:
+                is_free = run.key is None or (run.job, run.key) not in taken
+                if is_free and (run.id, run.token) in finished:
                     taken.add((run.job, run.key))
                     accepted.append(run)
             run_ids = [run.id for run in accepted]
+            self._queue.blocks.remove(connection, locked, set(run_ids))
             self._queue.delete(CoreSession(connection), history, run_ids)
             self._queue.insert(connection, accepted)
             return run_ids

@@ -4,6 +4,7 @@ Each listing follows an index, so that most cost the same however large the tabl
 run has a row of the history, or is in one of the `history_blocks`, so each answer merges the two.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -252,7 +253,7 @@ class SqlHistory:
         if not (room := limit - deleted):
             return deleted
         packed = self._context.call(lambda own: self._blocks.finished(own, 0, before, room))
-        return deleted + self._delete_from_blocks([run.id for run in packed[:room]])
+        return deleted + self._delete_from_blocks([run.id for run in packed[:room]], before)
 
     def delete(self, run_ids: Sequence[str]) -> int:
         deleted = self._delete_if(run_ids, history.c.namespace == self._namespace)
@@ -270,10 +271,15 @@ class SqlHistory:
             atomic=self._context.database.has_one_writer,
         )
 
-    def _delete_from_blocks(self, run_ids: Sequence[str]) -> int:
-        if not run_ids:
-            return 0
-        return len(self._context.call(lambda own: self._blocks.remove(own, run_ids), atomic=True))
+    def _delete_from_blocks(self, run_ids: Sequence[str], before: float = math.inf) -> int:
+        """Delete those of these runs that are in blocks, and finished before `before`."""
+
+        def write(connection: Connection) -> int:
+            locked = self._blocks.lock(connection, run_ids)
+            old = {run.id for block in locked for run in block if (run.finished or 0) < before}
+            return self._blocks.remove(connection, locked, old.intersection(run_ids))
+
+        return self._context.call(write, atomic=True) if run_ids else 0
 
     def _byte_length(self, column: ColumnElement[str]) -> ColumnElement[int]:
         return func.octet_length(column)

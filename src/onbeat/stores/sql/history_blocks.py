@@ -7,7 +7,7 @@ each. So finding one run, or a page of them, reads only a few blocks.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -15,7 +15,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 from msgspec.structs import asdict, astuple
-from sqlalchemy import ColumnElement, Connection, bindparam, func, literal_column, select
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    Delete,
+    Update,
+    bindparam,
+    func,
+    literal_column,
+    select,
+)
 
 from onbeat._core.operations import FinishedRun, HistoryGroup, RunPosition
 from onbeat._core.records import Run
@@ -39,6 +48,10 @@ _DEFAULTS = astuple(Run("", "", 0, "", 0))[1:]
 _LARGE_FIELDS = ("payload", "result", "error", "output")
 # Each index has a condition that always holds, which only the queries meant for it repeat.
 _ZERO: ColumnElement[int] = literal_column("0")
+_HAS_KEY = (blocks.c.id_prefix == bindparam("prefix")) & (blocks.c.last_id == bindparam("key"))
+# Comes before the `fields` of a block that has lost runs. Its row is then younger than they are, so
+# `postgres.vacuum_blockers` must not tell the time by it.
+_REWRITTEN_MARK = " "
 
 
 class Block(Struct, frozen=True, gc=False):
@@ -131,36 +144,69 @@ class HistoryBlocks:
     def insert(self, connection: Connection, packed: Iterable[Block]) -> None:
         self._context.batches.insert(connection, blocks, map(self._context.row, packed))
 
-    def remove(self, connection: Connection, run_ids: Collection[str]) -> list[Run]:
-        """Take these runs out of their blocks, and return them. It needs a transaction."""
-        wanted, removed = set(run_ids), []
-        for run_id in self._one_of_each_block(connection, wanted):
-            # By one of its ids, as the block's key changes if another call takes its last run.
-            holder = self._holding(run_id)
-            found = connection.execute(self._holder_query().with_for_update(), holder).first()
-            if not found:
-                continue
-            block = Block(*found)
-            runs = block.runs()
-            removed += [run for run in runs if run.id in wanted]
-            is_block = blocks.c.id_prefix == block.id_prefix, blocks.c.last_id == block.last_id
-            if not (rest := [run for run in runs if run.id not in wanted]):
-                connection.execute(blocks.delete().where(*is_block))
+    def lock(self, connection: Connection, run_ids: Collection[str]) -> list[list[Run]]:
+        """Lock the blocks that hold any of these runs, and return all the runs of each.
+
+        Each is locked by its whole key, as MySQL would lock, and wait for, every block in a range.
+        """
+        missing, locked = set(run_ids), []
+        tried: set[str] = set()
+        # The search is not repeated for ever in a snapshot that goes on showing an old key.
+        while keys := [key for key in self._keys_of(connection, missing) if key not in tried]:
+            tried.update(keys)
+            is_complete = True
+            for key in keys:
+                if row := connection.execute(self._lock_query(), _with_key(key)).first():
+                    locked.append(runs := Block(*row).runs())
+                    missing.difference_update(run.id for run in runs)
+                else:
+                    # Another call has taken its highest id, and so it is gone or has a new key.
+                    is_complete = False
+            if is_complete:
+                break
+        return locked
+
+    def remove(
+        self, connection: Connection, locked: Iterable[list[Run]], run_ids: Container[str]
+    ) -> int:
+        """Take these runs out of the blocks that `lock` gave, and return how many were there."""
+        removed = 0
+        for runs in locked:
+            key = _with_key(max(run.id for run in runs))
+            rest = [run for run in runs if run.id not in run_ids]
+            removed += len(runs) - len(rest)
+            if not rest:
+                connection.execute(self._delete_statement(), key)
             elif len(rest) < len(runs):
-                connection.execute(blocks.update().where(*is_block), asdict(_block_of(rest)))
+                block = _block_of(rest)
+                changes = asdict(block) | {"fields": _REWRITTEN_MARK + block.fields}
+                connection.execute(self._update_statement(), key | changes)
         return removed
 
-    def _one_of_each_block(self, connection: Connection, run_ids: set[str]) -> Iterator[str]:
-        """One of these ids for each block that holds any, in the order of locking."""
+    def _keys_of(self, connection: Connection, run_ids: set[str]) -> Iterator[str]:
+        """The `last_id` of each block that holds any of these runs, in the order of locking."""
         for prefixes in chunks(sorted({run_id[:_ID_PREFIX] for run_id in run_ids})):
             values = {"prefixes": prefixes, "lowest": min(run_ids), "highest": max(run_ids)}
-            for (ids,) in connection.execute(self._ids_query(), values).all():
-                if held := run_ids.intersection(msgspec.json.decode(ids)):
-                    yield min(held)
+            for last_id, ids in connection.execute(self._ids_query(), values).all():
+                if not run_ids.isdisjoint(msgspec.json.decode(ids)):
+                    yield last_id
+
+    @built_once
+    def _lock_query(self) -> Query:
+        return using_index(self._all(), blocks, "PRIMARY").where(_HAS_KEY).with_for_update()
+
+    @built_once
+    def _update_statement(self) -> Update:
+        return using_index(blocks.update(), blocks, "PRIMARY").where(_HAS_KEY)
+
+    @built_once
+    def _delete_statement(self) -> Delete:
+        return blocks.delete().where(_HAS_KEY)
 
     @built_once
     def _ids_query(self) -> Query:
-        query = using_index(self._all(), blocks, "PRIMARY").with_only_columns(blocks.c.ids)
+        query = self._all().with_only_columns(blocks.c.last_id, blocks.c.ids)
+        query = using_index(query, blocks, "PRIMARY")
         return query.where(
             blocks.c.id_prefix.in_(bindparam("prefixes")),
             blocks.c.last_id >= bindparam("lowest"),
@@ -170,14 +216,12 @@ class HistoryBlocks:
     # Reading
 
     def run(self, session: SqlSession, run_id: str) -> Run | None:
-        for row in session.execute_cached(self._holder_query(), self._holding(run_id)).rows:
+        values = {"prefix": run_id[:_ID_PREFIX], "id": run_id, "quoted": as_json(run_id)}
+        for row in session.execute_cached(self._holder_query(), values).rows:
             for run in Block(*row).runs():
                 if run.id == run_id:
                     return run
         return None
-
-    def _holding(self, run_id: str) -> dict[str, str]:
-        return {"prefix": run_id[:_ID_PREFIX], "id": run_id, "quoted": as_json(run_id)}
 
     @built_once
     def _holder_query(self) -> Query:
@@ -228,30 +272,30 @@ class HistoryBlocks:
         self, connection: Connection, since: int, before: int, limit: int
     ) -> list[FinishedRun]:
         """The blocks' part of `Store.finished`."""
-        first_finished, last_id = blocks.c.first_finished, blocks.c.last_id
+        first_finished = blocks.c.first_finished
         query = (
             using_index(self._all(), blocks, "onbeat_blocks_by_age")
-            .where(first_finished > since - _SPAN, first_finished < before)
             .where(blocks.c.last_finished >= since, blocks.c.last_finished >= _ZERO)
-            .order_by(first_finished, last_id)
+            .order_by(first_finished)
         )
         found: list[FinishedRun] = []
-        rest, size = query, _FIRST_PAGE
-        while page := _read(connection, rest.limit(size)):
-            for block in page:
-                if len(found) >= limit and block.first_finished > found[-1].at:
-                    return found
-                found += [
-                    FinishedRun(at, run.id, run.job, run.state)
-                    for run in block.runs()
-                    if since <= (at := run.finished or 0) < before
-                ]
-                found = oldest(found, limit)
-            if len(page) < size:
-                break
-            at = block.first_finished
-            is_later = (first_finished >= at) & ((first_finished > at) | (last_id > block.last_id))
-            rest, size = query.where(is_later), _next_size(size)
+        start, end, size = since - _SPAN + 1, before, _FIRST_PAGE
+        # A page is of whole instants. A deletion meanwhile can only raise a block's
+        # `first_finished`, so the block may then be read twice, but is never passed over.
+        while start < end:
+            rest = query.where(first_finished >= start)
+            times = rest.with_only_columns(first_finished).where(first_finished < end)
+            last = connection.scalar(times.offset(size - 1).limit(1))
+            start, size = end if last is None else last + 1, _next_size(size)
+            found += [
+                FinishedRun(at, run.id, run.job, run.state)
+                for block in _read(connection, rest.where(first_finished < start))
+                for run in block.runs()
+                if since <= (at := run.finished or 0) < end
+            ]
+            found = oldest({run.id: run for run in found}.values(), limit)
+            if len(found) >= limit:
+                end = found[-1].at + 1
         return found
 
     def _all(self) -> Query:
@@ -274,6 +318,11 @@ def oldest(runs: Iterable[FinishedRun], limit: int) -> list[FinishedRun]:
     if len(ordered) <= limit:
         return ordered
     return ordered[: bisect_left(ordered, ordered[limit - 1].at + 1, key=attrgetter("at"))]
+
+
+def _with_key(last_id: str) -> dict[str, object]:
+    """The values for `_HAS_KEY`."""
+    return {"prefix": last_id[:_ID_PREFIX], "key": last_id}
 
 
 def _is_below(

@@ -267,11 +267,6 @@ class SqlQueue:
         if single:
             self._insert_into(connection, history, single)
 
-    def unpack(self, connection: Connection, run_ids: Collection[str]) -> None:
-        """Give a row of the history to each of these runs that is in a block."""
-        if removed := self.blocks.remove(connection, run_ids):
-            self._insert_into(connection, history, removed)
-
     def delete(self, session: SqlSession, table: TableClause, run_ids: Collection[str]) -> None:
         """Delete runs by id, from the live ones or from the history."""
         session.execute(table.delete().where(table.c.id.in_(run_ids)))

@@ -55,6 +55,8 @@ SELECT kind, name, application, nullif(database, current_database())::text AS da
             (SELECT age(xmin), first_finished FROM onbeat_history_blocks
              WHERE namespace = %(namespace)s AND last_finished >= 0
                 AND first_finished BETWEEN %(earliest)s AND %(latest)s
+                -- A space marks a block that a later transaction has written again.
+                AND substr(fields, 1, 1) <> ' '
              ORDER BY first_finished DESC LIMIT 1)
         ) AS latest ORDER BY finished DESC LIMIT 1
     ) AS age_of_run,
