@@ -11,9 +11,11 @@ from onbeat._core.operations import (
     Firing,
     InsertParams,
     JobChange,
+    When,
 )
 from onbeat._core.records import RUN_STATES, KvEntry
 from onbeat.stores.protocols import REPLACED, SUPERSEDED, share_of
+from onbeat.stores.sql.history_blocks import pack
 from onbeat.testing.store_contract.rig import BLOCKED
 from tests.stores.model.world import BUCKETS, EVERY, JOBS, KEYS, MANIFESTS, QUEUES, TEXTS
 
@@ -267,6 +269,33 @@ def complete(world):
     world.count_if("a run is superseded", any(run.reason == SUPERSEDED for run in after))
 
 
+@step(4)
+def complete_a_burst(world):
+    """Enough runs of one job succeed together for an SQL store to keep them in a block."""
+    job, now = world.one(*JOBS), world.twins.now
+    inserts = [
+        InsertParams(replace(world.new_run(job, None), queue="burst"), When(now - early, False))
+        for early in world.dice.choices([0, 0, 0, 1, 1000], k=world.one(7, 9))
+    ]
+    world.call("enqueue", inserts, False)
+    claimed = world.call("claim", world.node(), [ClaimRequest("burst", EVERY)], False).runs
+    world.claims += claimed
+    runs = [
+        replace(world.ended(run), state="succeeded", dead_letter=False, finished=world.instant())
+        for run in claimed
+    ]
+    if runs and world.chance(0.3):
+        # Its outcome has come before, and so is refused.
+        world.call("complete", [world.one(*runs)], None)
+    effects = {run.id: world.effects() for run in runs if world.chance(0.05)}
+    refused = world.call("complete", runs, effects or None)
+    plain = [run for run in runs if run.id not in effects]
+    in_blocks = {run.id for block in pack(plain)[0] for run in block.runs()}
+    world.count_if("a run of a block is refused", in_blocks.intersection(refused))
+    if not refused:
+        world.in_blocks |= in_blocks
+
+
 @step(2)
 def complete_in_a_transaction(world):
     """A handler's transaction must come to the same as `complete`."""
@@ -319,11 +348,17 @@ def retry(world):
     runs = {run.id: run for run in world.some(world.claims, 1) + world.some(world.history())}
     retried = world.call("retry", [world.returned(run) for run in runs.values()])
     world.count_if("a run is retried", retried)
+    world.count_if("a run is retried from a block", world.in_blocks.intersection(retried))
+    world.in_blocks.difference_update(retried)
 
 
 @step(1)
 def delete_history(world):
-    world.call("delete_history", [world.run_id() for _ in range(world.one(0, 1, 3))])
+    run_ids = [world.run_id() for _ in range(world.one(0, 1, 3))]
+    in_blocks = [run.id for run in world.history() if run.id in world.in_blocks]
+    run_ids += world.some(in_blocks)
+    world.call("delete_history", run_ids)
+    world.count_if("a run is deleted from a block", in_blocks)
 
 
 @step(2)

@@ -32,6 +32,8 @@ class World:
         self.dice = Random(0)
         # Everything that was ever so, for the calls that come too late.
         self.nodes, self.claims, self.firings = [], [], []
+        # The ids of the runs that an SQL store has put in blocks, and not retried since.
+        self.in_blocks = set()
         # The situations that the calls have met.
         self.met = Counter()
         self._ids, self._salt = Random(0), secrets.token_hex(6)

@@ -1,12 +1,23 @@
 """The contract for what operators read, and for deleting finished runs."""
 
-from itertools import product
+from collections.abc import Iterable
+from itertools import product, zip_longest
+from operator import methodcaller
 
 from msgspec.structs import replace
 
 from onbeat._core.operations import CatalogUpdate, FinishedRun, HistoryGroup, QueueSize, RunPosition
 from onbeat._core.records import FINISHED_STATES, RUN_STATES, Node, Run, RunState
-from onbeat.testing.store_contract.rig import AWKWARD_NAMES, QUEUE, START, ContractBase, Rig
+from onbeat.testing.store_contract.rig import (
+    AWKWARD_NAMES,
+    AWKWARD_TEXT,
+    QUEUE,
+    START,
+    ContractBase,
+    Rig,
+)
+
+_RESULT = '"done"'
 
 
 class BrowsingContract(ContractBase):
@@ -195,6 +206,124 @@ class HistoryContract(ContractBase):
         before = rig.runs(), rig.job("job")
         rig.store.compact()
         assert (rig.runs(), rig.job("job")) == before
+
+    # Runs that succeed in large batches, which a store may keep together, are still each a run.
+
+    def test_each_run_of_a_batch_keeps_all_its_fields(self, rig: Rig) -> None:
+        for has_stale in (False, True):
+            claimed = _claim_batch(rig, "job", range(13), AWKWARD_NAMES)
+            outcomes = [_unlike_others(run, at) for at, run in enumerate(claimed)]
+            refused = [claimed[5].id] if has_stale else []
+            batch = [replace(run, token=0) if run.id in refused else run for run in outcomes]
+            assert rig.store.complete(batch) == refused
+            # As after a reply that was lost.
+            assert sorted(rig.store.complete(batch)) == sorted(run.id for run in batch)
+            if has_stale:
+                assert rig.store.running([claimed[5].node or ""]) == [rig.store.run(refused[0])]
+                assert rig.store.complete([outcomes[5]]) == []
+            assert [rig.store.run(run.id) for run in outcomes] == outcomes
+        assert rig.store.count("job", "succeeded", 99) == len(rig.runs()) == 26
+
+    def test_overlapping_batches_are_paged_counted_and_weighed(self, rig: Rig) -> None:
+        runs = _finish_overlapping_batches(rig)
+        states: list[RunState | None] = [None, "succeeded"]
+        for job, state in product((None, "a"), states):
+            wanted = [run for run in runs if job in (None, run.job) and state in (None, run.state)]
+            wanted.sort(key=_position, reverse=True)
+            for limit in (7, 99):
+                for at in range(0, len(wanted) + 1, limit):
+                    before = _position(wanted[at - 1]) if at else None
+                    assert rig.store.runs(job, state, before, limit) == wanted[at : at + limit]
+        assert [rig.store.count("a", "succeeded", cap) for cap in (1, 10, 99)] == [1, 10, 39]
+        assert [rig.store.count(None, "succeeded", cap) for cap in (40, 99)] == [40, 57]
+        groups = rig.store.history_groups()
+        sizes = [(each.job, each.state, each.size) for each in groups]
+        assert sizes == [("a", "failed", 1), ("a", "succeeded", 39), ("b", "succeeded", 18)]
+        assert groups[1].bytes >= 39 * len(_RESULT)
+
+    def test_overlapping_batches_are_listed_by_age_and_pruned(self, rig: Rig) -> None:
+        runs = _finish_overlapping_batches(rig)
+        listed = [FinishedRun(run.finished or 0, run.id, run.job, run.state) for run in runs]
+        listed.sort(key=lambda run: (run.at, run.id))
+        for since, before, limit in product((0, START + 5), (START + 8, START + 99), (1, 20, 99)):
+            wanted = [run for run in listed if since <= run.at < before]
+            wanted = [run for run in wanted if run.at <= wanted[:limit][-1].at]
+            assert rig.store.finished(since, before, limit) == wanted
+        kept = [run for run in runs if (run.finished or 0) >= START + 7]
+        assert len(runs) - len(kept) == 31
+        assert [rig.store.prune_history(START + 7, 9) for _ in range(5)] == [9, 9, 9, 4, 0]
+        assert rig.runs() == sorted(kept, key=_position, reverse=True)
+        assert rig.store.count(None, "succeeded", 99) == len(kept)
+
+    def test_some_runs_of_a_batch_are_deleted_or_retried(self, rig: Rig) -> None:
+        (earlier,) = _claim_batch(rig, "job", [0], ["7"])
+        failed = replace(earlier, state="failed")
+        assert rig.store.complete([failed]) == []
+        runs = _claim_batch(rig, "job", range(10), "0123456789")
+        assert rig.store.complete(runs) == []
+        live = rig.enqueue("job", "2")
+        assert rig.store.delete_history([runs[0].id, runs[9].id, runs[9].id, live, "unknown"]) == 2
+        # They are deleted, held by a key, stale, free, and held by the key of the one before.
+        again = [rig.released(run, finished=None) for run in (*runs[0:5:2], runs[7], failed)]
+        again[2] = replace(again[2], token=0)
+        assert rig.store.retry(again) == [runs[7].id]
+        assert rig.store.retry(again) == []
+        expected = [None, *runs[1:7], again[3], runs[8], None]
+        assert [rig.store.run(run.id) for run in runs] == expected
+        assert rig.runs(state="succeeded") == [runs[8], *runs[6:0:-1]]
+        assert [each.size for each in rig.store.history_groups()] == [1, 7]
+
+    def test_racing_deletions_take_each_run_of_a_batch_once(self, rig: Rig) -> None:
+        runs = _claim_batch(rig, "job", range(24))
+        assert rig.store.complete(runs) == []
+        run_ids = sorted(run.id for run in runs)
+        shares = run_ids[:8], run_ids[:16], run_ids[12:20], run_ids[21:]
+        assert sum(rig.race([methodcaller("delete_history", each) for each in shares])) == 23
+        assert [run.id for run in rig.runs()] == [run_ids[20]]
+
+
+def _claim_batch(rig: Rig, job: str, dues: Iterable[int], keys: Iterable[str] = ()) -> list[Run]:
+    """Claim a new run for each of these times, and return them as they are if they succeed now."""
+    node = rig.node(job)
+    rig.fire(node, *(rig.run(job, due, key=key) for due, key in zip_longest(dues, keys)))
+    return [replace(rig.finished(run), result=_RESULT) for run in rig.claim(node)]
+
+
+def _unlike_others(run: Run, at: int) -> Run:
+    """Vary the fields along a batch. Where the first and the last agree, those between do not."""
+    texts = (None, "", AWKWARD_TEXT, "[1, 2]", "null", "0")
+    return replace(
+        run,
+        shard=at % 3,
+        shards=3,
+        failover=bool(at % 2),
+        deaths=at % 2,
+        finished=START + at,
+        reason=AWKWARD_TEXT,
+        error=texts[at % 6],
+        windows=1 + at % 2,
+        failures=at,
+        payload="[1, 2]",
+        result=texts[(at + 1) % 6],
+        meta=texts[(at + 2) % 6],
+        progress="",
+        output=texts[(at + 3) % 6],
+    )
+
+
+def _finish_overlapping_batches(rig: Rig) -> list[Run]:
+    """Finish nine batches of six, whose times and ids overlap, and four runs singly."""
+    runs = []
+    for number, job in enumerate("aab" * 3):
+        claimed = _claim_batch(rig, job, [number, 3, 3, 5, 20 - number, 2 * number])
+        batch = [replace(run, finished=START + number + at) for at, run in enumerate(claimed)]
+        assert rig.store.complete(batch) == []
+        runs += batch
+    first, *others = _claim_batch(rig, "a", [0, 3, 5, 30])
+    for run in (replace(first, state="failed"), *others):
+        assert rig.store.complete([run]) == []
+        runs.append(run)
+    return runs
 
 
 def _position(run: Run) -> RunPosition:
