@@ -5,6 +5,7 @@ from contextlib import closing
 import pytest
 
 from onbeat._core.operations import CancelResult, When
+from onbeat.stores.sql.borrowing import store_on
 from onbeat.testing.store_contract.rig import BLOCKED, Rig
 
 BACKLOG = 2000
@@ -33,23 +34,26 @@ def test_firing_a_task_does_not_read_its_backlog(rig):
     assert 0 < rows_read(rig.store) - before < BACKLOG / 10
 
 
+# Failed runs have a row each, and the others are in blocks.
+@pytest.mark.parametrize("state", ["failed", "succeeded"])
 @pytest.mark.parametrize("job", ["task", None])
-def test_a_page_of_history_does_not_read_the_pages_before_it(rig, job):
+def test_a_page_of_history_does_not_read_the_pages_before_it(rig, job, state):
     node = rig.node("task")
-    rig.fire(node, *(rig.finished(rig.run("task", due)) for due in range(BACKLOG)))
+    rig.fire(node, *(rig.finished(rig.run("task", due), state) for due in range(BACKLOG)))
     for due in range(BACKLOG // 4, BACKLOG, BACKLOG // 4):
         before = rows_read(rig.store)
-        page = rig.store.runs(job, "succeeded", (due, ""), 10)
+        page = rig.store.runs(job, state, (due, ""), 10)
         assert [run.due for run in page] == list(range(due - 1, due - 11, -1))
         assert 0 < rows_read(rig.store) - before < BACKLOG / 10
 
 
+@pytest.mark.parametrize("state", ["failed", "succeeded"])
 @pytest.mark.parametrize("job", ["task", None])
-def test_nor_does_it_among_runs_that_were_due_together(rig, job):
-    runs = [rig.finished(rig.run("task", 1)) for _ in range(BACKLOG)]
+def test_nor_does_it_among_runs_that_were_due_together(rig, job, state):
+    runs = [rig.finished(rig.run("task", 1), state) for _ in range(BACKLOG)]
     rig.fire(rig.node("task"), *runs)
     ids, before = sorted(run.id for run in runs), rows_read(rig.store)
-    page = rig.store.runs(job, "succeeded", (1, ids[BACKLOG // 2]), 10)
+    page = rig.store.runs(job, state, (1, ids[BACKLOG // 2]), 10)
     assert [run.id for run in page] == ids[BACKLOG // 2 - 10 : BACKLOG // 2][::-1]
     assert 0 < rows_read(rig.store) - before < BACKLOG / 10
 
@@ -69,3 +73,19 @@ def test_in_a_small_table_nobody_waits_for_a_callers_open_enqueue(mariadb, rig, 
         runs = rig.claim(node, batch)
         assert len(runs) == batch
         assert rig.store.complete([rig.finished(run) for run in runs]) == []
+
+
+def test_in_a_small_table_nobody_waits_for_a_block_that_is_being_written(mariadb, rig):
+    node = rig.node("task")
+    rig.fire(node, *(rig.run("task") for _ in range(18)))
+    runs = [rig.finished(run) for run in rig.claim(node)]
+    assert rig.store.complete(runs[::3]) == rig.store.complete(runs[1::3]) == []
+    with mariadb.connect(rig.url) as writer, writer.cursor() as cursor:
+        cursor.execute("ANALYZE TABLE onbeat_history_blocks")
+        writer.begin()
+        assert store_on(rig.store, writer).complete(runs[2::3]) == []
+        assert cursor.execute("SELECT 1 FROM onbeat_history_blocks") == 3
+
+        assert rig.store.retry([rig.released(runs[0])]) == [runs[0].id]
+        assert rig.store.delete_history([runs[1].id, runs[2].id]) == 1
+        assert rig.store.prune_history(rig.now + 1, 99) == 10

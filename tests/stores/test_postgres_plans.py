@@ -1,5 +1,7 @@
 """Neither stale statistics nor dead rows may make PostgreSQL read a whole index for a few rows."""
 
+from functools import partial
+
 import pytest
 
 from onbeat._core.operations import ClaimRequest
@@ -42,9 +44,51 @@ def test_each_index_serves_only_the_statements_meant_for_it(postgres, statistics
             pass
         close_and_await_counts(rig, postgres, url)
         scans = dict(connection.execute(SCANS).fetchall())
-    assert scans["onbeat_runs_by_job"] == 2 * JOBS  # The checks for overlap.
-    assert scans["onbeat_history_by_job"] == 0
-    assert scans["onbeat_history_by_state"] == scans["onbeat_runs_held"] == 0
+    # The checks for overlap, which count a job's pending runs in one, and its running in the other.
+    assert scans["onbeat_runs_by_job"] == scans["onbeat_runs_held"] == 2 * JOBS
+    assert scans["onbeat_history_by_job"] == scans["onbeat_history_by_state"] == 0
+    assert scans["onbeat_blocks_by_job"] == scans["onbeat_blocks_by_due"] == 0
+
+
+@pytest.mark.parametrize("statistics", ["SELECT", "VACUUM ANALYZE"])
+def test_each_index_of_the_blocks_serves_only_the_statements_meant_for_it(postgres, statistics):
+    url = postgres.create_database()
+    rig = Rig(url)
+    store, node = rig.store, rig.node("job")
+    rig.fire(node, *(rig.run("job") for _ in range(12)))
+    runs = [rig.finished(run) for run in rig.claim(node)]
+    assert store.complete(runs) == []
+
+    uses = {
+        "onbeat_history_blocks_pkey": [
+            partial(store.run, runs[0].id),
+            partial(store.delete_history, [runs[0].id]),
+            partial(store.retry, [rig.released(runs[1])]),
+        ],
+        "onbeat_blocks_by_due": [
+            partial(store.runs, None, "succeeded", (START + 1, ""), 3),
+            partial(store.count, None, "succeeded", 3),
+        ],
+        "onbeat_blocks_by_job": [
+            partial(store.runs, "job", "succeeded", (START + 1, ""), 3),
+            partial(store.count, "job", "succeeded", 3),
+            store.history_groups,
+        ],
+        "onbeat_blocks_by_age": [partial(store.finished, 0, START + 1, 3)],
+    }
+    with postgres.connect(url) as connection:
+
+        def scans():
+            close_and_await_counts(rig, postgres, url)
+            return dict(connection.execute(SCANS).fetchall())
+
+        connection.execute(statistics)
+        before = scans()
+        for index, calls in uses.items():
+            assert all(call() for call in calls)
+            after = scans()
+            assert [name for name in uses if after[name] > before[name]] == [index]
+            before = after
 
 
 def test_a_claim_does_not_pass_the_dead_rows_that_a_snapshot_keeps(postgres):
