@@ -284,6 +284,22 @@ def test_a_call_that_waits_for_a_block_takes_what_is_left(rig, sql_server, take,
 
 
 @on_servers
+def test_a_deletion_holds_no_block_while_it_waits_for_another(rig, sql_server, monkeypatch):
+    monkeypatch.setattr("onbeat.stores.sql.database._TRIES", 1)
+    runs = start(rig, [rig.run("job") for _ in range(12)])
+    lower, higher = finish(rig, runs[:6]), finish(rig, runs[6:])
+    with ThreadPoolExecutor(1) as thread, a_connection(rig) as connection:
+        first = store_on(rig.store, connection)
+        assert first.delete_history([higher[0].id]) == 1
+        second = thread.submit(delete, rig, [lower[0], higher[1]])
+        wait_for(lambda: is_waiting_for_a_lock(sql_server, rig.url), "the second call to wait")
+        assert first.delete_history([lower[1].id]) == 1
+        connection.commit()
+    assert second.result() == 2
+    assert layout(rig) == ([4, 4], 0)
+
+
+@on_servers
 def test_a_deletion_does_not_wait_for_a_block_whose_ids_only_overlap(rig):
     runs = start(rig, [rig.run("job") for _ in range(12)])
     ours, theirs = finish(rig, runs[::2]), finish(rig, runs[1::2])

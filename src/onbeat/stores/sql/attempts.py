@@ -286,7 +286,7 @@ class SqlAttempts:
         def write(connection: Connection) -> list[str]:
             taken = self._pending_keys(connection, records)
             # A refused run stays in its block. A reader would miss one that moved to a row.
-            locked = self._queue.blocks.lock(connection, [run.id for run in records])
+            locked = self._queue.blocks.lock_all(connection, {run.id for run in records})
             in_rows = [run for run, _ in self._lock_matching(connection, history, records)]
             finished = {(run.id, run.token) for run in chain(in_rows, *locked)}
             accepted = []

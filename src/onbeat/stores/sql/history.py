@@ -274,12 +274,17 @@ class SqlHistory:
     def _delete_from_blocks(self, run_ids: Sequence[str], before: float = math.inf) -> int:
         """Delete those of these runs that are in blocks, and finished before `before`."""
 
-        def write(connection: Connection) -> int:
-            locked = self._blocks.lock(connection, run_ids)
+        def write(connection: Connection) -> tuple[int, set[str]]:
+            locked, passed_over = self._blocks.lock_some(connection, wanted)
             old = {run.id for block in locked for run in block if (run.finished or 0) < before}
-            return self._blocks.remove(connection, locked, old.intersection(run_ids))
+            return self._blocks.remove(connection, locked, old & wanted), passed_over
 
-        return self._context.call(write, atomic=True) if run_ids else 0
+        deleted, wanted = 0, set(run_ids)
+        # A transaction for each try, so that none waits for a block while it holds another.
+        while wanted:
+            removed, wanted = self._context.call(write, atomic=True)
+            deleted += removed
+        return deleted
 
     def _byte_length(self, column: ColumnElement[str]) -> ColumnElement[int]:
         return func.octet_length(column)

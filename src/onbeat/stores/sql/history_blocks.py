@@ -7,7 +7,7 @@ each. So finding one run, or a page of them, reads only a few blocks.
 
 from bisect import bisect_left
 from collections import defaultdict
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Container, Iterable, Iterator, Sequence
 from itertools import repeat
 from operator import attrgetter
 from typing import Any
@@ -144,32 +144,37 @@ class HistoryBlocks:
     def insert(self, connection: Connection, packed: Iterable[Block]) -> None:
         self._context.batches.insert(connection, blocks, map(self._context.row, packed))
 
-    def lock(self, connection: Connection, run_ids: Collection[str]) -> list[list[Run]]:
-        """Lock the blocks that hold any of these runs, and return all the runs of each.
+    def lock_some(
+        self, connection: Connection, run_ids: set[str]
+    ) -> tuple[list[list[Run]], set[str]]:
+        """Lock blocks that hold these runs. Return all the runs of each, and the ids to try again.
 
-        Each is locked by its whole key, as MySQL would lock, and wait for, every block in a range.
+        A block's key changes when it loses its highest id, so there is no order of locking that all
+        calls agree on. Instead this waits only for its first block, and passes over any later one
+        that is locked. Trying again needs a read that sees the present, as in READ COMMITTED.
         """
-        missing, locked = set(run_ids), []
-        tried: set[str] = set()
-        # The search is not repeated for ever in a snapshot that goes on showing an old key.
-        while keys := [key for key in self._keys_of(connection, missing) if key not in tried]:
-            tried.update(keys)
-            is_complete = True
-            for key in keys:
-                if row := connection.execute(self._lock_query(), _with_key(key)).first():
-                    locked.append(runs := Block(*row).runs())
-                    missing.difference_update(run.id for run in runs)
-                else:
-                    # Another call has taken its highest id, and so it is gone or has a new key.
-                    is_complete = False
-            if is_complete:
-                break
+        locked: list[list[Run]] = []
+        passed_over: set[str] = set()
+        for at, (last_id, held) in enumerate(self._holders(connection, run_ids)):
+            # By its whole key, as MySQL would lock, and wait for, every block in a range.
+            if row := connection.execute(self._lock_query(at > 0), _with_key(last_id)).first():
+                locked.append(Block(*row).runs())
+            else:
+                passed_over |= held
+        return locked, passed_over
+
+    def lock_all(self, connection: Connection, run_ids: set[str]) -> list[list[Run]]:
+        """Do `lock_some` until none is left. Two such calls may deadlock, and one is made again."""
+        locked = []
+        while run_ids:
+            some, run_ids = self.lock_some(connection, run_ids)
+            locked += some
         return locked
 
     def remove(
         self, connection: Connection, locked: Iterable[list[Run]], run_ids: Container[str]
     ) -> int:
-        """Take these runs out of the blocks that `lock` gave, and return how many were there."""
+        """Take these runs out of the blocks that are locked, and return how many were there."""
         removed = 0
         for runs in locked:
             key = _with_key(max(run.id for run in runs))
@@ -183,17 +188,18 @@ class HistoryBlocks:
                 connection.execute(self._update_statement(), key | changes)
         return removed
 
-    def _keys_of(self, connection: Connection, run_ids: set[str]) -> Iterator[str]:
-        """The `last_id` of each block that holds any of these runs, in the order of locking."""
+    def _holders(self, connection: Connection, run_ids: set[str]) -> Iterator[tuple[str, set[str]]]:
+        """The `last_id` of each block that holds any of these runs, and which of them it holds."""
         for prefixes in chunks(sorted({run_id[:_ID_PREFIX] for run_id in run_ids})):
             values = {"prefixes": prefixes, "lowest": min(run_ids), "highest": max(run_ids)}
             for last_id, ids in connection.execute(self._ids_query(), values).all():
-                if not run_ids.isdisjoint(msgspec.json.decode(ids)):
-                    yield last_id
+                if held := run_ids.intersection(msgspec.json.decode(ids)):
+                    yield last_id, held
 
     @built_once
-    def _lock_query(self) -> Query:
-        return using_index(self._all(), blocks, "PRIMARY").where(_HAS_KEY).with_for_update()
+    def _lock_query(self, skip_locked: bool) -> Query:
+        query = using_index(self._all(), blocks, "PRIMARY").where(_HAS_KEY)
+        return query.with_for_update(skip_locked=skip_locked)
 
     @built_once
     def _update_statement(self) -> Update:
