@@ -176,6 +176,8 @@ class TestCreation:
         described = [each for each in vars(tables).values() if isinstance(each, TableClause)]
         if empty_url.startswith("postgresql:"):
             described.remove(tables.counters)
+        if not empty_url.startswith("sqlite:"):
+            described.remove(tables.wake_ups)
         expected = {(table.name, column.name) for table in described for column in table.c}
         expected |= {("shedlock", name) for name in LockOptions().columns}
         assert columns(empty_url) == expected | {("onbeat_format", "id")}

@@ -22,6 +22,8 @@ _SECONDS_UNTIL_IDLE = 3.0
 _COMMIT_SECONDS = 0.12
 # How many of a namespace's latest wake-ups are kept.
 _KEPT = 256
+# Stands for the last wake-up of an empty table.
+_NOTHING = 0, ""
 
 _LATEST = "(SELECT coalesce(max(serial), 0) FROM onbeat_wake_ups WHERE namespace = :namespace)"
 _APPEND = text(
@@ -46,7 +48,7 @@ class SqliteListener:
         self._read = read
         self._log = log
         self._written_at = 0.0
-        self._serial = max((serial for serial, _ in read(2**62)), default=0)
+        self._last_heard = max(read(2**62), default=_NOTHING)
         self._heard_at = time.monotonic()
 
     def wait(self, seconds: float) -> set[WakeUp]:
@@ -64,13 +66,16 @@ class SqliteListener:
         pass
 
     def _news(self) -> set[WakeUp]:
-        last = self._serial
-        if not (rows := self._read(last)):
-            return set()
-        self._serial = rows[-1][0]
-        if rows[0][0] != max(last, 1):
+        last, _ = last_heard = self._last_heard
+        rows = self._read(last)
+        # The table's first row follows on from nothing.
+        if not rows or (not last and rows[0][0] == 1):
+            rows = [_NOTHING, *rows]
+        self._last_heard = rows[-1]
+        if rows[0] != last_heard:
+            # The table has overflowed, or has been restored from a backup.
             return set(get_args(Channel))
-        return {read_wake_up(wake_up) for serial, wake_up in rows if serial > last}
+        return {read_wake_up(wake_up) for _, wake_up in rows[1:]}
 
     def _may_have_changed(self) -> bool:
         """Judge by the write-ahead log's modification time, which costs far less than a query."""
@@ -99,7 +104,8 @@ class SqliteNotifier(SqlNotifier):
 
         def read(serial: int) -> list[tuple[int, str]]:
             values = {"namespace": context.namespace, "serial": serial}
-            return context.call(lambda own: OwnSession(own).execute_cached(_READ, values).rows)
+            rows = context.call(lambda own: OwnSession(own).execute_cached(_READ, values).rows)
+            return list(map(tuple, rows))
 
         path = cast(SqliteDatabase, context.database).path
         return SqliteListener(read, Path(f"{path.resolve()}-wal"))
