@@ -5,6 +5,11 @@ from datetime import timedelta
 
 import pytest
 
+from onbeat import current_run
+from onbeat._core.operations import InsertParams, When
+from onbeat._core.records import Run
+from onbeat._policy.queues import task_queue
+from onbeat.tasks.enqueueing import _SOON
 from tests.support.cluster import START
 
 
@@ -134,3 +139,70 @@ def test_one_survey_finds_all_the_queues_that_have_run_empty(memory_cluster):
     cluster.advance("200ms")
     assert len(cluster.ledger) == 100
     assert node.link.calls.count("claim") <= 105
+
+
+def test_a_task_that_enqueues_itself_does_not_starve_one_with_a_backlog(memory_cluster):
+    cluster, app = memory_cluster, memory_cluster.app(workers=1)
+    backlog = app.task(name="backlog")(cluster.handler("100ms"))
+
+    @app.task(name="chain")
+    def chain():
+        chain.enqueue()
+        cluster.handler("100ms")()
+
+    app.enqueue_many([chain.prepare(), *(backlog.prepare() for _ in range(20))])
+    cluster.start(app)
+    cluster.advance("1950ms")
+    assert Counter(start.job for start in cluster.ledger) == {"chain": 10, "backlog": 10}
+
+
+def test_a_paused_task_does_not_stop_prefetching_among_many(memory_cluster):
+    cluster, app = memory_cluster, memory_cluster.app(workers=2)
+    tasks = [app.task(name=str(number))(cluster.handler()) for number in range(41)]
+    node = cluster.start(app)
+    cluster.admin.pause("40")
+    cluster.advance(0)
+    app.enqueue_many(task.prepare() for task in tasks for _ in range(15))
+    cluster.advance(0)
+    assert len(cluster.ledger) == 600
+    assert node.link.calls.count("claim") < 600 / 2 / 2
+
+
+def start_among_waiting_queues(cluster, app, count):
+    runs = (Run(str(n), str(n), 0, task_queue(str(n), 0, ""), 0) for n in range(count))
+    cluster.store.enqueue([InsertParams(run, When(3_600_000)) for run in runs], False)
+    return cluster.start(app)
+
+
+@pytest.mark.parametrize(("queues", "polls"), [(250, 8), (500, 4), (3000, 2)])
+def test_polls_come_less_often_among_many_queues(memory_cluster, queues, polls):
+    node = start_among_waiting_queues(memory_cluster, memory_cluster.app(), queues)
+    claims = record_claims(node)
+    memory_cluster.advance("8s")
+    assert claims == [([], True)] * polls
+
+
+def test_the_longest_poll_finds_a_task_that_sent_no_wake_up_before_it_is_due(memory_cluster):
+    cluster, app = memory_cluster, memory_cluster.app()
+    task = app.task(name="task")(cluster.handler())
+    node = start_among_waiting_queues(cluster, app, 3000)
+    node.engine.dispatcher.on_arrival = lambda arrival: None
+    task.using(delay=timedelta(milliseconds=_SOON)).enqueue()
+    cluster.advance("5s")
+    assert [start.at - start.due for start in cluster.ledger] == [timedelta()]
+
+
+def test_progress_is_written_each_second_between_polls(memory_cluster):
+    cluster, app = memory_cluster, memory_cluster.app()
+
+    @app.task(name="long")
+    def long():
+        for step in range(1, 9):
+            current_run().progress(step, 8)
+            current_run().sleep("1s")
+
+    long.enqueue()
+    node = start_among_waiting_queues(cluster, app, 1000)
+    node.link.calls.clear()
+    cluster.advance("3500ms")
+    assert (node.link.calls.count("set_progress"), node.link.calls.count("claim")) == (3, 0)

@@ -156,3 +156,68 @@ def test_a_request_starts_at_the_earliest_run_that_the_node_has_heard_of():
         tracker.expect(name, ready_at)
         (request,) = tracker.shortlist(9, routings, capacity).claim(capacity).requests
         assert request.since == since
+
+
+def claim_one(tracker, routings, *, has_more):
+    """One round with one slot, which returns the queue asked. Only `has_more` stay known."""
+    capacity = Capacity({"threads": 2, "coroutines": 0})
+    (request,) = tracker.shortlist(9, routings, capacity).claim(capacity).requests
+    heads = [QueueHead(request.queue, 5, None)] if request.queue in has_more else []
+    claimed = ClaimResult(9, [Run("", "", 5, request.queue, 5)], heads)
+    tracker.observe(Claim([request], False, False), claimed)
+    return request.queue
+
+
+def test_a_queue_that_keeps_running_empty_waits_for_its_turn_like_the_others():
+    tracker, routings, (brief, *long) = many_ready_tasks(4)
+    asked = []
+    for _ in range(12):
+        asked.append(claim_one(tracker, routings, has_more=long))
+        tracker.expect(brief, 5)
+    assert asked == [brief, *long] * 3
+
+
+def test_a_queue_that_has_been_empty_for_a_whole_turn_comes_first():
+    tracker, routings, (brief, *long) = many_ready_tasks(4)
+    for _ in range(6):
+        claim_one(tracker, routings, has_more=long)
+    tracker.expect(brief, 5)
+    assert claim_one(tracker, routings, has_more=long) == brief
+
+
+def test_fewer_queues_are_asked_only_while_they_fill_large_claims():
+    tracker, routings, _ = many_ready_tasks(100)
+    sizes = [
+        len(claim_in_full(tracker, routings, Capacity({"threads": slots + 1, "coroutines": 0})))
+        for slots in (64, 64, 32, 32)
+    ]
+    assert sizes == [32, 5, 5, 32]
+
+
+def test_each_pool_has_its_own_turns():
+    tracker, routings, names = many_ready_tasks(100)
+    routings["99"] = JobRouting("coroutines", None)
+    requests = claim_in_full(tracker, routings, Capacity({"threads": 2, "coroutines": 2}))
+    assert {each.queue for each in requests} == {names[0], names[99]}
+
+
+def test_the_queues_that_wait_for_a_turn_are_only_those_that_the_node_could_take():
+    tracker, routings, names = many_ready_tasks(40)
+    capacity = Capacity({"threads": 9, "coroutines": 0}, frozenset({"0", "39"}))
+    top = tracker.shortlist(9, routings, capacity).top_queues(capacity)["threads"]
+    assert (top.queues, [name for name, _ in top.later]) == (names[1:33], names[33:39])
+
+
+def test_a_round_looks_at_few_of_many_ready_queues():
+    class Counting(dict):
+        def get(self, name):
+            looked_at.append(name)
+            return super().get(name)
+
+    looked_at = []
+    tracker, routings, _ = many_ready_tasks(1000)
+    routings, capacity = Counting(routings), Capacity({"threads": 9, "coroutines": 0})
+    claim_in_full(tracker, routings, capacity)
+    looked_at.clear()
+    claim_in_full(tracker, routings, capacity)
+    assert len(set(looked_at)) == 32

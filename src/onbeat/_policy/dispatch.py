@@ -31,6 +31,8 @@ _WINDOW_SLOTS = 1
 # runs, and most of what they ask, fewer queues are enough to fill the node.
 _MOST_QUEUES, _MOST_LONG_QUEUES = 32, 5
 _LARGE_CLAIM = 64
+# Of how many queues that have run empty the last turn is remembered.
+_MOST_EMPTIED = 10_000
 
 
 class JobRouting(NamedTuple):
@@ -145,6 +147,9 @@ class QueueTracker:
         # node at present: their key is busy, their job is saturated, or it has no handler.
         self._drained_at: dict[str, int] = {}
         self._requests_made = 0
+        # The `last_asked` of tasks' queues that have run empty, and of the last to leave each line.
+        self._emptied: dict[str, int] = {}
+        self._reached: dict[_Line, int] = {}
         # Whether other queues that seem ready may well be empty too, as the last that were asked.
         self._is_outdated = False
         self._most_queues = _MOST_QUEUES
@@ -167,6 +172,10 @@ class QueueTracker:
             if (known := self._queues[name]).spec.job in jobs:
                 known.ask_at = 0
 
+    def has_blocked_placed_runs(self) -> bool:
+        """Whether ready runs that are meant for one node could not be claimed, as under a limit."""
+        return any(self._queues[name].spec.node for name in self._drained_at)
+
     def observe(self, claim: Claim, claimed: ClaimResult) -> None:
         """Learn from the answer to a claim. Queues that it should list, and does not, are empty."""
         requests, survey, passes_over = claim
@@ -181,6 +190,7 @@ class QueueTracker:
             self._requests_made += 1
             known = self._queues[request.queue]
             self._leave_line(known)
+            self._reached[self._line_of(known)] = known.last_asked
             known.last_asked, known.ask_at = self._requests_made, math.inf
             self._join_line(known)
             self._drained_at.pop(request.queue, None)
@@ -188,8 +198,7 @@ class QueueTracker:
                 self._drained_at[request.queue] = claimed.now
         looked_at = self._queues.keys() if survey else {request.queue for request in requests}
         for name in looked_at - {head.queue for head in claimed.heads}:
-            self._leave_line(self._queues.pop(name))
-            self._drained_at.pop(name, None)
+            self._forget(self._queues[name])
         for head in claimed.heads:
             self._observe_head(head, claimed.now)
 
@@ -221,16 +230,18 @@ class QueueTracker:
                     if in_line and pool and queue.opens_at <= now:
                         places[pool] -= 1
         listed.sort(key=_PLACE_IN_LINE)
-        later = partial(self._later, {each.known.name for each in listed}, now)
+        later = partial(self._later, {each.known.name for each in listed}, now, capacity)
         return Shortlist(now, listed, later if has_more else None, next_ready, self._is_outdated)
 
     def _later(
-        self, listed: set[str], now: int, rank: int, pool: PoolName
+        self, listed: set[str], now: int, capacity: Capacity, rank: int, pool: PoolName
     ) -> Iterator[tuple[str, bool]]:
         for was_asked in (False, True):
             for name, known in self._lines.get((rank, pool, was_asked), {}).items():
-                if known.ask_at <= now and name not in listed and known.task:
-                    yield name, _may_wait(known.spec, self._routings[known.task])
+                if known.ask_at <= now and name not in listed:
+                    queue = _ready_queue(known, self._routings, capacity)
+                    if queue and queue.opens_at <= now:
+                        yield name, _may_wait(known.spec, queue.routing)
 
     def waiting(self, claim: Claim, now: int) -> set[str]:
         """The queues that the claim leaves for a later one.
@@ -260,6 +271,26 @@ class QueueTracker:
         if not self._lines[line]:
             del self._lines[line]
 
+    def _forget(self, known: _KnownQueue) -> None:
+        self._leave_line(self._queues.pop(known.name))
+        self._drained_at.pop(known.name, None)
+        if known.task and known.last_asked:
+            if len(self._emptied) >= _MOST_EMPTIED:
+                self._emptied.clear()
+            self._emptied[known.name] = known.last_asked
+
+    def _admit(self, known: _KnownQueue) -> None:
+        """Put a new queue first in line, unless others have waited since before its last turn.
+
+        Otherwise a task that enqueues itself would always come before one with a backlog.
+        """
+        rank, pool, _ = self._line_of(known)
+        if self._emptied.pop(known.name, 0) > self._reached.get((rank, pool, True), 0):
+            self._requests_made += 1
+            known.last_asked = self._requests_made
+        self._queues[known.name] = known
+        self._join_line(known)
+
     def _with_run(self, queue: str, ready_at: int, now: int) -> _KnownQueue | None:
         """The queue, which has a run of this time. None for a queue of a later release."""
         if known := self._queues.get(queue):
@@ -268,8 +299,7 @@ class QueueTracker:
         elif spec := parse_queue_name(queue):
             task = spec.job if spec.kind == "task" and not group_size(spec) else None
             known = _KnownQueue(queue, spec, rank_of(spec), task, ready_at, now)
-            self._queues[queue] = known
-            self._join_line(known)
+            self._admit(known)
         return known
 
     def _observe_head(self, head: QueueHead, now: int) -> None:
