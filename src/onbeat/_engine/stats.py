@@ -6,20 +6,18 @@ from contextlib import contextmanager
 from threading import Lock
 
 from onbeat._core.records import Run, node_name
+from onbeat._core.time import SECOND
 from onbeat._engine.completer import Completion
 from onbeat._engine.service import IDLE, Service
 from onbeat._engine.state import NodeState
 from onbeat._policy.cluster import short_id
-from onbeat._policy.stats import NodeCounts
+from onbeat._policy.stats import LONGEST_PAUSE, NodeCounts, usual_pause
 from onbeat._shared.stats import StatsWriter
 from onbeat.events import Event, LockEvent
 
 # All in seconds. The first wait lets the rest of a window's runs end, and stays out of their way.
 _FIRST_WAIT = 1.0
-_PAUSE = 5.0
-_PAUSE_FOR_EACH_NODE = 1.0
 _PAUSE_AFTER_INCIDENT = 1.0
-_LONGEST_PAUSE = 30.0
 # A pause lasts this many times as long as the last write took, so writers seldom collide.
 _PAUSE_FACTOR = 50
 _TRIES = 5
@@ -97,9 +95,9 @@ class StatsFlusher(Service):
     def _next_write_at(self) -> float:
         if self._node_state.drained:
             return -math.inf
-        usual = max(_PAUSE, self._node_state.live_nodes * _PAUSE_FOR_EACH_NODE)
+        usual = usual_pause(self._node_state.live_nodes) / SECOND
         pause = _PAUSE_AFTER_INCIDENT if self._counts.has_incidents else usual
-        pause = min(max(pause, self._write_took * _PAUSE_FACTOR), _LONGEST_PAUSE)
+        pause = min(max(pause, self._write_took * _PAUSE_FACTOR), LONGEST_PAUSE / SECOND)
         return max(self._counted_since + _FIRST_WAIT, self._written_at + pause)
 
     def _write_batch(self, writer: StatsWriter) -> bool:

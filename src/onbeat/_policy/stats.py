@@ -28,6 +28,9 @@ OTHER_LOCKS = "(other)"
 
 IncidentKind: TypeAlias = Literal["failed", "lost", "slow"]
 
+# Between a node's writes of what it has counted.
+_SHORTEST_PAUSE, LONGEST_PAUSE = 5 * SECOND, 30 * SECOND
+
 MOST_LOCKS = 200
 _MOST_SLOWEST = 20
 # More than are shown, because a job that drops out starts again from nothing.
@@ -232,6 +235,11 @@ class NodeCounts:
         number, within = at // HOUR, at % HOUR // MINUTE
         hour = self.hours.get(number) or self.hours.setdefault(number, HourStats())
         return hour, hour.minutes.get(within) or hour.minutes.setdefault(within, MinuteStats())
+
+
+def usual_pause(live_nodes: int) -> int:
+    """How long a node keeps its counts, so that the cluster writes about once a second."""
+    return min(max(live_nodes * SECOND, _SHORTEST_PAUSE), LONGEST_PAUSE)
 
 
 def lock_label(event: events.LockEvent) -> str:

@@ -15,7 +15,7 @@ from onbeat._policy.cluster import ClusterView, has_lease, matches, member_of
 from onbeat._policy.effective_definition import EffectiveDefinition
 from onbeat._policy.misfire import PAUSED
 from onbeat._policy.queues import parse_queue_name
-from onbeat._policy.stats import OTHER_LOCKS, ClusterStats, Incident, LockStats
+from onbeat._policy.stats import OTHER_LOCKS, ClusterStats, Incident, LockStats, usual_pause
 from onbeat.admin.directory import Survey
 from onbeat.stores.protocols import Reader
 
@@ -32,8 +32,7 @@ _SHARED_QUEUE_SAMPLE = 500
 _WINDOWS_TRIED = 3
 # In the order that a run passes through them, so that none slips between two reads.
 _NOT_CLEAN: tuple[RunState, ...] = ("pending", "running", "failed", "lost", "cancelled")
-# A success reaches the stats 5 s after it happened, or up to 30 s in a large cluster.
-_LEAST_STATS_LAG = 6 * SECOND
+# A success reaches the stats after its node's pause, which is longer where writes are slow.
 _MOST_STATS_LAG = 35 * SECOND
 # A lock is always skipped after this many skips in a row that span this long. Many nodes can skip
 # one window, so a count is not enough.
@@ -134,7 +133,7 @@ def overdue(survey: Survey, stats: ClusterStats, ready_times: ReadyTimes) -> Ite
         elif waited > LONG_WAIT and _should_start_at_once(effective):
             text = f"has a window that has waited {format_span(waited)} to start"
             yield Overdue(job.name, "unstarted", text)
-        elif missed := _missed_success(job.name, effective, stats, now):
+        elif missed := _missed_success(job.name, effective, stats, survey):
             yield missed
 
 
@@ -146,18 +145,19 @@ def _should_start_at_once(effective: EffectiveDefinition) -> bool:
 
 
 def _missed_success(
-    name: str, effective: EffectiveDefinition, stats: ClusterStats, now: int
+    name: str, effective: EffectiveDefinition, stats: ClusterStats, survey: Survey
 ) -> Overdue | None:
     """Check the job's `expect_success_every`."""
     if not (expected := effective.definition.expect_success_every):
         return None
-    stored = effective.stored_definition
+    now, stored = survey.now, effective.stored_definition
     all_stats = filter(None, map(stats.jobs.get, (name, *stored.old_names)))
     last_success = max((each.last_success or 0 for each in all_stats), default=0)
     pause = stored.last_pause
     resumed = pause.until if pause and pause.reason == PAUSED else 0
     deadline = max(last_success or stored.adopted, resumed) + expected
-    stats_lag = min(max(expected // 10, _LEAST_STATS_LAG), _MOST_STATS_LAG)
+    least_lag = usual_pause(len(survey.live_nodes)) + SECOND
+    stats_lag = min(max(expected // 10, least_lag), _MOST_STATS_LAG)
     if now <= deadline + stats_lag:
         return None
     if last_success:
