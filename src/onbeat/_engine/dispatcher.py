@@ -22,7 +22,7 @@ from onbeat._engine.heartbeat import StoredJobLoader
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import LocalJobs, NodeLease, NodeState
 from onbeat._policy import transitions
-from onbeat._policy.backups import Announcements
+from onbeat._policy.backups import Announcements, were_left_waiting
 from onbeat._policy.cluster import AffinityPolicy, member_of, short_id
 from onbeat._policy.dispatch import Capacity, QueueTracker, Shortlist, TopQueues
 from onbeat._policy.keys import has_spare_key, with_own_key
@@ -84,7 +84,9 @@ class Dispatcher(Service):
         self._job_loader = job_loader
         self._wake_heartbeat = wake_heartbeat
         self._queues = QueueTracker()
-        self._announcements = Announcements()
+        # By whether the windows were meant for one node. A burst is meant for none, and must not be
+        # taken for more of a job that fires each second.
+        self._announcements = {False: Announcements(), True: Announcements()}
         self._breakers = executor.breakers
         self.quarantine = Quarantine(node_state, executor.breakers, executor.held_runs)
         # Hints from other threads, which only add to these, so that `_queues` needs no lock: when
@@ -120,8 +122,9 @@ class Dispatcher(Service):
             return
         is_own = spec.node == short_id(lease.node.id)
         if spec.kind == "window":
-            self._announcements = self._announcements.after(node_state.time.now())
-            if self._announcements.are_frequent and node_state.backup_turn() and not is_own:
+            heard = self._announcements[bool(spec.node)].after(node_state.time.now())
+            self._announcements[bool(spec.node)] = heard
+            if heard.are_frequent and node_state.backup_turn() and not is_own:
                 return
         job, controls = spec.job or "", node_state.controls
         is_placed = controls.new_names.get(job, job) in controls.placements
@@ -272,6 +275,8 @@ class Dispatcher(Service):
         passed_over = self._queues.waiting(claim, claimed.now)
         self._executor.start(runs, lease.local_jobs, capacity.prefetch_limits, passed_over)
         self._queues.observe(claim, claimed)
+        if node_state.backup_turn() and were_left_waiting(requests, claimed):
+            node_state.step_in()
         if polling:
             self._poll_at = self._next_poll(lease, asked_at)
 
@@ -356,6 +361,10 @@ class Dispatcher(Service):
         release_at = self._executor.start_prefetched(self._top_queues(shortlist, capacity))
         if self._completer:
             return 0
+        left_to_others = shortlist.left_to_others(self._node_state.time.now(), capacity)
+        if left_to_others is not None or self._queues.has_blocked_placed_runs():
+            # No wake-up says that another node has taken such runs, or has made room for them.
+            self._poll_at = min(self._poll_at, self._clock.monotonic() + _POLL)
         claim_at = shortlist.next_ask(capacity)
         next_timer = min(self._poll_at, self._check_claims_at, release_at)
         if not self._executor.is_idle():

@@ -10,7 +10,7 @@ from threading import Lock
 
 from msgspec.structs import replace
 
-from onbeat._core.definitions import Definition, Manifest, decode
+from onbeat._core.definitions import Controls, Definition, Manifest, decode
 from onbeat._core.errors import ConfigError, pluralize
 from onbeat._core.operations import Membership
 from onbeat._core.records import HISTORY_BUCKET, LAST_TRIM_KEY, KvEntry, Node, Run, node_name
@@ -21,7 +21,7 @@ from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import NodeLease, NodeState
 from onbeat._policy import crashes, retention, transitions
-from onbeat._policy.backups import backup_turn
+from onbeat._policy.backups import Turn, backup_turns
 from onbeat._policy.deploys import lapsed_manifests
 from onbeat._policy.transitions import retry_delay
 from onbeat._shared import catalog
@@ -64,6 +64,10 @@ class Maintenance(Service):
         self._on_punctual = on_punctual
         self._inspect_at = -math.inf
         self._reported_clock_step = -math.inf
+        # The backups' turns, and what they were last worked out from.
+        self._members = Membership(0, [], [])
+        self._controls: Controls | None = None
+        self._turns: dict[tuple[str, str], Turn] = {}
 
     def step(self) -> float:
         lease = self._node_state.working_lease()
@@ -72,7 +76,8 @@ class Maintenance(Service):
         self._catalog_watcher.check()
         if self._clock.monotonic() >= self._inspect_at:
             self._inspect_at = self._inspect_nodes(lease) + self._clock.monotonic()
-        prune_in = self._pruner.prune(self._node_state.live_nodes)
+        self._review_turn(lease)
+        prune_in = self._pruner.prune(self._node_state.live_nodes - len(self._turns))
         return max(min(prune_in, self._inspect_at - self._clock.monotonic()), 0)
 
     def _inspect_nodes(self, lease: NodeLease) -> float:
@@ -82,10 +87,7 @@ class Maintenance(Service):
         members = node_state.store.members()
         node_state.time.observe(members.now, asked_at)
         node_state.live_nodes = sum(node.state == "alive" for node in members.nodes)
-        was_backup = node_state.turn is not None
-        node_state.turn = backup_turn(members, lease.node, node_state.controls.standby)
-        if was_backup and not node_state.turn:
-            self._on_punctual()
+        self._members, self._controls = members, None
         reap_in = self._reaper.reap(members, lease.node.id)
         self._report_clock_step(members.now)
         if not node_state.time_until_steady():
@@ -95,6 +97,17 @@ class Maintenance(Service):
             self._forget_old_nodes(members)
         half_a_timeout = settings.node_timeout / 2000
         return min(reap_in, half_a_timeout)
+
+    def _review_turn(self, lease: NodeLease) -> None:
+        """Work out whether the node is a backup. A drain or a new job counts at once."""
+        node_state = self._node_state
+        if node_state.controls is not self._controls:
+            self._controls = node_state.controls
+            self._turns = backup_turns(self._members, self._controls)
+        was_backup = node_state.turn is not None
+        node_state.turn = self._turns.get((lease.node.id, lease.node.manifest))
+        if was_backup and not node_state.turn:
+            self._on_punctual()
 
     def _forget_old_nodes(self, members: Membership) -> None:
         # The records also tell for how long the cluster has run without a manifest.
@@ -283,8 +296,11 @@ class Pruner:
             self._is_count_wanted |= should_count
             return should_count or self._should_compact()
 
-    def prune(self, live_nodes: int) -> float:
-        """Do a batch of each kind of work that is due, and return the seconds until more is."""
+    def prune(self, punctual_nodes: int) -> float:
+        """Do a batch of each kind of work that is due, and return the seconds until more is.
+
+        `punctual_nodes` is how many nodes share the chores that go by the clock.
+        """
         should_compact = self._should_compact()
         has_work = should_compact or not self._due_in()
         if has_work and self._must_make_way():
@@ -295,7 +311,7 @@ class Pruner:
         # A store clock that has jumped ahead would make the whole history look old.
         if not self._node_state.time_until_steady():
             self._prune_by_age()
-            self._trim(live_nodes)
+            self._trim(punctual_nodes)
         return self._due_in()
 
     def _should_compact(self) -> bool:
@@ -306,8 +322,9 @@ class Pruner:
         clock = self._node_state.clock
         began = clock.monotonic()
         self._node_state.store.compact()
-        pause = (clock.monotonic() - began) * _COMPACTION_PAUSE_FACTOR
-        self._compact_from = began + min(pause, _LONGEST_PRUNE_PAUSE)
+        ended = clock.monotonic()
+        pause = (ended - began) * _COMPACTION_PAUSE_FACTOR
+        self._compact_from = ended + min(pause, _LONGEST_PRUNE_PAUSE)
 
     def _due_in(self) -> float:
         is_trimming = self._excess or self._to_delete or self._is_count_wanted
@@ -334,18 +351,18 @@ class Pruner:
             half_the_history = history / 2000
             self._prune_at = now + min(max(half_the_history, 1), _LONGEST_PRUNE_PAUSE)
 
-    def _trim(self, live_nodes: int) -> None:
+    def _trim(self, punctual_nodes: int) -> None:
         if self._to_delete:
             self._delete()
         elif self._excess:
             self._pick()
         elif self._is_count_wanted or not self._time_until(self._count_at):
-            self._count(live_nodes)
+            self._count(punctual_nodes)
 
-    def _count(self, live_nodes: int) -> None:
+    def _count(self, punctual_nodes: int) -> None:
         store, settings = self._node_state.store, self._node_state.settings
         cost = max(self._size, self._bytes // retention.BYTES_PER_COUNTED_RUN)
-        pause = retention.pause_between_counts(cost, live_nodes)
+        pause = retention.pause_between_counts(cost, punctual_nodes)
         # Set first, so that a count which the store cannot finish is not asked for without end.
         self._count_at = self._node_state.clock.monotonic() + pause
         self._is_count_wanted = False

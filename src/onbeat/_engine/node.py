@@ -181,7 +181,8 @@ class EngineNode:
         if isinstance(wake_up, Arrival):
             self.dispatcher.on_arrival(wake_up)
         elif wake_up == "jobs":
-            self.planner.wakeup.set()
+            if not self.node_state.backup_turn():
+                self.planner.wakeup.set()
         elif wake_up == "revision":
             self.heartbeat.wakeup.set()
         else:

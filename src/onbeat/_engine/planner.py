@@ -84,6 +84,9 @@ class Planner(Service):
         self._on_fired = on_fired
         self._on_due = on_due
         self._job_throttle = LogThrottle(node_state.clock, _LOG_INTERVAL_PER_JOB)
+        # The wakes that this planner has set within its own holds. Others may have seen only the
+        # hold, and sleep until it ends, so even a backup must keep these.
+        self._wakes: set[int] = set()
 
     def step(self) -> float:
         node_state = self._node_state
@@ -94,11 +97,13 @@ class Planner(Service):
         due = node_state.store.acquire_due(lease.node, _BATCH, _HOLD)
         node_state.time.observe(due.now, asked_at)
         self._update_firing_throttle(due)
+        self._wakes = {each for each in self._wakes if each > due.now}
         if due.jobs:
             if node_state.backup_turn() and due.now - (due.earliest or due.now) > LATE:
-                # The punctual nodes may be gone, which this one would learn within that time.
-                node_state.needed_until = asked_at + node_state.settings.node_timeout / 1000
+                node_state.step_in()
             firings = self._plan_batch(lease, due.jobs, due.now)
+            held_until = due.now + _HOLD
+            self._wakes.update(f.wake_at for f in firings if f.wake_at and f.wake_at < held_until)
             self._fire(lease, [each for each in firings if not each.key])
             # Apart and last, because one may have to wait for an uncommitted enqueue of its key.
             self._fire(lease, [each for each in firings if each.key])
@@ -106,7 +111,7 @@ class Planner(Service):
         if turn := node_state.backup_turn():
             # It does not learn when the next window is fired, so it cannot make way.
             node_state.firing_throttle = FiringThrottle()
-            return node_state.time.until(turn.next_look(due.now))
+            return node_state.time.until(min([turn.next_look(due.now), *self._wakes]))
         if due.earliest is None:
             return _POLL
         if due.earliest <= due.now:

@@ -275,7 +275,7 @@ class NodeState:
     # From maintenance: how many nodes are alive, and this one's turn if it is a backup among them.
     live_nodes: int = 1
     turn: Turn | None = None
-    # From the planner: until when a backup is punctual, on the monotonic clock.
+    # From the planner and the dispatcher: until when a backup is punctual, on the monotonic clock.
     needed_until: float = -math.inf
     # From the health check: the pools that failed it.
     unfit_pools: frozenset[PoolName] = frozenset()
@@ -307,6 +307,10 @@ class NodeState:
         """The node's turn while it is a backup. Without wake-ups, no node can be one."""
         is_backup = self.listening and self.clock.monotonic() >= self.needed_until
         return self.turn if is_backup else None
+
+    def step_in(self) -> None:
+        """Have a backup be punctual for as long as it takes to learn that other nodes are gone."""
+        self.needed_until = self.clock.monotonic() + self.settings.node_timeout / 1000
 
     def time_until_steady(self) -> float:
         """Seconds until this node may declare others dead, or judge the history by its age.

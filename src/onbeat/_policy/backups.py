@@ -5,16 +5,19 @@ many nodes that can run the same jobs, two look at the exact time, and the other
 looking in between. This only times the looks: any node may fire or claim whatever it finds.
 """
 
-from collections.abc import Container
+from collections import defaultdict
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from onbeat._core.operations import Membership
+from onbeat._core.definitions import Controls
+from onbeat._core.operations import ClaimRequest, ClaimResult, Membership
+from onbeat._core.placement import NODE_LABEL
 from onbeat._core.records import Node, node_name
 from onbeat._core.time import SECOND
-from onbeat._policy.cluster import has_lease, read_details
+from onbeat._policy.cluster import has_lease, read_details, short_id
+from onbeat._policy.queues import parse_queue_name
 
 _MOST_WITHOUT_BACKUPS = 4
-_PUNCTUAL_NODES = 2
 
 # In milliseconds: the time between the looks of one backup and the next.
 _SPACING = 250
@@ -42,26 +45,63 @@ class Turn(NamedTuple):
         return after + period - (after - phase) % period
 
 
-def backup_turn(members: Membership, own: Node, standby: Container[str]) -> Turn | None:
-    """The node's turn if it is a backup, and None if it must be punctual.
+def backup_turns(members: Membership, controls: Controls) -> dict[tuple[str, str], Turn]:
+    """The turn of each backup, by its id and its manifest's. All other nodes must be punctual."""
+    turns = {}
+    for alike in _groups_of_alike_nodes(members, controls):
+        if len(alike) > _MOST_WITHOUT_BACKUPS:
+            punctual = _punctual_ids(alike)
+            backups = [node for node in alike if node.id not in punctual]
+            # Not by age or name, or the nodes of a host that fails would leave one long gap.
+            backups.sort(key=lambda node: short_id(node.id))
+            for place, node in enumerate(backups):
+                turns[node.id, node.manifest] = Turn(place, len(backups))
+    return turns
 
-    The newest nodes are the punctual ones, since they outlast a rolling deploy.
+
+def _groups_of_alike_nodes(members: Membership, controls: Controls) -> Iterable[list[Node]]:
+    """The nodes that take work, in groups within which any can stand in for any other."""
+    named = {
+        name
+        for placement in controls.placements.values()
+        for selector in (placement.prefer, placement.require)
+        for name in (selector or {}).get(NODE_LABEL, ())
+    }
+    groups = defaultdict(list)
+    for node in members.nodes:
+        name = node_name(node.id)
+        if has_lease(node, members.now) and name not in controls.standby:
+            details = read_details(node.details)
+            if not (details.leaving or details.stalled):
+                labels = frozenset(details.labels.items())
+                groups[node.manifest, labels, name if name in named else None].append(node)
+    return groups.values()
+
+
+def _punctual_ids(alike: list[Node]) -> tuple[str, str]:
+    """The two nodes that are least likely to go together.
+
+    One is the newest, which outlasts a rolling deploy. The other is the oldest, which outlasts a
+    cluster's shrinking and nodes that keep restarting. It is on another host if there is one.
     """
-    labels = read_details(own.details).labels
-    alike = [
-        node
-        for node in members.nodes
-        if node.manifest == own.manifest
-        and has_lease(node, members.now)
-        and node_name(node.id) not in standby
-        and (details := read_details(node.details)).labels == labels
-        and not (details.leaving or details.stalled)
-    ]
-    if len(alike) <= _MOST_WITHOUT_BACKUPS:
-        return None
-    alike.sort(key=lambda node: (node.started, node.id))
-    backups = [node.id for node in alike[:-_PUNCTUAL_NODES]]
-    return Turn(backups.index(own.id), len(backups)) if own.id in backups else None
+    *older, newest = sorted(alike, key=lambda node: (node.started, node.id))
+    host = read_details(newest.details).host
+    elsewhere = (node for node in older if read_details(node.details).host != host)
+    return newest.id, next(elsewhere, older[0]).id
+
+
+def were_left_waiting(requests: Iterable[ClaimRequest], claimed: ClaimResult) -> bool:
+    """Whether a claim emptied a queue of late windows, for which the punctual nodes had no room.
+
+    A queue with more to give is in a burst, which they are still working through.
+    """
+    for request in requests:
+        spec = parse_queue_name(request.queue)
+        if spec and spec.kind == "window" and not spec.node and not request.most_running:
+            times = [run.ready_at for run in claimed.runs if run.queue == request.queue]
+            if 0 < len(times) < request.limit and claimed.now - min(times) > LATE:
+                return True
+    return False
 
 
 class Announcements(NamedTuple):
