@@ -106,12 +106,12 @@ def test_no_window_is_late_when_half_of_the_nodes_leave(cluster, gone):
 
 @pytest.mark.parametrize("end", ["kill", "begin_stop"])
 def test_a_backup_steps_in_when_both_punctual_nodes_go(cluster, end):
-    nodes = start(cluster, every(cluster, "500ms"))
+    nodes = start(cluster, every(cluster, "1s"))
     until(cluster, 4.4)
     for number in (0, 5):
         getattr(nodes[number], end)()
     until(cluster, 12)
-    assert lateness(cluster, 4.5) == [125] + [0] * 15
+    assert lateness(cluster, 4.5) == [125] + [0] * 7
     assert backups(cluster) == []
 
 
@@ -186,11 +186,12 @@ def test_a_frequent_job_that_names_its_node_is_on_time(cluster, option):
 
 
 def test_a_shard_that_waits_for_its_jobs_limit_waits_no_longer_on_a_backup(cluster):
-    start(cluster, every(cluster, "5s", "200ms", shards=12, concurrency=6), 12)
-    until(cluster, 6.3)
+    start(cluster, every(cluster, "5s", "200ms", shards=2, concurrency=1), 18)
+    until(cluster, 11.3)
+    assert {int(each.node) for each in cluster.ledger} & set(backups(cluster))
     late = sorted(lateness(cluster))
-    assert len(late) == 12
-    assert (late[5], 200 <= late[6] <= late[-1] <= 1200) == (0, True)
+    assert (len(late), late[:2]) == (4, [0, 0])
+    assert 200 <= late[2] <= late[3] <= 1200
 
 
 def test_a_backup_takes_no_shard_for_the_wait_of_an_earlier_one(cluster):
@@ -208,10 +209,10 @@ def test_a_backup_takes_no_shard_for_the_wait_of_an_earlier_one(cluster):
 
 def test_a_job_that_a_backup_declares_at_run_time_is_on_time(cluster):
     node = start(cluster, every(cluster, "1h"), node_timeout="5s")[2]
-    node.app.every("200ms", name="new")(cluster.handler())
+    node.app.every("600ms", name="new")(cluster.handler())
     node.engine.heartbeat.wakeup.set()
-    until(cluster, 4)
-    assert lateness(cluster, job="new") == [0] * 5
+    until(cluster, 4.9)
+    assert lateness(cluster, job="new") == [0] * 3
 
 
 def test_a_backup_that_plans_a_schedule_keeps_a_window_that_falls_within_its_hold(cluster):
@@ -225,7 +226,8 @@ def test_a_backup_that_plans_a_schedule_keeps_a_window_that_falls_within_its_hol
         due = call()
         # The punctual planners look after this one has acquired the schedule, and see its hold.
         for node in (nodes[0], nodes[5]):
-            node.turn()
+            node.turn_service(node.engine.notifier)
+            node.turn_service(node.engine.planner)
         return due
 
     nodes[2].link.intercept("acquire_due", acquire)

@@ -31,6 +31,7 @@ def test_no_seed_breaks_a_promise(first):
     for name in ("nodes_reaped", "further_attempts", "enqueues_that_raised", "transactions"):
         assert figures[name] >= BATCH
     assert min(figures["blocked_loops"], figures["refused_writes"]) >= BATCH / 2
+    assert figures["backups"] >= BATCH / 5
 
 
 def test_a_seed_replays_exactly_in_another_process():

@@ -8,6 +8,7 @@ from tests.promises.evidence import Fault
 from tests.promises.simulation.links import FATES, NetworkFault
 
 MOST_NODES = 5
+NODES_OF_A_LARGE_CLUSTER = 7
 WRITES = ("claim", "claim", "fire", "complete", "commit", "end_node")
 
 
@@ -15,6 +16,7 @@ class Storm:
     def __init__(self, world):
         self._world, self._random, self._evidence = world, world.random, world.evidence
         self._release = 1
+        self._most_nodes = NODES_OF_A_LARGE_CLUSTER if world.is_large else MOST_NODES
         # Those that have been neither killed nor told to stop.
         self._nodes = []
         # On the timeline: when the last of the faults so far ends.
@@ -45,7 +47,7 @@ class Storm:
         self._random.choices(list(self._weights), list(self._weights.values()))[0]()
 
     def add_node(self, release=None):
-        if len(self._nodes) < MOST_NODES:
+        if len(self._nodes) < self._most_nodes:
             self._nodes.append(node := self._world.start_node(release or self._release))
             node.clock.skew = self._random.choice([0, 0, 700, -180_000, 180_000])
 
@@ -93,7 +95,7 @@ class Storm:
         self._release = release = 3 - self._release
         self._world.tell(f"deploy of release {release}")
         processes, delay = self._evidence.processes, 0
-        for _ in range(self._random.randint(1, MOST_NODES)):
+        for _ in range(self._random.randint(1, self._most_nodes)):
             self._later(
                 delay, lambda: self._restart(lambda n: processes[n.name].release != release)
             )

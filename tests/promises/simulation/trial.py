@@ -5,7 +5,7 @@ from typing import NamedTuple
 from tests.promises.checker import INNOCENT_FINISH, Violation, violations
 from tests.promises.evidence import Figures
 from tests.promises.simulation.store import SimulatedStore
-from tests.promises.simulation.storm import Storm
+from tests.promises.simulation.storm import NODES_OF_A_LARGE_CLUSTER, Storm
 from tests.promises.simulation.world import World
 
 STORM_SECONDS = 20
@@ -38,12 +38,13 @@ def simulate(seed, store_class=SimulatedStore, narrate=None, *, patient=True):
         figures = world.evidence.figures() + Figures(faults=storm.count, calls=world.calls)
         blocks = sum(each.kind == "block" for each in world.evidence.faults)
         figures += Figures(blocked_loops=blocks, refused_writes=world.refusals.count)
+        figures += Figures(backups=len(world.backups))
         return Verdict(seed, found, world.digest.hexdigest(), figures)
 
 
 def _run_storm(world):
     storm, random, timeline, evidence = Storm(world), world.random, world.timeline, world.evidence
-    for _ in range(random.randint(2, 4)):
+    for _ in range(NODES_OF_A_LARGE_CLUSTER if world.is_large else random.randint(2, 4)):
         storm.add_node()
     world.run_for(1000)
     evidence.since, end = world.now(), timeline.elapsed + STORM_SECONDS * 1000

@@ -28,6 +28,8 @@ EPOCH = 1_900_000_000_000
 # of a second, and then a second's back-off.
 ALLOWANCES = Allowances(noticing=0.42, recovery=2.5, starvation=False)
 SIGHTING_SECONDS = 0.25
+# One seed in so many has enough nodes for some to be backups, and the wake-ups that those need.
+LARGE_EVERY = 20
 
 
 class World(Simulation):
@@ -38,12 +40,15 @@ class World(Simulation):
         self.store = store_class(self.store_now)
         self.evidence = Evidence(Workload.draw(seed), ALLOWANCES, self._furthest_store_time)
         self.latency = self.random.choice([0.002, 0.002, 0.03])
-        self.has_wake_ups = self.random.random() < 0.7
+        self.is_large = seed % LARGE_EVERY == LARGE_EVERY - 1
+        self.has_wake_ups = self.random.random() < 0.7 or self.is_large
         self.store_fault = None
         # Is given the name of a node on which a poison run starts, and does not return.
         self.crash = None
         self.refusals = Refusals()
         self.signals = self.calls = 0
+        # The names of the nodes that have been seen as backups.
+        self.backups = set()
         # Of all that has happened, in order.
         self.digest = blake2b(digest_size=8)
         # Errors that the engine did not expect, and survived.
@@ -145,6 +150,7 @@ class World(Simulation):
 
     def _sight(self):
         self.evidence.sightings.append(Sighting.take(self.store, self.now()))
+        self.backups.update(each.name for each in self.nodes if each.engine.node_state.turn)
 
     def _record(self, event, run):
         if not self.is_over():
