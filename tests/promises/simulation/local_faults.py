@@ -20,8 +20,10 @@ class NodeLoop:
     def frozen(self):
         return self.blocked or self._node.frozen
 
-    def call_soon_threadsafe(self, callback, *arguments, context):
+    def call_soon(self, callback, *arguments, context):
         self._loop.call_soon(callback, *arguments, context=self._context)
+
+    call_soon_threadsafe = call_soon
 
     def create_task(self, coroutine):
         return self._loop.create_task(coroutine)
