@@ -24,11 +24,11 @@ def _endure() -> dict[str, float]:
                 backlogs.append(enqueued - len(site.ledger))
                 enqueued += app.enqueue_many(map(task.prepare, range(enqueued, enqueued + _TOP_UP)))
             rates[f"minute {minute}"] = (len(site.ledger) - before) / passed
-        history = site.rows_in("onbeat_history")
+        history = site.runs_in_history()
         site.wait_for_calls(enqueued)
         site.ledger.starts(enqueued)
     # Near zero, the producer would have set the pace. And the history shows if pruning kept up.
-    return rates | {"median backlog": median(backlogs), "rows of history": history}
+    return rates | {"median backlog": median(backlogs), "runs in history": history}
 
 
 def _targets(figures: Figures) -> Iterator[Target]:

@@ -56,10 +56,12 @@ class Site:
             with self._server.connect() as connection:
                 connection.execute("ANALYZE")
 
-    def rows_in(self, table: str) -> int:
+    def runs_in_history(self) -> int:
         """On PostgreSQL."""
+        count = """SELECT count(*) + (SELECT coalesce(sum(size), 0) FROM onbeat_history_blocks)
+            FROM onbeat_history"""
         with self._server.connect() as connection:
-            return connection.execute(f"SELECT count(*) FROM {table}").fetchone()[0]
+            return connection.execute(count).fetchone()[0]
 
     @contextmanager
     def held_snapshot(self) -> Iterator[None]:

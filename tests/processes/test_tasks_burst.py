@@ -28,15 +28,15 @@ DEADLOCK = {
         """CREATE FUNCTION deadlock() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
             INSERT INTO tries DEFAULT VALUES;
             IF lastval() = 1 THEN RAISE deadlock_detected; END IF;
-            RETURN NEW;
+            RETURN OLD;
         END $$""",
-        """CREATE TRIGGER deadlock BEFORE INSERT ON onbeat_history
-        FOR EACH ROW WHEN (NEW.key = '0') EXECUTE FUNCTION deadlock()""",
+        """CREATE TRIGGER deadlock BEFORE DELETE ON onbeat_runs
+        FOR EACH ROW WHEN (OLD.key = '0') EXECUTE FUNCTION deadlock()""",
     ],
     "mysql": [
         "CREATE TABLE tries (id serial)",
-        """CREATE TRIGGER deadlock BEFORE INSERT ON onbeat_history
-        FOR EACH ROW IF NEW.key = '0' THEN
+        """CREATE TRIGGER deadlock BEFORE DELETE ON onbeat_runs
+        FOR EACH ROW IF OLD.key = '0' THEN
             INSERT INTO tries VALUES ();
             IF LAST_INSERT_ID() = 1 THEN SIGNAL SQLSTATE '40001' SET MYSQL_ERRNO = 1213; END IF;
         END IF""",

@@ -307,6 +307,8 @@ class QueueOperations(Protocol):
     ) -> list[str]:
         """Replace each run that is running under the same token, and return the ids of the others.
 
+        No two of `runs` may have the same id.
+
         A replacement in a final state moves to the history. A pending one goes back to its queue,
         and may have another key, but ends as `cancelled` in two cases. If the stored run has a
         `cancel_reason`, that becomes its reason. Else, if its key has a newer pending run, its
