@@ -29,12 +29,18 @@ def claims_for_a_burst(cluster, app, after):
     return asked
 
 
-@pytest.mark.parametrize(("after", "claims"), [("100ms", 1), ("900ms", 2), ("950ms", 7)])
+@pytest.mark.parametrize(("after", "claims"), [("100ms", 1), ("930ms", 2), ("950ms", 4)])
 def test_claims_shrink_before_a_window_and_still_fill_every_slot(memory_cluster, after, claims):
     app = worker_with_a_window_each_second(memory_cluster)
     asked = claims_for_a_burst(memory_cluster, app, after)
     assert (len(asked), sum(asked)) == (claims, SLOTS)
     assert len(memory_cluster.started("work")) == SLOTS
+
+
+def test_claims_stay_whole_on_a_node_that_has_only_tasks(memory_cluster):
+    memory_cluster.start(worker_with_a_window_each_second(memory_cluster, node_name="other"))
+    app = memory_cluster.app(workers=SLOTS)
+    assert claims_for_a_burst(memory_cluster, app, "950ms") == [SLOTS]
 
 
 def test_claims_stay_whole_on_a_node_whose_windows_never_pause(memory_cluster):

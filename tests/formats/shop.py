@@ -66,9 +66,12 @@ def declare(cluster, calls, *, stuck=False, **settings):
     def remind(customer: str):
         count()
 
-    return SimpleNamespace(
-        app=app, charge=charge, remind=remind, export=app.task(slow, name="export")
-    )
+    @app.task
+    def double(number: int) -> int:
+        return 2 * number
+
+    export = app.task(slow, name="export")
+    return SimpleNamespace(app=app, charge=charge, remind=remind, double=double, export=export)
 
 
 def fill(cluster):
@@ -90,6 +93,9 @@ def fill(cluster):
     shop.charge.using(key=3, delay="80s", priority=5).enqueue(3)
     shop.charge.using(delay="50s").enqueue(4, "expired")
     shop.export.using(key="all").enqueue()
+    # The lost call makes these outcomes wait for each other, so they share a block of the history.
+    shop.app.enqueue_many(shop.double.using(delay="7s").prepare(number) for number in range(8))
+    node.link.lose("request", "complete", when=lambda runs, *_: runs[0].job == "double")
     cluster.advance(SAVED_AT - 1)
     shop.export.using(key="all").enqueue()
     cluster.advance(1)

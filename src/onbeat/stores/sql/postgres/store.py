@@ -95,8 +95,8 @@ _FRAGMENTS = {
     "is_busy": "(SELECT jobs FROM busy) ? name",
     "is_usual": (
         "((shard, shards, attempt, deaths, windows, failures, dead_letter) "
-        "= (0, 1, 1, 0, 1, 0, false) "
-        "AND num_nonnulls(key, finished, reason, error, result, progress, cancel_reason, output) = 0)"
+        "= (0, 1, 1, 0, 1, 0, false) AND "
+        "num_nonnulls(key, finished, reason, error, result, progress, cancel_reason, output) = 0)"
     ),
     "block_bounds": ", ".join(Block.__struct_encode_fields__[:-2]),
     "block_fields": ", ".join(Block.__struct_encode_fields__),
