@@ -192,12 +192,12 @@ def test_few_are_prefetched_while_a_window_is_near(memory_cluster):
     def claims_after(duration):
         memory_cluster.advance(duration)
         calls.clear()
-        worker.enqueue(worker.work, *[0] * 400)
+        worker.enqueue(worker.work, *[0] * 1000)
         memory_cluster.advance(0)
         return calls.count("claim")
 
-    assert claims_after("500ms") < 400 / (32 + WORKERS) <= claims_after("450ms")
-    assert len(memory_cluster.ledger) == 800
+    assert claims_after("500ms") < 1000 / (64 + WORKERS) <= claims_after("450ms")
+    assert len(memory_cluster.ledger) == 2000
 
 
 def test_one_that_is_cancelled_while_it_waits_never_starts(memory_cluster):

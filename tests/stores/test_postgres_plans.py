@@ -51,6 +51,28 @@ def test_each_index_serves_only_the_statements_meant_for_it(postgres, statistics
 
 
 @pytest.mark.parametrize("statistics", ["SELECT", "VACUUM ANALYZE"])
+def test_the_runs_of_a_large_claim_are_finished_with_one_search(postgres, statistics):
+    url = postgres.create_database()
+    rig = Rig(url)
+    node = rig.node("job")
+    rig.fire(node, *(rig.run("job") for _ in range(200)))
+    with postgres.connect(url) as connection:
+        connection.execute(statistics)
+        others = rig.claim(node, 100)
+        unfinished, released, *rest = rig.claim(node, 100)
+        assert rig.store.complete([rig.released(released)]) == []
+        close_and_await_counts(rig, postgres, url)
+        before = dict(connection.execute(SCANS).fetchall())
+        assert rig.store.complete([rig.finished(run) for run in [released, *rest]]) == [released.id]
+        close_and_await_counts(rig, postgres, url)
+        after = dict(connection.execute(SCANS).fetchall())
+        live = {run_id for (run_id,) in connection.execute("SELECT id FROM onbeat_runs")}
+    assert live == {run.id for run in [*others, unfinished, released]}
+    assert after["onbeat_runs_held"] - before["onbeat_runs_held"] == 1
+    assert after["onbeat_runs_pkey"] - before["onbeat_runs_pkey"] <= 1
+
+
+@pytest.mark.parametrize("statistics", ["SELECT", "VACUUM ANALYZE"])
 def test_each_index_of_the_blocks_serves_only_the_statements_meant_for_it(postgres, statistics):
     url = postgres.create_database()
     rig = Rig(url)

@@ -5,7 +5,7 @@ WITH given AS MATERIALIZED (
 ), ended_by_claim AS (
     -- Many runs of one claim are found by one search of an index, instead of one each.
     DELETE FROM onbeat_runs
-    WHERE namespace = %(namespace)s AND node IS NOT NULL
+    WHERE %(claim_jobs)s <> '' AND namespace = %(namespace)s AND node IS NOT NULL
         AND job = ANY (string_to_array(%(claim_jobs)s, E'\n'))
         AND token = ANY (string_to_array(%(claim_tokens)s, E'\n')::bigint[])
         -- IS TRUE keeps the test from becoming a join.
