@@ -44,6 +44,9 @@ _VIEW_AGE_FOR_OFFERS = SECOND
 _SLACK_FOR_OFFERS = 3 * OFFER_WAIT
 # So many runs overflow to the other nodes by themselves, and are claimed fastest from one queue.
 _TOO_MANY_TO_OFFER = 400
+# Fewer are too many among jobs that are due again so soon. Their runs must be short, and each node
+# that is offered some costs the store several calls, every time.
+_TOO_MANY_FREQUENT_TO_OFFER, _FREQUENT = 32, 3 * SECOND
 
 # The results of one round, by all that decides them: a job's stored definition, its cursor, its
 # schedule state and its task's last pause.
@@ -316,6 +319,9 @@ class Placer:
                 self._place_shards(lease, planned)
             elif _can_wait_for_offer(planned, now):
                 to_offer.append(planned)
+        seldom = [each for each in to_offer if (each.result.wake_at or math.inf) > now + _FREQUENT]
+        if len(to_offer) - len(seldom) >= _TOO_MANY_FREQUENT_TO_OFFER:
+            to_offer = seldom
         if 0 < len(to_offer) < _TOO_MANY_TO_OFFER:
             self._offer(lease, to_offer, now)
 

@@ -27,10 +27,9 @@ _HEAVY_BATCH = 8
 # Each pool keeps this many slots from tasks, so that a window need not wait for one.
 _WINDOW_SLOTS = 1
 # The most queues of tasks that one claim asks for each pool. The others have their turns after
-# them, since each queue that is asked costs as much as several runs. While claims get this many
-# runs, and most of what they ask, fewer queues are enough to fill the node.
-_MOST_QUEUES, _MOST_LONG_QUEUES = 32, 5
-_LARGE_CLAIM = 64
+# them, since each queue that is asked costs as much as several runs. Where queues are long, it
+# asks only as many as would have filled a batch in the last claim.
+_MOST_QUEUES, _FEWEST_QUEUES = 32, 5
 # Of how many queues that have run empty the last turn is remembered.
 _MOST_EMPTIED = 10_000
 
@@ -182,10 +181,10 @@ class QueueTracker:
         self._is_outdated = passes_over and not (survey or claimed.runs)
         given = Counter(map(attrgetter("queue"), claimed.runs))
         if requests:
-            asked_for = sum(request.limit for request in requests)
-            are_long = len(claimed.runs) >= max(asked_for / 2, _LARGE_CLAIM)
-            take_turns = len(self._queues) > _MOST_QUEUES
-            self._most_queues = _MOST_LONG_QUEUES if are_long and take_turns else _MOST_QUEUES
+            self._most_queues = _MOST_QUEUES
+            if claimed.runs and len(self._queues) > _MOST_QUEUES:
+                enough = math.ceil(_BATCH * len(requests) / len(claimed.runs))
+                self._most_queues = min(max(enough, _FEWEST_QUEUES), _MOST_QUEUES)
         for request in requests:
             self._requests_made += 1
             known = self._queues[request.queue]

@@ -8,6 +8,8 @@ from onbeat._core.records import Run
 # How much work to prefetch, at the speed that the queue's handlers have lately shown.
 _PREFETCH_SECONDS = 0.03
 _MOST_PREFETCHED = 1000
+# How many runs may be prefetched for each one that has lately ended.
+_GROWTH = 8
 # Seconds after which a prefetched run that still has no slot is released.
 PREFETCH_TIMEOUT = 0.1
 
@@ -61,4 +63,4 @@ class PrefetchEstimator:
         runs, seconds = self._queues.get(queue, (0, 0))
         in_time = _PREFETCH_SECONDS * slots * runs / seconds if seconds else most
         in_all = int(min(in_time, most, _MOST_PREFETCHED))
-        return min(in_all // queues, int(2 * runs))
+        return min(in_all // queues, int(_GROWTH * runs))
