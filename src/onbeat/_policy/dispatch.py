@@ -27,9 +27,8 @@ _HEAVY_BATCH = 8
 # Each pool keeps this many slots from tasks, so that a window need not wait for one.
 _WINDOW_SLOTS = 1
 # The most queues of tasks that one claim asks for each pool. The others have their turns after
-# them, since each queue that is asked costs as much as several runs. Where queues are long, it
-# asks only as many as would have filled a batch in the last claim.
-_MOST_QUEUES, _FEWEST_QUEUES = 32, 5
+# them, since each queue that is asked costs as much as several runs.
+_MOST_QUEUES = 32
 # Of how many queues that have run empty the last turn is remembered.
 _MOST_EMPTIED = 10_000
 
@@ -151,7 +150,6 @@ class QueueTracker:
         self._reached: dict[_Line, int] = {}
         # Whether other queues that seem ready may well be empty too, as the last that were asked.
         self._is_outdated = False
-        self._most_queues = _MOST_QUEUES
 
     def expect(self, queue: str, ready_at: int, now: int = 0) -> None:
         """Learn of a pending run without asking the store."""
@@ -180,11 +178,6 @@ class QueueTracker:
         requests, survey, passes_over = claim
         self._is_outdated = passes_over and not (survey or claimed.runs)
         given = Counter(map(attrgetter("queue"), claimed.runs))
-        if requests:
-            self._most_queues = _MOST_QUEUES
-            if claimed.runs and len(self._queues) > _MOST_QUEUES:
-                enough = math.ceil(_BATCH * len(requests) / len(claimed.runs))
-                self._most_queues = min(max(enough, _FEWEST_QUEUES), _MOST_QUEUES)
         for request in requests:
             self._requests_made += 1
             known = self._queues[request.queue]
@@ -211,7 +204,7 @@ class QueueTracker:
         if routings is not self._routings:
             self._sort_into_lines(routings)
         listed, next_ready, has_more = [], math.inf, False
-        places = dict.fromkeys(capacity.free, self._most_queues)
+        places = dict.fromkeys(capacity.free, _MOST_QUEUES)
         # An awaited task may be all that the node has room for, and a tripped one is a suspect.
         skip_the_line = capacity.awaited.union(capacity.tripped)
         for (_, pool, _), line in sorted(self._lines.items()):
