@@ -113,7 +113,8 @@ def test_each_index_of_the_blocks_serves_only_the_statements_meant_for_it(postgr
             before = after
 
 
-def test_a_claim_does_not_pass_the_dead_rows_that_a_snapshot_keeps(postgres):
+@pytest.mark.parametrize("statistics", ["SELECT", "ANALYZE"])
+def test_claims_and_outcomes_do_not_pass_the_dead_rows_that_a_snapshot_keeps(postgres, statistics):
     url = postgres.create_database()
     rig = Rig(url)
     node = rig.node("job")
@@ -121,11 +122,16 @@ def test_a_claim_does_not_pass_the_dead_rows_that_a_snapshot_keeps(postgres):
         holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
         holder.execute("SELECT 1")
         rig.fire(node, *(rig.run("job", due) for due in range(2000)))
+        with postgres.connect(url) as connection:
+            connection.execute(statistics)
         for since in range(0, 2000, 100):
             request = ClaimRequest(QUEUE, 100, since=since)
-            assert len(rig.store.claim(node, [request], False).runs) == 100
+            runs = rig.store.claim(node, [request], False).runs
+            assert len(runs) == 100
+            assert rig.store.complete([rig.finished(run) for run in runs]) == []
         close_and_await_counts(rig, postgres, url)
     with postgres.connect(url) as connection:
         read = dict(connection.execute(ENTRIES_READ).fetchall())
     # From the front of the queue each time, the claims would read twenty times its length.
     assert 2000 <= read["onbeat_runs_waiting"] < 3000
+    assert read["onbeat_runs_held"] == 2000

@@ -386,16 +386,16 @@ def _claimed_runs(rows: Iterable[tuple[Any, ...]], node: Node, now: int, token: 
 def _values_to_finish(records: list[Run]) -> dict[str, object]:
     """The values for `finish.sql`."""
     packed, single = pack(records)
-    sizes = Counter(map(attrgetter("job", "token"), records))
-    claims = {claim for claim, size in sizes.items() if size >= _FEWEST_FOUND_BY_CLAIM}
-    others = [] if len(claims) == len(sizes) else records
+    (((job, token), size),) = Counter(map(attrgetter("job", "token"), records)).most_common(1)
+    if size < _FEWEST_FOUND_BY_CLAIM:
+        job = ""
     return {
         "count": len(records),
         "ids": "\n".join([run.id for run in records]),
         "tokens": as_json([run.token for run in records])[1:-1].replace(",", "\n"),
-        "claim_jobs": "\n".join({job for job, _ in claims}),
-        "claim_tokens": "\n".join({str(token) for _, token in claims}),
-        "other_ids": "\n".join([run.id for run in others if (run.job, run.token) not in claims]),
+        "claim_job": job,
+        "claim_token": token,
+        "other_ids": "\n".join([run.id for run in records if run.token != token or run.job != job]),
         "blocks": as_json([replace(block, ids="", fields="") for block in packed]),
         "block_ids": "\n".join([block.ids for block in packed]),
         "block_fields": "\n".join([block.fields for block in packed]),

@@ -3,11 +3,11 @@ WITH given AS MATERIALIZED (
     SELECT unnest(string_to_array(%(ids)s, E'\n')) AS id,
         unnest(string_to_array(%(tokens)s, E'\n')::bigint[]) AS token
 ), ended_by_claim AS (
-    -- Many runs of one claim are found by one search of an index, instead of one each.
+    -- The runs of the largest claim are found by one search of an index, instead of one each.
+    -- Given lists of claims, the planner would read the whole index, and all its dead rows.
     DELETE FROM onbeat_runs
-    WHERE %(claim_jobs)s <> '' AND namespace = %(namespace)s AND node IS NOT NULL
-        AND job = ANY (string_to_array(%(claim_jobs)s, E'\n'))
-        AND token = ANY (string_to_array(%(claim_tokens)s, E'\n')::bigint[])
+    WHERE %(claim_job)s <> '' AND namespace = %(namespace)s AND node IS NOT NULL
+        AND job = %(claim_job)s AND token = %(claim_token)s::bigint
         -- IS TRUE keeps the test from becoming a join.
         AND ((id, token) IN (TABLE given)) IS TRUE
     RETURNING id
