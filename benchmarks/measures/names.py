@@ -74,8 +74,7 @@ def _trials() -> Iterator[Trial]:
     for store in STORES:
         for load, run in _LOADS.items():
             for names in (_FEW, _MANY):
-                rounds = 1 if run is _steady else None
-                yield Trial(store, _name(load, names), partial(run, store, names), rounds)
+                yield Trial(store, _name(load, names), partial(run, store, names))
 
 
 def _targets(figures: Figures) -> Iterator[Target]:

@@ -9,7 +9,8 @@ from benchmarks.measures.recurring import settle_in, windows
 from benchmarks.rig.results import Figures, Measure, Target, Trial
 from benchmarks.rig.site import STORE_CPU, Site
 
-_JOBS, _SECONDS = 1000, 30
+# A whole minute, so that each trial has one visit of PostgreSQL's autovacuum.
+_JOBS, _SECONDS = 1000, 60
 # Seconds. Each node reads the list of the others twice in this time.
 _TO_LEARN_THE_CLUSTER = 10
 
@@ -35,7 +36,8 @@ def _shared(store: str, nodes: int) -> dict[str, float]:
 def _trials() -> Iterator[Trial]:
     for store in ("PostgreSQL", "Redis"):
         for nodes in (2, 8, 32):
-            yield Trial(store, f"onbeat, {nodes} nodes", partial(_shared, store, nodes))
+            rounds = None if store == "PostgreSQL" and nodes != 8 else 1
+            yield Trial(store, f"onbeat, {nodes} nodes", partial(_shared, store, nodes), rounds)
 
 
 def _targets(figures: Figures) -> Iterator[Target]:
@@ -47,4 +49,4 @@ def _targets(figures: Figures) -> Iterator[Target]:
         yield Target("PostgreSQL: windows missed", missed, 0, at_most=True)
 
 
-NODES = Measure("1,000 firings a second on more nodes", _trials, _targets, rounds=1)
+NODES = Measure("1,000 firings a second on more nodes", _trials, _targets)

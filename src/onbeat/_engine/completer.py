@@ -24,7 +24,8 @@ from onbeat.stores.protocols import Store
 
 T = TypeVar("T")
 
-_BATCH = 1000
+# Room for all that a node's slots and prefetched runs can end between two rounds.
+_BATCH = 2000
 _BATCH_BYTES = 4 * 1024 * 1024
 # If the store takes so many outcomes in no form, the fault is its own, and the node must stop
 # adding to them.
