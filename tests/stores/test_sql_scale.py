@@ -158,7 +158,7 @@ def add_blocks(rig: Rig, count: int) -> list[Run]:
         runs += sorted(batch, key=lambda run: run.id)
         packed += pack(batch)[0]
     assert len(packed) == count
-    rig.store.context.call(lambda own: rig.store.queue.blocks.insert(own, packed), atomic=True)
+    rig.store.context.call(lambda own: rig.store.queue.insert_blocks(own, packed), atomic=True)
     return runs
 
 

@@ -72,8 +72,9 @@ class SqlAttempts:
             return []
         running = self._count_running(connection, requests)
         found: list[Run] = []
-        for request in requests:
-            ready = self._lock_ready(connection, node, within_limit(request, running), now)
+        for together in in_rounds(requests):
+            allowed = [within_limit(request, running) for request in together]
+            ready = self._lock_ready(connection, node, allowed, now)
             running.update(run.job for run in ready)
             found += ready
         if not found:
@@ -91,7 +92,7 @@ class SqlAttempts:
         if not limited:
             return Counter()
         # The aliases too, since a node of an older release locks the job under its old name.
-        names = [(name, "") for request in limited for name in counted_jobs(request)]
+        names = [(name, "") for request in limited for name in _counted_jobs(request)]
         self._context.batches.lock(connection, jobs, names)
         # A statement of its own, so that it sees the claims that it has just waited for.
         rows = connection.execute(
@@ -102,12 +103,15 @@ class SqlAttempts:
         return Counter({job: count for job, count in rows})  # noqa: C416
 
     def _lock_ready(
-        self, connection: Connection, node: Node, request: ClaimRequest, now: int
+        self, connection: Connection, node: Node, requests: list[ClaimRequest], now: int
     ) -> list[Run]:
-        """Lock and read the runs that the request may take, skipping those of other claims."""
-        values = {"manifest": node.manifest, "queue": request.queue, "limit": request.limit}
-        values |= {"since": request.since, "now": now}
-        return [Run(*row) for row in connection.execute(self._ready_query(), values)]
+        """Lock and read the runs that the requests may take, skipping those of other claims."""
+        found: list[Run] = []
+        for request in requests:
+            values = {"manifest": node.manifest, "queue": request.queue, "limit": request.limit}
+            values |= {"since": request.since, "now": now}
+            found += (Run(*row) for row in connection.execute(self._ready_query(), values))
+        return found
 
     @built_once
     def _ready_query(self) -> Query:
@@ -335,7 +339,7 @@ class SqlAttempts:
         return taken
 
 
-def counted_jobs(request: ClaimRequest) -> set[str]:
+def _counted_jobs(request: ClaimRequest) -> set[str]:
     """The names of the jobs whose running runs count towards the request's concurrency limit."""
     return {name for name in (request.job, *request.aliases) if name is not None}
 
@@ -344,8 +348,27 @@ def within_limit(request: ClaimRequest, running: Counter[str]) -> ClaimRequest:
     """The request, cut down to the room that its job's concurrency limit leaves."""
     if request.most_running is None:
         return request
-    room = request.most_running - sum(running[name] for name in counted_jobs(request))
+    room = request.most_running - sum(running[name] for name in _counted_jobs(request))
     return replace(request, limit=max(min(request.limit, room), 0))
+
+
+def in_rounds(requests: Sequence[ClaimRequest]) -> list[list[ClaimRequest]]:
+    """Split requests into groups that one statement can serve.
+
+    A request with a limit has the room that earlier ones left, so it waits for their answers.
+    """
+    rounds: list[list[ClaimRequest]] = [[]]
+    for request in requests:
+        is_limited = request.most_running is not None
+        if is_limited and any(_may_use_room(request, earlier) for earlier in rounds[-1]):
+            rounds.append([])
+        rounds[-1].append(request)
+    return rounds
+
+
+def _may_use_room(limited: ClaimRequest, earlier: ClaimRequest) -> bool:
+    # A queue that names no job may hold runs of any.
+    return earlier.job is None or bool(_counted_jobs(earlier) & _counted_jobs(limited))
 
 
 def _cancelled(run: Run, reason: str, now: int) -> Run:

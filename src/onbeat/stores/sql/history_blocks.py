@@ -141,9 +141,6 @@ class HistoryBlocks:
 
     # Writing
 
-    def insert(self, connection: Connection, packed: Iterable[Block]) -> None:
-        self._context.batches.insert(connection, blocks, map(self._context.row, packed))
-
     def lock_some(
         self, connection: Connection, run_ids: set[str]
     ) -> tuple[list[list[Run]], set[str]]:

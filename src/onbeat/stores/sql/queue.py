@@ -34,9 +34,9 @@ from onbeat._core.operations import (
 from onbeat._core.records import Run
 from onbeat.stores.protocols import CANCELLED_BY_KEY, REPLACED
 from onbeat.stores.sql.context import SqlContext, SqlNotifier, built_once
-from onbeat.stores.sql.history_blocks import HistoryBlocks, pack
+from onbeat.stores.sql.history_blocks import Block, HistoryBlocks, pack
 from onbeat.stores.sql.sessions import CoreSession, OwnSession, SqlSession, callers_session
-from onbeat.stores.sql.tables import PENDING, Query, history, runs, upgrade, using_index
+from onbeat.stores.sql.tables import PENDING, Query, blocks, history, runs, upgrade, using_index
 
 T = TypeVar("T")
 
@@ -263,7 +263,7 @@ class SqlQueue:
             self._insert_into(connection, runs, pending)
             self._notifier.notify(CoreSession(connection), "runs")
         packed, single = pack(run for run in records if run.state != "pending")
-        self.blocks.insert(connection, packed)
+        self.insert_blocks(connection, packed)
         if single:
             self._insert_into(connection, history, single)
 
@@ -283,6 +283,10 @@ class SqlQueue:
 
     def _is_in_state(self, state: str) -> ColumnElement[bool]:
         return runs.c.state == state
+
+    def insert_blocks(self, connection: Connection, packed: list[Block]) -> None:
+        """Add blocks to the history."""
+        self._context.batches.insert(connection, blocks, map(self._context.row, packed))
 
     def _insert_into(self, connection: Connection, table: TableClause, records: list[Run]) -> None:
         self._context.batches.insert(connection, table, map(self._context.row, records))

@@ -37,7 +37,7 @@ from onbeat._core.operations import (
 )
 from onbeat._core.records import Job, Node, Run
 from onbeat.stores.protocols import starts_of
-from onbeat.stores.sql.attempts import SqlAttempts, counted_jobs, within_limit
+from onbeat.stores.sql.attempts import SqlAttempts, in_rounds, within_limit
 from onbeat.stores.sql.context import (
     ROWS_AT_ONCE,
     Batches,
@@ -317,7 +317,7 @@ class PostgresAttempts(SqlAttempts):
                 claimed.runs.extend(_claimed_runs(rows, node, claimed.now, token))
                 return claimed
 
-            first_round, *later_rounds = _in_rounds(requests)
+            first_round, *later_rounds = in_rounds(requests)
             claimed = latest = claim_round(first_round, is_first=True)
             for together in later_rounds:
                 running.update(run.job for run in latest.runs)
@@ -401,25 +401,6 @@ def _values_to_finish(records: list[Run]) -> dict[str, object]:
         "block_fields": "\n".join([block.fields for block in packed]),
         "runs": as_json(single),
     }
-
-
-def _in_rounds(requests: Sequence[ClaimRequest]) -> list[list[ClaimRequest]]:
-    """Split requests into groups that one statement can serve.
-
-    A request with a limit has the room that earlier ones left, so it waits for their answers.
-    """
-    rounds: list[list[ClaimRequest]] = [[]]
-    for request in requests:
-        is_limited = request.most_running is not None
-        if is_limited and any(_may_use_room(request, earlier) for earlier in rounds[-1]):
-            rounds.append([])
-        rounds[-1].append(request)
-    return rounds
-
-
-def _may_use_room(limited: ClaimRequest, earlier: ClaimRequest) -> bool:
-    # A queue that names no job may hold runs of any.
-    return earlier.job is None or bool(counted_jobs(earlier) & counted_jobs(limited))
 
 
 def _call(context: SqlContext, statement: str, result: type[T], **values: object) -> T:

@@ -5,7 +5,7 @@ import os
 import sqlite3
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 from tempfile import mkstemp
@@ -320,7 +320,11 @@ class SqliteDatabase(Database):
         """
         try:
             # A connection cannot checkpoint within its own transaction.
-            with closing(self.connect()) as holder:
+            with ExitStack() as held:
+                loan = self._connections.lend(self.is_sound)
+                held.callback(self._connections.take_back, loan)
+                holder = cast(FileConnection, loan.connection.connection.dbapi_connection)
+                held.callback(holder.rollback)
                 holder.execute("BEGIN IMMEDIATE")
                 on_driver(connection, "PRAGMA wal_checkpoint(PASSIVE)")
         except (sqlite3.Error, DBAPIError) as error:

@@ -6,6 +6,7 @@ the database's only write lock.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import cache
 
 import msgspec
 from msgspec.structs import astuple
@@ -14,8 +15,9 @@ from sqlalchemy import ColumnElement, Connection, LargeBinary, TableClause, func
 from onbeat._core.operations import ClaimRequest, Effects, QueueHead
 from onbeat._core.records import Node, Run
 from onbeat.stores.sql.attempts import SqlAttempts
-from onbeat.stores.sql.context import as_json
+from onbeat.stores.sql.context import as_json, chunks
 from onbeat.stores.sql.history import SqlHistory
+from onbeat.stores.sql.history_blocks import Block
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import OwnSession, SqlSession, on_driver
 from onbeat.stores.sql.sqlite.wake_ups import SqliteNotifier
@@ -24,21 +26,21 @@ from onbeat.stores.sql.tables import Query, runs
 
 _COLUMNS = ", ".join(f'"{name}"' for name in runs.c.keys())  # noqa: SIM118
 _FIELDS = ", ".join(f"'{name}', r.\"{name}\"" for name in Run.__struct_encode_fields__)
-_READY = f"""
-SELECT json_group_array(json_object({_FIELDS})) FROM (
+# One request's part of a claim. Its values are the namespace, the manifest, the time, and its own.
+_READY = """
+SELECT * FROM (
     SELECT * FROM onbeat_runs AS r
-    WHERE namespace = :namespace AND state = 'pending' AND lane = :queue
-        AND ready_at BETWEEN :since AND :now
+    WHERE namespace = ?1 AND state = 'pending' AND lane = ?{} AND ready_at BETWEEN ?{} AND ?3
         AND EXISTS (
-            SELECT 1 FROM onbeat_declarations
-            WHERE namespace = :namespace AND manifest = :manifest AND job = r.job
+            SELECT 1 FROM onbeat_declarations WHERE namespace = ?1 AND manifest = ?2 AND job = r.job
         )
         AND ("key" IS NULL OR NOT EXISTS (
             SELECT 1 FROM onbeat_runs
-            WHERE namespace = :namespace AND job = r.job AND "key" = r."key" AND state = 'running'
+            WHERE namespace = ?1 AND job = r.job AND "key" = r."key" AND state = 'running'
         ))
-    ORDER BY ready_at LIMIT :limit
-) AS r"""
+    ORDER BY ready_at LIMIT ?{}
+)"""
+_MOST_REQUESTS_AT_ONCE = 32
 _PENDING = "FROM onbeat_runs WHERE namespace = :namespace AND state = 'pending'"
 # Hops from queue to queue along the index, so the cost does not grow with the backlog.
 _ALL_HEADS = f"""
@@ -73,6 +75,10 @@ SELECT json_group_array(given.key) FROM json_each(?) AS given WHERE NOT EXISTS (
     SELECT 1 FROM onbeat_runs AS r
     WHERE r.id = given.key AND r.token = given.value AND r.state <> 'pending'
 )"""
+_BLOCK_COLUMNS = ("namespace", *Block.__struct_encode_fields__)
+_ADD_BLOCKS = f"INSERT INTO onbeat_history_blocks ({', '.join(_BLOCK_COLUMNS)}) VALUES "
+_BLOCK_VALUES = f"({', '.join('?' * len(_BLOCK_COLUMNS))})"
+_MOST_BLOCKS_AT_ONCE = 32
 _DELETE = "DELETE FROM onbeat_runs WHERE id IN (SELECT value FROM json_each(?))"
 # Not strict, since SQLite's booleans are numbers.
 _decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
@@ -98,6 +104,14 @@ class SqliteQueue(SqlQueue):
             self._insert_into(session.connection, runs, records, or_nothing)
         else:
             super()._add_records(session, records)
+
+    def insert_blocks(self, connection: Connection, packed: list[Block]) -> None:
+        # Their long texts would only be escaped again in a document.
+        for some in chunks(packed, _MOST_BLOCKS_AT_ONCE):
+            values = [
+                value for block in some for value in (self._context.namespace, *astuple(block))
+            ]
+            on_driver(connection, _ADD_BLOCKS + ", ".join([_BLOCK_VALUES] * len(some)), values)
 
     def _insert_into(
         self, connection: Connection, table: TableClause, records: list[Run], on_conflict: str = ""
@@ -143,22 +157,30 @@ class SqliteAttempts(SqlAttempts):
         return self._context.call(finish, atomic=True)
 
     def _lock_ready(
-        self, connection: Connection, node: Node, request: ClaimRequest, now: int
+        self, connection: Connection, node: Node, requests: list[ClaimRequest], now: int
     ) -> list[Run]:
-        values = {
-            "namespace": self._context.namespace,
-            "manifest": node.manifest,
-            "queue": request.queue,
-            "since": request.since,
-            "now": now,
-            "limit": request.limit,
-        }
-        return _decode_runs(on_driver(connection, _READY, values).rows[0][0])
+        found: list[Run] = []
+        for some in chunks(requests, _MOST_REQUESTS_AT_ONCE):
+            values = [self._context.namespace, node.manifest, now]
+            values += [value for each in some for value in (each.queue, each.since, each.limit)]
+            found += _decode_runs(
+                on_driver(connection, _ready_query_for(len(some)), values).rows[0][0]
+            )
+        return found
 
     def _mark_running(
         self, connection: Connection, run_ids: list[str], node_id: str, token: int, now: int
     ) -> None:
         on_driver(connection, _MARK_RUNNING, [node_id, token, now, as_json(run_ids)])
+
+
+@cache
+def _ready_query_for(requests: int) -> str:
+    """One statement for so many requests. A LIMIT cannot come from a row, so each has its own."""
+    parts = (_READY.format(at, at + 1, at + 2) for at in range(4, 4 + 3 * requests, 3))
+    return (
+        f"SELECT json_group_array(json_object({_FIELDS})) FROM ({' UNION ALL '.join(parts)}) AS r"
+    )
 
 
 class SqliteHistory(SqlHistory):
