@@ -77,6 +77,19 @@ def test_looking_for_frequent_windows_costs_the_same_with_more_nodes(cluster, co
     assert made["claim"] <= 4 * 8
 
 
+@pytest.mark.parametrize(("interval", "nodes"), [("1s", 1), ("10s", 8)])
+def test_a_crowd_of_windows_is_offered_around_only_if_it_comes_seldom(cluster, interval, nodes):
+    def declare(app):
+        for number in range(40):
+            app.every(interval, name=f"job {number}")(cluster.handler())
+
+    start(cluster, declare, 8, workers=40)
+    until(cluster, 10)
+    ledger = [each for each in cluster.ledger if cluster.seconds(each.due) == 10]
+    assert len(ledger) == 40
+    assert len({each.node for each in ledger}) == nodes
+
+
 def test_a_new_schedule_wakes_only_the_punctual_planners(cluster):
     tasks = []
     start(cluster, lambda app: tasks.append(app.task(name="job")(cluster.handler())))

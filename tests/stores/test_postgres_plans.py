@@ -3,8 +3,10 @@
 from functools import partial
 
 import pytest
+from psycopg._queries import MAX_CACHED_STATEMENT_LENGTH
 
 from onbeat._core.operations import ClaimRequest
+from onbeat.stores.sql.postgres.store import _read_statement
 from onbeat.testing.store_contract.rig import QUEUE, START, Rig
 from tests.support.waiting import wait_for
 
@@ -22,6 +24,11 @@ def close_and_await_counts(rig, postgres, url):
     )
     with postgres.connect(url) as connection:
         wait_for(lambda: connection.execute(others).fetchone() == (0,), "the backends to exit")
+
+
+@pytest.mark.parametrize("name", ["acquire_due", "claim", "finish", "fire"])
+def test_a_frequent_statement_is_short_enough_for_the_drivers_cache(name):
+    assert len(_read_statement(name)) <= MAX_CACHED_STATEMENT_LENGTH
 
 
 @pytest.mark.parametrize("statistics", ["SELECT", "VACUUM", "VACUUM ANALYZE"])

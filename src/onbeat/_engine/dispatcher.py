@@ -309,7 +309,7 @@ class Dispatcher(Service):
             self._wake_heartbeat()
         delays = dict.fromkeys(outdated, _DEFER_FOR_IMPORT)
         # After a rollback, the old name fires without regard to runs that wait under the new.
-        for job in sorted(local_jobs.renamed.intersection(run.job for run in runs)):
+        for job in sorted(local_jobs.renamed.intersection([run.job for run in runs])):
             if awaits_old_names(self._node_state.store, local_jobs.definitions[job]):
                 delays[job] = _DEFER_FOR_OLD_NAMES
         return delays

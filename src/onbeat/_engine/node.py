@@ -200,7 +200,7 @@ class EngineNode:
             event for each in completions for event in events_for_outcome(each.run, each.outcome)
         )
         # An outcome may have appended a message to a job that waits for it.
-        if any(each.outcome.meta and effects_of(each.outcome) for each in completions):
+        if any(effects_of(each.outcome) for each in completions if each.outcome.meta):
             self.planner.wakeup.set()
 
     def _on_written(self, runs: Sequence[Run]) -> None:

@@ -427,7 +427,9 @@ def _rows_of(
 @cache
 def _read_statement(name: str) -> str:
     template = (files(__package__) / "statements" / f"{name}.sql").read_text("utf-8")
-    return template.format(**_FRAGMENTS)
+    # psycopg parses a statement of more than 4,096 bytes anew at each call.
+    lines = (line.strip() for line in template.splitlines())
+    return "\n".join(line for line in lines if not line.startswith("--")).format(**_FRAGMENTS)
 
 
 @built_once
