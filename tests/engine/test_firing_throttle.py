@@ -4,6 +4,7 @@ import pytest
 
 from onbeat._policy import retention
 from onbeat._policy.firing_throttle import FiringThrottle
+from onbeat.triggers import Every
 
 SLOTS = 200
 
@@ -41,6 +42,12 @@ def test_claims_stay_whole_on_a_node_that_has_only_tasks(memory_cluster):
     memory_cluster.start(worker_with_a_window_each_second(memory_cluster, node_name="other"))
     app = memory_cluster.app(workers=SLOTS)
     assert claims_for_a_burst(memory_cluster, app, "950ms") == [SLOTS]
+
+
+def test_claims_shrink_before_a_window_of_a_run_time_schedule(memory_cluster):
+    app = memory_cluster.app(workers=SLOTS)
+    app.task(name="remind")(memory_cluster.handler()).schedule(Every("1s"), key="Ann")
+    assert max(claims_for_a_burst(memory_cluster, app, "950ms")) == 64
 
 
 def test_claims_stay_whole_on_a_node_whose_windows_never_pause(memory_cluster):

@@ -124,7 +124,7 @@ def test_each_index_of_the_blocks_serves_only_the_statements_meant_for_it(postgr
 def test_claims_and_outcomes_do_not_pass_the_dead_rows_that_a_snapshot_keeps(postgres, statistics):
     url = postgres.create_database()
     rig = Rig(url)
-    node = rig.node("job")
+    node = rig.node("job", "limited")
     with postgres.connect(url) as holder:
         holder.execute("BEGIN ISOLATION LEVEL REPEATABLE READ")
         holder.execute("SELECT 1")
@@ -136,6 +136,9 @@ def test_claims_and_outcomes_do_not_pass_the_dead_rows_that_a_snapshot_keeps(pos
             runs = rig.store.claim(node, [request], False).runs
             assert len(runs) == 100
             assert rig.store.complete([rig.finished(run) for run in runs]) == []
+        rig.fire(node, rig.run("limited", 2000))
+        request = ClaimRequest(QUEUE, 1, "limited", most_running=1, since=2000)
+        assert len(rig.store.claim(node, [request], False).runs) == 1
         close_and_await_counts(rig, postgres, url)
     with postgres.connect(url) as connection:
         read = dict(connection.execute(ENTRIES_READ).fetchall())

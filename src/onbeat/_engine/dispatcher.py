@@ -25,7 +25,6 @@ from onbeat._policy import transitions
 from onbeat._policy.backups import Announcements, were_left_waiting
 from onbeat._policy.cluster import AffinityPolicy, member_of, short_id
 from onbeat._policy.dispatch import Capacity, QueueTracker, Shortlist, TopQueues
-from onbeat._policy.firing_throttle import FiringThrottle
 from onbeat._policy.keys import has_spare_key, with_own_key
 from onbeat._policy.queues import PoolName, own_queue, parse_queue_name
 from onbeat._shared.catalog import awaits_old_names
@@ -175,7 +174,7 @@ class Dispatcher(Service):
         if polling:
             self._queues.reconsider()
         shortlist, capacity = self._shortlist_to_claim(lease, is_idle)
-        capacity = self._with_task_limits(lease, shortlist, capacity)
+        capacity = self._with_task_limits(shortlist, capacity)
         self._claim(lease, shortlist, capacity, polling)
         if polling or self._clock.monotonic() >= self._progress_at:
             self._write_progress()
@@ -231,13 +230,9 @@ class Dispatcher(Service):
         suspects = shortlist.suspects(capacity)
         return shortlist, self.quarantine.restrict(lease, capacity, suspects, is_idle)
 
-    def _with_task_limits(
-        self, lease: NodeLease, shortlist: Shortlist, capacity: Capacity
-    ) -> Capacity:
+    def _with_task_limits(self, shortlist: Shortlist, capacity: Capacity) -> Capacity:
         """Add the room for prefetched tasks, and the limit on tasks around a window."""
         throttle, now = self._node_state.firing_throttle, self._node_state.time.now()
-        if len(lease.local_jobs.tasks) == len(lease.local_jobs.definitions):
-            throttle = FiringThrottle()  # No window waits for this node's rounds.
         top_queues = self._top_queues(shortlist, capacity)
         most_tasks = throttle.most_tasks(now)
         room = self._executor.prefetch_room(top_queues, most_tasks) if top_queues else {}

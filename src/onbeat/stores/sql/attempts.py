@@ -92,9 +92,13 @@ class SqlAttempts:
         if not limited:
             return Counter()
         # The aliases too, since a node of an older release locks the job under its old name.
-        names = [(name, "") for request in limited for name in _counted_jobs(request)]
-        self._context.batches.lock(connection, jobs, names)
+        names = {name for request in limited for name in _counted_jobs(request)}
+        self._context.batches.lock(connection, jobs, [(name, "") for name in names])
         # A statement of its own, so that it sees the claims that it has just waited for.
+        return self._running_by_job(connection, names)
+
+    def _running_by_job(self, connection: Connection, names: set[str]) -> Counter[str]:
+        """Count the running runs of these jobs, and perhaps of others."""
         rows = connection.execute(
             select(runs.c.job, func.count())
             .where(runs.c.namespace == self._context.namespace, runs.c.node.is_not(None))

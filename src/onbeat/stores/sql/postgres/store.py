@@ -328,6 +328,10 @@ class PostgresAttempts(SqlAttempts):
         has_limits = any(request.most_running is not None for request in requests)
         return self._context.call(take, atomic=has_limits)
 
+    def _running_by_job(self, connection: Connection, names: set[str]) -> Counter[str]:
+        rows = _rows_of(self._context, connection, "running_by_job", jobs=as_json(names))
+        return Counter(dict(rows))
+
     def set_progress(self, records: Sequence[Run]) -> None:
         changes = {
             run.id: {"token": run.token, "reason": run.reason, "progress": run.progress}

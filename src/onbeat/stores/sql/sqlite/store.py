@@ -26,19 +26,21 @@ from onbeat.stores.sql.tables import Query, runs
 
 _COLUMNS = ", ".join(f'"{name}"' for name in runs.c.keys())  # noqa: SIM118
 _FIELDS = ", ".join(f"'{name}', r.\"{name}\"" for name in Run.__struct_encode_fields__)
-# One request's part of a claim. Its values are the namespace, the manifest, the time, and its own.
+# One request's part of a claim. The names of its own values end in its number.
 _READY = """
 SELECT * FROM (
     SELECT * FROM onbeat_runs AS r
-    WHERE namespace = ?1 AND state = 'pending' AND lane = ?{} AND ready_at BETWEEN ?{} AND ?3
+    WHERE namespace = :namespace AND state = 'pending' AND lane = :queue{0}
+        AND ready_at BETWEEN :since{0} AND :now
         AND EXISTS (
-            SELECT 1 FROM onbeat_declarations WHERE namespace = ?1 AND manifest = ?2 AND job = r.job
+            SELECT 1 FROM onbeat_declarations
+            WHERE namespace = :namespace AND manifest = :manifest AND job = r.job
         )
         AND ("key" IS NULL OR NOT EXISTS (
             SELECT 1 FROM onbeat_runs
-            WHERE namespace = ?1 AND job = r.job AND "key" = r."key" AND state = 'running'
+            WHERE namespace = :namespace AND job = r.job AND "key" = r."key" AND state = 'running'
         ))
-    ORDER BY ready_at LIMIT ?{}
+    ORDER BY ready_at LIMIT :limit{0}
 )"""
 _MOST_REQUESTS_AT_ONCE = 32
 _PENDING = "FROM onbeat_runs WHERE namespace = :namespace AND state = 'pending'"
@@ -161,8 +163,11 @@ class SqliteAttempts(SqlAttempts):
     ) -> list[Run]:
         found: list[Run] = []
         for some in chunks(requests, _MOST_REQUESTS_AT_ONCE):
-            values = [self._context.namespace, node.manifest, now]
-            values += [value for each in some for value in (each.queue, each.since, each.limit)]
+            values = {"namespace": self._context.namespace, "manifest": node.manifest, "now": now}
+            for number, request in enumerate(some):
+                values[f"queue{number}"] = request.queue
+                values[f"since{number}"] = request.since
+                values[f"limit{number}"] = request.limit
             found += _decode_runs(
                 on_driver(connection, _ready_query_for(len(some)), values).rows[0][0]
             )
@@ -177,7 +182,7 @@ class SqliteAttempts(SqlAttempts):
 @cache
 def _ready_query_for(requests: int) -> str:
     """One statement for so many requests. A LIMIT cannot come from a row, so each has its own."""
-    parts = (_READY.format(at, at + 1, at + 2) for at in range(4, 4 + 3 * requests, 3))
+    parts = map(_READY.format, range(requests))
     return (
         f"SELECT json_group_array(json_object({_FIELDS})) FROM ({' UNION ALL '.join(parts)}) AS r"
     )
