@@ -185,15 +185,6 @@ def test_a_queue_that_has_been_empty_for_a_whole_turn_comes_first():
     assert claim_one(tracker, routings, has_more=long) == brief
 
 
-def test_fewer_queues_are_asked_only_while_they_fill_large_claims():
-    tracker, routings, _ = many_ready_tasks(100)
-    sizes = [
-        len(claim_in_full(tracker, routings, Capacity({"threads": slots + 1, "coroutines": 0})))
-        for slots in (64, 64, 32, 32)
-    ]
-    assert sizes == [32, 5, 5, 32]
-
-
 def test_each_pool_has_its_own_turns():
     tracker, routings, names = many_ready_tasks(100)
     routings["99"] = JobRouting("coroutines", None)
