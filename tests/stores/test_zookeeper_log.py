@@ -215,6 +215,22 @@ def test_a_frozen_writer_loses_its_turn(rig, client):
     wait_for(lambda: not client.get_children(f"{root(rig)}/turns"), "the queue to empty")
 
 
+def test_a_writer_that_waits_for_the_gil_takes_no_turn(rig, client, monkeypatch):
+    rig.store.migrate()
+    turns, queued = f"{root(rig)}/turns", []
+    other = client.create(f"{turns}/{0:016x}-60000-other", ephemeral=True)
+
+    def gil_wait():
+        queued.append(len(client.get_children(turns)))
+        if len(queued) == 3:
+            client.delete(other)
+        return 1.0
+
+    monkeypatch.setattr(replica, "gil_wait", gil_wait)
+    write(rig.store, "key")
+    assert (queued, keys(rig.store)) == ([1, 1, 1], ["key"])
+
+
 def test_a_store_and_its_listener_outlive_their_session(rig, zookeeper):
     node, listener = rig.node("job"), rig.store.listen()
     with rig.store._connection.call() as call:

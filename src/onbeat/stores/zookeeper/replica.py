@@ -25,6 +25,7 @@ from onbeat._core.operations import Channel
 from onbeat.stores import protocols, upgrading
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.sidecar import gil_wait
 from onbeat.stores.zookeeper.connection import ZookeeperCall, ZookeeperConnection
 from onbeat.stores.zookeeper.log import Head, Label, Log, LogView, Segment, WriterQueue
 from onbeat.stores.zookeeper.records import Changes, Records, SizeLimits, in_pieces
@@ -134,7 +135,11 @@ class Replica:
                     for undo in reversed(entry.undo):
                         self._records.apply(undo)
             if entry.lines and not head:
-                self._writers.wait(call, view, time.monotonic() - began)
+                if gil_wait():
+                    # It could not use a turn in time, and would keep its own sidecar waiting.
+                    self._writers.leave(call)
+                else:
+                    self._writers.wait(call, view, time.monotonic() - began)
                 return
             self._writers.leave(call)
         # `_append` starts the count again when a snapshot is due.
