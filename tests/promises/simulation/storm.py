@@ -36,7 +36,7 @@ class Storm:
             self._spoil_store: 2,
             self._step_node_clock: 1,
             self._step_store_clock: 1,
-            self._poison: 1,
+            self._poison: 2,
         }
         # A seed with few kinds of fault has each of them often enough to go deep.
         kept = {kind: weight for kind, weight in weights.items() if self._random.random() < 0.7}
