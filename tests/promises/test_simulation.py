@@ -46,10 +46,10 @@ def test_a_seed_replays_exactly_in_another_process():
 @pytest.mark.parametrize(
     ("store_class", "seed", "promise", "words"),
     [
-        (broken.WithoutTokenCheck, 11, checker.STALE_CHANGES_NOTHING, "ended under token"),
+        (broken.WithoutTokenCheck, 0, checker.STALE_CHANGES_NOTHING, "ended under token"),
         (broken.WithoutCursorCheck, 1, checker.ONCE, "for its window"),
         (broken.WithoutDeadMark, 16, checker.STALE_CHANGES_NOTHING, "by a node that had ended"),
-        (broken.CommitsRefusedEffects, 1, checker.EFFECTS_ONCE, "had its effect 2 times"),
+        (broken.CommitsRefusedEffects, 2, checker.EFFECTS_ONCE, "had its effect 2 times"),
         (broken.ForgetsEnqueues, 0, checker.NONE_VANISHES, "the store has no such run"),
         (broken.DropsReplacements, 0, checker.NONE_VANISHES, "cancelled: replaced) was given up"),
         (broken.NeverRetries, 0, checker.NONE_VANISHES, "was given up without cause"),
@@ -60,7 +60,7 @@ def test_a_seed_replays_exactly_in_another_process():
         (broken.AltersArguments, 0, checker.DATA_ONLY, "is stored as"),
         (broken.LosesInterruptedRuns, 0, checker.CRASH_REAPED, "a retry left"),
         (broken.LosesSuccesses, 0, checker.CRASH_REAPED, "though its node saw"),
-        (broken.BlamesBystanders, 27, checker.INNOCENT_FINISH, "crashes of another run"),
+        (broken.BlamesBystanders, 0, checker.INNOCENT_FINISH, "crashes of another run"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
