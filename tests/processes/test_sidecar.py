@@ -215,6 +215,18 @@ def test_starvation_is_told_by_the_recent_waits(waits, cores_used, is_starved):
     assert bool(gauge.wait()) == is_starved
 
 
+@pytest.mark.parametrize(
+    ("wait", "due", "is_starved"), [(0.02, 0, True), (0.02, 4.5, False), (0.005, 0, False)]
+)
+def test_shorter_waits_count_once_a_renewal_is_overdue(wait, due, is_starved):
+    now = 0
+    gauge = link._Gauge(lambda: now, lambda: now)
+    while now < 5:
+        now += link.TICK + wait
+        gauge.tick(due)
+    assert bool(gauge.wait()) == is_starved
+
+
 @pytest.fixture
 def sqlite(tmp_path):
     with closing(open_store(f"sqlite:///{tmp_path}/jobs.db", StoreOptions(deadline=1))) as store:

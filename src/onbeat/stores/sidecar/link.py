@@ -36,6 +36,8 @@ _VERY_LATE = 1.0
 # because a call to ZooKeeper waits dozens of times within one deadline.
 _TICKS_ADDED = 8
 _STARVED_SUM = 0.45
+# Shorter waits count too once a renewal is so many seconds overdue, since they may be the cause.
+_OVERDUE, _STARVED_SUM_WHEN_OVERDUE = 1.0, 0.1
 # So that it takes at least three late ticks.
 _MOST_FOR_ONE_TICK = 0.2
 # How many waits a thread averages when it measures for itself.
@@ -57,13 +59,15 @@ class _Gauge:
         self._recent: deque[float] = deque(maxlen=_TICKS_ADDED)
         self._last = self._worst = self._calm_at = 0.0
 
-    def tick(self) -> None:
+    def tick(self, renewal_due: float = math.inf) -> None:
+        """`renewal_due` is when the first of the process's leases is, or was, to be renewed."""
         late, now = self._lateness(), self._clock()
+        most = _STARVED_SUM_WHEN_OVERDUE if now > renewal_due + _OVERDUE else _STARVED_SUM
         self._last = late
         self._recent.append(late)
         waited = sum(min(each, _MOST_FOR_ONE_TICK) for each in self._recent)
         # Once starved, one late tick is enough to stay so.
-        if late >= (LATE if self._worst else _VERY_LATE) or waited >= _STARVED_SUM:
+        if late >= (LATE if self._worst else _VERY_LATE) or waited >= most:
             self._worst, self._calm_at = max(self._worst, *self._recent), now + _CALM
             self._recent.clear()
         elif now >= self._calm_at:
@@ -119,6 +123,8 @@ class _Link:
         self._free: list[int] = []
         self._end = program.FIRST_LEASE
         self._leases = 0
+        # By slot: when this process means to renew each lease itself.
+        self.due: dict[int, float] = {}
         # Whether a lease has begun since the last tick.
         self._used = False
         self._start_at = self._warn_at = -math.inf
@@ -145,6 +151,7 @@ class _Link:
 
     def release_slot(self, slot: int) -> None:
         with self._lock:
+            self.due.pop(slot, None)
             self._free.append(slot)
             self._leases -= 1
 
@@ -204,7 +211,7 @@ class _Link:
                 if self._control:
                     poll.register(self._control, select.POLLIN)
             has_ended = poll.poll(TICK * 1000)
-            gauge.tick()
+            gauge.tick(min(self.due.copy().values(), default=math.inf))
             with self._lock:
                 if has_ended:
                     self._disconnect()
@@ -281,6 +288,7 @@ class Renewal:
         """Ask for renewals. Those of any earlier request then count for nothing."""
         if self._slots and self._slot:
             self._serial = next(_serials)
+            _link.due[self._slot] = due
             if not self._slots.put(self._slot, (self._serial, due, period, address, call)):
                 self.cancel()
 
