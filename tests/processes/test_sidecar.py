@@ -72,6 +72,24 @@ def test_a_lock_with_the_default_terms_leaves_no_process_behind(python, containe
     assert python(code, within=container) == "[]"
 
 
+def test_leases_that_are_renewed_on_time_are_not_overdue(python):
+    code = """
+        import time
+        from onbeat.stores.sidecar.link import _link
+
+        app = Scheduler(url, node_timeout="3s")
+        app.start()
+        with app.lock("report", at_most="3s"):
+            began = time.monotonic()
+            while len(_link.due) < 2 or min(_link.due.copy().values()) < began + 2:
+                time.sleep(0.05)
+        print(len(_link.due))
+        app.stop()
+        print(len(_link.due))
+    """
+    assert python(code).split() == ["1", "0"]
+
+
 def test_a_long_lease_gets_its_sidecar_when_it_is_shortened(python, container):
     code = """
         with Locks(url).lock("report") as lease:

@@ -148,10 +148,12 @@ class LeaseKeeper:
 
     def follow(self, node: Node, due: float, beat: float) -> None:
         """Tell the sidecar of a lease that the heartbeat means to renew again at `due`."""
-        if not self._route or (node.id == self._node_id and self._renewal):
+        if not self._route:
             return
         with self._lock:
-            if route := self._route:
+            if node.id == self._node_id and self._renewal:
+                self._renewal.postpone(due)
+            elif route := self._route:
                 self._renewal = self._renewal or Renewal()
                 route.keep_node(self._renewal, structs.replace(node, details=""), due, beat)
                 self._node_id = node.id

@@ -389,6 +389,9 @@ class Lease:
             return False
         self._config = config
         self._renewed_at = asked_at
+        if self._sidecar_renewal:
+            with self._state_mutex:
+                self._sidecar_renewal.postpone(self._renew_at)
         self._trust_until(trusted_until)
         return self._loss is None
 

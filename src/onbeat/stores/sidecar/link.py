@@ -271,7 +271,7 @@ class _Link:
 class Renewal:
     """A lease that the sidecar renews each `period`, from `due` on, while this process is starved.
 
-    Times are monotonic. The caller must not call `request` and `cancel` at the same time.
+    Times are monotonic. The caller must not call `cancel` at the same time as another method.
     """
 
     def __init__(self) -> None:
@@ -288,9 +288,14 @@ class Renewal:
         """Ask for renewals. Those of any earlier request then count for nothing."""
         if self._slots and self._slot:
             self._serial = next(_serials)
-            _link.due[self._slot] = due
+            self.postpone(due)
             if not self._slots.put(self._slot, (self._serial, due, period, address, call)):
                 self.cancel()
+
+    def postpone(self, due: float) -> None:
+        """Say when this process will next renew the lease itself, so that a delay is noticed."""
+        if self._slots and self._slot:
+            _link.due[self._slot] = due
 
     def renewed_at(self) -> float:
         """Return when the sidecar sent the last renewal that the store granted."""
