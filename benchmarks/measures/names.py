@@ -63,7 +63,8 @@ def _steady(store: str, names: int) -> dict[str, float]:
     return _with_total(cost)
 
 
-_LOADS = {"backlog": _backlog, "steady": _steady}
+# With their rounds. A backlog is measured for only two seconds, so one round is mostly noise.
+_LOADS = {"backlog": (_backlog, 7), "steady": (_steady, 3)}
 
 
 def _name(load: str, names: int) -> str:
@@ -72,9 +73,9 @@ def _name(load: str, names: int) -> str:
 
 def _trials() -> Iterator[Trial]:
     for store in STORES:
-        for load, run in _LOADS.items():
+        for load, (run, rounds) in _LOADS.items():
             for names in (_FEW, _MANY):
-                yield Trial(store, _name(load, names), partial(run, store, names))
+                yield Trial(store, _name(load, names), partial(run, store, names), rounds)
 
 
 def _targets(figures: Figures) -> Iterator[Target]:
