@@ -130,6 +130,14 @@ def test_runs_at_both_ends_of_a_span_and_beyond_are_found(rig, field):
 
 
 @on_sql
+def test_runs_with_ids_of_format_1_get_the_rows_in_which_their_producer_looks(rig):
+    old = [replace(rig.run("job"), id=f"{START:011x}{number:017x}") for number in range(8)]
+    finish(rig, start(rig, old))
+    assert layout(rig) == ([], 8)
+    a_block(rig)
+
+
+@on_sql
 def test_large_results_get_rows_and_one_among_small_ones_does_not(rig):
     large = start(rig, [rig.run("large") for _ in range(6)])
     large = finish(rig, [replace(run, result=run.id * 40) for run in large])
@@ -140,7 +148,7 @@ def test_large_results_get_rows_and_one_among_small_ones_does_not(rig):
     assert layout(rig) == ([500], 6)
     assert rig.store.delete_history([mixed.pop().id]) == 1
     assert by_id(rig.runs()) == by_id(large + mixed)
-    assert [group.bytes for group in rig.store.history_groups()] == [6 * 28 * 40, 4 * 490_000]
+    assert [group.bytes for group in rig.store.history_groups()] == [6 * 29 * 40, 4 * 490_000]
 
 
 @on_sql

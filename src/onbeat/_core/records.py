@@ -219,7 +219,7 @@ class Progress(NamedTuple):
 
 def new_run_id(now: int, random: Random) -> str:
     """A unique id for a run. The time comes first, so that new ids land together in an index."""
-    return f"{now:011x}{random.getrandbits(68):017x}"
+    return f"{now:011x}{random.getrandbits(72):018x}"
 
 
 def next_run_id(last: str, now: int, random: Random) -> str:
@@ -230,8 +230,8 @@ def next_run_id(last: str, now: int, random: Random) -> str:
     time = f"{now:011x}"
     if not last.startswith(time):
         # The highest bit is left for the steps below, which are random too.
-        return f"{time}{random.getrandbits(67):017x}"
-    return f"{int(last, 16) + 1 + random.getrandbits(48):028x}"
+        return f"{time}{random.getrandbits(71):018x}"
+    return f"{int(last, 16) + 1 + random.getrandbits(52):029x}"
 
 
 def run_created_at(run_id: str) -> int:

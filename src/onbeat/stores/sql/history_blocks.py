@@ -38,6 +38,10 @@ from onbeat.stores.sql.tables import Query, blocks, using_index
 _ID_PREFIX = 8
 _SPAN = 4096
 
+# Later ids are longer. A producer of format 1 may still be waiting for the result of such a run, and
+# would report it as lost unless it has a row of its own.
+_FORMAT_1_ID_LENGTH = 28
+
 _FEWEST_RUNS, _MOST_RUNS = 6, 500
 # Reading one run decodes its whole block, so large runs get rows of their own.
 _MOST_CHARACTERS_A_RUN = 1000
@@ -87,7 +91,8 @@ def pack(finished: Iterable[Run]) -> tuple[list[Block], list[Run]]:
     alike: defaultdict[object, list[Run]] = defaultdict(list)
     packed, single = [], []
     for run in finished:
-        if run.state == "succeeded" and run.finished is not None and not run.dead_letter:
+        is_success = run.state == "succeeded" and not run.dead_letter
+        if is_success and run.finished is not None and len(run.id) != _FORMAT_1_ID_LENGTH:
             alike[run.job, run.id[:_ID_PREFIX], run.due // _SPAN, run.finished // _SPAN].append(run)
         else:
             single.append(run)

@@ -236,5 +236,5 @@ class HarnessStore(MemoryStore):
         return []
 
     def _next_id(self) -> str:
-        self._ids.add(run_id := f"{self._now():011x}{len(self._ids):017x}")
+        self._ids.add(run_id := f"{self._now():011x}{len(self._ids):018x}")
         return run_id
