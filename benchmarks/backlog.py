@@ -22,8 +22,8 @@ from tests.support.servers import MariadbServer, PostgresServer, RedisServer
 
 SERVERS = {"postgresql": PostgresServer, "mysql": MariadbServer, "redis": RedisServer}
 FEW = 10_000
-ROUNDS = 3
-RUNS_PER_ROUND = 1500
+ROUNDS = 7
+RUNS_PER_ROUND = 3000
 MOST_GROWTH = 1.5
 
 
@@ -32,19 +32,23 @@ def filled_store(stack: ExitStack, store: str, pending: int) -> str:
         url = f"sqlite:///{stack.enter_context(TemporaryDirectory())}/onbeat.db"
     else:
         url = stack.enter_context(SERVERS[store](durable=True)).url
+    enqueue(url, due=pending // 2, later=pending // 2)
+    return url
+
+
+def enqueue(url: str, due: int, later: int = 0) -> None:
     app = Scheduler(url)
 
     @app.task
     def cancel_unpaid(order_id: int) -> None: ...
 
-    half = range(pending // 2)
-    app.enqueue_many(cancel_unpaid.using(delay="1d", key=n).prepare(n) for n in half)
-    app.enqueue_many(cancel_unpaid.prepare(n) for n in half)
+    app.enqueue_many(cancel_unpaid.using(delay="1d", key=n).prepare(n) for n in range(later))
+    app.enqueue_many(cancel_unpaid.prepare(n) for n in range(due))
     app.admin.close()
-    return url
 
 
 def run_node(url: str) -> dict[str, float]:
+    enqueue(url, due=RUNS_PER_ROUND)
     command = [sys.executable, "-m", "benchmarks.backlog_worker", str(RUNS_PER_ROUND)]
     return json.loads(subprocess.check_output(command, env=os.environ | {"ONBEAT_STORE": url}))
 
@@ -55,7 +59,7 @@ def main() -> int:
     parser.add_argument("--store", choices=["sqlite", *SERVERS], action="append")
     arguments = parser.parse_args()
     console, flat = Console(width=110), True
-    table = Table("Store", "Claim ms, few", "many", "Ratio", "Node MiB, few", "many", "Ratio")
+    table = Table("Store", "Claim µs a run, few", "many", "Ratio", "Node MiB, few", "many", "Ratio")
     for store in arguments.store or ["sqlite", *SERVERS]:
         with ExitStack() as stack:
             began = time.monotonic()
@@ -64,7 +68,7 @@ def main() -> int:
             # In turns, so that whatever else the machine does falls on both alike.
             rounds = [[run_node(url) for url in urls] for _ in range(ROUNDS)]
         cells = []
-        for figure in ("claim_ms", "peak_mib"):
+        for figure in ("claim_us", "peak_mib"):
             few, many = (
                 statistics.median(each[side][figure] for each in rounds) for side in (0, 1)
             )

@@ -1,7 +1,6 @@
 """One node of the backlog benchmark. It runs some tasks, then prints what it measured as JSON."""
 
 import json
-import statistics
 import sys
 import time
 from itertools import count
@@ -25,7 +24,7 @@ def main(to_run: int) -> None:
         began = time.perf_counter()
         claimed = claim(*arguments)
         if claimed.runs:
-            claims.append(time.perf_counter() - began)
+            claims.append((time.perf_counter() - began, len(claimed.runs)))
         return claimed
 
     store.claim = timed_claim
@@ -33,7 +32,9 @@ def main(to_run: int) -> None:
     # Not getrusage, whose peak includes that of the process which started this one.
     status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
     peak_kib = int(status["VmHWM"].split()[0])
-    print(json.dumps({"claim_ms": statistics.median(claims) * 1000, "peak_mib": peak_kib / 1024}))
+    # For each run, since a node's claims grow from a few runs to a thousand.
+    seconds, runs = map(sum, zip(*claims, strict=True))
+    print(json.dumps({"claim_us": seconds / runs * 1e6, "peak_mib": peak_kib / 1024}))
 
 
 if __name__ == "__main__":

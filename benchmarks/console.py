@@ -65,7 +65,7 @@ def fill(url: str, admin: Admin, rows: int) -> None:
         ]
         assert len(store.fire(None, firings, "").applied) == len(firings)
         for run in (run for firing in firings for run in firing.runs):
-            counts.count_attempt(run, run, run.due)
+            counts.count_attempts([(run, run)], run.due)
     assert StatsWriter(store, "past").add(counts, 1, "web-1", store.members().now)
     app = Scheduler(url)
     remind = app.task(name="remind")(lambda order: None)
