@@ -144,7 +144,8 @@ class Causes:
         )
         # The store's times cannot be compared across a step of its clock.
         unsure = delayed or any(each.kind.startswith("step") for each in evidence.faults)
-        earliest = since * 1000 if evidence.allowances.starvation else skipped.due
+        unwritten_since = skipped.due - evidence.allowances.writing * 1000
+        earliest = since * 1000 if evidence.allowances.starvation else unwritten_since
         return any(
             run.job in shape.names
             and (run.state != "skipped" or run.token)

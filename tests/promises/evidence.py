@@ -82,6 +82,8 @@ class Allowances(NamedTuple):
     recovery: float
     # Whether a node may be taken for dead with no fault of its own, as on a starved machine.
     starvation: bool
+    # For an outcome to reach the store with no fault. Until then its run is unfinished there.
+    writing: float = 0
 
 
 class Figures(Counter):

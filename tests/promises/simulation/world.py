@@ -25,8 +25,8 @@ from tests.promises.workload import Handlers, Workload
 
 EPOCH = 1_900_000_000_000
 # Reaping takes seven calls, of up to 60 ms each. To recover, a call may be waiting out its deadline
-# of a second, and then a second's back-off.
-ALLOWANCES = Allowances(noticing=0.42, recovery=2.5, starvation=False)
+# of a second, and then a second's back-off. An outcome waits for a call, and then travels one way.
+ALLOWANCES = Allowances(noticing=0.42, recovery=2.5, starvation=False, writing=0.09)
 SIGHTING_SECONDS = 0.25
 # One seed in so many has enough nodes for some to be backups, and the wake-ups that those need.
 LARGE_EVERY = 20
