@@ -23,9 +23,11 @@ OBJECTS = {
     definitions.Definition: (
         "schedule failover missed overlap group description priority concurrency retries backoff "
         "parameters grace after timeout warn_after expect_success_every isolate aliases alias_of "
-        "placement hooks continuous stored command timezone"
+        "placement hooks continuous stored command timezone retry_on fail_on on_failure jitter"
     ),
-    definitions.DefinitionHeader: "schedule group after alias_of placement hooks aliases stored",
+    definitions.DefinitionHeader: (
+        "schedule group after alias_of placement hooks aliases stored jitter"
+    ),
     definitions.StoredDefinition: (
         "definition seen adopted gap retired choices paused downstream alias_of former lull"
     ),
@@ -40,7 +42,7 @@ OBJECTS = {
     operations.HistoryCut: "at runs memory",
     run_meta.RunMeta: (
         "turn downstream start_by request window parts began reports shard parameter hook failed "
-        "until attempts deaths trace key spare"
+        "until attempts deaths trace key spare on_failure failure_depth"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",
@@ -70,7 +72,10 @@ OBJECTS = {
 TAGGED = {
     actions.Command: ("command", "command cwd env stdin shell user sharding_context pipefail"),
     actions.Http: ("http", "url method headers body accept deadline redirects sharding_context"),
-    schedule_state.Bookmark: ("position", "schedule since fired due turn rotation split offsets"),
+    schedule_state.Bookmark: (
+        "position",
+        "schedule since fired due turn rotation split offsets next_window",
+    ),
     schedule_state.OpenWindow: ("window", "due terms layout stage shards"),
     schedule_state.ShardFinished: ("report", "window shard succeeded"),
     schedule_state.RunEnded: ("ended", "turn started finished"),

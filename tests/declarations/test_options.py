@@ -24,6 +24,8 @@ def nothing():
         ({"grace": "5m"}, "grace='5m' has no effect with missed='latest'"),
         ({"grace": "5m", "missed": "all"}, 'set missed="skip"'),
         ({"backoff": "5s"}, "backoff='5s' has no effect without retries"),
+        ({"backoff": ["5s", "1m"]}, "has no effect without retries"),
+        ({"mode": "after-finish", "jitter": "5s"}, "no effect without windows at fixed times"),
         ({"concurrency": 4}, 'concurrency=4 has no effect with overlap="skip"'),
         ({"mode": "after-finish", "missed": "all"}, "no windows to catch up on"),
         ({"shards": "per-node", "strategy": "rotate"}, 'no effect with shards="per-node"'),
@@ -52,6 +54,76 @@ def test_an_option_without_effect_is_refused_in_code_and_in_a_file(options, mess
 )
 def test_it_is_accepted_beside_what_it_needs(options):
     Scheduler("memory://").every("1m", **options)(nothing)
+
+
+async def async_backoff(attempt, error):
+    return 1
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"retry_on": "OSError"}, "retry_on='OSError' is not allowed; give an exception class"),
+        ({"retry_on": ()}, "give an exception class"),
+        ({"fail_on": (OSError, ValueError())}, "give an exception class"),
+        ({"backoff": []}, "list 1 to 100 durations"),
+        ({"backoff": ["1s", "5"]}, "backoff='5' has no unit"),
+        ({"backoff": lambda attempt: 1}, "takes .attempt, exception."),
+        ({"backoff": async_backoff}, "give a plain function"),
+        ({"on_failure": nothing}, "is not a task of this scheduler"),
+        ({"on_failure": Scheduler("memory://").task(nothing)}, "is not a task of this scheduler"),
+        ({"on_failure": 7}, "on_failure=7 is not a name"),
+    ],
+)
+def test_a_wrong_retry_policy_is_refused_where_it_is_declared(options, message):
+    app = Scheduler("memory://")
+    with pytest.raises(ConfigError, match=message):
+        app.task(retries=1, **options)
+    with pytest.raises(ConfigError, match=message):
+        app.every("1m", retries=1, **options)
+
+
+@pytest.mark.parametrize("option", ["retry_on", "fail_on"])
+def test_exception_classes_need_retries_and_a_function(option):
+    app = Scheduler("memory://")
+    with pytest.raises(ConfigError, match=f"{option}=.* has no effect without retries"):
+        app.task(**{option: OSError})
+    with pytest.raises(ConfigError, match="raises no exceptions"):
+        app.command("backup", "true", retries=1, **{option: OSError})
+
+
+def test_on_failure_must_be_a_task_and_lead_to_an_end():
+    app = Scheduler("memory://")
+    app.job(name="job", on_failure="later")(nothing)
+    app.task(nothing, name="a", on_failure="b")
+    for declare, message in [
+        (app.task(name="c", on_failure="job"), "on_failure='job', which is a scheduled job"),
+        (app.job(name="later"), "on_failure='later', which is a scheduled job"),
+        (app.task(name="c", on_failure="c"), "from 'c' to 'c', without end"),
+        (app.task(name="b", on_failure="a"), "from 'b' to 'a' to 'b', without end"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            declare(nothing)
+    assert "job 'a' has the on_failure task 'b', which" in app._registry.unknown_names()[1]
+
+
+def test_a_node_refuses_an_on_failure_task_that_cannot_take_an_id():
+    app = Scheduler("memory://")
+
+    @app.task
+    def refund(order_id: int) -> None: ...
+
+    app.task(nothing, on_failure=refund)
+    with pytest.raises(ConfigError, match="cannot be called with a run's id alone"):
+        app.start()
+
+
+def test_a_stored_job_takes_the_options_that_are_data_and_lists_them():
+    app = Scheduler("memory://")
+    options = {"retries": 2, "backoff": ["1m", "1h"], "on_failure": "page", "jitter": "10m"}
+    app.admin.put_job("a", {"every": "1h", "command": "true", **options})
+    listed = app.admin.job("a").options
+    assert [listed[name] for name in options] == ["2", "1m, 1h", "page", "10m"]
 
 
 def test_the_options_of_tasks_are_checked_too():

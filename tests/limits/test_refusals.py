@@ -161,6 +161,9 @@ LIMITS = {
     "`aliases`": Limit(
         "10", 10, "11 aliases.*keep the last 10", [lambda n: job(aliases=list(labels(n)))]
     ),
+    "Entries in `backoff`": Limit(
+        "100", 100, "list 1 to 100 durations", [lambda n: job(retries=1, backoff=["1s"] * n)]
+    ),
     "A task's arguments": Limit(
         "`max_payload` bytes",
         MIB,

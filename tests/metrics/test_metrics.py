@@ -99,6 +99,16 @@ def test_a_job_without_nodes_falls_behind_unless_it_is_paused(cluster):
     assert seen.value("nodes", state="silent") == 1
 
 
+def test_a_window_is_not_behind_while_it_waits_for_its_jitter(cluster):
+    app = cluster.app()
+    app.every("1m", name="job", jitter="50s")(cluster.handler())
+    cluster.start(app).kill()
+    cluster.advance("66s")
+    assert scrape(cluster.admin).by("job_name", "job_behind_seconds") == {"job": 0}
+    cluster.advance("1740ms")
+    assert scrape(cluster.admin).by("job_name", "job_behind_seconds") == {"job": 1}
+
+
 def test_a_success_is_awaited_from_the_declaration_the_last_one_or_the_resumption(cluster):
     def awaited():
         return scrape(cluster.admin).by("job_name", "job_without_success_seconds")

@@ -11,7 +11,7 @@ import warnings
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass
-from datetime import date
+from datetime import date, timedelta
 
 import pytest
 
@@ -57,6 +57,19 @@ def test_a_result_that_cannot_be_kept_does_not_repeat_the_work(app, outcome):
     run = outcome(app.task(lambda: object(), name="odd", isolate=True, retries=3))
     assert (run.state, run.attempt) == ("succeeded", 1)
     assert "its result was not kept" in run.reason
+
+
+def test_the_retry_policy_sees_the_childs_own_exception(app, outcome):
+    def backoff(attempt, error):
+        return "1ms" if isinstance(error, ConnectionError) else "1h"
+
+    @app.task(isolate=True, retries=9, retry_on=OSError, backoff=backoff)
+    def charge():
+        raise ConnectionError if current_run().attempt < 3 else ValueError
+
+    run = outcome(charge)
+    assert (run.state, run.attempt, run.reason) == ("failed", 3, "ValueError")
+    assert run.ready - run.attempts[-1].finished == timedelta(milliseconds=1)
 
 
 def fail():

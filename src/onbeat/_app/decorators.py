@@ -8,6 +8,7 @@ from zoneinfo import ZoneInfo
 from msgspec.structs import replace
 
 from onbeat._core.actions import Action, Command, Http
+from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.time import Duration
 from onbeat._core.validation import checked_name
 from onbeat._declarations.options import (
@@ -37,6 +38,7 @@ from onbeat._runner.function import (
     with_hooks,
     with_strategy,
 )
+from onbeat._runner.retry_rules import RetryRules
 from onbeat.locks.guards import without_locks
 from onbeat.tasks import Task
 from onbeat.tasks.enqueueing import Producer
@@ -95,12 +97,20 @@ class JobDecorators:
             grace: How late a window may start under `missed="skip"`. The default is 60 s.
             overlap: What a window does while the last run is unfinished: "skip" (the default),
                 "queue" to wait for that run, or "allow" to start beside it.
+            jitter: Start each window up to this much later, but before the next. The offset comes
+                from the job's name, and so stays the same. `current_run().due` does not move.
             failover: Whether a run starts again, without using a retry, if its node dies or stops.
                 The default is False, because repeating half of the work might do harm.
             retries: Further attempts after an exception, a timeout, or an interruption without
                 `failover`. The default is 0.
-            backoff: A fixed wait between attempts. By default it doubles from 1 s to 1 h, less up
-                to half at random.
+            backoff: The wait before a retry: a duration, a list whose last entry repeats, or a
+                function of the attempt's number and its exception. By default it doubles from 1 s
+                to 1 h, less up to half at random.
+            retry_on: An exception class, or a tuple of them. Nothing else is retried. A timeout
+                counts as `TimeoutError`.
+            fail_on: Exceptions that are never retried, even if `retry_on` covers them.
+            on_failure: A task, or its name. It is enqueued with the id of each run that fails for
+                good or is lost, in the same write, so that no crash comes between the two.
             timeout: How long an attempt may last before it is told to stop. A plain function stops
                 only if it checks `current_run()`, or is isolated.
             warn_after: How long an attempt may last before a warning and the event `RunSlow`.
@@ -354,23 +364,23 @@ class JobDecorators:
             lock: A lock from `app.lock(...)`, whose name may be a template over the arguments. A
                 run that finds it held waits and asks again, without using an attempt.
             **options: As for `job`: `name`, `aliases`, `group`, `description`, `retries`,
-                `backoff`, `timeout`, `warn_after`, `expect_success_every`, `isolate`, `priority`,
-                `concurrency`, `prefer` and `require`.
+                `backoff`, `retry_on`, `fail_on`, `on_failure`, `timeout`, `warn_after`,
+                `expect_success_every`, `isolate`, `priority`, `concurrency`, `prefer` and
+                `require`.
 
         Raises:
             ConfigError: An option is unknown or wrong, or the others leave it without effect; or
                 another job has the name.
         """
-        declared = task_definition(options)
+        declared = task_definition(self._naming_on_failure(options))
 
         def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
             pool = pool_of(body_of(function, "@app.task"))
             name = name_of(function, options)
             codec = Codec(without_locks(function), name, self._max_payload)
             definition = replace(declared, parameters=codec.parameters())
-            self._registry.add(
-                name, Handler(function, pool, codec), definition, options.get("lock")
-            )
+            handler = Handler(function, pool, codec, retry_rules=RetryRules.read(options))
+            self._registry.add(name, handler, definition, options.get("lock"))
             return Task(function, name, definition, codec, self._producer)
 
         return declare if function is None else declare(function)
@@ -378,6 +388,12 @@ class JobDecorators:
     def _declare_action(
         self, name: str, action: Action, triggers: list[Trigger], options: JobOptions
     ) -> None:
+        for option in ("retry_on", "fail_on"):
+            if option in options:
+                raise ConfigError(
+                    f"{option}= has no effect on a command or an HTTP call, which raises no "
+                    "exceptions; remove it"
+                )
         handler = action_handler(action, checked_name(name, "name"))
         declare = self._job_decorator(triggers, {**options, "name": name}, lambda *_: handler)
         declare(handler.call)
@@ -392,16 +408,30 @@ class JobDecorators:
         schedule = schedule_of(triggers, self._timezone)
         after = options.get("after")
         upstream = None if after is None else self._registry.upstream_name(after)
-        definition = replace(job_definition(schedule, options, upstream), continuous=continuous)
+        definition = job_definition(schedule, self._naming_on_failure(options), upstream)
+        definition = replace(definition, continuous=continuous)
 
         def declare(function: F) -> F:
             name = name_of(function, options)
             handler = with_hooks(make_handler(function, name), hooks_of(options), name)
             handler = with_strategy(handler, options.get("strategy"))
+            handler = handler._replace(retry_rules=RetryRules.read(options))
             self._registry.add(name, handler, definition, options.get("lock"), schedule)
             return function
 
         return declare
+
+    def _naming_on_failure(self, options: CommonOptions) -> Any:
+        """The options, with the name of the `on_failure` task in place of the task itself."""
+        task = options.get("on_failure")
+        if not callable(task):
+            return options
+        if not isinstance(task, Task) or task._producer is not self._producer:
+            raise ConfigError(
+                f"on_failure={short_repr(task)} is not a task of this scheduler; "
+                "declare it with @app.task"
+            )
+        return {**options, "on_failure": task.name}
 
 
 def _flattened(triggers: Iterable[Any]) -> list[Trigger]:

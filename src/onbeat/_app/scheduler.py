@@ -375,7 +375,7 @@ class Scheduler(JobDecorators):
             self._refuse_second_start()
             self._check_ready()
             alerts = self._alerts
-            for warning in self._registry.unknown_upstreams():
+            for warning in self._registry.unknown_names():
                 log.warning("%s", warning)
             store = relayed(self._store_handle.use())
             node = EngineNode(

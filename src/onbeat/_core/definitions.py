@@ -24,6 +24,9 @@ from onbeat._core.time import MINUTE
 Missed: TypeAlias = Literal["latest", "skip", "all"]
 Overlap: TypeAlias = Literal["skip", "queue", "allow"]
 Hook: TypeAlias = Literal["before", "after"]
+# The waits before a run's retries: one for all, or a list whose last entry repeats. A function of
+# the application's is known only to its own nodes.
+Backoff: TypeAlias = int | tuple[int, ...] | Literal["function"]
 
 # Each job that a node declares, with its encoded definition.
 Manifest: TypeAlias = Mapping[str, str]
@@ -55,8 +58,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     concurrency: int | None = None
     # How many more attempts a run gets after its first failure.
     retries: int = 0
-    # A fixed wait between attempts; None is exponential.
-    backoff: int | None = None
+    # None is exponential.
+    backoff: Backoff | None = None
     # For producers without the code: a task's parameters, each with whether it is required.
     # None if it takes *args or **kwargs.
     parameters: tuple[tuple[str, bool], ...] | None = None
@@ -87,6 +90,13 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     command: str | None = None
     # The zone that it was declared in, if its triggers have none. Overrides are read in it.
     timezone: str | None = None
+    # The names of the only exceptions that are retried, and of those that never are.
+    retry_on: tuple[str, ...] = ()
+    fail_on: tuple[str, ...] = ()
+    # The task that gets the id of each run that fails or is lost.
+    on_failure: str | None = None
+    # The most by which a window starts after its time.
+    jitter: int = 0
 
     @property
     def is_sharded(self) -> bool:
@@ -126,6 +136,7 @@ class DefinitionHeader(Struct, frozen=True):
     hooks: tuple[str, ...] = ()
     aliases: tuple[str, ...] = ()
     stored: str | None = None
+    jitter: int = 0
 
 
 class AuditStamp(Struct, frozen=True):

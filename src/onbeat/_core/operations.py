@@ -130,6 +130,8 @@ class Effects(Struct, frozen=True):
 
     messages: tuple[Envelope, ...] = ()
     kv_entries: tuple[KvEntry, ...] = ()
+    # New pending runs, which have no key.
+    runs: tuple[Run, ...] = ()
 
 
 class DueJobs(Struct, frozen=True):

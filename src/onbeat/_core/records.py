@@ -4,6 +4,7 @@ Times are epoch milliseconds on the store's clock, and durations are millisecond
 text that a higher layer has encoded, which stores keep without reading it.
 """
 
+from hashlib import sha256
 from random import Random
 from typing import Literal, NamedTuple, Self, TypeAlias, get_args
 
@@ -41,6 +42,9 @@ PLACEMENT_BUCKET, SHARD_MAP_KEY = "placement", "map"
 STATS_BUCKET, HOURLY_STATS_BUCKET = "tallies", "activity"
 # When the history was last trimmed to its limit, and last cut for lack of memory.
 HISTORY_BUCKET, LAST_TRIM_KEY, LAST_CUT_KEY = "history", "trim", "cut"
+
+# The line with which a store marks that a schedule's state is that of a schedule it has replaced.
+RESTARTED = "restarted"
 
 _END_OF_TIME = 16**12 - 1
 
@@ -232,6 +236,11 @@ def next_run_id(last: str, now: int, random: Random) -> str:
         # The highest bit is left for the steps below, which are random too.
         return f"{time}{random.getrandbits(71):018x}"
     return f"{int(last, 16) + 1 + random.getrandbits(52):029x}"
+
+
+def derived_run_id(now: int, origin: str) -> str:
+    """Like `new_run_id`, for a run that something unique gives rise to."""
+    return f"{now:011x}{sha256(origin.encode()).hexdigest()[:18]}"
 
 
 def run_created_at(run_id: str) -> int:

@@ -15,6 +15,7 @@ import zoneinfo
 from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from datetime import UTC, datetime, timedelta, tzinfo
+from email.utils import parsedate_to_datetime
 from fractions import Fraction
 from functools import cache
 from importlib.resources import files
@@ -134,6 +135,25 @@ def to_epoch(instant: datetime, option: str) -> int:
             "give an aware datetime, such as datetime.now(UTC)"
         )
     return (instant - _EPOCH) // _MILLISECOND
+
+
+def read_http_date(text: str) -> int | None:
+    """The epoch milliseconds of a date such as "Wed, 21 Oct 2026 07:28:00 GMT", or None."""
+    with suppress(ValueError, OverflowError):
+        date = parsedate_to_datetime(text)
+        return to_epoch(date.replace(tzinfo=date.tzinfo or UTC), "date")
+    return None
+
+
+def read_retry_after(text: str, now: int) -> int | None:
+    """The milliseconds that a Retry-After header asks for, up to a day. None for any other text."""
+    if re.fullmatch(_NUMBER, text.strip()):
+        millis = float(text) * SECOND
+    elif (date := read_http_date(text)) is not None:
+        millis = date - now
+    else:
+        return None
+    return math.ceil(min(max(millis, 0), DAY) / SECOND) * SECOND
 
 
 def from_epoch(millis: int, zone: tzinfo = UTC) -> datetime:

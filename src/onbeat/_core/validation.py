@@ -16,6 +16,9 @@ T = TypeVar("T")
 # Sums and products of such numbers stay finite.
 _LARGEST_NUMBER = 10**18
 
+# Mistaken options whose nearest in spelling is not what was meant.
+_MEANT = {"retry": "retries"}
+
 LONGEST_NAME = 200
 _NAMESPACE = re.compile(r"[A-Za-z0-9_.:-]{1,64}")
 
@@ -62,7 +65,7 @@ def refuse_unknown(given: Iterable[str], known: Collection[str]) -> None:
     """Raise `ConfigError` for an option that is not `known`, and suggest the nearest that is."""
     for option in given:
         if option not in known:
-            near = get_close_matches(option, known, n=1)
+            near = get_close_matches(_MEANT.get(option, option), known, n=1)
             remedy = f"did you mean {near[0]}?" if near else f"there are {', '.join(known)}"
             raise ConfigError(f"there is no option {short_repr(option)}; {remedy}")
 

@@ -1,14 +1,15 @@
 """Exceptions with which a handler says what should become of its run."""
 
 from onbeat._core.errors import OnbeatError
-from onbeat._core.time import Duration, to_millis
+from onbeat._core.time import Duration, read_retry_after, to_millis
 
 
 class RetryLater(OnbeatError):
     """Raise this in a handler to end the attempt, and have the run start again after `delay`.
 
     It does not use up `retries`. `delay` is a duration such as "5m", a number of seconds or a
-    `timedelta`; anything else raises `ConfigError`. `reason` is recorded with the run.
+    `timedelta`. It may also be the text of a `Retry-After` header, which counts for up to a day.
+    Anything else raises `ConfigError`. `reason` is recorded with the run.
 
     >>> from onbeat import RetryLater, Scheduler, current_run
     >>> from onbeat.testing import Harness
@@ -27,10 +28,16 @@ class RetryLater(OnbeatError):
 
     def __init__(self, delay: Duration, reason: str = "") -> None:
         super().__init__(delay, reason)
-        self._millis = to_millis(delay, "delay")
+        # So that a wrong delay is refused where it is written.
+        self._millis_from(0)
 
     def __str__(self) -> str:
         return str(self.args[1])
+
+    def _millis_from(self, now: int) -> int:
+        delay = self.args[0]
+        by_header = read_retry_after(delay, now) if isinstance(delay, str) else None
+        return to_millis(delay, "delay") if by_header is None else by_header
 
 
 class FailForGood(OnbeatError):

@@ -5,7 +5,7 @@ The TypedDicts list the options that each decorator takes, and so also the keys 
 `_common_definition` if tasks take it, or else in `job_definition`.
 """
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise
 from typing import Any, Literal, TypedDict, get_args
@@ -13,7 +13,7 @@ from typing import Any, Literal, TypedDict, get_args
 from msgspec.structs import replace
 
 from onbeat._core.actions import CommandOptions, HttpOptions
-from onbeat._core.definitions import Definition, Hook, Missed, Overlap
+from onbeat._core.definitions import Backoff, Definition, Hook, Missed, Overlap
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.placement import (
     ANYWHERE,
@@ -37,6 +37,7 @@ from onbeat._core.validation import (
 )
 from onbeat._policy.effective_definition import is_empty
 from onbeat._runner.dataflow.settings import FlowOptions, FlowSettings
+from onbeat._runner.retry_rules import BackoffFunction, ExceptionTypes, RetryRules
 from onbeat.locks import Lock
 from onbeat.locks.lease import LockConfig
 from onbeat.triggers.base import EARLIEST
@@ -45,6 +46,7 @@ from onbeat.triggers.schedule import PacedSchedule, Schedule
 
 _MAX_DESCRIPTION_LENGTH = 1000
 _MAX_ALIASES = 10
+_MAX_BACKOFFS = 100
 # How many coming windows are looked at to find a schedule's shortest interval.
 _WINDOWS_SAMPLED = 64
 _STRATEGIES = ("balanced", "average", "rotate")
@@ -59,7 +61,10 @@ class CommonOptions(TypedDict, total=False):
     description: str
     failover: bool
     retries: int
-    backoff: Duration
+    backoff: Duration | Sequence[Duration] | BackoffFunction
+    retry_on: type[BaseException] | ExceptionTypes
+    fail_on: type[BaseException] | ExceptionTypes
+    on_failure: str | Callable[..., Any] | None
     timeout: Duration | None
     warn_after: Duration | None
     expect_success_every: Duration | None
@@ -72,11 +77,12 @@ class CommonOptions(TypedDict, total=False):
 
 
 class WindowOptions(TypedDict, total=False):
-    """What to do with late and overlapping windows: for jobs, and for dynamic schedules."""
+    """When windows start, and what late or overlapping ones do. Dynamic schedules take them too."""
 
     missed: Missed
     grace: Duration
     overlap: Overlap
+    jitter: Duration | None
 
 
 class JobOptions(CommonOptions, WindowOptions, total=False):
@@ -134,6 +140,8 @@ def split_dataflow(options: DataflowOptions, timezone: str) -> tuple[FlowSetting
                 f"overlap={short_repr(overlap)} does not suit a continuous job, each of whose runs "
                 "makes way for the next; remove it"
             )
+        if job_options.get("jitter"):
+            raise ConfigError("jitter= does not suit a continuous job; remove it")
         # The next window would fetch the same items, so waiting for it avoids no repeat.
         job_options.setdefault("failover", True)
     return settings, job_options
@@ -189,7 +197,7 @@ def task_definition(options: CommonOptions) -> Definition:
 def with_window_options(
     definition: Definition, schedule: Schedule, options: WindowOptions, *, strict: bool = True
 ) -> Definition:
-    """Check `missed`, `grace` and `overlap`, and return the definition with them."""
+    """Check the `WindowOptions`, and return the definition with them."""
     missed = checked_choice(options.get("missed", "latest"), "missed", get_args(Missed))
     overlap = checked_choice(options.get("overlap", "skip"), "overlap", get_args(Overlap))
     if isinstance(schedule, PacedSchedule) and overlap == "allow":
@@ -208,7 +216,13 @@ def with_window_options(
             f'missed="all" has no effect with mode="{schedule.mode}", which has no windows to '
             'catch up on; use mode="grid", or remove missed'
         )
-    return replace(definition, missed=missed, overlap=overlap, grace=grace)
+    jitter = _optional_millis(options.get("jitter"), "jitter", 0) or 0
+    if strict and jitter and (isinstance(schedule, PacedSchedule) or is_empty(schedule)):
+        raise ConfigError(
+            f"jitter={short_repr(options['jitter'])} has no effect without windows at fixed times; "
+            'add a trigger that has them, such as an interval with mode="grid", or remove jitter'
+        )
+    return replace(definition, missed=missed, overlap=overlap, grace=grace, jitter=jitter)
 
 
 def never_fires_error(schedule: Schedule) -> ConfigError:
@@ -264,6 +278,7 @@ def _common_definition(
 ) -> Definition:
     """Check the options that jobs and tasks share. `failover` is that option's default."""
     group, description = options.get("group"), options.get("description")
+    rules, on_failure = RetryRules.read(options), options.get("on_failure")
     return Definition(
         schedule,
         failover=checked_switch(options.get("failover", failover), "failover"),
@@ -272,7 +287,10 @@ def _common_definition(
         priority=checked_priority(options.get("priority", 0)),
         concurrency=_optional_count(options.get("concurrency"), "concurrency"),
         retries=checked_count(options.get("retries", 0), "retries", least=0, most=10**6),
-        backoff=_optional_millis(options.get("backoff"), "backoff", 0),
+        backoff=_checked_backoff(options.get("backoff")),
+        retry_on=tuple(sorted(each.__name__ for each in rules.retry_on)),
+        fail_on=tuple(sorted(each.__name__ for each in rules.fail_on)),
+        on_failure=None if on_failure is None else checked_name(on_failure, "on_failure"),
         timeout=_optional_millis(options.get("timeout"), "timeout", 1),
         warn_after=_optional_millis(options.get("warn_after"), "warn_after", 1),
         expect_success_every=_optional_millis(
@@ -284,14 +302,15 @@ def _common_definition(
     )
 
 
-def _refuse_ineffective(definition: Definition, options: CommonOptions) -> None:
+def _refuse_ineffective(definition: Definition, options: Mapping[str, Any]) -> None:
     """Raise `ConfigError` for an option that the others leave without effect."""
     # An explicit retries=0 switches them off on purpose, as a setting for tests may.
-    if definition.backoff is not None and "retries" not in options:
-        raise ConfigError(
-            f"backoff={short_repr(options['backoff'])} has no effect without retries; "
-            "add retries=, or remove backoff"
-        )
+    for option in ("backoff", "retry_on", "fail_on"):
+        if options.get(option) is not None and "retries" not in options:
+            raise ConfigError(
+                f"{option}={short_repr(options[option])} has no effect without retries; "
+                f"add retries=, or remove {option}"
+            )
     if definition.concurrency and definition.concurrency != definition.most_running:
         raise ConfigError(
             f"concurrency={definition.concurrency} has no effect with "
@@ -331,6 +350,19 @@ def _optional_count(count: int | None, option: str) -> int | None:
 
 def _optional_millis(duration: Duration | None, option: str, least: int) -> int | None:
     return None if duration is None else to_millis(duration, option, at_least=least)
+
+
+def _checked_backoff(backoff: Any) -> Backoff | None:
+    if callable(backoff):
+        return "function"
+    if not isinstance(backoff, list | tuple):
+        return _optional_millis(backoff, "backoff", 0)
+    if not 1 <= len(backoff) <= _MAX_BACKOFFS:
+        raise ConfigError(
+            f"backoff={short_repr(backoff)} is not allowed; "
+            f"list 1 to {_MAX_BACKOFFS} durations, of which the last repeats"
+        )
+    return tuple(to_millis(each, "backoff") for each in backoff)
 
 
 def _checked_aliases(aliases: object) -> tuple[str, ...]:

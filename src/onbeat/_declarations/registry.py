@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterable, Mapping
+from random import Random
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
@@ -10,12 +11,14 @@ from onbeat._core.actions import Action, Command
 from onbeat._core.definitions import Definition, encode
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.forks import reset_after_fork
+from onbeat._core.records import new_run_id
 from onbeat._core.signatures import layers_of
 from onbeat._core.validation import checked_name
 from onbeat._declarations.options import lock_warning
 from onbeat._engine.state import LocalJobs
 from onbeat._runner import tracing
 from onbeat._runner.actions import HeldLock
+from onbeat._runner.arguments import Codec
 from onbeat._runner.function import Handler, to_completion
 from onbeat._runner.isolation import isolated
 from onbeat.locks import Lock, current_lease, guards
@@ -61,6 +64,8 @@ class Registry:
         self._owners: dict[str, str] = {}
         # The `after` of each job that has one.
         self._upstreams: dict[str, str] = {}
+        # From each name that is given as `on_failure` to one of the jobs that give it.
+        self._failure_tasks: dict[str, str] = {}
         self._warn: Callable[[str], None] = warn_caller
         # The names of the jobs that came from each file, or from the store.
         self._sources: dict[str, set[str]] = {}
@@ -93,10 +98,13 @@ class Registry:
         with self._mutex:
             self._check_names(name, definition.aliases)
             self._check_chain(name, definition)
+            self._check_on_failure(name, definition)
             self._jobs[name] = _RegisteredJob(function, handler, definition, schedule)
             self._owners |= dict.fromkeys((name, *definition.aliases), name)
             if definition.after:
                 self._upstreams[name] = definition.after
+            if definition.on_failure:
+                self._failure_tasks[definition.on_failure] = name
             self._local_jobs = None
         guards.remember_job(function, self, name)
         self._attach_guards(name)
@@ -111,6 +119,7 @@ class Registry:
             self._jobs = staged._jobs
             self._owners = staged._owners
             self._upstreams = staged._upstreams
+            self._failure_tasks = staged._failure_tasks
             self._sources[source] = {each.name for each in declarations}
             self._local_jobs = None
 
@@ -141,16 +150,22 @@ class Registry:
 
     def check(self) -> None:
         """Raise `ConfigError` for a task that can never be enqueued. Call it after the imports."""
-        for handler in self.local_jobs().handlers.values():
+        for name, handler in self.local_jobs().handlers.items():
             if handler.codec:
                 handler.codec.check()
+                if job := self._failure_tasks.get(name):
+                    _check_takes_run_id(job, name, handler.codec)
 
-    def unknown_upstreams(self) -> list[str]:
-        """A warning for each `after` that names no job here. Other nodes may declare that job."""
+    def unknown_names(self) -> list[str]:
+        """A warning for each `after` or `on_failure` that names no job here. Others may have it."""
         return [
-            f"job {name!r} runs after {after!r}, which this application does not declare"
+            f"job {name!r} {relation} {other!r}, which this application does not declare"
             for name, job in self._jobs.items()
-            if (after := job.definition.after) and after not in self._owners
+            for relation, other in (
+                ("runs after", job.definition.after),
+                ("has the on_failure task", job.definition.on_failure),
+            )
+            if other and other not in self._owners
         ]
 
     def call_of(self, name: str) -> guards.Function:
@@ -180,6 +195,9 @@ class Registry:
         copy._jobs = {name: job for name, job in self._jobs.items() if name not in removed}
         copy._owners = {name: owner for name, owner in self._owners.items() if owner not in removed}
         copy._upstreams = {name: up for name, up in self._upstreams.items() if name not in removed}
+        copy._failure_tasks = {
+            task: name for name, job in copy._jobs.items() if (task := job.definition.on_failure)
+        }
         # Whoever read the declarations has given the warnings, and knows their place in the file.
         copy._warn = lambda _: None
         return copy
@@ -265,6 +283,25 @@ class Registry:
                 raise _after_a_task_error(name, after)
             after = upstream.after
 
+    def _check_on_failure(self, name: str, definition: Definition) -> None:
+        """Refuse a scheduled job as `on_failure`, and a cycle, whose failures would never end."""
+        names = (name, *definition.aliases)
+        for each in names:
+            if definition.schedule and (job := self._failure_tasks.get(each)):
+                raise _not_a_task_error(job, each)
+        chain, task = [name], definition.on_failure
+        while task:
+            if task in names:
+                cycle = " to ".join(map(repr, [*chain, name]))
+                raise ConfigError(f"on_failure leads from {cycle}, without end; remove one")
+            if task not in self._owners:
+                return
+            chain.append(self._owners[task])
+            following = self._jobs[chain[-1]].definition
+            if following.schedule:
+                raise _not_a_task_error(name, task)
+            task = following.on_failure
+
     def _attach_guards(self, name: str) -> None:
         """Tell each new lock on the job whose it is, and warn if it does not suit the schedule."""
         job = self._jobs[name]
@@ -302,6 +339,23 @@ def _check_lockable(name: str, definition: Definition) -> None:
             f"job {name!r} has a lock, which its shards or hooks would take from each other; "
             "remove the lock, as each of them runs once without it"
         )
+
+
+def _check_takes_run_id(job: str, task: str, codec: Codec) -> None:
+    try:
+        codec.encode((new_run_id(0, Random(0)),), {})
+    except ConfigError:
+        raise ConfigError(
+            f"job {job!r} has on_failure={task!r}, which cannot be called with a run's id alone; "
+            "give that task one parameter, such as run_id: str"
+        ) from None
+
+
+def _not_a_task_error(job: str, other: str) -> ConfigError:
+    return ConfigError(
+        f"job {job!r} has on_failure={other!r}, which is a scheduled job and takes no arguments; "
+        "give a task"
+    )
 
 
 def _after_a_task_error(job: str, task: str) -> ConfigError:

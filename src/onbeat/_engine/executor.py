@@ -21,7 +21,7 @@ from onbeat._core.records import Node, Run
 from onbeat._engine.completer import Completer, Completion
 from onbeat._engine.crashes import CircuitBreakers
 from onbeat._engine.listeners import EventDispatcher, run_event_fields
-from onbeat._engine.outcomes import completion_of, end_span, label, next_retry, with_span
+from onbeat._engine.outcomes import completion_of, end_span, label, with_span
 from onbeat._engine.pools import Execution, PoolFactory
 from onbeat._engine.prefetch import PrefetchBuffer
 from onbeat._engine.run_services import RunServices
@@ -166,9 +166,9 @@ class Executor:
         now = self._node_state.clock.monotonic()
         self._spans = tracing.active()
         for_slots, for_buffers = [], []
-        definitions = local_jobs.definitions
+        definition_of = local_jobs.definitions.get
         for claimed in runs:
-            run = transitions.as_declared(claimed, definitions[claimed.job])
+            run = transitions.as_declared(claimed, definition_of)
             if run.queue in prefetched:
                 for_buffers.append(run)
             else:
@@ -230,7 +230,8 @@ class Executor:
             handler = handler._replace(call=handler.hooks.get(hook, handler.call))
         node_state, names, stop = self._node_state, local_jobs.names[run.job], StopSignal()
         is_timed = definition.timeout is not None
-        attempt = Attempt(run, names, stop, node_state.clock, self._run_services, is_timed)
+        clock, services = node_state.clock, self._run_services
+        attempt = Attempt(run, names, stop, clock, services, is_timed, definition.retries)
         context = RunContext(attempt)
         execution = Execution(attempt, run, stop, context, handler, definition, now, run.reason)
         self._active[execution] = None
@@ -403,7 +404,8 @@ class Executor:
         for execution in self.active():
             if execution in suspects:
                 continue
-            run, retry_in = execution.run, next_retry(execution, self._node_state.random)
+            run, chance = execution.run, self._node_state.random.random()
+            retry_in = transitions.delay_after_interruption(execution.definition, run, chance)
             outcome = transitions.interrupted(run, now, StopCause.SHUTDOWN, retry_in, _TIME_TO_EXIT)
             completion = None if execution.attempt.completed else Completion(run, outcome)
             self._free_slot(execution, completion)

@@ -6,6 +6,7 @@ Every node does so. `Maintenance` is the service, and it drives a `Reaper` and a
 import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from functools import partial
 from threading import Lock
 
 from msgspec.structs import replace
@@ -23,7 +24,6 @@ from onbeat._engine.state import NodeLease, NodeState
 from onbeat._policy import crashes, retention, transitions
 from onbeat._policy.backups import Turn, backup_turns
 from onbeat._policy.deploys import lapsed_manifests
-from onbeat._policy.transitions import retry_delay
 from onbeat._shared import catalog
 from onbeat.events import NodeDied
 from onbeat.stores.protocols import all_jobs
@@ -243,9 +243,9 @@ class Reaper:
     ) -> Completion:
         """Decide by the dead node's own manifest, since this node may declare the job otherwise."""
         node_state = self._node_state
-        definition = _definition_in(manifest, run.job) or Definition({}, failover=run.failover)
-        run = transitions.as_declared(run, definition)
-        retry_in = retry_delay(definition, run.failures + 1, node_state.random.random())
+        definition = _definition_in(manifest, run.job) or Definition({})
+        run = transitions.as_declared(run, partial(_definition_in, manifest))
+        retry_in = transitions.delay_after_interruption(definition, run, node_state.random.random())
         return Completion(run, transitions.orphaned(run, node_state.time.now(), retry_in, blame))
 
 

@@ -194,13 +194,14 @@ class EngineNode:
         self.stats_flusher.on_fired(runs)
 
     def _on_completed(self, completions: Sequence[Completion]) -> None:
-        self._on_written([each.outcome for each in completions])
+        outcomes = [each.outcome for each in completions]
+        effects = [found for run in outcomes if run.meta and (found := effects_of(run))]
+        self._on_written(outcomes + [run for each in effects for run in each.runs])
         self.stats_flusher.on_completed(completions)
         self.event_dispatcher.publish(
             event for each in completions for event in events_for_outcome(each.run, each.outcome)
         )
-        # An outcome may have appended a message to a job that waits for it.
-        if any(effects_of(each.outcome) for each in completions if each.outcome.meta):
+        if any(each.messages for each in effects):
             self.planner.wakeup.set()
 
     def _on_written(self, runs: Sequence[Run]) -> None:

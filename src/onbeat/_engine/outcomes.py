@@ -82,17 +82,25 @@ def with_progress(outcome: Run, attempt: Attempt) -> Run:
     return replace(outcome, progress=attempt.progress)
 
 
-def next_retry(execution: Execution, random: Random) -> int | None:
-    """Milliseconds until the next attempt if this one fails, or None if no retry is left."""
-    return retry_delay(execution.definition, execution.run.failures + 1, random.random())
+def _next_retry(
+    execution: Execution, error: BaseException, failure: Failure, random: Random
+) -> int | None:
+    """Milliseconds until the attempt after one that has failed, or None if there is none."""
+    chance = random.random()
+    decision = failure.decision or execution.handler.retry_rules.decide(error, execution.context)
+    if not decision.is_retried:
+        return None
+    if decision.backoff is not None:
+        return decision.backoff
+    return retry_delay(execution.definition, execution.run.failures + 1, chance)
 
 
 def _unsuccessful_outcome(
     execution: Execution, error: BaseException | None, now: int, random: Random
 ) -> Run | None:
     """The outcome, if it is anything but success."""
-    attempt, stop = execution.attempt, execution.stop
-    if (cause := stop.cause) and stop_decides(cause, stop.noticed, error):
+    attempt = execution.attempt
+    if execution.stop.cause and (cause := _deciding_stop(execution, error)):
         return _stopped(execution, cause, error, now, random)
     if isinstance(error, RetryLater):
         return _postponed(attempt, error, now)
@@ -103,6 +111,13 @@ def _unsuccessful_outcome(
     if attempt.skip_reason:
         return _locked_out(execution.run, attempt.skip_reason, now, random)
     return None
+
+
+def _deciding_stop(execution: Execution, error: BaseException | None) -> StopCause | None:
+    """Why the handler was told to stop, if that decides its outcome."""
+    cause, noticed = execution.stop.cause, execution.stop.noticed
+    is_final = error is not None and execution.handler.retry_rules.is_final(error)
+    return cause if cause and stop_decides(cause, noticed, error, is_final) else None
 
 
 def _succeeded(execution: Execution, result: object, now: int) -> Run:
@@ -121,7 +136,7 @@ def _succeeded(execution: Execution, result: object, now: int) -> Run:
 
 def _failed(execution: Execution, error: BaseException, now: int, random: Random) -> Run:
     run, failure = execution.run, describe(error)
-    delay = None if isinstance(error, FailForGood) else next_retry(execution, random)
+    delay = _next_retry(execution, error, failure, random)
     if delay is None:
         _log_error(logging.ERROR, run, "failed", error, failure)
     else:
@@ -138,19 +153,22 @@ def _stopped(
     if cause is StopCause.OPERATOR:
         _log(logging.INFO, run, f"was {reason}")
         return transitions.cancelled(run, now, reason)
-    delay = next_retry(execution, random)
     if cause is StopCause.TIMEOUT:
+        timeout = TimeoutError(reason)
+        delay = _next_retry(execution, timeout, describe(timeout), random)
         _log(logging.ERROR, run, reason if delay is None else f"{reason}, and will be retried")
         # It shows where the handler was held up.
         traceback = None if error is None else describe(error).traceback
         return transitions.failed(run, now, reason, traceback, delay)
     _log(logging.WARNING, run, f"was interrupted: {reason}")
+    delay = transitions.delay_after_interruption(execution.definition, run, random.random())
     return transitions.interrupted(run, now, cause, delay)
 
 
 def _postponed(attempt: Attempt, request: RetryLater, now: int) -> Run:
-    _log(logging.INFO, attempt.run, f"asked to run again in {format_millis(request._millis)}")
-    outcome = transitions.postponed(attempt.run, now, request._millis, describe(request).summary)
+    delay = request._millis_from(now)
+    _log(logging.INFO, attempt.run, f"asked to run again in {format_millis(delay)}")
+    outcome = transitions.postponed(attempt.run, now, delay, describe(request).summary)
     # A dataflow run carries on from its counts, where any other starts again.
     has_counts = Progress.read(attempt.progress).fetched is not None
     return replace(outcome, progress=attempt.progress) if has_counts else outcome
@@ -207,9 +225,7 @@ def end_span(
     if not execution.span:
         return
     outcome = outcome_label(execution.run, completion.outcome) if completion else "succeeded"
-    cause = execution.stop.cause
-    if cause and not stop_decides(cause, execution.stop.noticed, error):
-        cause = None
+    cause = _deciding_stop(execution, error)
     error_type = None
     if outcome in ("lost", "postponed", "retried") and cause in (
         StopCause.SHUTDOWN,

@@ -173,7 +173,7 @@ class Planner(Service):
         if not (result := cache.get(cache_key)):
             plan_input = self._with_shards(effective, job, PlanInput(now, recovered_at, last_pause))
             result = next_step(effective, job, plan_input)
-            if not effective.definition.is_split:
+            if not (effective.definition.is_split or effective.definition.jitter):
                 cache[cache_key] = result
         if not job.key and effective.stored_definition.definition != local_jobs.manifest[job.name]:
             self._report_conflict(job.name, effective)

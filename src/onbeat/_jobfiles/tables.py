@@ -40,8 +40,9 @@ from onbeat.triggers.schedule import Schedule, schedule_of
 
 _COMMAND_KEYS = tuple(CommandOptions.__annotations__)
 _ACTION_KEYS = ("command", *_COMMAND_KEYS, "http")
-# A command is a process of its own already, so there is nothing to isolate.
-_OPTION_KEYS = tuple(key for key in JobOptions.__annotations__ if key not in ("name", "isolate"))
+# A command is a process of its own already, so there is nothing to isolate. Nor has it exceptions.
+_PYTHON_ONLY = ("name", "isolate", "retry_on", "fail_on")
+_OPTION_KEYS = tuple(key for key in JobOptions.__annotations__ if key not in _PYTHON_ONLY)
 KEYS = (*TIMING_KEYS, *_ACTION_KEYS, *_OPTION_KEYS)
 _HOOK_KEYS = ("before_window", "after_window")
 _LOCK_KEYS = ("name", "at_most", "at_least", "keep_alive", "wait")

@@ -36,7 +36,7 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.operations import JobChange, Membership
 from onbeat._core.placement import ANYWHERE
 from onbeat._core.records import Job, Node
-from onbeat._policy.misfire import PAUSED, RETIRED
+from onbeat._policy.misfire import CHANGED, PAUSED, RETIRED
 
 # Begins the id of the stored jobs' manifest.
 _STORED_PREFIX = "stored-"
@@ -275,7 +275,7 @@ def _skipped_range(
         return SkippedRange(before, now, RETIRED)
     if old.paused:
         return SkippedRange(before, now, PAUSED, old.paused.at)
-    return SkippedRange(before, now, "the schedule changed", now)
+    return SkippedRange(before, now, CHANGED, now)
 
 
 def _last_pause(old: StoredDefinition, new: StoredDefinition, now: int) -> PausePeriod | None:

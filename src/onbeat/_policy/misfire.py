@@ -5,7 +5,10 @@ windows that fell in a pause or a retirement, or before a change of schedule.
 """
 
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from onbeat._core.definitions import Definition, PausePeriod, SkippedRange
 from onbeat._core.time import format_millis, from_epoch
@@ -17,6 +20,7 @@ MISSED = "missed"
 SUPERSEDED = f"{MISSED}: a later window was already due"
 PAUSED = "the job was paused"
 RETIRED = "the job was retired"
+CHANGED = "the schedule changed"
 # How far `missed="all"` may fall behind, in windows.
 MOST_BEHIND = 1000
 
@@ -45,27 +49,45 @@ class PassedOver(NamedTuple):
     skip: list[Skip]
     # The next window in the range that is still to run. `skip` ends before it.
     owed: int | None
+    # The job's cursor after `skip`.
+    cursor: int
 
 
 def due_windows(
-    schedule: Schedule, definition: Definition, cursor: int, now: int, most: int
+    schedule: Schedule,
+    definition: Definition,
+    cursor: int,
+    now: int,
+    most: int,
+    start_of: Callable[[int], int],
 ) -> DueWindows:
-    """Account for the windows in (cursor, now], or for as many as give `most` runs."""
-    first = schedule.next_after(cursor)
-    if first is None or first > now:
+    """Account for the windows after `cursor` that may start, or for as many as give `most` runs.
+
+    `start_of` says when a window may start, which is before the next one is due.
+    """
+    first, until = schedule.next_after(cursor), now
+    if first is None or start_of(first) > now:
         return DueWindows([], [], cursor, first)
+    if definition.jitter:
+        until = started_until(schedule, start_of, now)
     if definition.missed == "all":
-        return _catch_up(schedule, cursor, now, most)
+        return _catch_up(schedule, cursor, until, most)
     newest, following = first, schedule.next_after(first)
-    if following is not None and following <= now:
-        newest = schedule.last_until(now) or following
+    if following is not None and following <= until:
+        newest = schedule.last_until(until) or following
         following = schedule.next_after(newest)
-    if is_too_late(definition, newest, now):
+    if is_too_late(definition, start_of(newest), now):
         return DueWindows(
             [], skip(schedule, cursor, newest, too_late(definition)), newest, following
         )
     skips = skip(schedule, cursor, newest - 1, SUPERSEDED) if newest != first else []
     return DueWindows([newest], skips, newest, following)
+
+
+def started_until(schedule: Schedule, start_of: Callable[[int], int], instant: int) -> int:
+    """`instant`, or just before a window that was due by then and still waited for its jitter."""
+    latest = schedule.last_until(instant)
+    return latest - 1 if latest is not None and start_of(latest) > instant else instant
 
 
 def is_too_late(definition: Definition, ready: int, now: int) -> bool:
@@ -95,11 +117,19 @@ def pass_over(
     current: Schedule | None,
     definition: Definition,
     cursor: int,
+    start_of: Callable[[int], int],
 ) -> PassedOver:
     """Account for a skipped range from `cursor` on. `former` is the range's own schedule."""
-    owed = _first_owed(skipped, former, current, definition, cursor) if current else None
-    until = skipped.until if owed is None else owed - 1
-    return PassedOver(skip(former, cursor, until, skipped.reason), owed)
+    until, owed = skipped.until, None
+    if current and definition.jitter and not isinstance(current, PacedSchedule):
+        # A window whose start was still to come is left to the schedule, if both have it.
+        started = started_until(current, start_of, until)
+        if started >= cursor and _has_window(former, started + 1):
+            until = started
+            skipped = replace(skipped, owed_until=min(skipped.owed_until, until))
+    if current and (owed := _first_owed(skipped, former, current, definition, cursor, start_of)):
+        until = owed - 1
+    return PassedOver(skip(former, cursor, until, skipped.reason), owed, until)
 
 
 def is_passed_over(last_pause: PausePeriod, definition: Definition, ready: int) -> bool:
@@ -125,7 +155,12 @@ def _catch_up(schedule: Schedule, cursor: int, now: int, most: int) -> DueWindow
 
 
 def _first_owed(
-    skipped: SkippedRange, former: Schedule, current: Schedule, definition: Definition, cursor: int
+    skipped: SkippedRange,
+    former: Schedule,
+    current: Schedule,
+    definition: Definition,
+    cursor: int,
+    start_of: Callable[[int], int],
 ) -> int | None:
     """The first window that was overdue when the range began, and that `missed` still runs.
 
@@ -147,7 +182,7 @@ def _first_owed(
     if skipped.reason == PAUSED:
         return None
     latest = former.last_until(skipped.owed_until)
-    if not latest or latest <= cursor or is_too_late(definition, latest, skipped.until):
+    if not latest or latest <= cursor or is_too_late(definition, start_of(latest), skipped.until):
         return None
     return latest if _has_window(current, latest) else None
 

@@ -26,6 +26,7 @@ from onbeat._core.records import Job, Run, new_run_id
 from onbeat._core.time import SECOND
 from onbeat._policy import misfire
 from onbeat._policy.effective_definition import EffectiveDefinition, anchored_schedule
+from onbeat._policy.jitter import start_time
 from onbeat._policy.keys import spare_key
 from onbeat._policy.misfire import Skip
 from onbeat._policy.queues import PoolName, QueueSpec, queue_name, task_queue, with_affinity
@@ -83,6 +84,8 @@ class PlanResult:
     last: bool = False
     # At which node a rotating job's shards start.
     rotation: int = 0
+    # With jitter: from each new run's `due` to when it could start.
+    start_times: dict[int, int] = field(default_factory=dict)
 
 
 def next_step(effective: EffectiveDefinition, job: Job, inputs: PlanInput) -> PlanResult:
@@ -142,7 +145,7 @@ def firing_of(
             job.name,
             new.due,
             with_affinity(queue, "pinned", new.pinned_to) if new.pinned_to else queue,
-            ready_at=now if was_held else min(new.due, now),
+            ready_at=now if was_held else min(step.start_times.get(new.due, new.due), now),
             shard=new.slot,
             shards=new.shards,
             key=key,
@@ -200,6 +203,8 @@ class _Planning:
         """Take in what has happened since the last step, which both public methods depend on."""
         stored, job, inputs = self._stored, self._job, self._inputs
         former_anchor = self._state.bookmark.since
+        if (window := self._state.inherited_window) and window <= job.cursor:
+            self._inherit(window)
         self._anchor_schedule()
         skipped = stored.skipped_range
         if skipped and job.cursor < skipped.until and self._is_active:
@@ -239,6 +244,8 @@ class _Planning:
             self._serve_request()
 
         self._set_wake_times()
+        if self._definition.jitter:
+            step.start_times = {due: self._start_of(due) for due in {run.due for run in step.start}}
         step.rotation = state.bookmark.rotation
         if self._job.key and step.wake_at is None:
             step.last = True
@@ -249,6 +256,18 @@ class _Planning:
         return step
 
     # Catching up with what has happened since the last step.
+
+    def _inherit(self, window: int) -> None:
+        """Keep or record the window that was waiting for its jitter when its schedule was replaced.
+
+        The store has moved the cursor past it, to the time of the replacement.
+        """
+        schedule = self._schedule
+        is_fixed = not isinstance(schedule, PacedSchedule)
+        if schedule and is_fixed and schedule.last_until(self._job.cursor) == window:
+            self._step.cursor = window - 1
+        else:
+            self._step.skip.append(Skip(window, 1, misfire.CHANGED))
 
     def _anchor_schedule(self) -> None:
         """Give a schedule that counts its windows, or is paced, the time that it starts from."""
@@ -268,13 +287,14 @@ class _Planning:
     def _pass_over(self, skipped: SkippedRange, former_anchor: int) -> None:
         """Skip the windows of the range, up to the first that is still owed."""
         step = self._step
-        if skipped.schedule:
-            former = schedule_from_data(skipped.schedule).anchored(former_anchor or step.cursor)
-            skips, self._owed = misfire.pass_over(
-                skipped, former, self._schedule, self._definition, step.cursor
-            )
-            step.skip += skips
-        step.cursor = skipped.until if self._owed is None else self._owed - 1
+        if not skipped.schedule:
+            step.cursor = skipped.until
+            return
+        former = schedule_from_data(skipped.schedule).anchored(former_anchor or step.cursor)
+        skips, self._owed, step.cursor = misfire.pass_over(
+            skipped, former, self._schedule, self._definition, step.cursor, self._start_of
+        )
+        step.skip += skips
 
     def _apply_ended_runs(self) -> None:
         """Stop waiting for a run that has ended, and set a paced schedule's next window by it."""
@@ -295,7 +315,7 @@ class _Planning:
         if self._owed is not None:
             self._step.cursor = self._owed
             self._step.wake_at = self._now
-            self._start_window(self._owed, ready=self._owed)
+            self._start_window(self._owed, ready=self._start_of(self._owed))
         elif schedule and self._is_active:
             if isinstance(schedule, PacedSchedule):
                 self._follow_paced(schedule)
@@ -304,16 +324,23 @@ class _Planning:
 
     def _follow_fixed(self, schedule: Schedule) -> None:
         step, definition, pause = self._step, self._definition, self._inputs.last_pause
+        start_of = self._start_of
         if pause and step.cursor < pause.until:
-            step.skip += misfire.skip(schedule, step.cursor, pause.until, pause.reason)
-            step.cursor = pause.until
+            until = max(misfire.started_until(schedule, start_of, pause.until), step.cursor)
+            step.skip += misfire.skip(schedule, step.cursor, until, pause.reason)
+            step.cursor = until
         most = _CATCH_UP_BATCH if definition.overlap == "allow" else 1
-        windows = misfire.due_windows(schedule, definition, step.cursor, self._now, most)
+        windows = misfire.due_windows(schedule, definition, step.cursor, self._now, most, start_of)
         step.cursor = windows.cursor
-        step.wake_at = windows.following
+        step.wake_at = windows.following and start_of(windows.following)
         step.skip += windows.skip
         for due in windows.run:
-            self._start_window(due, ready=due)
+            self._start_window(due, ready=start_of(due))
+        if self._job.key and definition.jitter:
+            self._remember(next_window=windows.following)
+
+    def _start_of(self, due: int) -> int:
+        return start_time(self._job, self._schedule, self._definition.jitter, due)
 
     def _follow_paced(self, schedule: PacedSchedule) -> None:
         step, now, fired = self._step, self._now, self._state.bookmark.fired

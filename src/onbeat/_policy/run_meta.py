@@ -1,7 +1,7 @@
 """A run's metadata: what it carries beside its own fields, and which stores keep as opaque text.
 
-It says which messages the run's end must append, so that any node can complete the run, even one
-without the job's code. The Structs here are stored formats.
+It says which messages the run's end must append, and which task it must enqueue. So any node can
+complete the run, even one without the job's code. The Structs here are stored formats.
 """
 
 from functools import lru_cache
@@ -75,6 +75,10 @@ class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "t
     # the spare key when it returns to pending. See `_policy.keys`.
     key: str | None = None
     spare: bool = False
+    # The task to enqueue if it fails or is lost, with that task's priority.
+    on_failure: tuple[str, int] | None = None
+    # How many failures in a row have led to it in that way.
+    failure_depth: int = 0
 
 
 _NO_META = RunMeta()

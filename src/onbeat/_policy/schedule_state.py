@@ -18,8 +18,9 @@ from msgspec.structs import replace
 
 from onbeat._core.definitions import AuditStamp, encode
 from onbeat._core.operations import Effects, Envelope
-from onbeat._core.records import LIVE_STATES, STORED_NAMES, KvEntry, Run
-from onbeat._policy.run_meta import RunMeta, WaitReason, read_meta, shard_of
+from onbeat._core.records import LIVE_STATES, RESTARTED, STORED_NAMES, KvEntry, Run, derived_run_id
+from onbeat._policy.queues import task_queue
+from onbeat._policy.run_meta import RunMeta, WaitReason, encode_meta, read_meta, shard_of
 
 # In the place of a shard, for the run of a hook.
 HOOK_SLOT = -1
@@ -29,6 +30,8 @@ _STORED_NAMES = STORED_NAMES | {"wait_reason": "turn", "shards_fingerprint": "sp
 
 # A fan-in stays open while a failed shard may be retried. Beyond this many, the oldest go.
 _MOST_FAN_INS = 200
+# One application cannot declare a cycle of `on_failure`, but two can, and it must come to an end.
+_MOST_FAILURES_IN_A_ROW = 10
 
 
 class ShardLayout(Struct, frozen=True, omit_defaults=True):
@@ -70,6 +73,8 @@ class Bookmark(Message, frozen=True, tag="position", rename=_STORED_NAMES):
     shards_fingerprint: str = ""
     # The local times that the cursor stands for, as `_policy.zone_rules` keeps them.
     offsets: tuple[tuple[str, int], ...] = ()
+    # The next window of a dynamic schedule with jitter, which may be due long before it is fired.
+    next_window: int | None = None
 
 
 class OpenWindow(Message, frozen=True, tag="window", rename=_STORED_NAMES):
@@ -174,6 +179,8 @@ class ScheduleState:
     requests: list[RunNow | Backfill] = field(default_factory=list)
     # Messages of a later release, which are left for its nodes.
     unknown: list[str] = field(default_factory=list)
+    # The `next_window` of the dynamic schedule that this one has just replaced. It is not kept.
+    inherited_window: int | None = None
 
     def text(self) -> str:
         """Encode it. `ended` is not kept, as the step that has read it has dealt with it."""
@@ -194,6 +201,10 @@ def read_schedule_state(text: str) -> ScheduleState:
     state = ScheduleState()
     succeeded: set[tuple[str | None, int]] = set()
     for line in filter(None, text.split("\n")):
+        if line == RESTARTED:
+            window = state.bookmark.next_window or state.inherited_window
+            state = ScheduleState(inherited_window=window)
+            continue
         try:
             message = _MESSAGE_DECODER.decode(line)
         except msgspec.DecodeError:
@@ -247,12 +258,28 @@ def encode_messages(messages: Iterable[AnyMessage]) -> str:
 
 
 def effects_of(outcome: Run, state: KvEntry | None = None) -> Effects | None:
-    """What must be written together with this outcome: its messages, and the job's new `state`."""
-    has_messages = outcome.meta and outcome.state not in LIVE_STATES
-    envelopes = tuple(_messages_at_end(outcome)) if has_messages else ()
-    if not envelopes and not state:
+    """What must be written together with this outcome, among it the job's new `state`."""
+    has_ended = outcome.meta and outcome.state not in LIVE_STATES
+    envelopes = tuple(_messages_at_end(outcome)) if has_ended else ()
+    runs = _runs_at_end(outcome) if has_ended else ()
+    if not (envelopes or state or runs):
         return None
-    return Effects(envelopes, (state,) if state else ())
+    return Effects(envelopes, (state,) if state else (), runs)
+
+
+def _runs_at_end(run: Run) -> tuple[Run, ...]:
+    """The call of its `on_failure` task, for a run that has failed or is lost."""
+    meta = read_meta(run.meta)
+    if run.state not in ("failed", "lost") or not meta.on_failure:
+        return ()
+    if meta.failure_depth >= _MOST_FAILURES_IN_A_ROW:
+        return ()
+    (task, priority), now, payload = meta.on_failure, run.finished or 0, encode([run.id])
+    # A run that an operator retries can fail again, but under another token.
+    run_id = derived_run_id(now, f"{run.id} {run.token}")
+    queue = task_queue(task, priority, payload)
+    its_meta = encode_meta(RunMeta(failure_depth=meta.failure_depth + 1))
+    return (Run(run_id, task, now, queue, now, failover=True, payload=payload, meta=its_meta),)
 
 
 def _messages_at_end(run: Run) -> Iterator[Envelope]:

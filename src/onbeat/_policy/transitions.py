@@ -8,7 +8,7 @@ an outcome that the store cannot hold.
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from typing import TypeAlias
 
@@ -18,7 +18,7 @@ from onbeat._core.definitions import Controls, Definition
 from onbeat._core.placement import ANYWHERE, Candidate, selector_text
 from onbeat._core.records import KvEntry, Run, RunState, node_name, run_created_at
 from onbeat._core.time import HOUR, SECOND
-from onbeat._core.verdicts import FailForGood, RetryLater
+from onbeat._core.verdicts import RetryLater
 from onbeat._policy.cluster import matches, short_id
 from onbeat._policy.crashes import DeathAssessment
 from onbeat._policy.keys import waiting_key
@@ -120,14 +120,26 @@ def is_past_start_by(run: Run) -> bool:
     return start_by is not None and (run.started or 0) > start_by
 
 
-def as_declared(run: Run, definition: Definition) -> Run:
-    """The run with the `failover` of the code that runs it.
+def as_declared(run: Run, definition_of: Callable[[str], Definition | None]) -> Run:
+    """The run with the `failover` and `on_failure` of the node that runs it.
 
     Only the code that runs it knows whether it may be repeated, whatever its producer said.
     """
-    if run.failover == definition.failover:
+    if not (definition := definition_of(run.job)):
         return run
-    return replace(run, failover=definition.failover)
+    if run.failover != definition.failover:
+        run = replace(run, failover=definition.failover)
+    if name := definition.on_failure:
+        task = definition_of(name)
+        return _with_on_failure(run, (name, task.priority if task else 0))
+    return _with_on_failure(run, None) if run.meta else run
+
+
+def _with_on_failure(run: Run, on_failure: tuple[str, int] | None) -> Run:
+    meta = read_meta(run.meta)
+    if meta.on_failure == on_failure:
+        return run
+    return replace(run, meta=encode_meta(replace(meta, on_failure=on_failure)))
 
 
 def succeeded(run: Run, now: int, result: str | None = None, remark: str | None = None) -> Run:
@@ -235,10 +247,21 @@ def retry_delay(definition: Definition, failures: int, chance: float) -> int | N
     """
     if failures > definition.retries:
         return None
-    if definition.backoff is not None:
-        return definition.backoff
+    backoff = definition.backoff
+    if isinstance(backoff, int):
+        return backoff
+    if isinstance(backoff, tuple):
+        return backoff[min(failures, len(backoff)) - 1]
     longest: int = min(SECOND * 2 ** min(failures - 1, 20), HOUR)
     return round(longest * (1 + chance) / 2)
+
+
+def delay_after_interruption(definition: Definition, run: Run, chance: float) -> int | None:
+    """As `retry_delay`, for a run without `failover` that was cut short.
+
+    That is none of the exceptions in `retry_on`, so a job that lists any does not repeat the run.
+    """
+    return None if definition.retry_on else retry_delay(definition, run.failures + 1, chance)
 
 
 def lock_delay(waited: int, chance: float) -> int:
@@ -255,15 +278,18 @@ def excused_by_shortage(run: Run) -> bool:
     return run.failover and run.attempt - run.failures <= _MOST_EXCUSES
 
 
-def stop_decides(cause: StopCause, noticed: bool, error: BaseException | None) -> bool:
+def stop_decides(
+    cause: StopCause, noticed: bool, error: BaseException | None, is_final: bool
+) -> bool:
     """Whether the request to stop decides a run's outcome, however its handler ended.
 
     A handler that has `noticed` the request may have cut its work short. One that has not, and
-    returns or raises a verdict, has done all that it meant to.
+    returns or raises a verdict, has done all that it meant to. An error that `is_final`, since it
+    is never retried, is such a verdict.
     """
     if noticed:
         return True
-    if error is None or isinstance(error, FailForGood):
+    if error is None or is_final:
         return False
     if isinstance(error, RetryLater):
         return cause is StopCause.OPERATOR

@@ -145,6 +145,8 @@ class Attempt(Struct, eq=False):
     services: NodeServices
     # Whether the job has a timeout.
     timed: bool = False
+    # The job's `retries`.
+    retries: int = 0
     # What a framework such as Django does around the application's code. The pool sets it.
     framework: FrameworkHooks = NO_FRAMEWORK
     # Whether it is a dataflow run, which cannot use `transaction()`.
@@ -226,6 +228,11 @@ class RunContext:
     def attempt(self) -> int:
         """The number of this attempt, counted from 1."""
         return self._attempt.run.attempt
+
+    @property
+    def last_attempt(self) -> bool:
+        """Whether the run has no retry left, so that a failure now is final."""
+        return self._attempt.run.failures >= self._attempt.retries
 
     @property
     def token(self) -> int:

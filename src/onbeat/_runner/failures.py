@@ -25,6 +25,14 @@ _LONGEST_TRACEBACK = 16_000
 _URL_PASSWORD = re.compile(r"(://[^\s/:@]{0,256}:)[^\s/]{1,1024}@")
 
 
+class RetryDecision(NamedTuple):
+    """What a job's `RetryRules` make of an exception."""
+
+    is_retried: bool
+    # Milliseconds, if the job's own function has chosen them.
+    backoff: int | None = None
+
+
 class Failure(NamedTuple):
     """What the history keeps of an exception."""
 
@@ -36,6 +44,8 @@ class Failure(NamedTuple):
     loggable: bool
     # Milliseconds that must pass before a retry, whatever the backoff.
     retry_after: int = 0
+    # Set by an isolated child, since the exception stays there.
+    decision: RetryDecision | None = None
 
 
 def remote_error(error: BaseException, failure: Failure) -> BaseException:

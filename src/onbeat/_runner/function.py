@@ -22,6 +22,7 @@ from onbeat._core.verdicts import FailForGood
 from onbeat._policy.queues import PoolName
 from onbeat._runner.arguments import Codec
 from onbeat._runner.context import attempt_of, call_with_thread_hooks, current_run, run_coroutine
+from onbeat._runner.retry_rules import RetryRules
 
 LoopRunner: TypeAlias = Callable[[Coroutine[Any, Any, Any]], Any]
 
@@ -46,6 +47,7 @@ class Handler(NamedTuple):
     action: Action | None = None
     # Seconds that it may need once told to stop, which a node that shuts down allows it.
     time_to_stop: float = 0
+    retry_rules: RetryRules = RetryRules()
 
     def invoke(self, payload: str | None) -> Any:
         """Call it with the arguments in a run's payload. A coroutine is returned, not awaited."""

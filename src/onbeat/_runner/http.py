@@ -2,15 +2,11 @@
 
 import asyncio
 import logging
-import math
 import re
 import string
-import time
 from base64 import b64encode
 from contextlib import suppress
 from contextvars import ContextVar
-from datetime import UTC
-from email.utils import parsedate_to_datetime
 from functools import cache
 from ipaddress import ip_address, ip_network
 from ssl import SSLContext
@@ -21,7 +17,7 @@ import httpx
 
 from onbeat._core.actions import Http, UrlCheck
 from onbeat._core.secrets import is_secret
-from onbeat._core.time import DAY, MINUTE, SECOND, format_millis
+from onbeat._core.time import MINUTE, Clock, format_millis, read_http_date, read_retry_after
 from onbeat._runner.context import (
     RunContext,
     attempt_of,
@@ -34,7 +30,6 @@ from onbeat._runner.redaction import OutputBuffer, Secrets
 
 _DEFAULT_DEADLINE = MINUTE
 _MOST_REDIRECTS = 10
-_LONGEST_RETRY_AFTER = DAY
 _OUTCOME_UNKNOWN = "outcome unknown, as the server may have acted"
 # The characters that the run's headers need not escape.
 _UNESCAPED = string.punctuation.replace("%", "")
@@ -232,19 +227,8 @@ def _retry_after(headers: httpx.Headers) -> int:
 
     A date counts from the server's own, so that its clock need not be right.
     """
-    text = headers.get("Retry-After", "").strip()
-    if re.fullmatch(r"[0-9]+(\.[0-9]+)?", text):
-        seconds = float(text)
-    else:
-        seconds = (_instant(text) or 0) - (_instant(headers.get("Date", "")) or time.time())
-    return math.ceil(min(max(seconds, 0), _LONGEST_RETRY_AFTER / SECOND)) * SECOND
-
-
-def _instant(text: str) -> float | None:
-    with suppress(ValueError, OverflowError):
-        date = parsedate_to_datetime(text)
-        return date.replace(tzinfo=date.tzinfo or UTC).timestamp()
-    return None
+    now = read_http_date(headers.get("Date", "")) or Clock().wall()
+    return read_retry_after(headers.get("Retry-After", ""), now) or 0
 
 
 def _is_same_site(first: httpx.URL, later: httpx.URL) -> bool:

@@ -28,7 +28,7 @@ from onbeat._core.forks import mark_as_isolated
 from onbeat._core.runtime import require_posix
 from onbeat._core.verdicts import FailForGood, RetryLater
 from onbeat._policy.transitions import StopCause
-from onbeat._runner.arguments import Codec, Encoded, encode_state
+from onbeat._runner.arguments import Encoded, encode_state
 from onbeat._runner.context import (
     RunContext,
     StopSignal,
@@ -166,7 +166,7 @@ def isolated(handler: Handler, job: str, lease_margin: float, flush: Flush) -> H
         if not attempt.clock.is_real:
             return _call_in_this_process(call, context)
         attempt.stop.make_final()
-        child = IsolatedChild(context, call, handler.codec, flush)
+        child = IsolatedChild(context, call, handler, flush)
         with forked(child.serve) as process, ExitStack() as waits:
             report = _watch(process, context, grace, waits)
         return _apply_report(report, child, context)
@@ -257,12 +257,13 @@ class IsolatedChild:
     """
 
     def __init__(
-        self, context: RunContext, call: Callable[[], Any], codec: Codec | None, flush: Flush
+        self, context: RunContext, call: Callable[[], Any], handler: Handler, flush: Flush
     ) -> None:
         self._context = context
         self._attempt = attempt_of(context)
         self._call = call
-        self._codec = codec
+        self._codec = handler.codec
+        self._retry_rules = handler.retry_rules
         self._flush = flush
         self._draining = False
         self._awaited_tasks: list[tuple[str, ...]] = []
@@ -356,13 +357,26 @@ class IsolatedChild:
                 if attempt.keeps_state:
                     error = FailForGood(str(fault))
         if error is not None:
-            report.raised = _describe_raised(unwrap_error(error))
+            report.raised = self._describe_raised(unwrap_error(error))
         elif result is not None and self._codec:
             try:
                 report.result = Encoded(self._codec.encode_result(result))
             except ConfigError as fault:
                 report.result = Encoded(sanitize(str(fault)), refused=True)
         return report
+
+    def _describe_raised(self, error: BaseException) -> RaisedError:
+        # The exception itself stays behind, so only the text can be logged.
+        failure = describe(error)._replace(loggable=False)
+        if isinstance(error, RetryLater):
+            delay = error._millis_from(self._attempt.clock.wall())
+            return RaisedError("retry later", failure, delay)
+        if self._retry_rules.is_final(error):
+            return RaisedError("fail for good", failure)
+        if isinstance(error, Cancelled | asyncio.CancelledError):
+            return RaisedError("cancelled", failure)
+        decision = self._retry_rules.decide(error, self._context)
+        return RaisedError("error", failure._replace(decision=decision))
 
     def _outcome(self) -> tuple[object, BaseException | None]:
         try:
@@ -407,14 +421,3 @@ def _leave_sigterm_to_the_node() -> None:
 
 def _ignore(*_: object) -> None:
     pass
-
-
-def _describe_raised(error: BaseException) -> RaisedError:
-    # The exception itself stays behind, so only the text can be logged.
-    failure = describe(error)._replace(loggable=False)
-    if isinstance(error, RetryLater):
-        return RaisedError("retry later", failure, error._millis)
-    if isinstance(error, FailForGood):
-        return RaisedError("fail for good", failure)
-    stopped = isinstance(error, Cancelled | asyncio.CancelledError)
-    return RaisedError("cancelled" if stopped else "error", failure)

@@ -13,6 +13,7 @@ from onbeat._core.time import DAY, HOUR, MINUTE, SECOND, format_millis
 from onbeat._policy import crashes
 from onbeat._policy.cluster import ClusterView, has_lease, matches, member_of
 from onbeat._policy.effective_definition import EffectiveDefinition
+from onbeat._policy.jitter import start_time
 from onbeat._policy.misfire import PAUSED
 from onbeat._policy.queues import parse_queue_name
 from onbeat._policy.stats import OTHER_LOCKS, ClusterStats, Incident, LockStats, usual_pause
@@ -184,7 +185,9 @@ def unserved(survey: Survey, ready_times: ReadyTimes) -> Iterator[Unserved]:
             continue
         if not (cause := cluster_view.obstacle(job.name)):
             continue
-        first_due = min(now if next_window is None else next_window, ready_times.get(job.name, now))
+        jitter = effective.definition.jitter
+        start = start_time(job, effective.schedule, jitter, next_window) if next_window else now
+        first_due = min(start, ready_times.get(job.name, now))
         is_recent = first_due >= now - LONG_WAIT
         is_transient = _may_pass(
             job.name, effective, bool(declared), is_recent, cluster_view, departing

@@ -354,6 +354,8 @@ class ImportPlan:
                 )
             if definition.after and definition.after not in known:
                 yield each.message(f"it runs after {definition.after!r}, and there is no such job")
+            if (task := definition.on_failure) and task not in in_code:
+                yield each.message(f"its on_failure is {task!r}, and no node declares such a task")
 
 
 def _clashes_with_stored(

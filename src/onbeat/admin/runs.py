@@ -108,7 +108,7 @@ def list_windows(context: AdminContext, name: str, limit: int) -> list[WindowRec
     stored = stored_definition_of(job)
     header = read_header(stored.definition) if stored else None
     is_task = header is not None and header.schedule == {}
-    is_downstream = header is not None and bool(header.after)
+    starts_after_due = header is not None and bool(header.after or header.jitter)
 
     wanted = limit * min(_runs_per_window(job), _RUNS_PER_WINDOW) + 1
     # A task's delayed runs are left out, or they would crowd out what has happened.
@@ -117,7 +117,7 @@ def list_windows(context: AdminContext, name: str, limit: int) -> list[WindowRec
     runs = merge_run_pages(found, wanted)
     if len(runs) == wanted and not is_task:
         runs = _without_partial_window(store, runs, names)
-    return views.window_records(_run_records(context, runs), is_task, is_downstream)[:limit]
+    return views.window_records(_run_records(context, runs), is_task, starts_after_due)[:limit]
 
 
 def _runs_per_window(job: Job) -> int:

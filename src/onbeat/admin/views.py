@@ -8,7 +8,7 @@ from typing import Literal, get_args
 
 from msgspec.structs import replace
 
-from onbeat._core.definitions import AuditStamp, Controls, Definition, decode, read_header
+from onbeat._core.definitions import AuditStamp, Backoff, Controls, Definition, decode, read_header
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.placement import ANYWHERE, PER_NODE, Placement, Selector
 from onbeat._core.records import Job, KvEntry, Node, NodeDetails, Progress, Run, node_name
@@ -166,10 +166,14 @@ def _options(definition: Definition) -> dict[str, str]:
         "priority": definition.priority,
         "concurrency": definition.concurrency,
         "isolate": definition.isolate,
+        "backoff": _backoff_text(definition.backoff),
+        "retry_on": ", ".join(definition.retry_on),
+        "fail_on": ", ".join(definition.fail_on),
+        "on_failure": definition.on_failure,
     }
     durations = {
         "grace": definition.grace if definition.missed == "skip" else None,
-        "backoff": definition.backoff,
+        "jitter": definition.jitter or None,
         "timeout": definition.timeout,
         "warn_after": definition.warn_after,
         "expect_success_every": definition.expect_success_every,
@@ -179,6 +183,12 @@ def _options(definition: Definition) -> dict[str, str]:
         if millis is not None:
             options[name] = format_millis(millis)
     return options
+
+
+def _backoff_text(backoff: Backoff | None) -> str | None:
+    if isinstance(backoff, int):
+        return format_millis(backoff)
+    return ", ".join(map(format_millis, backoff)) if isinstance(backoff, tuple) else backoff
 
 
 def _shard_count(placement: Placement) -> int | str:
@@ -300,23 +310,26 @@ def node_record(node: Node, running: int, controls: Controls, now: int) -> NodeR
 
 
 def window_records(
-    runs: Iterable[RunRecord], is_task: bool, is_downstream: bool
+    runs: Iterable[RunRecord], is_task: bool, starts_after_due: bool
 ) -> list[WindowRecord]:
-    """Group one job's runs into windows, in the order of the runs. A task's runs stay apart."""
+    """Group one job's runs into windows, in the order of the runs. A task's runs stay apart.
+
+    `starts_after_due` is for a job with an upstream or with jitter, where that is no lateness.
+    """
     windows: defaultdict[object, list[RunRecord]] = defaultdict(list)
     for run in runs:
         windows[run.id if is_task else (run.due, run.request)].append(run)
-    return [_window_record(parts, is_downstream) for parts in windows.values()]
+    return [_window_record(parts, starts_after_due) for parts in windows.values()]
 
 
-def _window_record(runs: list[RunRecord], is_downstream: bool) -> WindowRecord:
+def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecord:
     runs.sort(key=lambda run: (_HOOK_ORDER.get(run.hook, 0), run.shard))
     worst = min(runs, key=lambda run: _FATE_RANKS[run.state])
     starts = [run.attempts[0].started if run.attempts else run.started for run in runs]
     began = min(filter(None, starts), default=None)
     ends = [run.finished for run in runs]
     ended = max(filter(None, ends)) if all(ends) else None
-    could_begin = _fired_at(runs) if is_downstream else worst.due
+    could_begin = _fired_at(runs) if starts_after_due else worst.due
     lateness = max((began - could_begin).total_seconds(), 0) if began and could_begin else None
     # A backfill is late on purpose.
     is_late = worst.state == "succeeded" and not worst.request and (lateness or 0) > _LATE
@@ -333,7 +346,7 @@ def _window_record(runs: list[RunRecord], is_downstream: bool) -> WindowRecord:
 
 
 def _fired_at(runs: list[RunRecord]) -> datetime | None:
-    """When a downstream window was fired. Its `due` does not say, as that is its upstream's."""
+    """When a window became ready to start."""
     # A retry overwrites `ready`.
     return min((run.ready for run in runs if not run.attempts), default=None)
 

@@ -19,6 +19,7 @@ from prometheus_client.samples import Sample
 from onbeat._core.errors import OnbeatError
 from onbeat._core.forks import reset_after_fork
 from onbeat._core.records import FINISHED_STATES, NodeStatus
+from onbeat._policy.jitter import start_time
 from onbeat._policy.stats import BOUNDS, Histogram, JobStats, LockStats, NodeCounts, add_job
 from onbeat._shared.stats import StoredStats
 from onbeat.admin import Admin, overview, views
@@ -242,8 +243,9 @@ def _job_gauges(surveyed: SurveyedJob, last_success: int, now: int) -> dict[str,
         "job_nodes": surveyed.declared.total(),
     }
     if effective.schedule:
-        due = surveyed.next_window
-        behind = 0 if stored.paused or due is None else max(now - due, 0)
+        due, jitter = surveyed.next_window, effective.definition.jitter
+        start = due and start_time(surveyed.job, effective.schedule, jitter, due)
+        behind = 0 if stored.paused or start is None else max(now - start, 0)
         gauges["job_behind_seconds"] = behind / 1000
     if expected := effective.definition.expect_success_every:
         # A job that is new, or was just resumed, has not had its chance yet.

@@ -203,8 +203,8 @@ class ScheduleOperations(Protocol):
     def put_schedules(self, schedules: Sequence[DynamicSchedule]) -> None:
         """Create or replace dynamic schedules, with `wake_at` now. Each appears at most once.
 
-        One that is new, or whose stored definition differs, gets an empty schedule state and a
-        cursor no earlier than now.
+        One that is new, or whose stored definition differs, gets a cursor no earlier than now. If
+        it has a schedule state, the line `RESTARTED` and a line break are appended to that.
         """
 
     def drop_schedule(self, job: str, key: str) -> bool:

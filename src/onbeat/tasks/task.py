@@ -266,8 +266,8 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             trigger: One from `onbeat.triggers`, or a list of them.
             key: Text, an integer or a UUID. It names the schedule, and is the key of its runs.
             args: The function's arguments: a list or tuple, or a mapping by parameter name.
-            **options: `missed`, `grace` and `overlap`, as in `Scheduler.job`. `overlap` applies to
-                each key alone, and cannot be "allow".
+            **options: `missed`, `grace`, `overlap` and `jitter`, as in `Scheduler.job`. Each key
+                has its own offset and its own `overlap`, which cannot be "allow".
 
         Raises:
             ConfigError: The trigger will never fire, or an argument or option is wrong.

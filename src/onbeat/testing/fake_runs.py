@@ -68,6 +68,7 @@ def fake_run(
     job: str = "job",
     due: datetime | None = None,
     attempt: int = 1,
+    last_attempt: bool = True,
     key: enqueueing.Key | None = None,
     shard: int = 0,
     shards: int | None = None,
@@ -85,6 +86,7 @@ def fake_run(
         job: The job's name.
         due: The scheduled instant, as an aware datetime. The default is now.
         attempt: The attempt's number, from 1.
+        last_attempt: Whether the run has no retry left.
         key: The key of a task's run.
         shard: The run's shard, from 0.
         shards: How many shards its window has. The default is `shard + 1`.
@@ -133,7 +135,8 @@ def fake_run(
         node="node-1/0",
     )
     services = _FakeServices({} if state is None else state, connection)
-    context = _FakeRun(Attempt(run, (job,), stop, clock, services))
+    retries = 0 if checked_switch(last_attempt, "last_attempt") else 1
+    context = _FakeRun(Attempt(run, (job,), stop, clock, services, retries=retries))
     context.given_parameter = parameter
     previous = active_run.set(context)
     try:

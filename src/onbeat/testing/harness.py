@@ -343,7 +343,7 @@ class Harness:
         self._patch.add(app)
         # Once for each application, and not for each of its nodes.
         if not any(each.local_jobs == app._registry.local_jobs for each in simulation.nodes):
-            for warning in app._registry.unknown_upstreams():
+            for warning in app._registry.unknown_names():
                 log.warning("%s", warning)
         stepped = SteppedNode(
             simulation,

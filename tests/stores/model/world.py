@@ -162,4 +162,5 @@ class World:
         ]
 
     def effects(self):
-        return Effects(tuple(self.messages()), tuple(self.new_entries()))
+        runs = tuple(self.new_run(self.one(*JOBS), None) for _ in range(self.one(0, 0, 1)))
+        return Effects(tuple(self.messages()), tuple(self.new_entries()), runs)

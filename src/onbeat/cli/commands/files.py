@@ -306,7 +306,7 @@ def check(
     if not jobs and isinstance(chosen, str):
         notice(no_jobs_warning(chosen))
     problems = [f"job {job.name!r}: {problem}" for job in jobs for problem in job.problems]
-    for warning in [*scheduler._registry.unknown_upstreams(), *problems]:
+    for warning in [*scheduler._registry.unknown_names(), *problems]:
         notice(f"warning: {warning}")
     if as_json:
         write_json([_checked_job(job, local_jobs.definitions[job.name].command) for job in jobs])

@@ -36,6 +36,7 @@ from onbeat._core.operations import (
 )
 from onbeat._core.records import (
     LIVE_STATES,
+    RESTARTED,
     Job,
     KvEntry,
     Node,
@@ -216,7 +217,7 @@ class MemoryStore:
                     job = replace(
                         job,
                         stored_definition=each.stored_definition,
-                        schedule_state="",
+                        schedule_state=job.schedule_state and f"{job.schedule_state}{RESTARTED}\n",
                         cursor=max(job.cursor, now),
                     )
                 self._data.jobs.put(replace(job, payload=each.payload, wake_at=now))
@@ -418,7 +419,7 @@ class MemoryStore:
                 self._data.put(run)
                 its_effects = effects.get(run.id) if effects else None
                 if its_effects and held.cancel_reason == UNSCHEDULED:
-                    its_effects = Effects(its_effects.messages)
+                    its_effects = replace(its_effects, kv_entries=())
                 self._write_effects(its_effects)
             return refused
 
@@ -472,6 +473,8 @@ class MemoryStore:
         if effects:
             self.append_messages(effects.messages)
             self.write_kv(effects.kv_entries)
+            for run in effects.runs:
+                self._data.put(run)
 
     def _ended(self, run: Run, state: RunState, reason: str) -> Run:
         return replace(run, state=state, reason=reason, finished=self._now())

@@ -184,8 +184,9 @@ def encode_entries(entries: Iterable[KvEntry]) -> list[tuple[str, str | None]]:
     return [(f"{bucket_prefix(entry.bucket)}\t{entry.key}", entry.text) for entry in entries]
 
 
-def encode_effects(effects: Effects) -> tuple[object, object]:
-    return encode_messages(effects.messages), encode_entries(effects.kv_entries)
+def encode_effects(effects: Effects) -> tuple[object, object, object]:
+    runs = [encode_run(run) for run in effects.runs]
+    return encode_messages(effects.messages), encode_entries(effects.kv_entries), runs
 
 
 def pairs(flat: list[str]) -> dict[str, str]:

@@ -48,6 +48,7 @@ from onbeat._core.records import (
     FINISHED_STATES,
     HISTORY_BUCKET,
     LAST_CUT_KEY,
+    RESTARTED,
     Job,
     KvEntry,
     Node,
@@ -222,7 +223,7 @@ class RedisStore:
             (scripts.job_id(each.job, each.key), each.stored_definition, each.payload)
             for each in schedules
         ]
-        self._run("put_schedules", request)
+        self._run("put_schedules", (request, f"{RESTARTED}\n"))
 
     def drop_schedule(self, job: str, key: str) -> bool:
         return bool(self._run("drop_schedule", scripts.job_id(job, key)))

@@ -212,7 +212,7 @@ class SqlAttempts:
         self._queue.insert(connection, self._replacements(connection, held))
         # A run whose key was unscheduled saves no state.
         accepted = [
-            Effects(effects[run.id].messages) if reason == UNSCHEDULED else effects[run.id]
+            replace(effects[run.id], kv_entries=()) if reason == UNSCHEDULED else effects[run.id]
             for run, reason in held
             if run.id in effects
         ]
@@ -241,6 +241,8 @@ class SqlAttempts:
         self._schedules.append_on(connection, messages, recipients)
         entries = [entry for each in effects for entry in each.kv_entries]
         self._key_values.write_on(connection, entries)
+        if new_runs := [run for each in effects for run in each.runs]:
+            self._queue.insert(connection, new_runs)
 
     # Cancelling and retrying
 

@@ -38,8 +38,8 @@ from onbeat.stores.sql.tables import Query, blocks, using_index
 _ID_PREFIX = 8
 _SPAN = 4096
 
-# Later ids are longer. A producer of format 1 may still be waiting for the result of such a run, and
-# would report it as lost unless it has a row of its own.
+# Later ids are longer. A producer of format 1 may still be waiting for the result of such a run,
+# and would report it as lost unless it has a row of its own.
 _FORMAT_1_ID_LENGTH = 28
 
 _FEWEST_RUNS, _MOST_RUNS = 6, 500

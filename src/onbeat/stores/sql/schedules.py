@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from sqlalchemy import Connection, bindparam, func, select
 
 from onbeat._core.operations import DueJobs, DynamicSchedule, Envelope, FireResult, Firing
-from onbeat._core.records import LIVE_STATES, Job, Node, Run
+from onbeat._core.records import LIVE_STATES, RESTARTED, Job, Node, Run
 from onbeat.stores.protocols import share_of
 from onbeat.stores.sql.catalog import SqlCatalog
 from onbeat.stores.sql.context import (
@@ -35,7 +35,6 @@ _REPLACE_SCHEDULE = {
         "CASE WHEN old.plan <> new.plan AND old.cursor < new.cursor "
         "THEN new.cursor ELSE old.cursor END"
     ),
-    "memo": "CASE WHEN old.plan = new.plan THEN old.memo ELSE '' END",
     "plan": "new.plan",
     "payload": "new.payload",
     "version": "old.version + 1",
@@ -98,6 +97,12 @@ class SqlSchedules:
     def put_schedules(self, schedules: Sequence[DynamicSchedule]) -> None:
         ordered = sorted(schedules, key=lambda each: (each.job, each.key))
 
+        line, is_mysql = f"'{RESTARTED}\n'", self._context.database.name == "mysql"
+        marked = f"CONCAT(old.memo, {line})" if is_mysql else f"old.memo || {line}"
+        state = f"CASE WHEN old.plan = new.plan OR old.memo = '' THEN old.memo ELSE {marked} END"
+        # First, because MySQL's later assignments see what the earlier ones have set.
+        changes = {"memo": state} | _REPLACE_SCHEDULE
+
         def write(connection: Connection) -> None:
             now = self._context.now(connection)
             records = (
@@ -105,7 +110,7 @@ class SqlSchedules:
                 for each in ordered
             )
             rows = map(self._context.job_row, records)
-            self._batches.upsert(connection, jobs, rows, _REPLACE_SCHEDULE)
+            self._batches.upsert(connection, jobs, rows, changes)
             self._notifier.notify(CoreSession(connection), "jobs")
 
         self._context.call(write, atomic=True, bulk=len(ordered) > ROWS_AT_ONCE)

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from onbeat._core.operations import Effects, Envelope
 from onbeat._core.records import KvEntry
-from onbeat.stores.protocols import Store
+from onbeat.stores.protocols import UNSCHEDULED, Store
 from onbeat.testing.store_contract.rig import AWKWARD_NAMES, AWKWARD_TEXT, ContractBase, Rig
 
 
@@ -73,6 +73,25 @@ class KeyValueContract(ContractBase):
         rig.store.write_kv([KvEntry("bucket", ended.id, None)])
         assert len(rig.store.complete(outcomes, effects)) == 4
         assert (rig.job("job"), rig.kv_entries("bucket")) == (job, {returned.id: "text"})
+
+    def test_effects_enqueue_their_runs_once_and_only_for_accepted_runs(self, rig: Rig) -> None:
+        node = rig.node("job", "follower")
+        rig.fire(node, *(rig.run("job", due) for due in range(3)))
+        held = failed, unscheduled, stale = rig.claim(node)
+        rig.store.cancel(unscheduled.id, UNSCHEDULED)
+        outcomes = [rig.finished(run, "failed") for run in (failed, unscheduled)]
+        outcomes.append(rig.finished(replace(stale, token=0), "failed"))
+        effects = {run.id: Effects(runs=(rig.run("follower", payload=run.id),)) for run in held}
+        assert rig.store.complete(outcomes, effects) == [stale.id]
+        assert len(rig.store.complete(outcomes, effects)) == 3
+        assert rig.store.run(effects[failed.id].runs[0].id) == effects[failed.id].runs[0]
+        claimed = [run.payload or "" for run in rig.claim(node)]
+        assert sorted(claimed) == sorted([failed.id, unscheduled.id])
+
+    def test_the_effects_of_a_cancel_enqueue_their_runs(self, rig: Rig) -> None:
+        node, follower = rig.node("task", "follower"), rig.run("follower")
+        rig.store.cancel(rig.enqueue("task", None), "why", Effects(runs=(follower,)))
+        assert [run.id for run in rig.claim(node)] == [follower.id]
 
     def test_effects_may_reach_schedules_miss_jobs_and_delete_entries(self, rig: Rig) -> None:
         node = rig.node("task")

@@ -56,8 +56,8 @@ class SchedulesContract(ContractBase):
             [DynamicSchedule("task", key, stored, "[]") for key, stored in definitions.items()]
         )
         assert [replace(job, version=0) for job in rig.store.schedules("task", "", 9)] == [
-            Job("task", "Stored", 0, START + 99, rig.now, "", "ahead", "[]"),
-            Job("task", "stored ", 0, rig.now, rig.now, "", "behind", "[]"),
+            Job("task", "Stored", 0, START + 99, rig.now, "mrestarted\n", "ahead", "[]"),
+            Job("task", "stored ", 0, rig.now, rig.now, "mrestarted\n", "behind", "[]"),
             Job("task", "stored", 0, START + 1, rig.now, "m", "same", "[]"),
         ]
         assert all(rig.job("task", firing.key).version > firing.version for firing in planned)

@@ -12,6 +12,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from onbeat._core.errors import NotFound, short_repr
+from onbeat._core.time import SECOND, to_millis
 from onbeat.admin.records import JobRecord, RunRecord, WindowRecord
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
@@ -153,7 +154,8 @@ class Verdict:
 
 def _is_overdue(job: JobRecord, times: PageTimes) -> bool:
     """Whether the job's next window should have been fired by now."""
-    return job.state == "active" and bool(job.next and times.since(job.next) > _OVERDUE_SECONDS)
+    allowed = _OVERDUE_SECONDS + to_millis(job.options.get("jitter", 0), "jitter") / SECOND
+    return job.state == "active" and bool(job.next and times.since(job.next) > allowed)
 
 
 def _deciding_run(window: WindowRecord) -> RunRecord | None:

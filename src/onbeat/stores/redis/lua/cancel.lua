@@ -21,7 +21,8 @@ if claim then
 end
 
 put(ended(take_pending(id), 'cancelled', reason))
-write(false)
+for _, each in ipairs(effects[3]) do put(each) end
+write(true)
 append_messages(effects[1])
 write_entries(effects[2])
 return 'cancelled'

@@ -45,6 +45,7 @@ for i, claim in ipairs(batch('HMGET', claims, ids)) do
       if cancel_reason(claim) ~= unscheduled_reason then
         for _, each in ipairs(its_effects[2]) do changes[#changes + 1] = each end
       end
+      for _, each in ipairs(its_effects[3]) do put(each) end
     end
   else
     refused[#refused + 1] = run[ID]

@@ -340,9 +340,7 @@ class PostgresAttempts(SqlAttempts):
         _call(self._context, "set_progress", int, runs=as_json(changes))
 
     def complete(self, records: Sequence[Run], effects: Mapping[str, Effects]) -> list[str]:
-        effects = {
-            run_id: each for run_id, each in effects.items() if each.messages or each.kv_entries
-        }
+        effects = {run_id: each for run_id, each in effects.items() if each != Effects()}
         # The one statement does those that only move to the history.
         plain = [run for run in records if run.state != "pending" and run.id not in effects]
         others = [run for run in records if run.state == "pending" or run.id in effects]
