@@ -95,7 +95,7 @@ class World:
 
     def new_run(self, job, key):
         # Ids sort alike in every replay, yet differ from those of a shared server's other tests.
-        run_id = new_run_id(self.twins.now, self._ids)[:16] + self._salt
+        run_id = new_run_id(self.twins.now, self._ids)[:17] + self._salt
         return Run(
             run_id,
             job,
