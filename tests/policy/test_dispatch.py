@@ -212,3 +212,12 @@ def test_a_round_looks_at_few_of_many_ready_queues():
     looked_at.clear()
     claim_in_full(tracker, routings, capacity)
     assert len(set(looked_at)) == 32
+
+
+def test_a_node_makes_no_room_for_a_suspect_of_a_pool_that_cannot_work():
+    tracker = QueueTracker()
+    tracker.expect(queue_name(QueueSpec("task", 0, "a/=b", suspicion=2)), 0)
+    busy = Capacity({"threads": 3, "coroutines": 0})
+    unfit = busy._replace(closed=frozenset(["coroutines"]))
+    assert len(tracker.shortlist(0, ROUTINGS, busy).suspects(busy)) == 1
+    assert tracker.shortlist(0, ROUTINGS, unfit).suspects(unfit) == []

@@ -210,20 +210,19 @@ class Dispatcher(Service):
     def _shortlist(self, lease: NodeLease, is_idle: bool = False) -> tuple[Shortlist, Capacity]:
         """The queues to consider now, what the node has room for, and what it must leave alone."""
         node_state = self._node_state
-        free = {
-            pool: slots if node_state.may_claim_for(pool) else 0
-            for pool, slots in self._executor.free_slots().items()
-        }
+        free = self._executor.free_slots()
+        closed = frozenset(pool for pool in free if not node_state.may_claim_for(pool))
         controls = node_state.controls
         policy = AffinityPolicy(member_of(lease.node), controls, node_state.cluster_view.latest)
         lent, awaited = self._executor.lent_slots()
         capacity = Capacity(
-            free,
+            free | dict.fromkeys(closed, 0),
             controls.paused_jobs,
             policy,
-            lent={pool: slots for pool, slots in lent.items() if node_state.may_claim_for(pool)},
+            lent={pool: slots for pool, slots in lent.items() if pool not in closed},
             awaited=awaited,
             tripped=self._breakers.tripped,
+            closed=closed,
         )
         now, routings = node_state.time.now(), lease.local_jobs.routings
         shortlist = self._queues.shortlist(now, routings, capacity)
@@ -244,8 +243,8 @@ class Dispatcher(Service):
         """Each pool's first-ranked ready queues, which only a node that prefetches needs."""
         if not self._executor.is_prefetching():
             return {}
-        found, may_claim_for = shortlist.top_queues(capacity), self._node_state.may_claim_for
-        return {pool: queues for pool, queues in found.items() if may_claim_for(pool)}
+        found = shortlist.top_queues(capacity)
+        return {pool: queues for pool, queues in found.items() if pool not in capacity.closed}
 
     def _claim(
         self, lease: NodeLease, shortlist: Shortlist, capacity: Capacity, polling: bool

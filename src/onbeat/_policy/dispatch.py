@@ -76,6 +76,8 @@ class Capacity(NamedTuple):
     # The one queue of suspects that is open, and what the node takes from the queues of other runs.
     suspects: SuspectQueue | None = None
     takes: Literal["all", "windows", "nothing"] = "all"
+    # The pools that have no free slots because they are unfit, or the node is drained.
+    closed: frozenset[PoolName] = frozenset()
 
 
 class TopQueues(NamedTuple):
@@ -359,14 +361,17 @@ class Shortlist:
         return max(times, default=None)
 
     def suspects(self, capacity: Capacity) -> list[SuspectQueue]:
-        """The open queues of suspects.
+        """The open queues of suspects, of the pools that the node may claim for.
 
         Large groups come first, as most of their runs are sound.
         """
         found = []
-        for known, _, _, opens_at in self._queues:
+        for known, routing, _, opens_at in self._queues:
             spec = known.spec
-            if opens_at > self._now or not (most := _most_suspects(spec, capacity)):
+            # Making room for a run that the node cannot take would only stop its other pool.
+            if opens_at > self._now or routing.pool in capacity.closed:
+                continue
+            if not (most := _most_suspects(spec, capacity)):
                 continue
             breaker = _breaker(spec, capacity)
             if not breaker or self._now >= breaker.next_try:
