@@ -7,15 +7,16 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from onbeat._core.limits import Limits
 from onbeat._core.operations import ClaimResult, QueueHead
 from onbeat._core.records import Run
 from onbeat._policy.dispatch import Capacity, Claim, JobRouting, QueueTracker
 from onbeat._policy.queues import QueueSpec, group_size, parse_queue_name, queue_name, with_affinity
 
 ROUTINGS = {
-    "plain": JobRouting("threads", None),
-    "a/=b": JobRouting("coroutines", None),
-    "limited": JobRouting("threads", 2),
+    "plain": JobRouting("threads"),
+    "a/=b": JobRouting("coroutines"),
+    "limited": JobRouting("threads", Limits(2)),
 }
 POOLS = st.sampled_from(["threads", "coroutines"])
 COMMON = {
@@ -23,6 +24,7 @@ COMMON = {
     "suspicion": st.integers(0, 4),
     "affinity": st.none(),
     "node": st.none(),
+    "partitioning": st.sampled_from([None, "partitioned"]),
 }
 QUEUES = st.builds(
     QueueSpec, kind=st.just("window"), pool=POOLS, job=st.none(), **COMMON
@@ -89,7 +91,7 @@ def many_ready_tasks(count, priority_of=lambda number: 0):
     """A tracker that knows so many tasks' queues, the routings of those, and the queues' names."""
     tracker, routings, names = QueueTracker(), {}, []
     for number in range(count):
-        routings[str(number)] = JobRouting("threads", None)
+        routings[str(number)] = JobRouting("threads")
         names.append(queue_name(QueueSpec("task", priority_of(number), str(number))))
         tracker.expect(names[-1], 5)
     return tracker, routings, names
@@ -187,7 +189,7 @@ def test_a_queue_that_has_been_empty_for_a_whole_turn_comes_first():
 
 def test_each_pool_has_its_own_turns():
     tracker, routings, names = many_ready_tasks(100)
-    routings["99"] = JobRouting("coroutines", None)
+    routings["99"] = JobRouting("coroutines")
     requests = claim_in_full(tracker, routings, Capacity({"threads": 2, "coroutines": 2}))
     assert {each.queue for each in requests} == {names[0], names[99]}
 

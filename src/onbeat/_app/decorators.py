@@ -18,6 +18,7 @@ from onbeat._declarations.options import (
     HttpJobOptions,
     JobOptions,
     ShorthandOptions,
+    TaskDeclarationOptions,
     hooks_of,
     job_definition,
     name_of,
@@ -41,7 +42,7 @@ from onbeat._runner.function import (
 from onbeat._runner.retry_rules import RetryRules
 from onbeat.locks.guards import without_locks
 from onbeat.tasks import Task
-from onbeat.tasks.enqueueing import Producer
+from onbeat.tasks.enqueueing import Producer, partition_function
 from onbeat.tasks.task import TaskDecorator
 from onbeat.triggers import Cron, Every, Trigger
 from onbeat.triggers.cron.fields import CronDialect
@@ -328,19 +329,25 @@ class JobDecorators:
 
     @overload
     def task(
-        self, function: Callable[P, Coroutine[Any, Any, R]], /, **options: Unpack[CommonOptions]
+        self,
+        function: Callable[P, Coroutine[Any, Any, R]],
+        /,
+        **options: Unpack[TaskDeclarationOptions],
     ) -> Task[P, Coroutine[Any, Any, R], R]: ...
 
     @overload
     def task(
-        self, function: Callable[P, R], /, **options: Unpack[CommonOptions]
+        self, function: Callable[P, R], /, **options: Unpack[TaskDeclarationOptions]
     ) -> Task[P, R, R]: ...
 
     @overload
-    def task(self, /, **options: Unpack[CommonOptions]) -> TaskDecorator: ...
+    def task(self, /, **options: Unpack[TaskDeclarationOptions]) -> TaskDecorator: ...
 
     def task(
-        self, function: Callable[..., Any] | None = None, /, **options: Unpack[CommonOptions]
+        self,
+        function: Callable[..., Any] | None = None,
+        /,
+        **options: Unpack[TaskDeclarationOptions],
     ) -> Any:
         """Declare the decorated function as a task, which callers enqueue for now or for later.
 
@@ -363,6 +370,15 @@ class JobDecorators:
                 For a task the default is True, so it may run more than once.
             lock: A lock from `app.lock(...)`, whose name may be a template over the arguments. A
                 run that finds it held waits and asks again, without using an attempt.
+            rate: The most starts in any period on all nodes together, such as "5/s", "60/m" or
+                "3/10s". Retries count too, and the other runs wait.
+            partition: A template over the arguments, such as "{tenant_id}". Partitions that have
+                ready runs take turns.
+            partition_concurrency: The most runs of each partition at once.
+            partition_rate: A rate for each partition.
+            ordered: Run each partition's calls one at a time, in the order of their enqueueing.
+                A retry holds back those behind it, and a dead letter does not.
+            expires: A run or a retry that has not started this long after it was due is skipped.
             **options: As for `job`: `name`, `aliases`, `group`, `description`, `retries`,
                 `backoff`, `retry_on`, `fail_on`, `on_failure`, `timeout`, `warn_after`,
                 `expect_success_every`, `isolate`, `priority`, `concurrency`, `prefer` and
@@ -379,9 +395,11 @@ class JobDecorators:
             name = name_of(function, options)
             codec = Codec(without_locks(function), name, self._max_payload)
             definition = replace(declared, parameters=codec.parameters())
-            handler = Handler(function, pool, codec, retry_rules=RetryRules.read(options))
+            partition_of = partition_function(declared.partition, without_locks(function))
+            rules = RetryRules.read(options)
+            handler = Handler(function, pool, codec, retry_rules=rules, partition_of=partition_of)
             self._registry.add(name, handler, definition, options.get("lock"))
-            return Task(function, name, definition, codec, self._producer)
+            return Task(function, name, definition, codec, self._producer, partition_of)
 
         return declare if function is None else declare(function)
 

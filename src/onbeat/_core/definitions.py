@@ -18,6 +18,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onbeat._core.errors import ConfigError
+from onbeat._core.limits import Limits, Rate
 from onbeat._core.placement import ANYWHERE, Placement, Selector, Shards
 from onbeat._core.time import MINUTE
 
@@ -97,6 +98,21 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     on_failure: str | None = None
     # The most by which a window starts after its time.
     jitter: int = 0
+    # The rest are a task's. The most starts in any period, on all nodes together.
+    rate: Rate | None = None
+    # The template that makes a run's partition from its arguments, and each partition's limits.
+    partition: str | None = None
+    partition_concurrency: int | None = None
+    partition_rate: Rate | None = None
+    # A partition's runs go one at a time, in the order of their enqueueing.
+    ordered: bool = False
+    # For how long after it is due a run, or a retry, may still start.
+    expires: int | None = None
+
+    @property
+    def limits(self) -> Limits:
+        """Those of its options that an operator can override."""
+        return Limits(self.concurrency, self.rate, self.partition_concurrency, self.partition_rate)
 
     @property
     def is_sharded(self) -> bool:
@@ -165,6 +181,13 @@ class PlacementOverride(Struct, frozen=True, omit_defaults=True):
     require: Selector | None = None
 
 
+class LimitsOverride(Struct, frozen=True):
+    """An operator's limits for a job. Those that are None stay as they are declared."""
+
+    limits: Limits
+    stamp: AuditStamp
+
+
 class PausePeriod(Struct, frozen=True):
     """A time during which a job was paused or retired, and that is now over."""
 
@@ -184,6 +207,9 @@ class JobControls(
     placement_override: PlacementOverride | None = None
     # The shards that do not run.
     disabled: tuple[int, ...] = ()
+    limits_override: LimitsOverride | None = None
+    # The partitions of which nothing starts, by name.
+    paused_partitions: dict[str, AuditStamp] = {}
 
 
 class Controls(
@@ -213,6 +239,9 @@ class Controls(
     new_names: dict[str, str] = {}
     # The placements in force that are not the default, with counts in place of parameters.
     placements: dict[str, Placement] = {}
+    # The limits that are overridden, and the partitions that are paused, of each job that has any.
+    limits: dict[str, Limits] = {}
+    paused_partitions: dict[str, tuple[str, ...]] = {}
 
 
 class SkippedRange(Struct, frozen=True):

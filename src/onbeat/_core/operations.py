@@ -13,6 +13,7 @@ from typing import Literal, NamedTuple, TypeAlias, TypeVar, cast, get_args
 from msgspec import Struct
 
 from onbeat._core.definitions import Manifest
+from onbeat._core.limits import LimitEntry, Rate
 from onbeat._core.records import STORED_NAMES, Job, KvEntry, Node, Run, RunState
 
 # What a wake-up is about: runs became pending, a job needs a planner, or the revision rose.
@@ -20,6 +21,9 @@ Channel: TypeAlias = Literal["runs", "jobs", "revision"]
 
 # Where a run stands in a listing: its `due` and its `id`.
 RunPosition: TypeAlias = tuple[int, str]
+
+# What finds a `LimitEntry`: its bucket and its key.
+EntryKey: TypeAlias = tuple[str, str]
 
 T = TypeVar("T")
 
@@ -132,6 +136,8 @@ class Effects(Struct, frozen=True):
     kv_entries: tuple[KvEntry, ...] = ()
     # New pending runs, which have no key.
     runs: tuple[Run, ...] = ()
+    # Each replaces the entry of its bucket and key, unless that lasts longer.
+    holds: tuple[LimitEntry, ...] = ()
 
 
 class DueJobs(Struct, frozen=True):
@@ -182,6 +188,20 @@ class FireResult(Struct, frozen=True):
     blocked: list[str]
 
 
+class PartitionRules(Struct, frozen=True):
+    """How a claim takes runs from the partitions below a queue."""
+
+    # The name of the task that the queue's runs have.
+    job: str
+    # Whether they have positions. A run then waits for all before it, whatever their parent queue.
+    is_ordered: bool = False
+    # The limits of each partition.
+    concurrency: int | None = None
+    rate: Rate | None = None
+    # The partitions from which to take nothing.
+    paused: tuple[str, ...] = ()
+
+
 class ClaimRequest(Struct, frozen=True, rename=STORED_NAMES):
     """A node's request for up to `limit` ready runs from a queue."""
 
@@ -190,11 +210,25 @@ class ClaimRequest(Struct, frozen=True, rename=STORED_NAMES):
     # For a queue of one job: the most runs of that job that may then be running, on all nodes.
     job: str | None = None
     most_running: int | None = None
-    # Other jobs whose running runs count as that job's.
+    # Other jobs whose runs, starts and holds count as that job's.
     aliases: tuple[str, ...] = ()
     # Runs that were ready before this time are left out. So the store need not pass what earlier
     # claims have taken, which a database keeps for as long as somebody's snapshot can see it.
     since: int = 0
+    # The most runs of the job that claims may take in any period, on all nodes.
+    rate: Rate | None = None
+    # Set if the queue is the parent of partitions.
+    partitions: PartitionRules | None = None
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        """The job and its aliases."""
+        return self.aliases if self.job is None else (self.job, *self.aliases)
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether it has a rate or partitions. No other request of its claim may be for its job."""
+        return self.rate is not None or self.partitions is not None
 
 
 class QueueHead(Struct, frozen=True, rename=STORED_NAMES):
@@ -213,6 +247,28 @@ class ClaimResult(Struct, frozen=True):
     runs: list[Run]
     # In order of name, as they were before this call. See `Store.claim` for which queues they are.
     heads: list[QueueHead]
+    # For some of the limited requests' queues, when a rate or a hold will let more runs start. Now,
+    # for a queue from which another claim may get more at once.
+    ask_again: dict[str, int] = {}
+
+
+class WaitingRun(NamedTuple):
+    """As much of a pending run as it takes to decide whether it may be claimed."""
+
+    id: str
+    job: str
+    queue: str
+    ready_at: int
+    key: str | None
+
+
+class ExpiredRuns(Struct, frozen=True):
+    """The pending runs that have expired."""
+
+    now: int
+    runs: list[Run]
+    # The earliest time at which any pending run expires, or has.
+    earliest: int | None
 
 
 class QueueSize(Struct, frozen=True, rename=STORED_NAMES):
@@ -290,13 +346,19 @@ class When(Struct, frozen=True, gc=False):
         return now + self.millis if self.is_delay else self.millis
 
 
-class InsertParams(Struct, frozen=True, gc=False):
+class InsertParams(Struct, frozen=True, gc=False, omit_defaults=True):
     """A pending run, whose `due` and `ready_at` the store sets from `when`."""
 
     run: Run
     when: When
     # What to do if its job and key have a pending run: keep that one, or replace it.
     keep: bool = False
+    # For how long after it is due it may start.
+    expires: int | None = None
+    # Debounces it: it is due at most this long after the first enqueue of the key's pending run.
+    max_delay: int | None = None
+    # For how long its key stands for it, unless it ends without success.
+    unique_for: int | None = None
 
 
 class CancelResult(Enum):

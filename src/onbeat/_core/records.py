@@ -62,7 +62,7 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False, rename=STORED_NAMES
     job: str
     # The time of its window, or the time that a call was enqueued for. Retries leave it as it is.
     due: int
-    # Where it waits while it is pending. To a store a queue is only a name.
+    # Where it waits while it is pending. A store reads of this only what `partitions` describes.
     queue: str
     # The earliest time at which it may be claimed. A queue is in this order.
     ready_at: int
@@ -84,8 +84,10 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False, rename=STORED_NAMES
     token: int = 0
     # The id of the node that claimed it. None while it is pending.
     node: str | None = None
-    # When its current or last attempt was claimed, and when it reached a final state.
+    # When its current or last attempt was claimed. While a debounced run is pending, when its key
+    # was first enqueued.
     started: int | None = None
+    # When it reached a final state. While it is live, when it expires unless it has started.
     finished: int | None = None
     # In a line, why it ended as it did, or why it waits.
     reason: str | None = None
@@ -108,6 +110,11 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False, rename=STORED_NAMES
     cancel_reason: str | None = None
     # The end of a command's output, or the beginning of an HTTP reply.
     output: str | None = None
+
+
+def has_expired(run: Run, now: int) -> bool:
+    """Whether it is too late for a live run to start."""
+    return run.finished is not None and run.finished < now
 
 
 def text_size(run: Run) -> int:

@@ -1,7 +1,12 @@
 """Exceptions with which a handler says what should become of its run."""
 
+from typing import Literal, TypeAlias, get_args
+
 from onbeat._core.errors import OnbeatError
 from onbeat._core.time import Duration, read_retry_after, to_millis
+from onbeat._core.validation import checked_choice
+
+Hold: TypeAlias = Literal["task", "partition"]
 
 
 class RetryLater(OnbeatError):
@@ -10,6 +15,9 @@ class RetryLater(OnbeatError):
     It does not use up `retries`. `delay` is a duration such as "5m", a number of seconds or a
     `timedelta`. It may also be the text of a `Retry-After` header, which counts for up to a day.
     Anything else raises `ConfigError`. `reason` is recorded with the run.
+
+    With `hold="task"`, no other run of the task starts on any node until then, which suits a reply
+    of "429 Too Many Requests". `hold="partition"` does the same for the run's partition.
 
     >>> from onbeat import RetryLater, Scheduler, current_run
     >>> from onbeat.testing import Harness
@@ -26,8 +34,9 @@ class RetryLater(OnbeatError):
     2
     """
 
-    def __init__(self, delay: Duration, reason: str = "") -> None:
+    def __init__(self, delay: Duration, reason: str = "", *, hold: Hold | None = None) -> None:
         super().__init__(delay, reason)
+        self.hold = None if hold is None else checked_choice(hold, "hold", get_args(Hold))
         # So that a wrong delay is refused where it is written.
         self._millis_from(0)
 

@@ -2,7 +2,7 @@
 
 The TypedDicts list the options that each decorator takes, and so also the keys of a jobs file.
 `Scheduler.job` says what they mean. A new option is added to one of them, and is checked in
-`_common_definition` if tasks take it, or else in `job_definition`.
+`_common_definition` if both take it, or else in `job_definition` or `task_definition`.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from onbeat._core.actions import CommandOptions, HttpOptions
 from onbeat._core.definitions import Backoff, Definition, Hook, Missed, Overlap
 from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.limits import checked_limits
 from onbeat._core.placement import (
     ANYWHERE,
     PER_NODE,
@@ -40,6 +41,7 @@ from onbeat._runner.dataflow.settings import FlowOptions, FlowSettings
 from onbeat._runner.retry_rules import BackoffFunction, ExceptionTypes, RetryRules
 from onbeat.locks import Lock
 from onbeat.locks.lease import LockConfig
+from onbeat.locks.names import fixed_name
 from onbeat.triggers.base import EARLIEST
 from onbeat.triggers.limits import Exclude
 from onbeat.triggers.schedule import PacedSchedule, Schedule
@@ -53,7 +55,7 @@ _STRATEGIES = ("balanced", "average", "rotate")
 
 
 class CommonOptions(TypedDict, total=False):
-    """The options of `@app.task`, all of which jobs take too."""
+    """The options that both tasks and jobs take."""
 
     name: str
     aliases: Iterable[str]
@@ -74,6 +76,21 @@ class CommonOptions(TypedDict, total=False):
     lock: Lock
     prefer: SelectorOption | None
     require: SelectorOption | None
+
+
+class FlowControlOptions(TypedDict, total=False):
+    """Which of a task's runs may start, and when."""
+
+    rate: str | None
+    partition: str | None
+    partition_concurrency: int | None
+    partition_rate: str | None
+    ordered: bool
+    expires: Duration | None
+
+
+class TaskDeclarationOptions(CommonOptions, FlowControlOptions, total=False):
+    """The options of `@app.task`."""
 
 
 class WindowOptions(TypedDict, total=False):
@@ -186,10 +203,24 @@ def hooks_of(options: JobOptions) -> dict[Hook, Callable[[], object]]:
     return {hook: function for hook, function in given.items() if function is not None}
 
 
-def task_definition(options: CommonOptions) -> Definition:
+def task_definition(options: TaskDeclarationOptions) -> Definition:
     """Check a task's options, and build its definition, which has no schedule."""
-    refuse_unknown(options, CommonOptions.__annotations__)
-    definition = _common_definition({}, options, failover=True)
+    refuse_unknown(options, TaskDeclarationOptions.__annotations__)
+    limits, template = checked_limits(options), options.get("partition")
+    definition = replace(
+        _common_definition({}, options, failover=True),
+        rate=limits.rate,
+        partition=None if template is None else _checked_template(template),
+        partition_concurrency=limits.partition_concurrency,
+        partition_rate=limits.partition_rate,
+        ordered=checked_switch(options.get("ordered", False), "ordered"),
+        expires=_optional_millis(options.get("expires"), "expires", 1),
+    )
+    if definition.ordered and (limits.partition_concurrency or 1) > 1:
+        raise ConfigError(
+            f"partition_concurrency={limits.partition_concurrency} has no effect with "
+            "ordered=True, under which one run of a partition goes at a time; remove one of them"
+        )
     _refuse_ineffective(definition, options)
     return definition
 
@@ -285,7 +316,7 @@ def _common_definition(
         group=None if group is None else checked_name(group, "group"),
         description=None if description is None else _checked_description(description),
         priority=checked_priority(options.get("priority", 0)),
-        concurrency=_optional_count(options.get("concurrency"), "concurrency"),
+        concurrency=checked_limits(options).concurrency,
         retries=checked_count(options.get("retries", 0), "retries", least=0, most=10**6),
         backoff=_checked_backoff(options.get("backoff")),
         retry_on=tuple(sorted(each.__name__ for each in rules.retry_on)),
@@ -344,12 +375,18 @@ def _placement(options: Mapping[str, Any]) -> Placement | None:
     return None if placement == ANYWHERE else placement
 
 
-def _optional_count(count: int | None, option: str) -> int | None:
-    return None if count is None else checked_count(count, option, most=10**6)
-
-
 def _optional_millis(duration: Duration | None, option: str, least: int) -> int | None:
     return None if duration is None else to_millis(duration, option, at_least=least)
+
+
+def _checked_template(template: object) -> str:
+    text = checked_name(template, "partition")
+    if fixed_name(text) is not None:
+        raise ConfigError(
+            f"partition={short_repr(text)} is not a template over the arguments; "
+            'put a parameter\'s name in braces, as in "{tenant_id}"'
+        )
+    return text
 
 
 def _checked_backoff(backoff: Any) -> Backoff | None:

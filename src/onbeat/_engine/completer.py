@@ -14,6 +14,7 @@ from typing import NamedTuple, TypeAlias, TypeVar
 from msgspec import Struct
 
 from onbeat._core.errors import StoreError, Unstorable
+from onbeat._core.limits import LimitEntry
 from onbeat._core.records import KvEntry, Run
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import NodeState
@@ -43,6 +44,8 @@ class Completion(Struct, frozen=True, gc=False):
     outcome: Run
     # The job's `state`, if the handler has changed it.
     state: KvEntry | None = None
+    # What its `RetryLater` holds back.
+    hold: LimitEntry | None = None
 
 
 # Is told of the completions that the store has accepted.
@@ -212,7 +215,8 @@ def write_completions(store: Store, completions: Sequence[Completion]) -> Comple
         effects = {
             each.run.id: found
             for each in batch
-            if (each.outcome.meta or each.state) and (found := effects_of(each.outcome, each.state))
+            if (each.outcome.meta or each.state or each.hold)
+            and (found := effects_of(each.outcome, each.state, each.hold))
         }
         stale = set(store.complete([each.outcome for each in batch], effects))
         if stale:
@@ -225,7 +229,7 @@ def write_completions(store: Store, completions: Sequence[Completion]) -> Comple
         why = str(error) if isinstance(error, StoreError) else describe(error).summary
         subject = f"the outcome of {run.job!r} (run {run.id}, attempt {run.attempt})"
         for outcome, state in fallbacks(run, completion.outcome, completion.state, why):
-            if not bisect_failures([Completion(run, outcome, state)], write):
+            if not bisect_failures([Completion(run, outcome, state, completion.hold)], write):
                 log.warning("%s was written in a plainer form: %s", subject, why)
                 break
         else:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 
 from onbeat._core.definitions import encode
 from onbeat._core.operations import ClaimRequest
+from onbeat._core.partitions import parent_queue
 from onbeat._core.records import BREAKERS_BUCKET, KvEntry, Node, Run
 from onbeat._engine.service import log
 from onbeat._engine.state import NodeLease, NodeState
@@ -199,7 +200,7 @@ class Quarantine:
         now, timeout = self._node_state.clock.monotonic(), self._node_state.settings.node_timeout
         breakers = self._breakers.by_job
         for run in runs:
-            if run.queue == source.queue:
+            if parent_queue(run.queue) == source.queue:
                 cleared_at = now + crashes.time_to_clear(run, breakers.get(run.job), timeout) / 1000
                 self._watched[run.id, run.token] = run, cleared_at
         self._source = source

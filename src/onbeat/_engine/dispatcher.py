@@ -6,13 +6,16 @@ calls, and `Notifier` lets it, and other services, hear of new work sooner than 
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from typing import get_args
 
 from msgspec.structs import replace
 
+from onbeat._core.definitions import Controls
 from onbeat._core.errors import StoreError
 from onbeat._core.operations import Arrival, Channel, WakeUp
+from onbeat._core.partitions import partition_queue
 from onbeat._core.records import Run
 from onbeat._core.time import SECOND
 from onbeat._engine.completer import Completer, Completion
@@ -24,9 +27,11 @@ from onbeat._engine.state import LocalJobs, NodeLease, NodeState
 from onbeat._policy import transitions
 from onbeat._policy.backups import Announcements, were_left_waiting
 from onbeat._policy.cluster import AffinityPolicy, member_of, short_id
-from onbeat._policy.dispatch import Capacity, QueueTracker, Shortlist, TopQueues
+from onbeat._policy.dispatch import Capacity, JobRouting, QueueTracker, Shortlist, TopQueues
+from onbeat._policy.flow_control import is_misplaced, moved_into_partition, routings_in_force
 from onbeat._policy.keys import has_spare_key, with_own_key
 from onbeat._policy.queues import PoolName, own_queue, parse_queue_name
+from onbeat._runner.function import Handler
 from onbeat._shared.catalog import awaits_old_names
 from onbeat.stores.protocols import Listener
 
@@ -84,6 +89,9 @@ class Dispatcher(Service):
         self._job_loader = job_loader
         self._wake_heartbeat = wake_heartbeat
         self._queues = QueueTracker()
+        # The routings in force, and what they were worked out from.
+        self._routings: Mapping[str, JobRouting] = {}
+        self._routed: tuple[LocalJobs | None, Controls | None] = None, None
         # By whether the windows were meant for one node. A burst is meant for none, and must not be
         # taken for more of a job that fires each second.
         self._announcements = {False: Announcements(), True: Announcements()}
@@ -132,20 +140,22 @@ class Dispatcher(Service):
             self.poll_now()
             return
         # Under a limit, a more urgent queue of the job may have been left for lack of room.
-        if job in lease.local_jobs.limited:
-            self._unblocked.append(set(lease.local_jobs.names[job]))
+        if job in lease.local_jobs.limited or job in controls.limits:
+            self._unblocked.append(set(lease.local_jobs.names.get(job, ())))
         self._expected.append({arrival.queue: arrival.ready_at})
         self.wakeup.set()
 
     def on_written(self, runs: Iterable[Run]) -> None:
         """From any thread: learn from runs that this node has written, without a poll."""
-        lease = self._node_state.lease
+        lease, overridden = self._node_state.lease, self._node_state.controls.limits
         expected: dict[str, int] = {}
         unblocked: set[str] = set()
         for run in runs:
             if run.state == "pending":
                 expected[run.queue] = min(run.ready_at, expected.get(run.queue, run.ready_at))
-            if lease and (run.key is not None or run.job in lease.local_jobs.limited):
+            if lease and (
+                run.key is not None or run.job in lease.local_jobs.limited or run.job in overridden
+            ):
                 unblocked.update(lease.local_jobs.names.get(run.job, ()))
         if expected:
             self._expected.append(expected)
@@ -224,8 +234,11 @@ class Dispatcher(Service):
             tripped=self._breakers.tripped,
             closed=closed,
         )
-        now, routings = node_state.time.now(), lease.local_jobs.routings
-        shortlist = self._queues.shortlist(now, routings, capacity)
+        local_jobs, routed_by = self._routed
+        if local_jobs is not lease.local_jobs or routed_by is not controls:
+            self._routings = routings_in_force(lease.local_jobs.routings, controls)
+            self._routed = lease.local_jobs, controls
+        shortlist = self._queues.shortlist(node_state.time.now(), self._routings, capacity)
         suspects = shortlist.suspects(capacity)
         return shortlist, self.quarantine.restrict(lease, capacity, suspects, is_idle)
 
@@ -258,7 +271,8 @@ class Dispatcher(Service):
         try:
             claimed = node_state.store.claim(lease.node, requests, survey)
             node_state.time.observe(claimed.now, asked_at)
-            runs, deferred = self._split_off_deferred(claimed.runs, lease.local_jobs)
+            runs = self._move_misplaced(claimed.runs, lease.local_jobs, claimed.now)
+            runs, deferred = self._split_off_deferred(runs, lease.local_jobs)
         except StoreError:
             if requests:
                 self._check_claims_at = asked_at
@@ -278,6 +292,26 @@ class Dispatcher(Service):
             node_state.step_in()
         if polling:
             self._poll_at = self._next_poll(lease, asked_at)
+
+    def _move_misplaced(self, runs: list[Run], local_jobs: LocalJobs, now: int) -> list[Run]:
+        """Release into their partitions the runs that are not there yet, and return the others.
+
+        They are windows, `on_failure` calls, and those of producers without the declaration.
+        """
+        if not local_jobs.partitioned:
+            return runs
+        starting = []
+        for run in runs:
+            partitioning = local_jobs.partitioned.get(run.job)
+            if partitioning and is_misplaced(run, partitioning):
+                partition = _partition_of(run, local_jobs.handlers[run.job])
+                moved = moved_into_partition(
+                    transitions.unstarted(run), partition, partitioning, now
+                )
+                self._completer.put(Completion(run, moved))
+            else:
+                starting.append(run)
+        return starting
 
     def _split_off_deferred(
         self, runs: list[Run], local_jobs: LocalJobs
@@ -419,6 +453,17 @@ class Dispatcher(Service):
 
     def _beats(self, count: int) -> float:
         return count * self._node_state.settings.beat
+
+
+def _partition_of(run: Run, handler: Handler) -> str:
+    """The partition that a run was given, or else that its arguments make. Empty for none."""
+    if queue := partition_queue(run.queue):
+        return queue.partition
+    # Arguments that do not decode will fail the run when it starts.
+    with suppress(Exception):
+        if handler.codec and handler.partition_of:
+            return handler.partition_of(*handler.codec.decode(run.payload or "{}"))
+    return ""
 
 
 class Notifier(Service):

@@ -17,7 +17,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from onbeat._core.errors import Cancelled, pluralize
-from onbeat._core.records import Node, Run
+from onbeat._core.limits import LimitEntry
+from onbeat._core.records import Node, Run, has_expired
 from onbeat._engine.completer import Completer, Completion
 from onbeat._engine.crashes import CircuitBreakers
 from onbeat._engine.listeners import EventDispatcher, run_event_fields
@@ -30,6 +31,7 @@ from onbeat._engine.state import LocalJobs, NodeState
 from onbeat._policy import misfire, transitions
 from onbeat._policy.cluster import member_of
 from onbeat._policy.dispatch import TopQueues
+from onbeat._policy.flow_control import is_held
 from onbeat._policy.prefetch import can_prefetch
 from onbeat._policy.queues import PoolName, for_pool
 from onbeat._policy.run_meta import read_meta
@@ -43,6 +45,8 @@ from onbeat.events import RunStarted, RunStarting
 _TIME_TO_EXIT = 1000
 # Milliseconds for which the runs that a pool could not start are deferred.
 _DEFER_AFTER_REFUSAL = 1000
+# Milliseconds for which a node minds a hold itself. By then the store has it.
+_LONGEST_LOCAL_HOLD = 1000
 _LONGEST_VETO = 300
 # For each pool. Each lent slot may cost a thread.
 _MOST_LENT = 1000
@@ -280,6 +284,8 @@ class Executor:
         except Exception:
             # From the application's log handler, say. The slot must come free all the same.
             completion = _plain_completion(run, error, now)
+        if completion and completion.hold:
+            self._mind_hold(completion.hold, now)
         reason = self._node_state.cancellations.get((run.id, run.token))
         if reason and completion and completion.outcome.state == "pending":
             # The store would end it too, but listeners would hear of a retry.
@@ -308,6 +314,12 @@ class Executor:
                 batch.append(self._take_slot(run, waiting.local_jobs, now))
         return batch
 
+    def _mind_hold(self, hold: LimitEntry, now: int) -> None:
+        with self._lock:
+            holds = {key: until for key, until in self._node_state.holds.items() if until > now}
+            holds[hold.bucket, hold.key] = min(hold.until, now + _LONGEST_LOCAL_HOLD)
+            self._node_state.holds = holds
+
     def _outcome_without_starting(self, execution: Execution) -> Run | None:
         """What becomes of a run that must not start after all, or None if it may."""
         node_state, run = self._node_state, execution.run
@@ -320,6 +332,11 @@ class Executor:
         # The watchdog does not see a run that waits for a slot.
         if reason := node_state.cancellations.get((run.id, run.token)):
             return transitions.cancelled(run, node_state.time.now(), reason)
+        if run.finished is not None and has_expired(run, run.started or 0):
+            log.info("%s was skipped: %s", label(run), transitions.EXPIRED)
+            return transitions.expired(run, node_state.time.now())
+        if node_state.holds and is_held(run, node_state.holds, node_state.time.now()):
+            return transitions.unstarted(run)
         controls = node_state.controls
         is_controlled = run.meta or controls.paused_jobs or controls.placements
         if is_controlled and (outcome := self._check_controls(execution, lease.node)):

@@ -116,12 +116,13 @@ def events_for_outcome(run: Run, outcome: Run) -> Iterator[events.Event]:
         return
     if outcome.state == "skipped":
         yield event_for_window(outcome)
+    finished = outcome.finished or 0
     yield events.RunFinished(
         **run_event_fields(run),
         state=outcome.state,
         reason=outcome.reason,
         error=outcome.error,
-        duration=timedelta(milliseconds=(outcome.finished or 0) - (outcome.started or 0)),
+        duration=timedelta(milliseconds=finished - (outcome.started or finished)),
     )
 
 
@@ -159,4 +160,10 @@ def _changes(old: StoredDefinition | None, new: StoredDefinition | None) -> Iter
 
 
 def _overrides(stored: StoredDefinition) -> tuple[object, ...]:
-    return stored.controls.override, stored.controls.placement_override, stored.controls.disabled
+    controls = stored.controls
+    return (
+        controls.override,
+        controls.placement_override,
+        controls.disabled,
+        controls.limits_override,
+    )

@@ -1,6 +1,7 @@
 """Cleans up after dead nodes, past deploys and finished runs.
 
-Every node does so. `Maintenance` is the service, and it drives a `Reaper` and a `Pruner`.
+Every node does so. `Maintenance` is the service, and it drives a `Reaper`, an `Expirer` and a
+`Pruner`.
 """
 
 import math
@@ -18,6 +19,7 @@ from onbeat._core.records import HISTORY_BUCKET, LAST_TRIM_KEY, KvEntry, Node, R
 from onbeat._core.time import HOUR, MINUTE, format_millis
 from onbeat._engine.completer import Completion, OnCompleted, write_completions
 from onbeat._engine.crashes import CircuitBreakers
+from onbeat._engine.expiry import Expirer
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import NodeLease, NodeState
@@ -43,7 +45,7 @@ _NEVER_TRIMMED = KvEntry(HISTORY_BUCKET, LAST_TRIM_KEY, None)
 
 
 class Maintenance(Service):
-    """Reaps dead nodes, drops the manifests that have lapsed, and prunes the history."""
+    """Reaps dead nodes, drops lapsed manifests, ends expired runs, and prunes the history."""
 
     name = "maintenance"
 
@@ -51,6 +53,7 @@ class Maintenance(Service):
         self,
         node_state: NodeState,
         reaper: "Reaper",
+        expirer: Expirer,
         pruner: "Pruner",
         catalog_watcher: CatalogWatcher,
         on_punctual: Callable[[], None],
@@ -59,6 +62,7 @@ class Maintenance(Service):
         super().__init__(node_state.clock, node_state.outages)
         self._node_state = node_state
         self._reaper = reaper
+        self._expirer = expirer
         self._pruner = pruner
         self._catalog_watcher = catalog_watcher
         self._on_punctual = on_punctual
@@ -74,11 +78,12 @@ class Maintenance(Service):
         if not lease:
             return IDLE
         self._catalog_watcher.check()
-        if self._clock.monotonic() >= self._inspect_at:
+        if is_routine := self._clock.monotonic() >= self._inspect_at:
             self._inspect_at = self._inspect_nodes(lease) + self._clock.monotonic()
         self._review_turn(lease)
+        expire_in = self._expirer.sweep(lease, is_routine)
         prune_in = self._pruner.prune(self._node_state.live_nodes - len(self._turns))
-        return max(min(prune_in, self._inspect_at - self._clock.monotonic()), 0)
+        return max(min(expire_in, prune_in, self._inspect_at - self._clock.monotonic()), 0)
 
     def _inspect_nodes(self, lease: NodeLease) -> float:
         """Do all that depends on the list of nodes. Return the seconds until the next time."""
@@ -347,7 +352,7 @@ class Pruner:
             return
         now = node_state.clock.monotonic()
         deleted = node_state.store.prune_history(node_state.time.now() - history, _PRUNE_BATCH)
-        if deleted < _PRUNE_BATCH:
+        if max(deleted, node_state.store.prune_limit_entries(_PRUNE_BATCH)) < _PRUNE_BATCH:
             half_the_history = history / 2000
             self._prune_at = now + min(max(half_the_history, 1), _LONGEST_PRUNE_PAUSE)
 

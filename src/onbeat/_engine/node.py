@@ -18,6 +18,7 @@ from onbeat._engine import host
 from onbeat._engine.completer import Completer, Completion, RequeueCompleter
 from onbeat._engine.dispatcher import Dispatcher, Notifier
 from onbeat._engine.executor import Executor
+from onbeat._engine.expiry import Expirer
 from onbeat._engine.heartbeat import BuildStoredJob, Heartbeat, StoredJobLoader
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher, events_for_outcome
 from onbeat._engine.maintenance import Maintenance, Pruner, Reaper
@@ -124,8 +125,9 @@ class EngineNode:
         self.health = HealthCheck(state, self.executor, on_change=self.dispatcher.poll_now)
         reaper = Reaper(state, events, self.executor.breakers, self._on_completed)
         self._pruner = Pruner(state)
+        expirer = Expirer(state, self._on_completed)
         self.maintenance = Maintenance(
-            state, reaper, self._pruner, catalog_watcher, on_punctual=self._look_for_work
+            state, reaper, expirer, self._pruner, catalog_watcher, on_punctual=self._look_for_work
         )
 
         self.services: list[Service] = [

@@ -18,6 +18,7 @@ from onbeat._core.verdicts import FailForGood, RetryLater
 from onbeat._engine.completer import Completion
 from onbeat._engine.pools import Execution
 from onbeat._policy import transitions
+from onbeat._policy.flow_control import hold_for
 from onbeat._policy.run_meta import read_meta, shard_of
 from onbeat._policy.transitions import StopCause, lock_delay, retry_delay, stop_decides
 from onbeat._runner.arguments import encode_state
@@ -61,7 +62,11 @@ def completion_of(
             outcome = _succeeded(execution, result, now)
     if attempt.output is not None:
         outcome = replace(outcome, output=attempt.output or None, result=attempt.result)
-    return Completion(run, with_progress(outcome, attempt) if attempt.progress else outcome, state)
+    if attempt.progress:
+        outcome = with_progress(outcome, attempt)
+    if error is None or not isinstance(error, RetryLater):
+        return Completion(run, outcome, state)
+    return Completion(run, outcome, state, hold_for(run, error.hold, now + error._millis_from(now)))
 
 
 def changed_state(attempt: Attempt) -> KvEntry | None:

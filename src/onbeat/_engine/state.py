@@ -12,6 +12,7 @@ from threading import Lock
 from msgspec import structs
 
 from onbeat._core.definitions import Controls, Definition, Manifest, encode, fingerprint
+from onbeat._core.operations import EntryKey
 from onbeat._core.records import Node
 from onbeat._core.runtime import cached_property
 from onbeat._core.time import Clock
@@ -20,7 +21,8 @@ from onbeat._engine.service import OutageLog
 from onbeat._policy.backups import Turn
 from onbeat._policy.dispatch import JobRouting
 from onbeat._policy.firing_throttle import FiringThrottle
-from onbeat._policy.queues import PoolName
+from onbeat._policy.flow_control import partitioning_of
+from onbeat._policy.queues import Partitioning, PoolName
 from onbeat._runner.function import Handler
 from onbeat._shared.cluster import ClusterViewCache
 from onbeat.stores.protocols import Store
@@ -106,7 +108,11 @@ class LocalJobs:
         """For each name, what the dispatcher must know to claim its runs."""
         return {
             name: JobRouting(
-                self.handlers[name].pool, each.most_running, self.names[name], each.failover
+                self.handlers[name].pool,
+                structs.replace(each.limits, concurrency=each.most_running),
+                self.names[name],
+                each.failover,
+                partitioning_of(each),
             )
             for name, each in self.definitions.items()
         }
@@ -114,7 +120,22 @@ class LocalJobs:
     @cached_property
     def limited(self) -> set[str]:
         """The jobs whose pending runs may have to wait for a running one to end."""
-        return {name for name, definition in self.definitions.items() if definition.needs_own_queue}
+        return {
+            name
+            for name, each in self.definitions.items()
+            if each.needs_own_queue or each.partition_concurrency or each.ordered
+        }
+
+    @cached_property
+    def partitioned(self) -> dict[str, Partitioning]:
+        """The tasks all of whose runs belong in partitions."""
+        return {name: kind for name, each in self.routings.items() if (kind := each.partitioning)}
+
+    @cached_property
+    def shortest_expiry(self) -> float:
+        """The least `expires` that a task declares, or infinity."""
+        declared = (each.expires for each in self.definitions.values())
+        return min((each for each in declared if each is not None), default=math.inf)
 
     @cached_property
     def tasks(self) -> list[str]:
@@ -279,6 +300,9 @@ class NodeState:
     turn: Turn | None = None
     # From the planner and the dispatcher: until when a backup is punctual, on the monotonic clock.
     needed_until: float = -math.inf
+    # From the executor: the ends of the holds that handlers here have just asked for. They cover
+    # the runs that were claimed before the store had those holds.
+    holds: dict[EntryKey, int] = field(default_factory=dict)
     # From the health check: the pools that failed it.
     unfit_pools: frozenset[PoolName] = frozenset()
 

@@ -19,6 +19,7 @@ from msgspec import Struct
 from onbeat._core.definitions import decode
 from onbeat._core.errors import ConfigError
 from onbeat._core.operations import Membership
+from onbeat._core.partitions import parent_queue
 from onbeat._core.records import KvEntry, Node, Run
 from onbeat._core.time import DAY, SECOND, format_millis
 from onbeat._policy.queues import QueueSpec, group_size, parse_queue_name
@@ -107,7 +108,7 @@ def assess_death(
     `chance` is a random number from 0 to 1.
     """
     is_alone = len(runs) == 1 and not any(_died_together(node, each) for each in membership.nodes)
-    in_queue = Counter(run.queue for run in runs)
+    in_queue = Counter(parent_queue(run.queue) for run in runs)
     has_other_jobs = len({run.job for run in runs}) > 1
     newest_suspects = nlargest(_NEWEST, (run.token for run in runs if _group_of(run)))
     found = []
@@ -115,10 +116,11 @@ def assess_death(
         death = NodeDeath(_lasted(node, run), is_alone)
         deaths = (*read_meta(run.meta).deaths, death)[-DEATHS_TO_FAIL:]
         repeats = len(deaths) > 1 and _at_one_point(deaths[-2:], node)
+        alike = in_queue[parent_queue(run.queue)]
         if group := _group_of(run):
-            group = _shrunk_group(group, in_queue[run.queue], run.token in newest_suspects)
+            group = _shrunk_group(group, alike, run.token in newest_suspects)
         elif repeats or run.deaths + 1 >= _DEATHS_TO_SUSPECT:
-            group = _first_group(in_queue[run.queue], has_other_jobs)
+            group = _first_group(alike, has_other_jobs)
         delay = _backoff_for_suspect(run, group, node)
         if repeats and is_alone:
             # The next death decides, so kills at regular times must find it at another point.

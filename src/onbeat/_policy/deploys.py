@@ -258,6 +258,8 @@ def _inherited_controls(controls: list[JobControls]) -> JobControls:
         next((each.override for each in controls if each.override), None),
         next((each.placement_override for each in controls if each.placement_override), None),
         next((each.disabled for each in controls if each.disabled), ()),
+        next((each.limits_override for each in controls if each.limits_override), None),
+        next((each.paused_partitions for each in controls if each.paused_partitions), {}),
     )
 
 
@@ -297,6 +299,7 @@ def _with_digest(
 ) -> Controls:
     """The controls, with their digest of the stored definitions brought up to date."""
     paused_jobs, last_pauses, hooks, placements = set(), {}, {}, {}
+    limits, paused_partitions = {}, {}
     for name, stored in definitions.items():
         if stored.retired or stored.alias_of:
             continue
@@ -311,6 +314,10 @@ def _with_digest(
             if isinstance(placement.shards, tuple):
                 placement = replace(placement, shards=placement.count)
             placements[name] = placement
+        if override := stored.controls.limits_override:
+            limits[name] = override.limits
+        if stored.controls.paused_partitions:
+            paused_partitions[name] = tuple(sorted(stored.controls.paused_partitions))
     return replace(
         controls,
         paused_jobs=frozenset(paused_jobs),
@@ -318,6 +325,8 @@ def _with_digest(
         hooks=hooks,
         new_names=new_names,
         placements=placements,
+        limits=limits,
+        paused_partitions=paused_partitions,
     )
 
 

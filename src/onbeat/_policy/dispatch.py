@@ -16,10 +16,12 @@ from typing import Literal, NamedTuple, TypeAlias
 
 from msgspec.structs import replace
 
-from onbeat._core.operations import ClaimRequest, ClaimResult, QueueHead
+from onbeat._core.limits import Limits
+from onbeat._core.operations import ClaimRequest, ClaimResult, PartitionRules, QueueHead
+from onbeat._core.partitions import parent_queue
 from onbeat._policy.cluster import AffinityPolicy
 from onbeat._policy.crashes import CircuitBreaker
-from onbeat._policy.queues import PoolName, QueueSpec, group_size, parse_queue_name
+from onbeat._policy.queues import Partitioning, PoolName, QueueSpec, group_size, parse_queue_name
 
 # The most runs that one claim takes from a queue, and from a queue of large payloads.
 _BATCH = 1000
@@ -31,17 +33,27 @@ _WINDOW_SLOTS = 1
 _MOST_QUEUES = 32
 # Of how many queues that have run empty the last turn is remembered.
 _MOST_EMPTIED = 10_000
+# Milliseconds. A queue that a rate has closed for longer is asked even so, as the clock may step.
+_LONGEST_CLOSED = 5000
+_NO_LIMITS = Limits()
 
 
 class JobRouting(NamedTuple):
     """How this node runs a job."""
 
     pool: PoolName
-    # The most runs of the job at once, on all nodes together.
-    concurrency: int | None
+    limits: Limits = _NO_LIMITS
     # The job's name, and then its aliases.
     names: tuple[str, ...] = ()
     failover: bool = False
+    # The kind of queue in which all its runs belong, if there is one.
+    partitioning: Partitioning | None = None
+    paused_partitions: tuple[str, ...] = ()
+
+    @property
+    def is_limited(self) -> bool:
+        """Whether one of its runs may have to wait for others."""
+        return self.limits != _NO_LIMITS or self.partitioning is not None
 
 
 class SuspectQueue(NamedTuple):
@@ -118,6 +130,11 @@ class _KnownQueue:
     ask_at: float = math.inf
     # The serial number of the last request to it, so that equals take turns.
     last_asked: int = 0
+    # Until when its task's rate, or a hold, lets none of its runs start.
+    closed_until: int = 0
+
+    def ask_from(self, time: float) -> None:
+        self.ask_at = max(time, self.closed_until)
 
 
 class _ReadyQueue(NamedTuple):
@@ -155,8 +172,8 @@ class QueueTracker:
 
     def expect(self, queue: str, ready_at: int, now: int = 0) -> None:
         """Learn of a pending run without asking the store."""
-        if known := self._with_run(queue, ready_at, now):
-            known.ask_at = min(ready_at, known.ask_at)
+        if known := self._with_run(parent_queue(queue), ready_at, now):
+            known.ask_from(min(ready_at, known.ask_at))
 
     def __len__(self) -> int:
         return len(self._queues)
@@ -169,7 +186,7 @@ class QueueTracker:
         """Reopen these jobs' drained queues, whose runs may have waited for some that ended."""
         for name in self._drained_at:
             if (known := self._queues[name]).spec.job in jobs:
-                known.ask_at = 0
+                known.ask_from(0)
 
     def has_blocked_placed_runs(self) -> bool:
         """Whether ready runs that are meant for one node could not be claimed, as under a limit."""
@@ -179,7 +196,9 @@ class QueueTracker:
         """Learn from the answer to a claim. Queues that it should list, and does not, are empty."""
         requests, survey, passes_over = claim
         self._is_outdated = passes_over and not (survey or claimed.runs)
-        given = Counter(map(attrgetter("queue"), claimed.runs))
+        given: Counter[str] = Counter()
+        for queue, count in Counter(map(attrgetter("queue"), claimed.runs)).items():
+            given[parent_queue(queue)] += count
         for request in requests:
             self._requests_made += 1
             known = self._queues[request.queue]
@@ -188,13 +207,17 @@ class QueueTracker:
             known.last_asked, known.ask_at = self._requests_made, math.inf
             self._join_line(known)
             self._drained_at.pop(request.queue, None)
-            if given[request.queue] < request.limit:
+            again_at = claimed.ask_again.get(request.queue)
+            known.closed_until = min(again_at or 0, claimed.now + _LONGEST_CLOSED)
+            if given[request.queue] < request.limit and again_at is None:
                 self._drained_at[request.queue] = claimed.now
         looked_at = self._queues.keys() if survey else {request.queue for request in requests}
         for name in looked_at - {head.queue for head in claimed.heads}:
             self._forget(self._queues[name])
         for head in claimed.heads:
             self._observe_head(head, claimed.now)
+        for queue in claimed.ask_again.keys() - {request.queue for request in requests}:
+            self.expect(queue, claimed.now, claimed.now)
 
     def shortlist(
         self, now: int, routings: Mapping[str, JobRouting], capacity: Capacity
@@ -248,8 +271,11 @@ class QueueTracker:
         return set(names).difference(request.queue for request in claim.requests)
 
     def _sort_into_lines(self, routings: Mapping[str, JobRouting]) -> None:
-        self._routings, self._lines = routings, {}
+        old, self._routings, self._lines = self._routings, routings, {}
         for known in sorted(self._queues.values(), key=attrgetter("last_asked")):
+            # An operator may have raised a limit, or resumed a partition.
+            if old and old.get(job := known.spec.job or "") != routings.get(job):
+                known.closed_until, known.ask_at = 0, known.first
             self._join_line(known)
 
     def _line_of(self, known: _KnownQueue) -> _Line:
@@ -302,10 +328,10 @@ class QueueTracker:
         known.first = head.first
         if head.first > self._drained_at.get(head.queue, -1):
             self._drained_at.pop(head.queue, None)
-            known.ask_at = head.first
+            known.ask_from(head.first)
         elif head.upcoming is not None:
             # Its head is a run that this node could not get, so only a later one counts.
-            known.ask_at = min(head.upcoming, known.ask_at)
+            known.ask_from(min(head.upcoming, known.ask_at))
 
 
 _PLACE_IN_LINE = attrgetter("known.rank", "known.last_asked")
@@ -401,7 +427,10 @@ class Shortlist:
         free = dict(capacity.free)
         requests = []
         limited_jobs = set()
-        for equals in self._open_in_order(capacity):
+        in_order = self._open_in_order(capacity)
+        # A task's misplaced runs may be earlier than those that have their place in its order.
+        unsorted = {each.routing.names for some in in_order for each in some if _is_misplaced(each)}
+        for equals in in_order:
             for index, (known, routing, _, _) in enumerate(equals):
                 name, spec = known.name, known.spec
                 job = _job_of(spec, routing)
@@ -409,17 +438,17 @@ class Shortlist:
                 # Rounded up, so that the queues which have waited longest get the odd slots.
                 share = math.ceil(room / (len(equals) - index))
                 limit = _claim_limit(name, spec, routing, share, capacity)
-                if limit <= 0 or job in limited_jobs:
+                is_too_soon = spec.partitioning == "ordered" and routing.names in unsorted
+                if limit <= 0 or job in limited_jobs or is_too_soon:
                     continue
                 # This comes before the throttle below: what a queue leaves for the next round must
                 # not go to a lower priority. Prefetched runs take no slot.
                 free[routing.pool] -= min(limit, share)
                 if spec.kind == "task":
                     limit = min(limit, capacity.most_tasks)
-                most, aliases = routing.concurrency, routing.names[1:]
-                requests.append(ClaimRequest(name, limit, job, most, aliases, known.first))
+                requests.append(request := _request(known, routing, job, limit))
                 # A job with a limit is asked for once in each claim.
-                if routing.concurrency:
+                if routing.is_limited or request.is_limited:
                     limited_jobs.add(job)
         return requests
 
@@ -466,6 +495,23 @@ def _ready_queue(
     return _ReadyQueue(known, routing, wait, opens_at)
 
 
+def _is_misplaced(queue: _ReadyQueue) -> bool:
+    return queue.known.spec.lacks(queue.routing.partitioning)
+
+
+def _request(known: _KnownQueue, routing: JobRouting, job: str | None, limit: int) -> ClaimRequest:
+    spec, rules = known.spec, None
+    # Misplaced runs are only claimed to be moved, so no limit is for them.
+    limits = _NO_LIMITS if spec.lacks(routing.partitioning) else routing.limits
+    if spec.partitioning:
+        is_ordered = spec.partitioning == "ordered"
+        most = 1 if is_ordered else limits.partition_concurrency
+        paused = routing.paused_partitions
+        rules = PartitionRules(spec.job or "", is_ordered, most, limits.partition_rate, paused)
+    most, aliases = limits.concurrency, routing.names[1:]
+    return ClaimRequest(known.name, limit, job, most, aliases, known.first, limits.rate, rules)
+
+
 def rank_of(spec: QueueSpec) -> int:
     """A queue's place in line, the lowest first: by priority, and then windows before tasks."""
     rank = -2 * spec.priority
@@ -483,7 +529,7 @@ def _routing(
     """How this node runs the queue's runs. None if it lacks the job, or the task is paused."""
     if spec.kind == "task" and spec.job in capacity.paused_jobs:
         return None
-    return JobRouting(spec.pool, None) if spec.pool else routings.get(spec.job or "")
+    return JobRouting(spec.pool) if spec.pool else routings.get(spec.job or "")
 
 
 def _room(spec: QueueSpec, free: int, pool: PoolName, capacity: Capacity) -> int:
@@ -500,7 +546,7 @@ def _claim_limit(
 ) -> int:
     """How many runs a queue may give: its share of the slots and its prefetch, within limits."""
     limit = min(share + capacity.prefetch_limits.get(name, 0), _batch_size(name, spec, capacity))
-    return min(limit, routing.concurrency) if routing.concurrency else limit
+    return min(limit, routing.limits.concurrency or limit)
 
 
 def _batch_size(name: str, spec: QueueSpec, capacity: Capacity) -> int:
@@ -515,8 +561,8 @@ def _may_wait(spec: QueueSpec, routing: JobRouting) -> bool:
 
     A crash must not lose such a run, and it must hold no place under a limit while it waits.
     """
-    is_plain = spec.kind == "task" and not (spec.suspicion or spec.heavy)
-    return is_plain and routing.failover and routing.concurrency is None
+    is_plain = spec.kind == "task" and not (spec.suspicion or spec.heavy or spec.partitioning)
+    return is_plain and routing.failover and not routing.is_limited
 
 
 def _may_take(name: str, spec: QueueSpec, capacity: Capacity) -> bool:

@@ -4,6 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from onbeat._core.definitions import Definition, StoredDefinition, decode, encode, fingerprint
+from onbeat._core.limits import Limits
 from onbeat._core.placement import Placement
 from onbeat.triggers.schedule import Schedule, schedule_from_data, schedule_of
 
@@ -24,6 +25,12 @@ class EffectiveDefinition(NamedTuple):
     placement: Placement
     # Empty if it has no shards.
     shards_fingerprint: str
+
+    @property
+    def limits(self) -> Limits:
+        """The limits, with any override."""
+        declared, override = self.definition.limits, self.stored_definition.controls.limits_override
+        return declared.under(override.limits) if override else declared
 
 
 @lru_cache(maxsize=16_384)

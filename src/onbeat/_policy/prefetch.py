@@ -3,6 +3,7 @@
 Those are claimed before they have a slot, so that no slot waits for the store.
 """
 
+from onbeat._core.partitions import FIRST_PARTITIONED
 from onbeat._core.records import Run
 
 # How much work to prefetch, at the speed that the queue's handlers have lately shown.
@@ -18,8 +19,10 @@ def can_prefetch(run: Run) -> bool:
     """Whether runs like this one may be prefetched.
 
     A keyed run may not, because a caller can no longer replace or cancel it once it is claimed.
+    Nor may one of a partition, which would go before those of others whose turn comes meanwhile.
     """
-    return run.failover and run.payload is not None and run.key is None
+    is_plain = run.key is None and run.queue < FIRST_PARTITIONED
+    return is_plain and run.failover and run.payload is not None
 
 
 class PrefetchEstimator:

@@ -1,17 +1,22 @@
 """Queues: how pending runs are grouped, so that a node can ask for just what it can start.
 
 To a store a queue is only a name, such as `task/0/0/light/=send_mail`. `QueueSpec` is what the name
-says. The functions that change a name leave one that they cannot parse as it is.
+says. The functions that change a name leave one that they cannot parse as it is. Given the queue of
+a partition (see `_core.partitions`), the functions here work on its parent.
 """
 
 import re
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple, TypeAlias, cast
 
+from onbeat._core.partitions import job_of_partitions, partition_queue
+
 PoolName: TypeAlias = Literal["threads", "coroutines"]
 # How firmly a queue's runs are meant for one node. Other nodes wait briefly for an offered run,
 # longer for a placed one, and for ever for a pinned one.
 Affinity: TypeAlias = Literal["offered", "placed", "pinned"]
+# What a parent of partitions' queues is called, by whether their runs have an order.
+Partitioning: TypeAlias = Literal["partitioned", "ordered"]
 
 # Runs whose payloads are longer than this are claimed a few at a time.
 HEAVY_PAYLOAD = 16 * 1024
@@ -19,7 +24,7 @@ HEAVY_PAYLOAD = 16 * 1024
 _ALONE = 2
 
 _NAME = re.compile(
-    r"(window|task)(?::(offered|placed|pinned):(\w+))?"
+    r"(window|task)(?::(offered|placed|pinned):(\w+))?(?::(partitioned|ordered))?"
     r"/(-?\d+)/(\d+)/(heavy|light)/(?:(threads|coroutines)|=(.+))"
 )
 
@@ -39,26 +44,50 @@ class QueueSpec(NamedTuple):
     affinity: Affinity | None = None
     # The short id of the node that `affinity` is to.
     node: str | None = None
+    partitioning: Partitioning | None = None
+
+    def lacks(self, wanted: Partitioning | None) -> bool:
+        """Whether its runs must move to other queues, since their task has this partitioning."""
+        return bool(wanted) and self.kind == "task" and self.partitioning not in (wanted, "ordered")
 
 
 @lru_cache(maxsize=4096)
 def queue_name(spec: QueueSpec) -> str:
     """The name under which stores know a queue. A stored format."""
     kind = f"{spec.kind}:{spec.affinity}:{spec.node}" if spec.affinity else spec.kind
+    kind += f":{spec.partitioning}" if spec.partitioning else ""
     size = "heavy" if spec.heavy else "light"
     owner = spec.pool if spec.job is None else f"={spec.job}"
     return f"{kind}/{spec.priority}/{spec.suspicion}/{size}/{owner}"
 
 
-@lru_cache(maxsize=4096)
 def parse_queue_name(name: str) -> QueueSpec | None:
     """What a queue's name says. None for a queue of a later release, which is left to its nodes."""
+    if (job := job_of_partitions(name)) is None:
+        return _parse(name)
+    below = partition_queue(name)
+    return _parse(below.parent) if below else QueueSpec("task", 0, job, partitioning="partitioned")
+
+
+@lru_cache(maxsize=4096)
+def _parse(name: str) -> QueueSpec | None:
     if not (parts := _NAME.fullmatch(name)):
         return None
-    kind, affinity, node, priority, suspicion, size, pool, job = cast(Any, parts.groups())
-    return QueueSpec(
-        kind, int(priority), job, pool, int(suspicion), size == "heavy", affinity, node
+    kind, affinity, node, partitioning, priority, suspicion, size, pool, job = cast(
+        Any, parts.groups()
     )
+    is_heavy = size == "heavy"
+    return QueueSpec(
+        kind, int(priority), job, pool, int(suspicion), is_heavy, affinity, node, partitioning
+    )
+
+
+def _changed(name: str, **changes: Any) -> str:
+    """The name with these fields of its `QueueSpec`. A run keeps its place in its partition."""
+    if not (spec := parse_queue_name(name)):
+        return name
+    parent, below = queue_name(spec._replace(**changes)), partition_queue(name)
+    return below._replace(parent=parent).name if below else parent
 
 
 def task_queue(task: str, priority: int, payload: str) -> str:
@@ -74,17 +103,21 @@ def _task_queue(task: str, priority: int, heavy: bool) -> str:
 @lru_cache(maxsize=4096)
 def with_affinity(name: str, affinity: Affinity, node: str) -> str:
     """The same queue, but meant for the node with this short id."""
-    spec = parse_queue_name(name)
-    return queue_name(spec._replace(affinity=affinity, node=node)) if spec else name
+    return _changed(name, affinity=affinity, node=node)
+
+
+@lru_cache(maxsize=4096)
+def with_partitioning(name: str, partitioning: Partitioning) -> str:
+    """The same queue, but as a parent of partitions."""
+    return _changed(name, partitioning=partitioning)
 
 
 def own_queue(name: str, job: str) -> str:
     """The job's own queue, where its limits apply, in place of a shared one."""
-    if not (spec := parse_queue_name(name)):
-        return name
-    if spec.affinity != "pinned":
-        spec = spec._replace(affinity=None, node=None)
-    return queue_name(spec._replace(job=job, pool=None))
+    spec = parse_queue_name(name)
+    if spec and spec.affinity == "pinned":
+        return _changed(name, job=job, pool=None)
+    return _changed(name, job=job, pool=None, affinity=None, node=None)
 
 
 def after_death(name: str, group: int | None) -> str:
@@ -94,13 +127,12 @@ def after_death(name: str, group: int | None) -> str:
     means that the run is no suspect.
     """
     suspicion = _ALONE + (group - 1).bit_length() if group else 1
-    spec = parse_queue_name(name)
-    return queue_name(spec._replace(suspicion=suspicion)) if spec else name
+    return _changed(name, suspicion=suspicion)
 
 
 def unsuspected(name: str) -> str:
     """The same queue, but for runs that have seen no death."""
-    return queue_name(spec._replace(suspicion=0)) if (spec := parse_queue_name(name)) else name
+    return _changed(name, suspicion=0)
 
 
 def group_size(spec: QueueSpec) -> int | None:

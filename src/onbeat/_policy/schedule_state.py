@@ -17,6 +17,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from onbeat._core.definitions import AuditStamp, encode
+from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import Effects, Envelope
 from onbeat._core.records import LIVE_STATES, RESTARTED, STORED_NAMES, KvEntry, Run, derived_run_id
 from onbeat._policy.queues import task_queue
@@ -257,14 +258,16 @@ def encode_messages(messages: Iterable[AnyMessage]) -> str:
     return "".join(f"{encode(each)}\n" for each in messages)
 
 
-def effects_of(outcome: Run, state: KvEntry | None = None) -> Effects | None:
+def effects_of(
+    outcome: Run, state: KvEntry | None = None, hold: LimitEntry | None = None
+) -> Effects | None:
     """What must be written together with this outcome, among it the job's new `state`."""
     has_ended = outcome.meta and outcome.state not in LIVE_STATES
     envelopes = tuple(_messages_at_end(outcome)) if has_ended else ()
     runs = _runs_at_end(outcome) if has_ended else ()
-    if not (envelopes or state or runs):
+    if not (envelopes or state or runs or hold):
         return None
-    return Effects(envelopes, (state,) if state else (), runs)
+    return Effects(envelopes, (state,) if state else (), runs, (hold,) if hold else ())
 
 
 def _runs_at_end(run: Run) -> tuple[Run, ...]:

@@ -164,7 +164,7 @@ class NodeCounts:
                 continue
             if outcome.attempt != run.attempt:
                 continue  # Its handler never began.
-            ended = outcome.finished or now
+            ended = now if state == "pending" else outcome.finished or now
             # A batch is mostly of one job and one minute.
             if run.job != job or ended // MINUTE != this_minute:
                 job, this_minute = run.job, ended // MINUTE

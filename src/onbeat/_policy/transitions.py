@@ -15,6 +15,7 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from onbeat._core.definitions import Controls, Definition
+from onbeat._core.partitions import partition_queue
 from onbeat._core.placement import ANYWHERE, Candidate, selector_text
 from onbeat._core.records import KvEntry, Run, RunState, node_name, run_created_at
 from onbeat._core.time import HOUR, SECOND
@@ -35,6 +36,8 @@ from onbeat._policy.run_meta import PastAttempt, encode_meta, read_meta
 _MOST_EXCUSES = 3
 _ATTEMPTS_KEPT = 10
 _LONGEST_REASON = 200
+
+EXPIRED = "it expired before it could start"
 
 # How long a run that may not start yet is deferred for.
 _RECHECK_AFTER = SECOND
@@ -121,7 +124,7 @@ def is_past_start_by(run: Run) -> bool:
 
 
 def as_declared(run: Run, definition_of: Callable[[str], Definition | None]) -> Run:
-    """The run with the `failover` and `on_failure` of the node that runs it.
+    """The run with the `failover`, `expires` and `on_failure` of the node that runs it.
 
     Only the code that runs it knows whether it may be repeated, whatever its producer said.
     """
@@ -129,10 +132,20 @@ def as_declared(run: Run, definition_of: Callable[[str], Definition | None]) -> 
         return run
     if run.failover != definition.failover:
         run = replace(run, failover=definition.failover)
+    if definition.expires is not None:
+        run = _with_expiry(run, definition.expires)
     if name := definition.on_failure:
         task = definition_of(name)
         return _with_on_failure(run, (name, task.priority if task else 0))
     return _with_on_failure(run, None) if run.meta else run
+
+
+def _with_expiry(run: Run, declared: int) -> Run:
+    """The call's own `expires` holds, if it has one."""
+    meta = read_meta(run.meta)
+    if meta.expires is None:
+        run = replace(run, meta=encode_meta(replace(meta, expires=declared)))
+    return run if run.finished is not None else replace(run, finished=run.ready_at + declared)
 
 
 def _with_on_failure(run: Run, on_failure: tuple[str, int] | None) -> Run:
@@ -155,6 +168,14 @@ def succeeded(run: Run, now: int, result: str | None = None, remark: str | None 
 def skipped(run: Run, now: int, reason: str) -> Run:
     """The run ends without its handler being called."""
     return _finished(run, "skipped", now, reason)
+
+
+def expired(run: Run, now: int) -> Run:
+    """A pending or claimed run has waited too long to start. A retry keeps its last traceback."""
+    waiting = run if run.state == "pending" else unstarted(run)
+    return _finished(
+        replace(waiting, started=None, key=run.key), "skipped", now, EXPIRED, run.error
+    )
 
 
 def cancelled(run: Run, now: int, reason: str) -> Run:
@@ -233,7 +254,11 @@ def replayed(run: Run, now: int) -> Run:
     if run.started is not None:
         run = _with_attempt(run, run.finished or now, run.reason or run.state)
     # No planner waits for it any more, and it is late on purpose.
-    meta = encode_meta(replace(read_meta(run.meta), wait_reason=None, start_by=None, deaths=()))
+    meta = encode_meta(
+        replace(read_meta(run.meta), wait_reason=None, start_by=None, deaths=(), expires=None)
+    )
+    if below := partition_queue(queue):
+        queue = below.as_enqueued().name
     fresh = replace(_pending(run, now), failures=0, deaths=0, queue=queue, meta=meta, output=None)
     return replace(
         fresh, finished=None, reason=None, error=None, dead_letter=False, cancel_reason=None
@@ -331,7 +356,9 @@ def fallbacks(run: Run, outcome: Run, state: KvEntry | None, why: str) -> Iterat
 
 
 def _next_attempt(run: Run, now: int, ready_at: int, reason: str) -> Run:
-    return _pending(_with_attempt(run, now, reason), ready_at)
+    expires = read_meta(run.meta).expires
+    expires_at = None if expires is None else max(ready_at, now) + expires
+    return replace(_pending(_with_attempt(run, now, reason), ready_at), finished=expires_at)
 
 
 def _with_attempt(run: Run, ended: int, reason: str) -> Run:
@@ -346,6 +373,8 @@ def _with_attempt(run: Run, ended: int, reason: str) -> Run:
 
 def _pending(run: Run, ready_at: int) -> Run:
     run = replace(run, state="pending", ready_at=ready_at, key=waiting_key(run))
+    if below := partition_queue(run.queue):
+        run = replace(run, queue=below.as_begun().name)
     return replace(run, node=None, started=None, progress=None)
 
 

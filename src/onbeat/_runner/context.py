@@ -21,6 +21,7 @@ from onbeat._core.records import Progress, Run, node_name
 from onbeat._core.runtime import NO_FRAMEWORK, FrameworkHooks
 from onbeat._core.time import Clock, Duration, from_epoch, to_millis
 from onbeat._core.validation import checked_count
+from onbeat._policy.flow_control import partition_of
 from onbeat._policy.keys import passes_state_on
 from onbeat._policy.run_meta import parameter_of, read_meta, shard_of
 from onbeat._policy.transitions import StopCause
@@ -248,6 +249,11 @@ class RunContext:
     def key(self) -> str | None:
         """The key that a task was enqueued or scheduled with, or None."""
         return self._attempt.run.key
+
+    @property
+    def partition(self) -> str | None:
+        """The partition of a task's run, or None."""
+        return partition_of(self._attempt.run)
 
     @property
     def shard(self) -> int:

@@ -48,6 +48,8 @@ class Handler(NamedTuple):
     # Seconds that it may need once told to stop, which a node that shuts down allows it.
     time_to_stop: float = 0
     retry_rules: RetryRules = RetryRules()
+    # From a call's `args` and `kwargs` to its partition, for a task that has a template.
+    partition_of: Callable[[tuple[Any, ...], dict[str, Any]], str] | None = None
 
     def invoke(self, payload: str | None) -> Any:
         """Call it with the arguments in a run's payload. A coroutine is returned, not awaited."""

@@ -26,7 +26,7 @@ from msgspec import Struct
 from onbeat._core.errors import Cancelled, ConfigError, RunFailed, unwrap_error
 from onbeat._core.forks import mark_as_isolated
 from onbeat._core.runtime import require_posix
-from onbeat._core.verdicts import FailForGood, RetryLater
+from onbeat._core.verdicts import FailForGood, Hold, RetryLater
 from onbeat._policy.transitions import StopCause
 from onbeat._runner.arguments import Encoded, encode_state
 from onbeat._runner.context import (
@@ -88,6 +88,7 @@ class RaisedError(Struct):
     failure: Failure
     # Milliseconds, for `RetryLater`.
     delay: int = 0
+    hold: Hold | None = None
 
 
 class ChildReport(Struct, tag=True, kw_only=True):
@@ -245,7 +246,7 @@ def _rebuilt_error(raised: RaisedError) -> BaseException:
     """An exception that the engine treats as it would the child's own."""
     summary = raised.failure.summary
     if raised.kind == "retry later":
-        return RetryLater(timedelta(milliseconds=raised.delay), summary)
+        return RetryLater(timedelta(milliseconds=raised.delay), summary, hold=raised.hold)
     kinds = {"fail for good": FailForGood, "cancelled": Cancelled, "error": RunFailed}
     return kinds[raised.kind](summary)
 
@@ -370,7 +371,7 @@ class IsolatedChild:
         failure = describe(error)._replace(loggable=False)
         if isinstance(error, RetryLater):
             delay = error._millis_from(self._attempt.clock.wall())
-            return RaisedError("retry later", failure, delay)
+            return RaisedError("retry later", failure, delay, error.hold)
         if self._retry_rules.is_final(error):
             return RaisedError("fail for good", failure)
         if isinstance(error, Cancelled | asyncio.CancelledError):

@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Self
 from zoneinfo import ZoneInfo
 
+from onbeat._core.limits import checked_limits
 from onbeat._core.operations import CancelResult
 from onbeat._core.placement import SelectorOption, ShardsOption
 from onbeat._core.records import RunState
@@ -428,7 +429,12 @@ class Admin:
     # Pauses, overrides and standby, which survive deploys
 
     def pause(
-        self, job: str | None = None, *, group: str | None = None, everything: bool = False
+        self,
+        job: str | None = None,
+        *,
+        group: str | None = None,
+        everything: bool = False,
+        partition: Key | None = None,
     ) -> bool:
         """Stop one job, a group or everything from starting runs. Those in progress go on.
 
@@ -438,15 +444,21 @@ class Admin:
             job: The name of a job or task.
             group: The name of a group. The pause also covers jobs that join it later.
             everything: Pause the whole namespace.
+            partition: With the name of a task, pause only this partition of it.
 
         Raises:
             NotFound: There is no such job.
             ConfigError: No job is in the group, or not exactly one argument is given.
         """
-        return controls.pause(self._context, job, group, everything)
+        return controls.pause(self._context, job, group, everything, partition)
 
     def resume(
-        self, job: str | None = None, *, group: str | None = None, everything: bool = False
+        self,
+        job: str | None = None,
+        *,
+        group: str | None = None,
+        everything: bool = False,
+        partition: Key | None = None,
     ) -> bool:
         """Lift the pause that `pause` set with the same argument. Returns False if there is none.
 
@@ -457,7 +469,7 @@ class Admin:
             NotFound: There is no such job.
             ConfigError: Not exactly one argument is given.
         """
-        return controls.resume(self._context, job, group, everything)
+        return controls.resume(self._context, job, group, everything, partition)
 
     def override(
         self,
@@ -468,8 +480,12 @@ class Admin:
         shards: ShardsOption | None = None,
         prefer: SelectorOption | None = None,
         require: SelectorOption | None = None,
+        concurrency: int | None = None,
+        rate: str | None = None,
+        partition_concurrency: int | None = None,
+        partition_rate: str | None = None,
     ) -> bool:
-        """Replace the schedule, shards or placement in a job's code, until `clear_override`.
+        """Replace a job's schedule, shards, placement or limits, until `clear_override`.
 
         What is not given stays as it is. Returns False if the same override was in force already.
 
@@ -481,11 +497,15 @@ class Admin:
             shards: A count or a list of parameters, whichever the job's code has.
             prefer: The labels of the nodes to prefer. An empty one lifts that in the code.
             require: The labels that a node must have. An empty one lifts that in the code.
+            concurrency: The most runs at once. A scheduled job must have this option in its code.
+            rate: The most starts of a task in any period, such as "5/s".
+            partition_concurrency: The most runs at once in each partition of a task.
+            partition_rate: The rate of each partition of a task.
 
         Raises:
             NotFound: There is no such job.
             ConfigError: Nothing is given; the schedule never fires, or is for a task; or the
-                job's code does not expect such shards.
+                job's code does not expect such shards or limits.
 
         >>> from onbeat import Scheduler
         >>> from onbeat.testing import Harness
@@ -499,10 +519,20 @@ class Admin:
         >>> job.schedule, job.declared_schedule
         ('0 9 * * *', '0 8 * * *')
         """
-        return controls.override(self._context, job, schedule, timezone, shards, prefer, require)
+        limits = checked_limits(
+            {
+                "concurrency": concurrency,
+                "rate": rate,
+                "partition_concurrency": partition_concurrency,
+                "partition_rate": partition_rate,
+            }
+        )
+        return controls.override(
+            self._context, job, schedule, timezone, shards, prefer, require, limits
+        )
 
     def clear_override(self, job: str) -> bool:
-        """Return a job to the schedule, shards and placement in its code.
+        """Return a job to the schedule, shards, placement and limits in its code.
 
         Returns False if it had no override. Disabled shards stay disabled.
 
@@ -590,6 +620,10 @@ class Admin:
         key: Key | None = None,
         priority: int | None = None,
         on_conflict: OnConflict = "replace",
+        partition: Key | None = None,
+        expires: Duration | None = None,
+        max_delay: Duration | None = None,
+        unique_for: Duration | None = None,
     ) -> str:
         """Enqueue a task that a node has declared, without its code, and return the run's id.
 
@@ -602,6 +636,11 @@ class Admin:
             key: Allows only one pending run of the task with this key.
             priority: Among due runs, higher ones start first. The default is the task's.
             on_conflict: Whether to "replace" or to "keep" a pending run that has the same key.
+            partition: The run's partition. By default a node works that out from the task's
+                template, but an ordered task with a template needs it here.
+            expires: Skip the run if it has not started this long after it was due.
+            max_delay: Debounce the key, as in `Task.using`.
+            unique_for: For this long, another such call with the key returns this run's id.
 
         Raises:
             NotFound: There is no such task.
@@ -619,7 +658,17 @@ class Admin:
         ...     cluster.admin.run(run_id).result
         '42'
         """
-        options = enqueue_options(delay, at, key, priority, on_conflict)
+        options = enqueue_options(
+            delay,
+            at,
+            key,
+            priority,
+            on_conflict,
+            partition=partition,
+            expires=expires,
+            max_delay=max_delay,
+            unique_for=unique_for,
+        )
         return work.enqueue(self._context, task, arguments, options)
 
     def run_now(self, job: str) -> str:

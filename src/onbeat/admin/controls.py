@@ -15,6 +15,7 @@ from onbeat._core.definitions import (
     AuditStamp,
     Controls,
     JobControls,
+    LimitsOverride,
     PlacementOverride,
     ScheduleOverride,
     StoredDefinition,
@@ -22,6 +23,7 @@ from onbeat._core.definitions import (
     encode,
 )
 from onbeat._core.errors import ConfigError, NotFound, short_repr
+from onbeat._core.limits import Limits
 from onbeat._core.operations import CatalogUpdate, Envelope, JobChange
 from onbeat._core.placement import (
     ANYWHERE,
@@ -43,22 +45,61 @@ from onbeat._shared import catalog
 from onbeat.admin.access import BATCH, AdminContext
 from onbeat.admin.views import zone_in_force
 from onbeat.stores.protocols import Reader
+from onbeat.tasks.enqueueing import Key, checked_partition
 from onbeat.triggers import Cron, Every, Trigger
 from onbeat.triggers.inputs import read_zone
 from onbeat.triggers.schedule import Schedule, schedule_of
 
+# Each claim of the task has to pass them.
+_MOST_PAUSED_PARTITIONS = 1000
+
 # Pauses
 
 
-def pause(context: AdminContext, job: str | None, group: str | None, everything: bool) -> bool:
+def pause(
+    context: AdminContext,
+    job: str | None,
+    group: str | None,
+    everything: bool,
+    partition: Key | None,
+) -> bool:
     if group is not None and checked_name(group, "group") not in group_names(context):
         known = ", ".join(map(repr, sorted(group_names(context)))) or "none"
         raise ConfigError(f"no job is in the group {short_repr(group)}; there are {known}")
-    return _set_paused(context, job, group, everything, paused=True)
+    return _set_paused(context, job, group, everything, partition, paused=True)
 
 
-def resume(context: AdminContext, job: str | None, group: str | None, everything: bool) -> bool:
-    return _set_paused(context, job, group, everything, paused=False)
+def resume(
+    context: AdminContext,
+    job: str | None,
+    group: str | None,
+    everything: bool,
+    partition: Key | None,
+) -> bool:
+    return _set_paused(context, job, group, everything, partition, paused=False)
+
+
+def _set_partition_paused(
+    context: AdminContext, job: str | None, partition: Key, *, paused: bool
+) -> bool:
+    action, name = "pause" if paused else "resume", checked_partition(partition)
+    if job is None:
+        raise ConfigError(f"a partition belongs to one task; say which task's to {action}")
+    if effective_definition_of(context.get_job(job).stored_definition).schedule:
+        raise ConfigError(f"{job!r} is a scheduled job, and has no partitions; {action} it whole")
+    audit = context.audit_stamp()
+
+    def update(old: JobControls) -> JobControls:
+        names = old.paused_partitions
+        names = {name: audit} | names if paused else _without(names, name)
+        if len(names) > _MOST_PAUSED_PARTITIONS:
+            raise ConfigError(
+                f"task {job!r} has {_MOST_PAUSED_PARTITIONS:,} paused partitions already; "
+                "resume some, or pause the whole task"
+            )
+        return replace(old, paused_partitions=names)
+
+    return _update_job_controls(context, job, update, audit, f"{action} partition", name)
 
 
 def group_names(context: AdminContext) -> set[str]:
@@ -67,13 +108,21 @@ def group_names(context: AdminContext) -> set[str]:
 
 
 def _set_paused(
-    context: AdminContext, job: str | None, group: str | None, everything: bool, *, paused: bool
+    context: AdminContext,
+    job: str | None,
+    group: str | None,
+    everything: bool,
+    partition: Key | None,
+    *,
+    paused: bool,
 ) -> bool:
     action = "pause" if paused else "resume"
     audit = context.audit_stamp()
     given = [job is not None, group is not None, checked_switch(everything, "everything")]
     if given.count(True) != 1:
         raise ConfigError(f"say what to {action}: one job, or a group, or everything")
+    if partition is not None:
+        return _set_partition_paused(context, job, partition, paused=paused)
 
     # What is paused already keeps the name and the time of that pause.
     def for_job(old: JobControls) -> JobControls:
@@ -106,6 +155,7 @@ def override(
     shards: ShardsOption | None,
     prefer: SelectorOption | None,
     require: SelectorOption | None,
+    limits: Limits,
 ) -> bool:
     effective = effective_definition_of(context.get_job(job).stored_definition)
     audit = context.audit_stamp()
@@ -113,8 +163,11 @@ def override(
     if schedule is not None:
         new_schedule = _checked_schedule(job, effective, schedule, timezone, audit.at)
     placement = _checked_placement(job, effective, shards, prefer, require)
-    if not new_schedule and (timezone is not None or not placement):
-        raise ConfigError("say what to override: a schedule, shards=, prefer= or require=")
+    _check_limits(job, effective, limits)
+    if not new_schedule and (timezone is not None or not (placement or limits.as_text())):
+        raise ConfigError(
+            "say what to override: a schedule, shards=, prefer=, require= or a limit such as rate="
+        )
 
     # An override that is in force already keeps its name and time.
     def update(controls: JobControls) -> JobControls:
@@ -125,16 +178,20 @@ def override(
         new_placement = replace(old_placement, **placement)
         if new_placement != old_placement:
             controls = replace(controls, placement_override=replace(new_placement, stamp=audit))
+        old_limits = controls.limits_override.limits if controls.limits_override else Limits()
+        if (new_limits := old_limits.under(limits)) != old_limits:
+            controls = replace(controls, limits_override=LimitsOverride(new_limits, audit))
         return controls
 
     details = [f"{new_schedule.text} ({new_schedule.timezone})"] if new_schedule else []
     details += [_option_text(option, value) for option, value in placement.items()]
+    details += [f"{option} {text}" for option, text in limits.as_text().items()]
     return _update_job_controls(context, job, update, audit, "override", "; ".join(details))
 
 
 def clear_override(context: AdminContext, job: str) -> bool:
     def update(old: JobControls) -> JobControls:
-        return replace(old, override=None, placement_override=None)
+        return replace(old, override=None, placement_override=None, limits_override=None)
 
     return _update_job_controls(context, job, update, context.audit_stamp(), "clear override")
 
@@ -187,6 +244,21 @@ def _checked_placement(
             f"shards={short_repr(shards)} is not what job {job!r} reads; give {wanted}"
         )
     return {"shards": new_shards, **selectors}
+
+
+def _check_limits(job: str, effective: EffectiveDefinition, limits: Limits) -> None:
+    definition = effective.definition
+    if definition.ordered and (limits.partition_concurrency or 1) > 1:
+        raise ConfigError(f"task {job!r} is ordered, so one run of a partition goes at a time")
+    if not effective.schedule:
+        return
+    if options := [option for option in limits.as_text() if option != "concurrency"]:
+        raise ConfigError(f"{job!r} is a scheduled job, and only a task takes {options[0]}=")
+    if limits.concurrency and not definition.concurrency:
+        raise ConfigError(
+            f"job {job!r} has no concurrency= in its code, so its runs share a queue with others; "
+            "deploy it with concurrency= first"
+        )
 
 
 def _option_text(option: str, value: Any) -> str:

@@ -109,6 +109,12 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     """The zone of the schedule in the code."""
     options: dict[str, str] = {}
     """Its other options that apply, such as "retries" or "timeout", as they would be typed."""
+    limits: dict[str, str] = {}
+    """Its "concurrency", "rate", "partition_concurrency" and "partition_rate" that are in force."""
+    limits_overridden: Decision | None = None
+    """Who overrode a limit and when, if anybody has. `options` has those in the code."""
+    paused_partitions: dict[str, Decision] = {}
+    """The partitions that are paused, each with who did so and when."""
     nodes: int
     """How many live nodes declare it."""
     problems: list[str]
@@ -180,7 +186,7 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     state: RunState
     """Whether it is pending or running, or else how it ended."""
     reason: str | None
-    """Why it is in that state, such as the last line of its error, or why no node can take it."""
+    """Why it is in that state, such as the last line of its error, or what it waits for."""
     due: datetime
     """The time of its window, or when a task's run was meant to start."""
     windows: int
@@ -195,6 +201,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     """Which hook it is, "before" or "after" the shards, if it is not a shard itself."""
     key: str | None
     """The key with which a task was enqueued or scheduled."""
+    partition: str | None = None
+    """The partition of a task's run."""
     attempt: int
     """The number of its latest attempt."""
     node: str | None
@@ -225,6 +233,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     """Who asked for it and how, if its schedule did not."""
     ready: datetime
     """From when it may start, or could. For a retry, that is later than `due`."""
+    expires: datetime | None = None
+    """When a pending run is skipped, unless it has started."""
     dead_letter: bool
     """Whether it is kept until it is retried or discarded."""
     attempts: list[AttemptRecord]

@@ -18,6 +18,7 @@ from onbeat._policy.queues import parse_queue_name
 from onbeat.admin import views
 from onbeat.admin.access import COUNT_CAP, AdminContext, checked_limit, cut_page, read_page_token
 from onbeat.admin.records import Page, RunRecord, WindowRecord
+from onbeat.admin.waiting import reasons_to_wait
 from onbeat.stores.protocols import Reader, Store, merge_run_pages
 from onbeat.tasks.enqueueing import Key, checked_key
 
@@ -236,9 +237,10 @@ def _names_of(job: Job) -> tuple[str, ...]:
 
 
 def _run_records(context: AdminContext, runs: list[Run]) -> list[RunRecord]:
-    """Describe runs. A pending one that no node can take is given the reason for that."""
-    obstacles = {}
+    """Describe runs. A pending one that cannot start is given the reason for that."""
+    obstacles, reasons = {}, {}
     if waiting := {run.job for run in runs if run.state == "pending"}:
         cluster_view = context.cluster_view()
         obstacles = {name: cluster_view.obstacle(name) for name in waiting}
-    return [views.run_record(run, obstacles.get(run.job)) for run in runs]
+        reasons = reasons_to_wait(context, runs, cluster_view.controls, cluster_view.at)
+    return [views.run_record(run, obstacles.get(run.job) or reasons.get(run.id)) for run in runs]

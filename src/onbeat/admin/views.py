@@ -11,7 +11,16 @@ from msgspec.structs import replace
 from onbeat._core.definitions import AuditStamp, Backoff, Controls, Definition, decode, read_header
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.placement import ANYWHERE, PER_NODE, Placement, Selector
-from onbeat._core.records import Job, KvEntry, Node, NodeDetails, Progress, Run, node_name
+from onbeat._core.records import (
+    LIVE_STATES,
+    Job,
+    KvEntry,
+    Node,
+    NodeDetails,
+    Progress,
+    Run,
+    node_name,
+)
 from onbeat._core.secrets import listed_command
 from onbeat._core.time import DAY, MINUTE, Duration, format_millis, from_epoch, to_millis
 from onbeat._policy.cluster import has_lease
@@ -22,6 +31,7 @@ from onbeat._policy.effective_definition import (
     schedule_in_words,
     schedule_text,
 )
+from onbeat._policy.flow_control import partition_of
 from onbeat._policy.planning import next_window
 from onbeat._policy.run_meta import parameter_of, read_meta, shard_of
 from onbeat._policy.schedule_state import Backfill, RunNow, read_schedule_state
@@ -90,7 +100,7 @@ def job_record(
     stored, definition = effective.stored_definition, effective.definition
     schedule, placement = effective.schedule, effective.placement
     override, placement_override = stored.controls.override, stored.controls.placement_override
-    in_code = definition.placement or ANYWHERE
+    in_code, limits_override = definition.placement or ANYWHERE, stored.controls.limits_override
     return replace(
         record,
         state=job_state(stored),
@@ -122,6 +132,12 @@ def job_record(
         declared_timezone=declared_zone(definition),
         downstream=list(stored.downstream),
         options=_options(definition),
+        limits=effective.limits.as_text(),
+        limits_overridden=decision(limits_override.stamp if limits_override else None),
+        paused_partitions={
+            name: Decision(by=audit.by, at=from_epoch(audit.at))
+            for name, audit in sorted(stored.controls.paused_partitions.items())
+        },
         requests=[_request_text(each) for each in read_schedule_state(job.schedule_state).requests],
         problems=list(_problems(job, effective, window, declared, has_orphans, now)),
     )
@@ -164,7 +180,9 @@ def _options(definition: Definition) -> dict[str, str]:
         "overlap": definition.overlap if is_scheduled else None,
         "retries": definition.retries,
         "priority": definition.priority,
-        "concurrency": definition.concurrency,
+        **definition.limits.as_text(),
+        "partition": definition.partition,
+        "ordered": definition.ordered,
         "isolate": definition.isolate,
         "backoff": _backoff_text(definition.backoff),
         "retry_on": ", ".join(definition.retry_on),
@@ -174,6 +192,7 @@ def _options(definition: Definition) -> dict[str, str]:
     durations = {
         "grace": definition.grace if definition.missed == "skip" else None,
         "jitter": definition.jitter or None,
+        "expires": definition.expires,
         "timeout": definition.timeout,
         "warn_after": definition.warn_after,
         "expect_success_every": definition.expect_success_every,
@@ -239,15 +258,19 @@ def _problems(
 
 
 def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
-    """Describe a run. `obstacle` is why no node can take its job's runs, if none can."""
+    """Describe a run. `obstacle` is what a pending one waits for, beyond its time and a slot."""
     progress = Progress.read(run.progress)
     meta = read_meta(run.meta)
-    is_blocked = obstacle and run.state == "pending"
+    is_pending = run.state == "pending"
+    # The record of a live run uses these two fields for other times.
+    started, finished = None if is_pending else run.started, run.finished
+    expires = finished if is_pending else None
+    finished = None if run.state in LIVE_STATES else finished
     return RunRecord(
         id=run.id,
         job=run.job,
         state=run.state,
-        reason=obstacle if is_blocked else run.reason or run.cancel_reason,
+        reason=obstacle if obstacle and is_pending else run.reason or run.cancel_reason,
         due=from_epoch(run.due),
         windows=run.windows,
         shard=shard_of(run),
@@ -255,11 +278,12 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         parameter=parameter_of(run),
         hook=meta.hook,
         key=run.key,
+        partition=partition_of(run),
         attempt=run.attempt,
         node=run.node and node_name(run.node),
         node_id=run.node,
-        started=None if run.started is None else from_epoch(run.started),
-        finished=None if run.finished is None else from_epoch(run.finished),
+        started=None if started is None else from_epoch(started),
+        finished=None if finished is None else from_epoch(finished),
         error=run.error,
         output=run.output,
         arguments=run.payload,
@@ -270,6 +294,7 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         failed=progress.failed,
         request=meta.request,
         ready=from_epoch(run.ready_at),
+        expires=None if expires is None else from_epoch(expires),
         dead_letter=run.dead_letter,
         attempts=[
             AttemptRecord(

@@ -59,6 +59,12 @@ def enqueue(context: AdminContext, task: str, arguments: str, options: EnqueueOp
     if definition.schedule:
         raise ConfigError(f"{task!r} is a scheduled job; only a task can be enqueued")
     payload = _checked_payload(arguments, task, definition)
+    if definition.partition and options.partition is None and definition.ordered:
+        # A node could work it out, but later runs might start meanwhile.
+        raise ConfigError(
+            f"task {task!r} goes in order within the partition {definition.partition!r}, "
+            "which only its code can fill in; give the partition"
+        )
     params = enqueueing.insert_params(job.name, definition, payload, options)
     return enqueueing.submit(context.store, [params], {job.name: definition.aliases}, None)[0]
 

@@ -73,6 +73,11 @@ def _job_remarks(job: JobRecord) -> Iterator[str]:
     if job.overridden:
         yield f"overridden {_by_whom(job.overridden)} (its code says {job.declared_schedule})"
     yield from _placement_remarks(job)
+    if job.limits_overridden:
+        limits = ", ".join(f"{option} {text}" for option, text in job.limits.items())
+        yield f"limits overridden {_by_whom(job.limits_overridden)} ({limits})"
+    if job.paused_partitions:
+        yield f"{pluralize(len(job.paused_partitions), 'partition')} paused"
     yield from job.requests
     if job.aliases:
         yield f"formerly {', '.join(job.aliases)}"
@@ -113,6 +118,7 @@ def run_row(run: RunRecord, tracebacks: bool, output: bool = False) -> Row:
         "JOB": run.job,
         "SHARD": run.hook or (f"{run.shard}/{run.shards}" if run.shards > 1 else None),
         "KEY": run.key,
+        "PARTITION": run.partition,
         "STATE": run.state,
         "WINDOWS": f"{run.windows:,}" if run.windows > 1 else None,
         "PROGRESS": _progress(run),

@@ -46,14 +46,21 @@ def escaped(name: str) -> str:
 
 
 def _fields(text: str) -> list[str]:
-    return [field for _, field, _, _ in Formatter().parse(text) if field is not None]
+    parts = [part for part in Formatter().parse(text) if part[1] is not None]
+    for *_, conversion in parts:
+        # It raises `ValueError` for one that Python does not have.
+        Formatter().convert_field("", conversion)
+    return [field or "" for _, field, _, _ in parts]
 
 
 class NameTemplate:
     """A lock's name, such as "order-{order.id}", to be filled in from a function's arguments."""
 
-    def __init__(self, text: str, function: Callable[..., Any]) -> None:
+    def __init__(self, text: str, function: Callable[..., Any], what: str = "lock name") -> None:
+        """`what` is the errors' word for the name, since a task's partition is made so too."""
         self._text = text
+        self._subject = f"the {what} {short_repr(text)}"
+        self._what = what
         try:
             fields = _fields(text)
         except ValueError as error:
@@ -80,13 +87,11 @@ class NameTemplate:
         try:
             name = self._text.format_map(arguments)
         except (AttributeError, LookupError, TypeError, ValueError) as error:
-            raise ConfigError(
-                f"the lock name {short_repr(self._text)} does not fit these arguments: {error}"
-            ) from error
+            raise ConfigError(f"{self._subject} does not fit these arguments: {error}") from error
         if _DEFAULT_REPR.search(name):
             raise ConfigError(
-                f"the lock name {short_repr(name)} holds a memory address, so each process "
-                "would take a different lock; use a field of that object, such as {order.id}"
+                f"the {self._what} {short_repr(name)} holds a memory address, so each process "
+                "would make a different one; use a field of that object, such as {order.id}"
             )
         return name
 
@@ -105,7 +110,7 @@ class NameTemplate:
         for field in sorted(self._fields):
             if any(each[field] is not first[field] for each in others):
                 raise ConfigError(
-                    f"the lock name {short_repr(self._text)} cannot tell which argument is "
+                    f"{self._subject} cannot tell which argument is "
                     f"{field}, as a decorator may add some in front; pass {field}= by name, or "
                     "annotate the parameters before it"
                 )
@@ -126,6 +131,4 @@ class NameTemplate:
             return None
 
     def _template_error(self, what: str) -> ConfigError:
-        return ConfigError(
-            f"the lock name {short_repr(self._text)} {what}; write {{{{ and }}}} for plain braces"
-        )
+        return ConfigError(f"{self._subject} {what}; write {{{{ and }}}} for plain braces")

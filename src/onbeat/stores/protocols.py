@@ -21,6 +21,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from onbeat._core.errors import ConfigError, FormatTooNew
+from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
     CancelResult,
     Catalog,
@@ -30,7 +31,9 @@ from onbeat._core.operations import (
     DueJobs,
     DynamicSchedule,
     Effects,
+    EntryKey,
     Envelope,
+    ExpiredRuns,
     FinishedRun,
     FireResult,
     Firing,
@@ -41,9 +44,11 @@ from onbeat._core.operations import (
     QueueSize,
     RunPosition,
     ServerInfo,
+    WaitingRun,
     WakeUp,
     When,
 )
+from onbeat._core.partitions import NameRange
 from onbeat._core.records import Job, KvEntry, Node, NodeStatus, Run, RunState
 from onbeat.stores.urls import StoreUrl
 
@@ -264,6 +269,11 @@ class QueueOperations(Protocol):
 
         A job and key appear at most once in a batch. If they already have a pending run, that is
         either kept or ended as `REPLACED`. Without `wake`, listeners need not be woken.
+
+        `stores.inserts` has the rules for times and positions. With `max_delay`, a run takes the
+        place and the id of its key's pending run, which leaves no record. With `unique_for`, it is
+        not added while its key has an entry in `unique_keys`, and otherwise the key gets one. Any
+        operation that ends a run without success deletes the entry that names it.
         """
 
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
@@ -276,7 +286,10 @@ class QueueOperations(Protocol):
         """
 
     def reschedule(self, job: str, key: str, when: When, connection: object = None) -> bool:
-        """Set the `due` and `ready_at` of the key's pending run. Return False if it has none."""
+        """Set the `due` and `ready_at` of the key's pending run. Return False if it has none.
+
+        The time at which it expires moves as far as its `ready_at`.
+        """
 
     def claim(
         self, node: Node, requests: Sequence[ClaimRequest], survey: bool = True
@@ -288,6 +301,10 @@ class QueueOperations(Protocol):
 
         With `survey`, the answer has the head of every queue. Without, it has only those of the
         requests' queues, each from its `since` on, and no other queue adds to the call's cost.
+
+        A request gets nothing while its job has an entry in `HELD_TASKS`. `stores.limited_claims`
+        has the rules for one with a rate or partitions. The queues of partitions have no heads.
+        Their parent has one, which gives the times of their turns, as they are after the call.
         """
 
     def running(self, node_ids: Sequence[str]) -> list[Run]:
@@ -327,11 +344,30 @@ class QueueOperations(Protocol):
         so that its node looks. The answer is then `STARTED`.
         """
 
+    def expired(self, limit: int) -> ExpiredRuns:
+        """List up to `limit` pending runs that have expired, earliest first."""
+
+    def expire(self, runs: Sequence[Run], effects: Mapping[str, Effects], /) -> list[str]:
+        """Replace expired pending runs of the same id and token with these finished ones.
+
+        Write the effects of those that are replaced, and return their ids.
+        """
+
     def retry(self, runs: Sequence[Run], /) -> list[str]:
         """Replace finished runs of the same id and token with these pending ones; return their ids.
 
         A run whose key already has a pending run stays finished.
         """
+
+
+class LimitOperations(Protocol):
+    """The entries by which claims and enqueues keep to rates, holds and unique keys."""
+
+    def limit_entries(self, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        """Return those of these entries that exist and have not lapsed, in any order."""
+
+    def prune_limit_entries(self, limit: int) -> int:
+        """Delete up to `limit` entries that have lapsed, and return how many."""
 
 
 class HistoryOperations(Protocol):
@@ -352,10 +388,16 @@ class HistoryOperations(Protocol):
         """Count the runs in this state, of one job or of all, up to `cap`."""
 
     def queue_sizes(self, cap: int) -> list[QueueSize]:
-        """List each queue that has pending runs, in order of name, counting up to `cap`."""
+        """List each queue that has pending runs, in order of name, counting up to `cap`.
+
+        Here and in `waiting`, a task's partitions are one queue, named by `all_partitions`.
+        """
 
     def waiting(self, queue: str, after: RunPosition | None, limit: int) -> list[Run]:
         """List up to `limit` of a queue's runs, by `ready_at` and `id`, from after `after`."""
+
+    def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]:
+        """For each range of partitions' queues, list its first runs, by queue and `ready_at`."""
 
     def history_groups(self) -> list[HistoryGroup]:
         """Count and weigh the finished runs, dead letters included, in order of job and state.
@@ -406,6 +448,7 @@ class Store(
     CatalogOperations,
     ScheduleOperations,
     QueueOperations,
+    LimitOperations,
     HistoryOperations,
     KeyValueOperations,
     Protocol,
@@ -433,6 +476,8 @@ class Reader(Protocol):
     def count(self, job: str | None, state: RunState, cap: int) -> int: ...
     def queue_sizes(self, cap: int) -> list[QueueSize]: ...
     def waiting(self, queue: str, after: RunPosition | None, limit: int) -> list[Run]: ...
+    def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]: ...
+    def limit_entries(self, keys: Sequence[EntryKey]) -> list[LimitEntry]: ...
     def history_groups(self) -> list[HistoryGroup]: ...
     def finished(self, since: int, before: int, limit: int) -> list[FinishedRun]: ...
     def kv_entries(self, bucket: str, first: str, limit: int) -> list[KvEntry]: ...

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar, cast
 
 from msgspec.structs import replace
 
+from onbeat._core.limits import unique_keys
 from onbeat._core.operations import (
     CancelResult,
     DynamicSchedule,
@@ -77,8 +78,8 @@ class DeferredWrite(NamedTuple):
 
     make: Callable[[], object]
     # What will be true after it, so that later calls in the transaction get the right answers:
-    # ("run", job, key) is the id of the key's pending run or None, and ("schedule", job, key) is
-    # whether that dynamic schedule exists.
+    # ("run", job, key) is the id of the key's pending run or None, ("unique", job, key) that of the
+    # run which a unique key stands for, and ("schedule", job, key) is whether that schedule exists.
     facts: Mapping[Hashable, Any]
 
 
@@ -125,13 +126,19 @@ class DeferredStore:
         for insert in inserts:
             run = insert.run
             fact = "run", run.job, run.key
-            kept_id = self.pending_id(run.job, run.key) if insert.keep and run.key else None
+            if insert.unique_for is not None:
+                if first_id := self._unique_id(run.job, run.key or ""):
+                    ids.append(first_id)
+                    continue
+                facts["unique", run.job, run.key] = run.id
+            keeps_id = insert.keep or insert.max_delay is not None
+            kept_id = self.pending_id(run.job, run.key) if keeps_id and run.key else None
             ids.append(kept_id or run.id)
             if run.key and not kept_id:
                 facts[fact] = run.id
             # A kept run that is already in the store may start before the commit, and miss the
             # transaction's writes. So only one that itself waits for the commit can stand in.
-            if not (kept_id and self._transaction.latest(fact)):
+            if not (insert.keep and kept_id and self._transaction.latest(fact)):
                 deferred.append(insert)
         if deferred:
             self.defer(lambda: self._enqueue_now(deferred, wake, set(ids)), facts)
@@ -187,6 +194,16 @@ class DeferredStore:
 
     def write_kv(self, entries: Sequence[KvEntry]) -> None:
         self.defer(lambda: self.underlying.write_kv(entries))
+
+    def _unique_id(self, job: str, key: str) -> str | None:
+        def stored() -> str | None:
+            entries = self.underlying.limit_entries([(unique_keys(job), key)])
+            return entries[0].text if entries else None
+
+        run_id = self._known(("unique", job, key), stored)
+        # This transaction may have cancelled or replaced the run, which frees the key.
+        change = self._transaction.latest(("run", job, key))
+        return None if change and change.facts["run", job, key] != run_id else run_id
 
     def _known(self, fact: Hashable, stored: Callable[[], T]) -> T:
         """Return what the waiting writes will make of a fact, or else what the store says."""

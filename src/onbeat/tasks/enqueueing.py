@@ -13,16 +13,23 @@ from random import SystemRandom
 from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, get_args
 from uuid import UUID
 
+from msgspec.structs import replace
+
 from onbeat._core.definitions import Definition
 from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.limits import unique_keys
 from onbeat._core.operations import CancelResult, InsertParams, When, batched_by_size
+from onbeat._core.partitions import LONGEST_PARTITION
 from onbeat._core.records import Run, next_run_id
-from onbeat._core.time import Clock, Duration, to_epoch, to_millis
-from onbeat._core.validation import checked_choice, checked_name, checked_priority
+from onbeat._core.time import Clock, Duration, format_millis, to_epoch, to_millis
+from onbeat._core.validation import LONGEST_NAME, checked_choice, checked_name, checked_priority
 from onbeat._engine.run_services import run_connection
+from onbeat._policy.flow_control import queue_in_partition
 from onbeat._policy.keys import spare_key
 from onbeat._policy.queues import task_queue
+from onbeat._policy.run_meta import RunMeta, encode_meta
 from onbeat._runner import tracing
+from onbeat.locks.names import NameTemplate
 from onbeat.stores.protocols import Store
 from onbeat.stores.transactional import DeferredStore, JoinedStore
 from onbeat.triggers.base import LATEST
@@ -30,6 +37,8 @@ from onbeat.triggers.base import LATEST
 T = TypeVar("T")
 Key: TypeAlias = str | int | UUID
 OnConflict: TypeAlias = Literal["replace", "keep"]
+# From a call's `args` and `kwargs` to its partition.
+PartitionFunction: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], str]
 
 DEFAULT_MAX_PAYLOAD = 1024 * 1024
 # The most calls or schedules, and the most bytes of them, in one store call.
@@ -53,6 +62,11 @@ class EnqueueOptions(NamedTuple):
     priority: int | None = None
     # Whether a pending run with the same key stays, and this call is dropped.
     keep: bool = False
+    partition: str | None = None
+    # In milliseconds.
+    expires: int | None = None
+    max_delay: int | None = None
+    unique_for: int | None = None
 
 
 def enqueue_options(
@@ -61,6 +75,11 @@ def enqueue_options(
     key: Key | None,
     priority: int | None,
     on_conflict: OnConflict,
+    *,
+    partition: Key | None = None,
+    expires: Duration | None = None,
+    max_delay: Duration | None = None,
+    unique_for: Duration | None = None,
 ) -> EnqueueOptions:
     """Check the arguments of `Task.using`."""
     if on_conflict == "keep" and key is None:
@@ -68,12 +87,39 @@ def enqueue_options(
             'on_conflict="keep" has no effect without a key, so every call would be enqueued; '
             "add a key, or remove on_conflict"
         )
-    return EnqueueOptions(
+    options = EnqueueOptions(
         checked_when(delay, at),
         None if key is None else checked_key(key),
         None if priority is None else checked_priority(priority),
         checked_choice(on_conflict, "on_conflict", get_args(OnConflict)) == "keep",
+        None if partition is None else checked_partition(partition),
+        None if expires is None else to_millis(expires, "expires", at_least=1),
+        None if max_delay is None else to_millis(max_delay, "max_delay"),
+        None if unique_for is None else to_millis(unique_for, "unique_for", at_least=1),
     )
+    for option, value in (("max_delay", max_delay), ("unique_for", unique_for)):
+        if value is not None and key is None:
+            raise ConfigError(
+                f"{option}={short_repr(value)} has no effect without a key; add key=, or remove it"
+            )
+    if options.max_delay is not None:
+        _check_debounce(options, options.max_delay)
+    return options
+
+
+def _check_debounce(options: EnqueueOptions, max_delay: int) -> None:
+    if options.keep or options.unique_for is not None:
+        other = 'on_conflict="keep"' if options.keep else "unique_for="
+        raise ConfigError(
+            f"max_delay= lets the last call win, and {other} the first; use one of them"
+        )
+    if not options.when.is_delay:
+        raise ConfigError("max_delay= and at= were both given; debounce with delay=")
+    if options.when.millis > max_delay:
+        raise ConfigError(
+            f"max_delay={format_millis(max_delay)} is shorter than "
+            f"delay={format_millis(options.when.millis)}; make it at least as long"
+        )
 
 
 def checked_when(delay: Duration | None, at: datetime | None) -> When:
@@ -90,10 +136,24 @@ def checked_when(delay: Duration | None, at: datetime | None) -> When:
     return When(max(millis, 0), is_delay=False)
 
 
-def checked_key(key: object) -> str:
+def checked_key(key: object, option: str = "key", longest: int = LONGEST_NAME) -> str:
     """The key as the text that is stored, so 42 and "42" are the same key."""
     is_id = isinstance(key, UUID) or (type(key) is int and key.bit_length() < 512)
-    return checked_name(str(key) if is_id else key, "key")
+    return checked_name(str(key) if is_id else key, option, longest)
+
+
+def checked_partition(partition: object) -> str:
+    return checked_key(partition, "partition", LONGEST_PARTITION)
+
+
+def partition_function(
+    template: str | None, function: Callable[..., Any]
+) -> PartitionFunction | None:
+    """Check a task's `partition` against its function's parameters."""
+    if template is None:
+        return None
+    fill = NameTemplate(template, function, "partition").fill
+    return lambda args, kwargs: checked_partition(fill(args, kwargs))
 
 
 def insert_params(
@@ -103,12 +163,19 @@ def insert_params(
     global _last_id
     priority = definition.priority if options.priority is None else options.priority
     queue = task_queue(task, priority, payload)
+    if options.partition is not None or definition.ordered:
+        queue = queue_in_partition(task, queue, options.partition, definition.ordered)
     run_id = _last_id = next_run_id(_last_id, _clock.wall(), _random)
     # The store fills in the two times, from `options.when` and its own clock.
     run = Run(
         run_id, task, 0, queue, 0, key=options.key, failover=definition.failover, payload=payload
     )
-    return InsertParams(run, options.when, options.keep)
+    if options.expires is not None:
+        run = replace(run, meta=encode_meta(RunMeta(expires=options.expires)))
+    expires = options.expires or definition.expires
+    return InsertParams(
+        run, options.when, options.keep, expires, options.max_delay, options.unique_for
+    )
 
 
 def submit(
@@ -129,7 +196,7 @@ def _submit(
     aliases: Mapping[str, tuple[str, ...]],
     connection: object,
 ) -> list[str]:
-    """Enqueue, and apply `on_conflict` also to the runs that wait under a task's old names."""
+    """Enqueue, and apply `on_conflict` and `unique_for` also to the runs that wait under a task's old names."""
     under_old_names = [
         (insert, old_name, insert.run.key)
         for insert in inserts
@@ -141,12 +208,16 @@ def _submit(
     for insert, old_name, key in under_old_names:
         if insert.keep and (kept_id := store.pending_id(old_name, key, connection)):
             run_ids[insert.run.id] = kept_id
+        if insert.unique_for is not None:
+            for entry in store.limit_entries([(unique_keys(old_name), key)]):
+                run_ids[insert.run.id] = entry.text
     if new := [insert for insert in inserts if insert.run.id not in run_ids]:
         stored_ids = store.enqueue(new, any_due_soon(new), connection)
         run_ids |= zip((insert.run.id for insert in new), stored_ids, strict=True)
     # Last, so that a failure in between loses nothing.
     for insert, old_name, key in under_old_names:
-        if not insert.keep:
+        is_repeat = insert.unique_for is not None and run_ids[insert.run.id] != insert.run.id
+        if not (insert.keep or is_repeat):
             store.cancel_by_key(old_name, key, connection)
     return [run_ids[insert.run.id] for insert in inserts]
 

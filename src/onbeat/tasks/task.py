@@ -15,7 +15,7 @@ from onbeat._core.validation import checked_name
 from onbeat._declarations.options import WindowOptions
 from onbeat._runner.arguments import Codec
 from onbeat.tasks import enqueueing
-from onbeat.tasks.enqueueing import EnqueueOptions, Key, OnConflict, Producer
+from onbeat.tasks.enqueueing import EnqueueOptions, Key, OnConflict, PartitionFunction, Producer
 from onbeat.tasks.handle import Handle
 from onbeat.tasks.schedules import (
     Arguments,
@@ -77,8 +77,11 @@ class TaskOptions(Generic[P, R]):
             ConfigError: The arguments do not fit the function, or would not come back the same
                 from JSON.
         """
-        payload = self._task._codec.encode(args, kwargs)
-        return Prepared(self._task, payload, self._options, self._connection)
+        task, options = self._task, self._options
+        payload = task._codec.encode(args, kwargs)
+        if task._partition_of and options.partition is None:
+            options = options._replace(partition=task._partition_of(args, kwargs))
+        return Prepared(task, payload, options, self._connection)
 
     def enqueue(self, /, *args: P.args, **kwargs: P.kwargs) -> Handle[R]:
         """Store a call with these arguments, for any node that declares the task to run.
@@ -144,6 +147,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         definition: Definition,
         codec: Codec,
         producer: Producer,
+        partition_of: PartitionFunction | None = None,
     ) -> None:
         update_wrapper(self, function, updated=())
         super().__init__(self, EnqueueOptions(), None)
@@ -152,6 +156,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         self._definition = definition
         self._codec = codec
         self._producer = producer
+        self._partition_of = partition_of
         self._names = name, *definition.aliases
         self._schedules = TaskSchedules(self._names, codec, producer)
         producer.aliases[name] = definition.aliases
@@ -180,6 +185,10 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         key: Key | None = None,
         priority: int | None = None,
         on_conflict: OnConflict = "replace",
+        partition: Key | None = None,
+        expires: Duration | None = None,
+        max_delay: Duration | None = None,
+        unique_for: Duration | None = None,
         connection: object = None,
     ) -> TaskOptions[P, R]:
         """Choose when and how a call is to run, as in `task.using(delay="5m").enqueue(42)`.
@@ -192,13 +201,30 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             priority: Higher goes first, among due runs. The default is the task's.
             on_conflict: If the key has a pending run, "replace" cancels that one, and "keep" drops
                 the new call and returns the handle of that one.
+            partition: Text, an integer or a UUID. The default is what the task's template makes.
+            expires: The run, or a retry, is skipped if it has not started this long after it was
+                due. The default is the task's.
+            max_delay: Debounce the key. Each call gives the key's pending run new arguments and a
+                new `delay`, but never moves it further than this from the first call.
+            unique_for: For this long, another such call with the key returns the handle of this
+                one, unless this one has ended without success.
             connection: Your own SQLAlchemy connection or session, or DB-API connection, to an SQL
                 store's database. The run then exists only if you commit.
 
         Raises:
-            ConfigError: An option is wrong, both `delay` and `at` are given, or "keep" has no key.
+            ConfigError: An option is wrong, lacks the key that it needs, or contradicts another.
         """
-        options = enqueueing.enqueue_options(delay, at, key, priority, on_conflict)
+        options = enqueueing.enqueue_options(
+            delay,
+            at,
+            key,
+            priority,
+            on_conflict,
+            partition=partition,
+            expires=expires,
+            max_delay=max_delay,
+            unique_for=unique_for,
+        )
         return TaskOptions(self, options, connection)
 
     def handle(self, run_id: str) -> Handle[R]:

@@ -50,10 +50,13 @@ def redact_runs(page: Page[RunRecord], visitor: Visitor) -> Page[RunRecord]:
 
 
 def redact_job(job: JobRecord, visitor: Visitor) -> JobRecord:
-    """Cut a job's command short, except for an operator.
+    """Cut a job's command short, except for an operator, and hide its partitions as keys are.
 
     No pattern knows every secret in a command's arguments or a webhook's path.
     """
+    if visitor.hide_keys:
+        hidden = enumerate(job.paused_partitions.values(), 1)
+        job = replace(job, paused_partitions={f"(hidden {n})": each for n, each in hidden})
     if visitor.role == "operator" or not job.command:
         return job
     head = _COMMAND_HEAD.match(job.command)
@@ -182,7 +185,7 @@ def _redact_run(run: RunRecord, visitor: Visitor) -> RunRecord:
             replace(each, reason=_redact_reason(each.reason, "failed")) for each in run.attempts
         ],
     )
-    return replace(run, key=None, parameter=None) if visitor.hide_keys else run
+    return replace(run, key=None, partition=None, parameter=None) if visitor.hide_keys else run
 
 
 def _redact_reason(reason: str, state: str) -> str:
@@ -199,7 +202,7 @@ def _redact_finding(finding: FindingRecord, names: _LockNames) -> FindingRecord:
 
 
 def _redact_change(change: ChangeRecord, names: _LockNames) -> ChangeRecord:
-    if change.action == "cancel key":
+    if change.action in ("cancel key", "pause partition", "resume partition"):
         return replace(change, detail=None)
     if change.action == "force open":
         return replace(change, target=names.redact(change.target))

@@ -26,8 +26,10 @@ DICE = st.builds(Random, st.integers(2**100, 2**120))
 # These concern the server or the connection, and have no answer that stores share.
 NOT_MODELLED = {"migrate", "migration_script", "server_info", "namespaces", "listen", "close"}
 OPERATIONS = {name for name, _ in inspect.getmembers(Store) if not name.startswith("_")}
+# These have their own test beside this one.
+FLOW_CONTROL = {"expire", "expired", "fronts", "limit_entries", "prune_limit_entries"}
 # A transaction is compared with `complete`.
-MODELLED = OPERATIONS - NOT_MODELLED - {"transaction"}
+MODELLED = OPERATIONS - NOT_MODELLED - FLOW_CONTROL - {"transaction"}
 
 
 def compare(url, sequences=SEQUENCES):

@@ -7,10 +7,16 @@ from msgspec.structs import asdict, replace
 
 from onbeat._core.records import Run
 from onbeat.testing.store_contract.rig import Rig
+from tests.stores.model.world import QUEUES
 
 
 def _by_id(runs):
     return sorted(runs, key=lambda run: run.id)
+
+
+def _certain(head):
+    """An SQL store may keep a partition's later turns, which then show as upcoming."""
+    return head if head.queue in ("plain", *QUEUES) else replace(head, upcoming=None)
 
 
 # The answers whose order the protocol leaves open.
@@ -18,12 +24,15 @@ _IN_ANY_ORDER = {
     "running": _by_id,
     "complete": sorted,
     "retry": sorted,
+    "expire": sorted,
+    "expired": lambda expired: replace(expired, runs=_by_id(expired.runs)),
+    "limit_entries": lambda entries: sorted(entries, key=repr),
     "fire": lambda fired: (sorted(fired.applied), sorted(fired.blocked)),
     # Each store weighs its records in its own way.
     "history_groups": lambda groups: [replace(each, bytes=0) for each in groups],
     "acquire_due": lambda taken: replace(taken, jobs=sorted(taken.jobs, key=repr)),
     "claim": lambda claimed: replace(
-        claimed, runs=_by_id(claimed.runs), heads=sorted(claimed.heads, key=repr)
+        claimed, runs=_by_id(claimed.runs), heads=sorted(map(_certain, claimed.heads), key=repr)
     ),
 }
 
@@ -84,6 +93,6 @@ def _with_tokens(value, tokens):
         return replace(value, **_with_tokens(asdict(value), tokens))
     if isinstance(value, dict):
         return {key: _with_tokens(each, tokens) for key, each in value.items()}
-    if isinstance(value, list | tuple):
+    if type(value) in (list, tuple):
         return type(value)(_with_tokens(each, tokens) for each in value)
     return value

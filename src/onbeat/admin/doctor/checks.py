@@ -317,8 +317,12 @@ def _check_progress(
     if (waited := now - ready_times.get(name, now)) > health.LONG_WAIT:
         summary = f"Job {name} has a backlog: a ready run has waited {format_span(waited)}"
         cause = "its runs come faster than they are done"
-        if limit := effective.definition.most_running:
-            cause += f", and only {limit:,} may run at once"
+        limits = effective.limits.as_text()
+        if most := effective.limits.concurrency or effective.definition.most_running:
+            cause += f", and only {most:,} may run at once"
+        cause += "".join(f"; its {key} is {limits[key]}" for key in limits if key != "concurrency")
+        if paused := len(effective.stored_definition.controls.paused_partitions):
+            cause += f"; it has {pluralize(paused, 'paused partition')}"
         yield findings.BACKLOG.found(name, summary, cause)
     if incident := failing.get(name):
         # Not its reason, which is the application's text, as findings go into bug reports.

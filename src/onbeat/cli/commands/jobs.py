@@ -37,6 +37,9 @@ OptionalJobArgument = Annotated[
 ]
 GroupFlag = Annotated[str | None, typer.Option("--group", metavar="NAME", help="A group of jobs.")]
 AllFlag = Annotated[bool, typer.Option("--all", help="The whole namespace.")]
+PartitionFlag = Annotated[
+    str | None, typer.Option("--partition", metavar="NAME", help="Only this partition of the task.")
+]
 NodeArgument = Annotated[
     str,
     typer.Argument(
@@ -52,6 +55,7 @@ def pause(
     job: OptionalJobArgument = None,
     group: GroupFlag = None,
     everything: AllFlag = False,
+    partition: PartitionFlag = None,
     by: ByFlag = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
@@ -62,8 +66,8 @@ def pause(
     """
     _check_choice("pause", job, group, everything)
     with existing_admin(store, namespace, by) as admin:
-        changed = admin.pause(job, group=group, everything=everything)
-        what = _subject(job, group, admin._context.handle.namespace)
+        changed = admin.pause(job, group=group, everything=everything, partition=partition)
+        what = _subject(job, group, partition, admin._context.handle.namespace)
         write_outcome(changed, f"Paused {what}", f"The {what} is already paused")
         if everything and try_list_jobs(admin) == []:
             notice(f"it has no jobs in {admin._context.handle.url}; check --store and --namespace")
@@ -73,6 +77,7 @@ def resume(
     job: OptionalJobArgument = None,
     group: GroupFlag = None,
     everything: AllFlag = False,
+    partition: PartitionFlag = None,
     by: ByFlag = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
@@ -83,12 +88,12 @@ def resume(
     """
     _check_choice("resume", job, group, everything)
     with existing_admin(store, namespace, by) as admin:
-        changed = admin.resume(job, group=group, everything=everything)
+        changed = admin.resume(job, group=group, everything=everything, partition=partition)
         if not changed and group is not None and group not in group_names(admin._context):
             raise ConfigError(
                 f"no job is in the group {short_repr(group)}; `onbeat jobs` lists them"
             )
-        what = _subject(job, group, admin._context.handle.namespace)
+        what = _subject(job, group, partition, admin._context.handle.namespace)
         write_outcome(changed, f"Lifted the pause of {what}", f"The {what} has no pause of its own")
         if job is not None:
             record = try_find_job(admin, job)
@@ -130,7 +135,9 @@ def _check_choice(command: str, job: str | None, group: str | None, everything: 
         raise ConfigError(f"say what to {command}: one of JOB, --group NAME and --all")
 
 
-def _subject(job: str | None, group: str | None, namespace: str) -> str:
+def _subject(job: str | None, group: str | None, partition: str | None, namespace: str) -> str:
+    if partition is not None:
+        return f"partition {partition!r} of {job!r}"
     if job is not None:
         return f"job {job!r}"
     return f"namespace {namespace!r}" if group is None else f"group {group!r}"
@@ -196,21 +203,34 @@ def override(
     ] = None,
     prefer: Annotated[list[str] | None, _SELECTOR_OPTION] = None,
     require: Annotated[list[str] | None, _SELECTOR_OPTION] = None,
+    concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="The most runs at once.")
+    ] = None,
+    rate: Annotated[
+        str | None, typer.Option(metavar="N/PERIOD", help="The most starts of a task, such as 5/s.")
+    ] = None,
+    partition_concurrency: Annotated[
+        int | None, typer.Option(metavar="N", help="The most runs at once in each partition.")
+    ] = None,
+    partition_rate: Annotated[
+        str | None, typer.Option(metavar="N/PERIOD", help="The most starts in each partition.")
+    ] = None,
     by: ByFlag = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Replace a job's schedule, shards or placement without a deploy, until --clear.
+    """Replace a job's schedule, shards, placement or limits without a deploy, until --clear.
 
     A schedule replaces all of the job's triggers, and their exclusions with them.
     """
     has_schedule = bool(words) or every is not None
     has_placement = shards is not None or bool(prefer or require)
-    has_override = has_schedule or has_placement
+    has_limits = {concurrency, rate, partition_concurrency, partition_rate} != {None}
+    has_override = has_schedule or has_placement or has_limits
     if (words and every is not None) or clear == has_override:
         raise ConfigError(
             "give a cron expression or --every, or any of --shards, --prefer and --require, "
-            "or else --clear"
+            "or a limit such as --rate, or else --clear"
         )
     if not words and (timezone is not None or dialect is not None):
         raise ConfigError("--timezone and --dialect go with a cron expression")
@@ -227,6 +247,10 @@ def override(
                 shards=_read_shards(shards),
                 prefer=_read_selector(prefer),
                 require=_read_selector(require),
+                concurrency=concurrency,
+                rate=rate,
+                partition_concurrency=partition_concurrency,
+                partition_rate=partition_rate,
             )
             write_outcome(changed, f"Overrode {job!r}", f"{job!r} already has that override")
         record = try_find_job(admin, job) if clear or trigger else None

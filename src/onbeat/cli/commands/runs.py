@@ -243,6 +243,18 @@ def enqueue(
     on_conflict: Annotated[
         ConflictChoice, typer.Option(help="What becomes of the key's pending run, if it has one.")
     ] = ConflictChoice.REPLACE,
+    partition: Annotated[
+        str | None, typer.Option(metavar="NAME", help="By the task's template if left out.")
+    ] = None,
+    expires: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Skip it if it starts no sooner.")
+    ] = None,
+    max_delay: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Debounce the key, for up to this long.")
+    ] = None,
+    unique_for: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Drop repeats of the key for this long.")
+    ] = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
@@ -250,8 +262,15 @@ def enqueue(
     """Enqueue a task that a node has declared, and print the run's id."""
     if delay is not None and at is not None:
         raise ConfigError("--delay and --at were both given; use one of them")
-    if delay is not None:
-        to_millis(delay, "--delay")
+    durations = {
+        "delay": delay,
+        "expires": expires,
+        "max-delay": max_delay,
+        "unique-for": unique_for,
+    }
+    for flag, duration in durations.items():
+        if duration is not None:
+            to_millis(duration, f"--{flag}")
     instant = None if at is None else read_instant(at, "--at", UTC)
     with logs_as_notices(), existing_admin(store, namespace) as admin:
         run_id = admin.enqueue(
@@ -262,6 +281,10 @@ def enqueue(
             key=key,
             priority=priority,
             on_conflict="keep" if on_conflict is ConflictChoice.KEEP else "replace",
+            partition=partition,
+            expires=expires,
+            max_delay=max_delay,
+            unique_for=unique_for,
         )
     write((json.dumps({"id": run_id, "job": name, "key": key}) if as_json else run_id) + "\n")
 

@@ -11,15 +11,22 @@ from dataclasses import dataclass, field
 from heapq import merge
 from itertools import islice, takewhile
 from threading import Condition
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from onbeat._core.definitions import Manifest
 from onbeat._core.operations import MOST_ARRIVALS, Arrival, Channel, QueueHead, QueueSize, WakeUp
+from onbeat._core.partitions import all_partitions, job_of_partitions
 from onbeat._core.records import Job, KvEntry, Node, Run, RunState
 from onbeat.stores.protocols import share_of
 
 # A record's place in the order of waking: its `wake_at`, its name and its key.
 _Wake: TypeAlias = tuple[int, str, str]
+# A partition's place in line: the time of its turn, a number that breaks ties, and its name.
+Turn: TypeAlias = tuple[int, int, str]
+
+# Turns and `LimitEntry`s are kept as key-value entries, which the ZooKeeper store writes to its
+# log. Their keys and texts are two fields with a tab between.
+TURNS_BUCKET, LIMITS_BUCKET = "turns", "limits"
 
 
 @dataclass
@@ -135,8 +142,14 @@ class Data:
     # The id of the live run of each job, key and state.
     keys: dict[tuple[str, str | None, RunState], str] = field(default_factory=dict)
     running: dict[str, Run] = field(default_factory=dict)
-    # Each queue's pending runs as (ready_at, id), sorted.
+    # Each queue's pending runs as (ready_at, id), sorted. A task's partitions count as one queue.
     queues: dict[str, list[tuple[int, str]]] = field(default_factory=dict)
+    # The pending runs of all partitions as (queue, ready_at, id), sorted.
+    partitioned: list[tuple[str, int, str]] = field(default_factory=list)
+    # The turns of the partitions below each queue, sorted.
+    turns: dict[str, list[Turn]] = field(default_factory=dict)
+    # The pending runs that expire as (when, id), sorted.
+    expiring: list[tuple[int, str]] = field(default_factory=list)
     history: dict[str, Run] = field(default_factory=dict)
     # How often each channel has been woken.
     signals: Counter[Channel] = field(default_factory=Counter)
@@ -154,7 +167,7 @@ class Data:
 
     def head(self, queue: str, since: int, now: int) -> QueueHead | None:
         """Return the front of a queue, without the runs that were ready before `since`."""
-        order = self.queues.get(queue, [])
+        order = self.turns.get(queue) or self.queues.get(queue, [])
         first = bisect_left(order, (since,))
         if first == len(order):
             return None
@@ -177,9 +190,12 @@ class Data:
         if run.key is not None:
             self.keys[run.job, run.key, run.state] = run.id
         if run.state == "pending":
-            insort(self.queues.setdefault(run.queue, []), (run.ready_at, run.id))
-            self.arrivals.append(Arrival(run.queue, run.ready_at))
-            self.signal("runs")
+            if (listed_as := _listed_as(run)) != run.queue:
+                insort(self.partitioned, (run.queue, run.ready_at, run.id))
+            insort(self.queues.setdefault(listed_as, []), (run.ready_at, run.id))
+            if run.finished is not None:
+                insort(self.expiring, (run.finished, run.id))
+            self.announce(run.queue, run.ready_at)
         else:
             self.running[run.id] = run
 
@@ -190,10 +206,13 @@ class Data:
         self.keys.pop((run.job, run.key, run.state), None)
         self.running.pop(run.id, None)
         if run.state == "pending":
-            order = self.queues[run.queue]
-            del order[bisect_left(order, (run.ready_at, run.id))]
-            if not order:
-                del self.queues[run.queue]
+            if (listed_as := _listed_as(run)) != run.queue:
+                _delete(self.partitioned, (run.queue, run.ready_at, run.id))
+            _delete(self.queues[listed_as], (run.ready_at, run.id))
+            if not self.queues[listed_as]:
+                del self.queues[listed_as]
+            if run.finished is not None:
+                _delete(self.expiring, (run.finished, run.id))
 
     def forget(self, run: Run) -> None:
         """Delete a finished run."""
@@ -203,15 +222,46 @@ class Data:
         return self.buckets.get(bucket, {}).get(key)
 
     def write_entry(self, entry: KvEntry) -> None:
+        if entry.bucket == TURNS_BUCKET:
+            self._move_turn(entry.key, self.kv_text(TURNS_BUCKET, entry.key), entry.text)
         if entry.text is None:
             self.buckets[entry.bucket].pop(entry.key, None)
         else:
             self.buckets[entry.bucket][entry.key] = entry.text
 
+    def announce(self, queue: str, ready_at: int) -> None:
+        """Wake the listeners with an arrival."""
+        self.arrivals.append(Arrival(queue, ready_at))
+        self.signal("runs")
+
     def signal(self, *channels: Channel) -> None:
         """Wake the listeners."""
         self.signals.update(channels)
         self.lock.notify_all()
+
+    def _move_turn(self, key: str, old: str | None, new: str | None) -> None:
+        queue, partition = key.split("\t")
+        line = self.turns.setdefault(queue, [])
+        if old:
+            _delete(line, _read_turn(old, partition))
+        if new:
+            insort(line, _read_turn(new, partition))
+        if not line:
+            del self.turns[queue]
+
+
+def _listed_as(run: Run) -> str:
+    job = job_of_partitions(run.queue)
+    return run.queue if job is None else all_partitions(job)
+
+
+def _read_turn(text: str, partition: str) -> Turn:
+    at, serial = text.split("\t")
+    return int(at), int(serial), partition
+
+
+def _delete(ordered: list[Any], item: Any) -> None:
+    del ordered[bisect_left(ordered, item)]
 
 
 class MemoryListener:

@@ -11,6 +11,7 @@ from typing import NoReturn
 from msgspec.structs import replace
 
 from onbeat._core.definitions import Manifest
+from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
     CancelResult,
     Catalog,
@@ -20,7 +21,9 @@ from onbeat._core.operations import (
     DueJobs,
     DynamicSchedule,
     Effects,
+    EntryKey,
     Envelope,
+    ExpiredRuns,
     FinishedRun,
     FireResult,
     Firing,
@@ -32,8 +35,10 @@ from onbeat._core.operations import (
     QueueSize,
     RunPosition,
     ServerInfo,
+    WaitingRun,
     When,
 )
+from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
 from onbeat._core.records import (
     LIVE_STATES,
     RESTARTED,
@@ -43,9 +48,13 @@ from onbeat._core.records import (
     NodeStatus,
     Run,
     RunState,
+    has_expired,
     text_size,
 )
+from onbeat.stores.inserts import reservation, timed
+from onbeat.stores.limited_claims import Taken, take_within_limits
 from onbeat.stores.memory.data import Data, MemoryListener
+from onbeat.stores.memory.queues import MemoryQueues
 from onbeat.stores.protocols import (
     CANCELLED_BY_KEY,
     FORMAT,
@@ -76,6 +85,7 @@ class MemoryStore:
         self._data = data
         self._lock = data.lock
         self._now = options.clock or (lambda: time.time_ns() // 1_000_000)
+        self._queues = MemoryQueues(data, self._now)
 
     # Lifecycle
 
@@ -303,7 +313,7 @@ class MemoryStore:
                     run = self._ended(run, "skipped", blocked_reason)
                 else:
                     run = replace(run, key=key)
-            data.put(run)
+            self._queues.put(run)
         return blocked
 
     def _live_counts(self, firing: Firing) -> Counter[int]:
@@ -328,18 +338,8 @@ class MemoryStore:
     ) -> list[str]:
         _refuse_connection(connection)
         with self._lock:
-            ids = []
-            for insert in inserts:
-                run, due = insert.run, insert.when.resolve(self._now())
-                pending = self._data.keyed(run.job, run.key, "pending")
-                if pending and insert.keep:
-                    ids.append(pending.id)
-                    continue
-                if pending:
-                    self._cancel_pending(pending, REPLACED)
-                self._data.put(replace(run, due=due, ready_at=due))
-                ids.append(run.id)
-            return ids
+            now = self._now()
+            return [self._add_unless_reserved(insert, now) for insert in inserts]
 
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
         _refuse_connection(connection)
@@ -360,8 +360,9 @@ class MemoryStore:
         with self._lock:
             if pending := self._data.keyed(job, key, "pending"):
                 due = when.resolve(self._now())
-                self._data.remove(pending)
-                self._data.put(replace(pending, due=due, ready_at=due))
+                expires_at = pending.finished and pending.finished + due - pending.ready_at
+                self._queues.withdraw(pending)
+                self._queues.put(replace(pending, due=due, ready_at=due, finished=expires_at))
             return pending is not None
 
     def claim(
@@ -370,18 +371,23 @@ class MemoryStore:
         with self._lock:
             data, now, declared = self._data, self._now(), self._declared(node)
             starts = dict.fromkeys(data.queues, 0) if survey else starts_of(requests)
-            found = (data.head(queue, starts[queue], now) for queue in sorted(starts))
-            heads = [head for head in found if head]
-            token, claimed = data.token + 1, []
+            heads = {name: data.head(name, since, now) for name, since in starts.items()}
+            token, claimed, ask_again = data.token + 1, [], dict[str, int]()
             for request in requests:
-                for run in self._claimable(request, declared, now):
+                taken = self._take(request, declared, now)
+                ask_again.update(taken.ask_again)
+                for run in taken.runs:
                     data.remove(run)
                     run = replace(run, state="running", node=node.id, started=now)
                     run = replace(run, token=token, attempt=run.attempt + 1)
                     data.token = token
                     data.put(run)
                     claimed.append(run)
-            return ClaimResult(now, claimed, heads)
+            parents = [request.queue for request in requests if request.partitions]
+            for name in data.turns if survey and data.partitioned else parents:
+                heads[name] = data.head(name, starts.get(name, 0), now)
+            found = (heads[name] for name in sorted(heads) if name < FIRST_PARTITIONED)
+            return ClaimResult(now, claimed, [head for head in found if head], ask_again)
 
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         with self._lock:
@@ -416,7 +422,7 @@ class MemoryStore:
                 superseded = self._data.keyed(run.job, run.key, "pending") and SUPERSEDED
                 if run.state == "pending" and (reason := held.cancel_reason or superseded):
                     run = self._ended(run, "cancelled", reason)
-                self._data.put(run)
+                self._queues.put(run)
                 its_effects = effects.get(run.id) if effects else None
                 if its_effects and held.cancel_reason == UNSCHEDULED:
                     its_effects = replace(its_effects, kv_entries=())
@@ -438,6 +444,26 @@ class MemoryStore:
             data.signal("revision")
             return CancelResult.STARTED
 
+    def expired(self, limit: int) -> ExpiredRuns:
+        with self._lock:
+            expiring, now = self._data.expiring, self._now()
+            first = expiring[: min(limit, bisect_left(expiring, (now,)))]
+            runs = [self._data.live[run_id] for _, run_id in first]
+            return ExpiredRuns(now, runs, expiring[0][0] if expiring else None)
+
+    def expire(self, runs: Sequence[Run], effects: Mapping[str, Effects], /) -> list[str]:
+        with self._lock:
+            ended = []
+            for run in runs:
+                old = self._data.live.get(run.id)
+                is_same = old and (old.state, old.token) == ("pending", run.token)
+                if old and is_same and has_expired(old, self._now()):
+                    self._data.remove(old)
+                    self._queues.put_unclaimed(run)
+                    self._write_effects(effects.get(run.id))
+                    ended.append(run.id)
+            return ended
+
     def retry(self, runs: Sequence[Run], /) -> list[str]:
         with self._lock:
             retried = []
@@ -447,22 +473,39 @@ class MemoryStore:
                     continue
                 if not self._data.keyed(run.job, run.key, "pending"):
                     self._data.forget(old)
-                    self._data.put(run)
+                    self._queues.put(run)
                     retried.append(run.id)
             return retried
 
-    def _claimable(self, request: ClaimRequest, declared: Manifest, now: int) -> list[Run]:
-        data, limit = self._data, request.limit
-        if request.most_running is not None:
-            jobs = (request.job, *request.aliases)
-            running = sum(run.job in jobs for run in data.running.values())
-            limit = max(min(limit, request.most_running - running), 0)
-        queue = data.queues.get(request.queue, [])
-        places = range(bisect_left(queue, (request.since,)), bisect_left(queue, (now + 1,)))
-        ready = (data.live[queue[place][1]] for place in places)
-        ours = (run for run in ready if run.job in declared)
-        free = (run for run in ours if not data.keyed(run.job, run.key, "running"))
-        return list(islice(free, limit))
+    def _add_unless_reserved(self, insert: InsertParams, now: int) -> str:
+        if insert.unique_for is None:
+            return self._add(insert, now)
+        wanted = reservation(insert, insert.run.id, now)
+        if found := self._queues.entries([(wanted.bucket, wanted.key)], now):
+            return found[0].text
+        run_id = self._add(insert, now)
+        self._queues.put_entries([replace(wanted, text=run_id)])
+        return run_id
+
+    def _add(self, insert: InsertParams, now: int) -> str:
+        pending = self._data.keyed(insert.run.job, insert.run.key, "pending")
+        if pending and insert.keep:
+            return pending.id
+        insert = replace(insert, run=self._queues.placed(insert.run, now))
+        if pending and insert.max_delay is None:
+            self._cancel_pending(pending, REPLACED)
+            pending = None
+        elif pending:
+            self._queues.withdraw(pending)
+        run = timed(insert, now, pending)
+        self._queues.put(run)
+        return run.id
+
+    def _take(self, request: ClaimRequest, declared: Manifest, now: int) -> Taken:
+        if not declared or (request.partitions and request.partitions.job not in declared):
+            return Taken([])
+        taken = take_within_limits(self._queues.for_claim(declared), request, now)
+        return taken if request.is_limited else Taken(taken.runs)
 
     def _held(self, run: Run) -> Run | None:
         """Return the stored run, if that is still running under the token of this one."""
@@ -474,14 +517,25 @@ class MemoryStore:
             self.append_messages(effects.messages)
             self.write_kv(effects.kv_entries)
             for run in effects.runs:
-                self._data.put(run)
+                self._queues.put(run)
+            self._queues.extend_holds(effects.holds)
 
     def _ended(self, run: Run, state: RunState, reason: str) -> Run:
-        return replace(run, state=state, reason=reason, finished=self._now())
+        return replace(run, state=state, reason=reason, started=None, finished=self._now())
 
     def _cancel_pending(self, run: Run, reason: str) -> None:
         self._data.remove(run)
-        self._data.put(self._ended(run, "cancelled", reason))
+        self._queues.put_unclaimed(self._ended(run, "cancelled", reason))
+
+    # Limits
+
+    def limit_entries(self, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        with self._lock:
+            return self._queues.entries(keys, self._now())
+
+    def prune_limit_entries(self, limit: int) -> int:
+        with self._lock:
+            return self._queues.prune_entries(limit)
 
     # History
 
@@ -520,6 +574,10 @@ class MemoryStore:
             order = self._data.queues.get(queue, [])
             start = bisect_right(order, after) if after else 0
             return [self._data.live[run_id] for _, run_id in order[start : start + limit]]
+
+    def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]:
+        with self._lock:
+            return self._queues.fronts(ranges, count)
 
     def history_groups(self) -> list[HistoryGroup]:
         with self._lock:

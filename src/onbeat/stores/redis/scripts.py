@@ -20,7 +20,7 @@ from msgspec.structs import replace
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
 
-from onbeat._core.operations import Effects, Envelope, Firing
+from onbeat._core.operations import Effects, Envelope, Firing, InsertParams, WaitingRun
 from onbeat._core.records import Job, KvEntry, Run
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.redis.connections import RedisConnection
@@ -46,7 +46,7 @@ return reply
 _NEED_NO_REPLICA = {
     *("busy_shards", "catalog", "controls", "count", "finished", "history_groups", "is_used"),
     *("jobs", "kv_entries", "lock_read", "members", "pending_id", "queue_sizes", "revision"),
-    *("run", "running", "runs", "schedules", "waiting"),
+    *("run", "running", "runs", "schedules", "waiting", "expired", "fronts", "limit_entries"),
     # These write nothing that matters before a later write, which replicas get after it.
     *("migrate", "acquire_due"),
 }
@@ -149,6 +149,20 @@ def encode_run(run: Run) -> tuple[object, ...]:
         _to_json(run).decode(),  # RECORD
         f"{run.token} ",  # TOKEN
         f"{run.job}\t{key}" if key else False,  # KEY
+        run.finished if run.state == "pending" else None,  # EXPIRES
+    )
+
+
+def encode_insert(insert: InsertParams) -> tuple[object, ...]:
+    """Return the row that `lua/enqueue.lua` takes."""
+    return (
+        encode_run(insert.run),  # RUN
+        insert.when.millis,  # MILLIS
+        insert.when.is_delay,  # IS_DELAY
+        insert.keep,  # KEEP
+        insert.expires,  # EXPIRES_AFTER
+        insert.max_delay,  # MAX_DELAY
+        insert.unique_for,  # UNIQUE_FOR
     )
 
 
@@ -184,9 +198,16 @@ def encode_entries(entries: Iterable[KvEntry]) -> list[tuple[str, str | None]]:
     return [(f"{bucket_prefix(entry.bucket)}\t{entry.key}", entry.text) for entry in entries]
 
 
-def encode_effects(effects: Effects) -> tuple[object, object, object]:
+def encode_effects(effects: Effects) -> tuple[object, ...]:
     runs = [encode_run(run) for run in effects.runs]
-    return encode_messages(effects.messages), encode_entries(effects.kv_entries), runs
+    holds = [(f"{hold.bucket}\t{hold.key}", hold.until) for hold in effects.holds]
+    return encode_messages(effects.messages), encode_entries(effects.kv_entries), runs, holds
+
+
+def decode_waiting(member: str) -> WaitingRun:
+    """Read a member of the queue."""
+    queue, ready_at, run_id, job, key = member.split("\t")
+    return WaitingRun(run_id, job, queue, int(ready_at), key or None)
 
 
 def pairs(flat: list[str]) -> dict[str, str]:

@@ -17,6 +17,7 @@ import msgspec
 from onbeat._core.definitions import Manifest, encode
 from onbeat._core.errors import StoreError
 from onbeat._core.forks import reset_after_fork
+from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
     MOST_ARRIVALS,
     CancelResult,
@@ -27,7 +28,9 @@ from onbeat._core.operations import (
     DueJobs,
     DynamicSchedule,
     Effects,
+    EntryKey,
     Envelope,
+    ExpiredRuns,
     FinishedRun,
     FireResult,
     Firing,
@@ -40,10 +43,12 @@ from onbeat._core.operations import (
     QueueSize,
     RunPosition,
     ServerInfo,
+    WaitingRun,
     WakeUp,
     When,
     read_wake_up,
 )
+from onbeat._core.partitions import NameRange, all_partitions, job_of_partitions
 from onbeat._core.records import (
     FINISHED_STATES,
     HISTORY_BUCKET,
@@ -252,10 +257,7 @@ class RedisStore:
     def enqueue(
         self, inserts: Sequence[InsertParams], wake: bool, connection: object = None
     ) -> list[str]:
-        batch = [
-            (scripts.encode_run(each.run), each.when.millis, each.when.is_delay, each.keep)
-            for each in inserts
-        ]
+        batch = list(map(scripts.encode_insert, inserts))
         return list(self._produce("enqueue", (batch, REPLACED, wake, MOST_ARRIVALS), connection))
 
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
@@ -275,12 +277,13 @@ class RedisStore:
     ) -> ClaimResult:
         starts = None if survey else sorted(starts_of(requests).items())
         request = node.id, requests, starts
-        now, token, records, heads = self._run("claim", request, [node.manifest])
+        now, token, records, heads, again = self._run("claim", request, [node.manifest])
         runs = [
             scripts.as_running(scripts.decode_run(record), token, now, node.id)
             for record in records
         ]
-        return ClaimResult(now, runs, [QueueHead(*head) for head in heads])
+        ask_again = {queue: int(at) for queue, at in scripts.pairs(again).items()}
+        return ClaimResult(now, runs, [QueueHead(*head) for head in sorted(heads)], ask_again)
 
     def running(self, node_ids: Sequence[str]) -> list[Run]:
         return scripts.decode_runs(*self._run("running", [dict.fromkeys(node_ids, True)]))
@@ -304,8 +307,25 @@ class RedisStore:
         request = (run_id, reason, scripts.encode_effects(effects or Effects()))
         return CancelResult(self._run("cancel", request))
 
+    def expired(self, limit: int) -> ExpiredRuns:
+        now, records, earliest = self._run("expired", limit)
+        return ExpiredRuns(now, list(map(scripts.decode_run, records)), earliest)
+
+    def expire(self, runs: Sequence[Run], effects: Mapping[str, Effects], /) -> list[str]:
+        by_id = {run_id: scripts.encode_effects(each) for run_id, each in effects.items()}
+        return list(self._run("expire", ([scripts.encode_run(run) for run in runs], by_id)))
+
     def retry(self, runs: Sequence[Run], /) -> list[str]:
         return list(self._run("retry", [scripts.encode_run(run) for run in runs]))
+
+    # Limits
+
+    def limit_entries(self, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        found = self._run("limit_entries", ["\t".join(key) for key in keys])
+        return [LimitEntry(keys[at][0], keys[at][1], until, text) for at, until, text in found]
+
+    def prune_limit_entries(self, limit: int) -> int:
+        return int(self._run("prune_limit_entries", limit))
 
     # History
 
@@ -344,11 +364,20 @@ class RedisStore:
         return min(int(self._run("count", (state, job))), cap)
 
     def queue_sizes(self, cap: int) -> list[QueueSize]:
-        return [QueueSize(*size) for size in self._run("queue_sizes", cap)]
+        plain, by_task = self._run("queue_sizes", cap)
+        partitioned = [QueueSize(all_partitions(job), *counts) for job, *counts in by_task]
+        return [QueueSize(*size) for size in plain] + partitioned
 
     def waiting(self, queue: str, after: RunPosition | None, limit: int) -> list[Run]:
-        low = f"[{queue}\t{after[0]:015}\t{after[1]}\n" if after else f"[{queue}\t"
-        return list(map(scripts.decode_run, self._run("waiting", (low, f"({queue}\n", limit))))
+        job = job_of_partitions(queue)
+        name = queue if job is None else f"p\t{job}"
+        low = f"[{name}\t{after[0]:015}\t{after[1]}\n" if after else f"[{name}\t"
+        records = self._run("waiting", (low, f"({name}\n", limit, job is not None))
+        return list(map(scripts.decode_run, records))
+
+    def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]:
+        found = self._run("fronts", (ranges, count))
+        return [list(map(scripts.decode_waiting, front)) for front in found]
 
     def history_groups(self) -> list[HistoryGroup]:
         groups, low = [], "[="

@@ -1,17 +1,30 @@
 """An attempt's way through the store: its claim, its progress and its completion.
 
-Cancelling a run by its id, and retrying a finished one, are here too, as they race with those.
+Cancelling a run by its id, expiring one, and retrying a finished one are here too, as they race with
+those.
 """
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from itertools import chain
+from operator import attrgetter
 
 from msgspec.structs import replace
 from sqlalchemy import Connection, TableClause, Update, bindparam, case, func, select
 
-from onbeat._core.operations import CancelResult, ClaimRequest, ClaimResult, Effects
-from onbeat._core.records import LIVE_STATES, Node, Run
+from onbeat._core.limits import LimitEntry
+from onbeat._core.operations import (
+    CancelResult,
+    ClaimRequest,
+    ClaimResult,
+    Effects,
+    EntryKey,
+    ExpiredRuns,
+    WaitingRun,
+)
+from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
+from onbeat._core.records import LIVE_STATES, Node, Run, has_expired
+from onbeat.stores.limited_claims import PartitionTurn, RunningRun, take_within_limits
 from onbeat.stores.protocols import SUPERSEDED, UNSCHEDULED, starts_of
 from onbeat.stores.sql.catalog import SqlCatalog, SqlKeyValues
 from onbeat.stores.sql.context import SqlContext, built_once, chunks
@@ -46,6 +59,61 @@ class SqlAttempts:
     # Claiming
 
     def claim(self, node: Node, requests: Sequence[ClaimRequest], survey: bool) -> ClaimResult:
+        limited = [request for request in requests if request.is_limited]
+        others = [request for request in requests if not request.is_limited]
+        if others or survey or not limited:
+            claimed = self._claim_plainly(node, others, survey)
+        else:
+            claimed = ClaimResult(0, [], [])
+        # A survey stops at the first queue of a partition, which shows that there may be turns.
+        has_partitions = bool(claimed.heads) and claimed.heads[-1].queue >= FIRST_PARTITIONED
+        if not (limited or has_partitions):
+            return claimed
+
+        def finish(connection: Connection) -> ClaimResult:
+            heads = [head for head in claimed.heads if head.queue < FIRST_PARTITIONED]
+            result = ClaimResult(claimed.now, [], [])
+            if limited:
+                result = self._claim_within_limits(connection, node, limited, survey)
+            starts = starts_of(request for request in limited if request.partitions)
+            partitions = self._queue.partitions
+            if survey:
+                starts = dict.fromkeys(
+                    partitions.parents(connection) if has_partitions else starts, 0
+                )
+            heads += partitions.heads(connection, starts, result.now) + result.heads
+            heads.sort(key=attrgetter("queue"))
+            return replace(result, runs=claimed.runs + result.runs, heads=heads)
+
+        return self._context.call(finish, atomic=bool(limited))
+
+    def _claim_within_limits(
+        self, connection: Connection, node: Node, requests: list[ClaimRequest], survey: bool
+    ) -> ClaimResult:
+        """Serve limited requests. Unless there is a `survey`, read their own queues' heads too."""
+        is_alive = self._catalog.is_alive(connection, node, lock=True)
+        names = {name for request in requests for name in request.names}
+        self._context.batches.lock(connection, jobs, [(name, "") for name in names])
+        # After the lock, so that the starts of all claims are in order.
+        now = self._context.now(connection)
+        starts = starts_of(request for request in requests if not (request.partitions or survey))
+        heads = self._queue.heads(connection, starts, now) if starts else []
+        found, ask_again = [], dict[str, int]()
+        records = _LimitedRecords(self, self._queue, connection, node)
+        for request in requests if is_alive else ():
+            rules = request.partitions
+            if rules and not self._catalog.has_job(connection, node, rules.job):
+                continue
+            taken = take_within_limits(records, request, now)
+            found += taken.runs
+            ask_again.update(taken.ask_again)
+        return ClaimResult(now, self._start(connection, node, found, now), heads, ask_again)
+
+    def _claim_plainly(
+        self, node: Node, requests: Sequence[ClaimRequest], survey: bool
+    ) -> ClaimResult:
+        """Do `Store.claim` for requests that are not limited."""
+
         def look(connection: Connection) -> ClaimResult:
             now = self._context.now(connection)
             if survey:
@@ -71,12 +139,17 @@ class SqlAttempts:
         if not self._catalog.is_alive(connection, node, lock=True):
             return []
         running = self._count_running(connection, requests)
+        held = self._queue.limits.held_tasks(connection, now)
         found: list[Run] = []
-        for together in in_rounds(requests):
+        for together in in_rounds([each for each in requests if held.isdisjoint(each.names)]):
             allowed = [within_limit(request, running) for request in together]
-            ready = self._lock_ready(connection, node, allowed, now)
+            ready = self.lock_ready(connection, node, allowed, now)
             running.update(run.job for run in ready)
             found += ready
+        return self._start(connection, node, found, now)
+
+    def _start(self, connection: Connection, node: Node, found: list[Run], now: int) -> list[Run]:
+        """Make these locked runs the node's."""
         if not found:
             return []
         token = self._next_token(connection)
@@ -92,7 +165,7 @@ class SqlAttempts:
         if not limited:
             return Counter()
         # The aliases too, since a node of an older release locks the job under its old name.
-        names = {name for request in limited for name in _counted_jobs(request)}
+        names = {name for request in limited for name in request.names}
         self._context.batches.lock(connection, jobs, [(name, "") for name in names])
         # A statement of its own, so that it sees the claims that it has just waited for.
         return self._running_by_job(connection, names)
@@ -106,7 +179,7 @@ class SqlAttempts:
         )
         return Counter({job: count for job, count in rows})  # noqa: C416
 
-    def _lock_ready(
+    def lock_ready(
         self, connection: Connection, node: Node, requests: list[ClaimRequest], now: int
     ) -> list[Run]:
         """Lock and read the runs that the requests may take, skipping those of other claims."""
@@ -137,6 +210,35 @@ class SqlAttempts:
             .with_for_update(skip_locked=True)
         )
 
+    def lock_live(self, connection: Connection, run_ids: Sequence[str]) -> list[Run]:
+        """Lock and read these live runs, skipping those that others have locked."""
+        return [
+            Run(*row)
+            for some in chunks(run_ids)
+            for row in connection.execute(self._live_query(), {"ids": some})
+        ]
+
+    @built_once
+    def _live_query(self) -> Query:
+        query = using_index(self._context.records(runs), runs, "PRIMARY")
+        query = query.where(self._context.batches.is_among(runs.c.id, "ids"))
+        return query.with_for_update(skip_locked=True)
+
+    def running_of(self, connection: Connection, names: Sequence[str]) -> list[RunningRun]:
+        """List these jobs' running runs."""
+        execute = OwnSession(connection).execute_cached
+        found = (execute(self._running_of_query(), {"name": name}).rows for name in names)
+        return list(map(RunningRun._make, chain.from_iterable(found)))
+
+    @built_once
+    def _running_of_query(self) -> Query:
+        query = select(runs.c.job, runs.c.lane, runs.c["key"]).where(
+            runs.c.namespace == self._context.namespace,
+            runs.c.job == bindparam("name"),
+            runs.c.node.is_not(None),
+        )
+        return using_index(query, runs, "onbeat_runs_held")
+
     def _next_token(self, connection: Connection) -> int:
         session = OwnSession(connection)
         self._context.increment(session, TOKEN_COUNTER)
@@ -150,7 +252,8 @@ class SqlAttempts:
 
     @built_once
     def _mark_running_statement(self) -> Update:
-        update = using_index(runs.update(), runs, "PRIMARY").where(runs.c.id.in_(bindparam("ids")))
+        update = using_index(runs.update(), runs, "PRIMARY")
+        update = update.where(self._context.batches.is_among(runs.c.id, "ids"))
         return update.values(attempt=runs.c.attempt + 1)
 
     # While a run is running
@@ -208,7 +311,7 @@ class SqlAttempts:
         recipients = self._schedules.lock_recipients(connection, messages)
         held = self._lock_matching(connection, runs, records)
         held_ids = {run.id for run, _ in held}
-        self._queue.delete(CoreSession(connection), runs, held_ids)
+        self._context.batches.delete_by_id(CoreSession(connection), runs, held_ids)
         self._queue.insert(connection, self._replacements(connection, held))
         # A run whose key was unscheduled saves no state.
         accepted = [
@@ -243,8 +346,11 @@ class SqlAttempts:
         self._key_values.write_on(connection, entries)
         if new_runs := [run for each in effects for run in each.runs]:
             self._queue.insert(connection, new_runs)
+        self._queue.limits.extend_holds(
+            connection, [hold for each in effects for hold in each.holds]
+        )
 
-    # Cancelling and retrying
+    # Cancelling, expiring and retrying
 
     def cancel(self, run_id: str, reason: str, effects: Effects | None) -> CancelResult:
         call = self._context.call
@@ -281,6 +387,7 @@ class SqlAttempts:
         connection.execute(runs.delete().where(runs.c.id == run_id))
         now = self._context.now(connection)
         self._queue.insert(connection, [_cancelled(Run(*row), reason, now)])
+        self._queue.let_next_go(CoreSession(connection), [Run(*row)])
         self._write_effects(connection, [effects], recipients)
         return True
 
@@ -291,6 +398,50 @@ class SqlAttempts:
             return False
         self._catalog.raise_revision(connection)
         return True
+
+    def expired(self, limit: int) -> ExpiredRuns:
+        def read(connection: Connection) -> ExpiredRuns:
+            execute = OwnSession(connection).execute_cached
+            ((now, earliest),) = execute(self._earliest_expiry_query(), {}).rows
+            if earliest is None or earliest >= now:
+                return ExpiredRuns(int(now), [], earliest)
+            rows = connection.execute(self._expiring().where(runs.c.finished < now).limit(limit))
+            return ExpiredRuns(int(now), [Run(*row) for row in rows], earliest)
+
+        return self._context.call(read)
+
+    @built_once
+    def _expiring(self) -> Query:
+        query = using_index(self._context.records(runs), runs, "onbeat_runs_expiring")
+        # Not by the state, for which the query planner might take the index of all waiting runs.
+        query = query.where(runs.c.finished.is_not(None), runs.c.node.is_(None))
+        return query.order_by(runs.c.finished)
+
+    @built_once
+    def _earliest_expiry_query(self) -> Query:
+        first = self._expiring().with_only_columns(runs.c.finished).limit(1)
+        return select(self._context.clock_sql(), first.scalar_subquery())
+
+    def expire(self, records: Sequence[Run], effects: Mapping[str, Effects]) -> list[str]:
+        def write(connection: Connection) -> list[str]:
+            messages = (message for each in effects.values() for message in each.messages)
+            recipients = self._schedules.lock_recipients(connection, messages)
+            now = self._context.now(connection)
+            expired = {
+                (run.id, run.token)
+                for run in self.lock_live(connection, [run.id for run in records])
+                if run.state == "pending" and has_expired(run, now)
+            }
+            ended = [run for run in records if (run.id, run.token) in expired]
+            run_ids, session = [run.id for run in ended], OwnSession(connection)
+            self._context.batches.delete_by_id(session, runs, run_ids)
+            self._queue.insert(connection, ended)
+            self._queue.let_next_go(session, ended)
+            its_effects = [effects[run_id] for run_id in run_ids if run_id in effects]
+            self._write_effects(connection, its_effects, recipients)
+            return run_ids
+
+        return self._context.call(write, atomic=True)
 
     def retry(self, records: Sequence[Run]) -> list[str]:
         def write(connection: Connection) -> list[str]:
@@ -307,7 +458,7 @@ class SqlAttempts:
                     accepted.append(run)
             run_ids = [run.id for run in accepted]
             self._queue.blocks.remove(connection, locked, set(run_ids))
-            self._queue.delete(CoreSession(connection), history, run_ids)
+            self._context.batches.delete_by_id(CoreSession(connection), history, run_ids)
             self._queue.insert(connection, accepted)
             return run_ids
 
@@ -345,16 +496,58 @@ class SqlAttempts:
         return taken
 
 
-def _counted_jobs(request: ClaimRequest) -> set[str]:
-    """The names of the jobs whose running runs count towards the request's concurrency limit."""
-    return {name for name in (request.job, *request.aliases) if name is not None}
+class _LimitedRecords:
+    """The `LimitedRecords` of one claim's transaction."""
+
+    def __init__(
+        self, attempts: SqlAttempts, queue: SqlQueue, connection: Connection, node: Node
+    ) -> None:
+        self._attempts = attempts
+        self._limits, self._partitions = queue.limits, queue.partitions
+        self._connection = connection
+        self._session = OwnSession(connection)
+        self._node = node
+        # The ids of the turns of the partitions that were last found to be first in line.
+        self._turns: dict[str, list[int]] = {}
+
+    def running(self, jobs: Sequence[str]) -> list[RunningRun]:
+        return self._attempts.running_of(self._connection, jobs)
+
+    def entries(self, keys: Sequence[EntryKey], now: int) -> list[LimitEntry]:
+        return self._limits.read(self._connection, keys, now)
+
+    def put_entries(self, entries: Sequence[LimitEntry]) -> None:
+        self._limits.put(self._connection, entries)
+
+    def ready(self, request: ClaimRequest, now: int) -> list[Run]:
+        return self._attempts.lock_ready(self._connection, self._node, [request], now)
+
+    def first_in_line(
+        self, request: ClaimRequest, count: int, now: int, passed_over: Collection[str]
+    ) -> list[str] | None:
+        found = self._partitions.first_in_line(self._connection, request, count, now, passed_over)
+        self._turns = found or {}
+        return None if found is None else list(found)
+
+    def end_turns(self, queue: str, partitions: Iterable[str]) -> None:
+        ids = [turn for partition in partitions for turn in self._turns[partition]]
+        self._partitions.delete_turns(self._connection, ids)
+
+    def add_turns(self, turns: Sequence[PartitionTurn]) -> None:
+        self._partitions.add_turns(self._session, turns)
+
+    def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]:
+        return self._partitions.fronts(self._connection, ranges, count)
+
+    def lock(self, run_ids: Sequence[str]) -> list[Run]:
+        return self._attempts.lock_live(self._connection, run_ids)
 
 
 def within_limit(request: ClaimRequest, running: Counter[str]) -> ClaimRequest:
     """The request, cut down to the room that its job's concurrency limit leaves."""
     if request.most_running is None:
         return request
-    room = request.most_running - sum(running[name] for name in _counted_jobs(request))
+    room = request.most_running - sum(running[name] for name in request.names)
     return replace(request, limit=max(min(request.limit, room), 0))
 
 
@@ -374,8 +567,8 @@ def in_rounds(requests: Sequence[ClaimRequest]) -> list[list[ClaimRequest]]:
 
 def _may_use_room(limited: ClaimRequest, earlier: ClaimRequest) -> bool:
     # A queue that names no job may hold runs of any.
-    return earlier.job is None or bool(_counted_jobs(earlier) & _counted_jobs(limited))
+    return earlier.job is None or not set(earlier.names).isdisjoint(limited.names)
 
 
 def _cancelled(run: Run, reason: str, now: int) -> Run:
-    return replace(run, state="cancelled", reason=reason, finished=now)
+    return replace(run, state="cancelled", reason=reason, started=None, finished=now)

@@ -192,6 +192,15 @@ class SqlCatalog:
         connection.execute(row.values(revision=namespaces.c.revision + 1, **other_columns))
         self._notifier.notify(CoreSession(connection), "revision")
 
+    def has_job(self, connection: Connection, node: Node, job: str) -> bool:
+        """Whether the node's manifest has this job."""
+        values = {"manifest": node.manifest, "name": job}
+        return bool(OwnSession(connection).execute_cached(self._has_job_query(), values).rows[0][0])
+
+    @built_once
+    def _has_job_query(self) -> Query:
+        return select(self.declares(bindparam("name")))
+
     def declares(self, job: ColumnElement[str]) -> ColumnElement[bool]:
         """The condition that the manifest `:manifest` has this job."""
         declaration = select(declarations.c.job).where(

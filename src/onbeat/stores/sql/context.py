@@ -1,12 +1,12 @@
 """What the parts of an SQL store share: the database, the namespace, the clock and batched writes.
 
 A transaction takes its locks in this order: the catalog, its node, jobs, dynamic schedules, runs,
-key-value entries. Writers that keep to it cannot deadlock each other.
+turns, key-value entries, limit entries. Writers that keep to it cannot deadlock each other.
 """
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeAlias, TypeVar
@@ -91,7 +91,7 @@ def lock_order(row_key: RowKey) -> tuple[bool, RowKey]:
 class Batches:
     """Writes and locks many rows in few statements.
 
-    All but `insert` are for the jobs and the key-value entries, whose rows a `RowKey` finds.
+    Most are for the jobs and the two kinds of entries, whose rows a `RowKey` finds.
     """
 
     def __init__(self, database: Database, namespace: str) -> None:
@@ -140,6 +140,14 @@ class Batches:
         """Delete rows that the transaction has locked."""
         for group in _key_groups(row_keys):
             connection.execute(self._delete_statement(table), group)
+
+    def delete_by_id(self, session: SqlSession, table: TableClause, ids: Collection[Any]) -> None:
+        """Delete runs, live or finished, or turns."""
+        session.execute(table.delete().where(table.c.id.in_(ids)))
+
+    def is_among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        """The condition that the column's value is in the list which is given as this parameter."""
+        return column.in_(bindparam(parameter, expanding=True))
 
     def insert_into(self, table: TableClause) -> str:
         """The start of an INSERT of all the table's columns."""

@@ -391,6 +391,10 @@ class Database(ABC):
         """Refuse a caller's connection that is known to lead to another database."""
 
     @abstractmethod
+    def is_in_transaction(self, session: SqlSession) -> bool:
+        """Whether a caller's statements commit together, and not each on its own."""
+
+    @abstractmethod
     def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
         """The server's name and version, and its settings that bear on losing data."""
 

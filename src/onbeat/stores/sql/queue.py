@@ -1,7 +1,7 @@
 """Pending runs: adding them, finding them by key, and looking along their queues."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import ClassVar, TypeVar
 
 from msgspec.structs import replace
@@ -31,10 +31,15 @@ from onbeat._core.operations import (
     RunPosition,
     When,
 )
+from onbeat._core.partitions import FIRST_PARTITIONED, job_of_partitions
 from onbeat._core.records import Run
+from onbeat.stores.inserts import frees_its_key, reservation, timed
+from onbeat.stores.limited_claims import turns_after, turns_for
 from onbeat.stores.protocols import CANCELLED_BY_KEY, REPLACED
 from onbeat.stores.sql.context import SqlContext, SqlNotifier, built_once
 from onbeat.stores.sql.history_blocks import Block, HistoryBlocks, pack
+from onbeat.stores.sql.limits import SqlLimits
+from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.sessions import CoreSession, OwnSession, SqlSession, callers_session
 from onbeat.stores.sql.tables import PENDING, Query, blocks, history, runs, upgrade, using_index
 
@@ -56,32 +61,41 @@ class SqlQueue:
     # Whether a read without a lock may show a pending run that has since been replaced.
     _reads_may_be_stale: ClassVar[bool] = False
 
-    def __init__(self, context: SqlContext, notifier: SqlNotifier) -> None:
+    def __init__(
+        self,
+        context: SqlContext,
+        notifier: SqlNotifier,
+        limits: SqlLimits,
+        partitions: SqlPartitions,
+    ) -> None:
         self.built = context.built
         self._context = context
         self._notifier = notifier
+        self.limits = limits
+        self.partitions = partitions
         self.blocks = HistoryBlocks(context)
 
     # A producer's operations
 
     def enqueue(self, inserts: Sequence[InsertParams], wake: bool, connection: object) -> list[str]:
         def write(session: SqlSession) -> list[str]:
-            run_ids: dict[str, str] = {}
-            remaining = list(inserts)
-            is_first_try = True
-            while remaining:
-                replacing = (params for params in remaining if not params.keep)
-                for job, keys in _keys_by_job(replacing).items():
-                    self._cancel(session, job, keys, REPLACED, only_visible=is_first_try)
-                is_first_try = False
-                self._add(session, remaining, wake)
-                # Another producer may have got in first, whose run is then kept or replaced.
-                run_ids |= self._resulting_ids(session, remaining)
-                remaining = [params for params in remaining if params.run.id not in run_ids]
+            if all(map(_is_plain, inserts)):
+                run_ids = self._add_or_replace(session, list(inserts), wake)
+            else:
+                run_ids = self._add_by_the_clock(session, inserts, wake)
             return [run_ids[params.run.id] for params in inserts]
 
+        # A run must not be stored without its partition's turn, nor a unique key without its run.
+        is_whole = any(
+            params.unique_for is not None or params.run.queue >= FIRST_PARTITIONED
+            for params in inserts
+        )
+        if is_whole and connection is not None:
+            is_in_transaction = self._context.database.is_in_transaction
+            connection = connection if self.produce(is_in_transaction, connection) else None
         has_keys = any(params.run.key is not None for params in inserts)
-        return self.produce(write, connection, atomic=has_keys or not self._adds_in_one_statement)
+        atomic = is_whole or has_keys or not self._adds_in_one_statement
+        return self.produce(write, connection, atomic=atomic)
 
     def pending_id(self, job: str, key: str, connection: object) -> str | None:
         return self.produce(
@@ -138,12 +152,89 @@ class SqlQueue:
         # A transaction that reads before it writes fails instead of waiting for the write lock.
         session.execute(runs.delete().where(false()))
 
+    def _add_by_the_clock(
+        self, session: SqlSession, inserts: Sequence[InsertParams], wake: bool
+    ) -> dict[str, str]:
+        """Do as `_add_or_replace`, for a batch with runs that are not plain."""
+        now = self._now(session)
+        unique = {each.run.id: each for each in inserts if each.unique_for is not None}
+        wanted = [reservation(each, run_id, now) for run_id, each in unique.items()]
+        run_ids = self.limits.reserve(session, wanted, now)
+        new = [each for each in inserts if each.run.id not in run_ids]
+        runs = self.partitions.placed(session, [timed(each, now) for each in new], now)
+        exact = [
+            replace(each, run=run) if each.max_delay is not None else _as_it_is(each, run)
+            for each, run in zip(new, runs, strict=True)
+        ]
+        stored = self._add_or_replace(session, exact, wake, now)
+        # The key's pending run was kept, and so the key stands for that.
+        if kept := [each for each in unique.keys() & stored.keys() if stored[each] != each]:
+            entries = [reservation(unique[each], stored[each], now) for each in kept]
+            self.limits.change_reservations(session, entries)
+        added = (run for run in runs if stored[run.id] == run.id)
+        self.partitions.add_turns(session, turns_for(added, now))
+        return run_ids | stored
+
+    def _add_or_replace(
+        self, session: SqlSession, inserts: list[InsertParams], wake: bool, now: int = 0
+    ) -> dict[str, str]:
+        """Map the id of each insert's run to that of the run which stands for it.
+
+        Only debounced runs need `now`.
+        """
+        run_ids: dict[str, str] = {}
+        is_first_try = True
+        while inserts:
+            for params in inserts:
+                if params.max_delay is not None:
+                    run_ids |= self._debounce(session, params, now, only_visible=is_first_try)
+            inserts = [params for params in inserts if params.run.id not in run_ids]
+            replacing = (each for each in inserts if not each.keep and each.max_delay is None)
+            for job, keys in _keys_by_job(replacing).items():
+                self._cancel(session, job, keys, REPLACED, only_visible=is_first_try)
+            is_first_try = False
+            if inserts:
+                new = [e if e.max_delay is None else _as_it_is(e, e.run) for e in inserts]
+                self._add(session, new, wake)
+            # Another producer may have got in first, whose run is then kept or replaced.
+            run_ids |= self._resulting_ids(session, inserts)
+            inserts = [params for params in inserts if params.run.id not in run_ids]
+        return run_ids
+
+    def _debounce(
+        self, session: SqlSession, insert: InsertParams, now: int, only_visible: bool
+    ) -> dict[str, str]:
+        """Put the run in the place of its key's pending run, and map the one's id to the other's."""
+        job, key = insert.run.job, insert.run.key or ""
+        query = using_index(self._context.records(runs), runs, _BY_KEY)
+        query = query.where(*self.has_key(job, [key], "pending"))
+        # As in `_cancel`, an absent key is not locked at first.
+        if only_visible and "pending" not in self._states(session, job, key):
+            return {}
+        if not (rows := session.execute(query.with_for_update()).rows):
+            return {}
+        pending = Run(*rows[0])
+        run = timed(insert, now, pending)
+        update = using_index(runs.update(), runs, "PRIMARY").where(runs.c.id == run.id)
+        # On a connection in autocommit, it may have been claimed since.
+        update = update.where(self._is_in_state("pending"))
+        if not (session.execute(update.values(self._context.row(run))).changed or run == pending):
+            return {}
+        turns = turns_after([pending.queue], now) + turns_for([run], now)
+        self.partitions.add_turns(session, turns)
+        if run.ready_at < pending.ready_at or run.queue != pending.queue:
+            self._notifier.notify(session, "runs")
+        return {insert.run.id: run.id}
+
+    def _now(self, session: SqlSession) -> int:
+        return int(session.execute_cached(self._context.clock_query(), {}).rows[0][0])
+
     def _add(self, session: SqlSession, inserts: list[InsertParams], wake: bool) -> None:
         """Insert each run, unless its key has a pending one."""
-        ((now,),) = session.execute_cached(self._context.clock_query(), {}).rows
+        now = self._now(session)
         records = []
         for params in inserts:
-            due = params.when.resolve(int(now))
+            due = params.when.resolve(now)
             records.append(replace(params.run, due=due, ready_at=due))
         self._add_records(session, records)
         if wake:
@@ -209,8 +300,18 @@ class SqlQueue:
         """Set when the key's pending run is due, and say whether there was one."""
         update = using_index(runs.update(), runs, _BY_KEY)
         update = update.where(*self.has_key(job, [key], "pending"))
-        if not session.execute(update.values(due=due, ready_at=due)).changed:
+        # First, because MySQL's later assignments see what the earlier ones have set.
+        expires = runs.c.finished, runs.c.finished + due - runs.c.ready_at
+        update = update.ordered_values(expires, (runs.c.due, due), (runs.c.ready_at, due))
+        if not session.execute(update).changed:
             return False
+        moved = select(runs.c.lane, runs.c.ready_at).where(*self.has_key(job, [key], "pending"))
+        for queue, ready_at in session.execute(moved).rows:
+            if queue >= FIRST_PARTITIONED:
+                now, run = self._now(session), Run("", job, ready_at, queue, ready_at)
+                self.partitions.add_turns(
+                    session, turns_after([queue], now) + turns_for([run], now)
+                )
         self._notifier.notify(session, "runs")
         return True
 
@@ -238,7 +339,8 @@ class SqlQueue:
                 return False
         update = using_index(runs.update(), runs, _BY_KEY)
         update = update.where(*self.has_key(job, keys, "pending"))
-        update = update.values(state="cancelled", reason=reason, finished=self._context.clock_sql())
+        now = self._context.clock_sql()
+        update = update.values(state="cancelled", reason=reason, started=None, finished=now)
         if not session.execute(update).changed:
             return False
         self._archive(session, job, keys)
@@ -250,10 +352,14 @@ class SqlQueue:
         rows = using_index(select(runs), runs, _BY_KEY).where(*is_cancelled)
         rows = rows.suffix_with(self._context.database.or_nothing("onbeat_history.id"))
         session.execute(history.insert().from_select(runs.c.keys(), rows))
-        self._delete_where(session, is_cancelled)
-
-    def _delete_where(self, session: SqlSession, conditions: list[ColumnElement[bool]]) -> None:
-        session.execute(runs.delete().where(*conditions))
+        found = select(runs.c.id, runs.c.lane, runs.c["key"]).where(*is_cancelled)
+        cancelled = [
+            Run(run_id, job, 0, queue, 0, key=key)
+            for run_id, queue, key in session.execute(found).rows
+        ]
+        self.limits.free_keys(session, cancelled)
+        self.let_next_go(session, cancelled)
+        self._context.batches.delete_by_id(session, runs, [run.id for run in cancelled])
 
     # Steps of the other parts' transactions
 
@@ -261,15 +367,23 @@ class SqlQueue:
         """Put pending runs in their queues, and finished ones in the history."""
         if pending := [run for run in records if run.state == "pending"]:
             self._insert_into(connection, runs, pending)
+            if any(run.queue >= FIRST_PARTITIONED for run in pending):
+                turns = turns_for(pending, self._context.now(connection))
+                self.partitions.add_turns(OwnSession(connection), turns)
             self._notifier.notify(CoreSession(connection), "runs")
+        if unsuccessful := [run for run in records if run.key and frees_its_key(run)]:
+            self.limits.free_keys(OwnSession(connection), unsuccessful)
         packed, single = pack(run for run in records if run.state != "pending")
         self.insert_blocks(connection, packed)
         if single:
             self._insert_into(connection, history, single)
 
-    def delete(self, session: SqlSession, table: TableClause, run_ids: Collection[str]) -> None:
-        """Delete runs by id, from the live ones or from the history."""
-        session.execute(table.delete().where(table.c.id.in_(run_ids)))
+    def let_next_go(self, session: SqlSession, ended: list[Run]) -> None:
+        """Give a turn to each ordered partition in which one of these pending runs has ended."""
+        queues = [run.queue for run in ended if run.queue >= FIRST_PARTITIONED]
+        if queues and (turns := turns_after(queues, self._now(session))):
+            self.partitions.add_turns(session, turns)
+            self._notifier.notify(session, "runs")
 
     def has_key(self, job: str, keys: list[str], *state: str) -> list[ColumnElement[bool]]:
         """The conditions for the job's live runs with these keys, and in any state given."""
@@ -294,7 +408,10 @@ class SqlQueue:
     # Looking along the queues
 
     def waiting(self, queue: str, after: RunPosition | None, limit: int) -> list[Run]:
-        in_queue = self.pending_runs().where(runs.c.lane == queue)
+        if (job := job_of_partitions(queue)) is None:
+            in_queue = self.pending_runs().where(runs.c.lane == queue)
+        else:
+            in_queue = self.partitions.pending_runs(job)
         page = in_queue.where(self._is_ready_after(after)) if after else in_queue
         later = in_queue.where(runs.c.ready_at > after[0]) if after else in_queue
         # The index orders no ties, so without an end some databases would sort the whole queue.
@@ -304,6 +421,9 @@ class SqlQueue:
         return self._context.fetch(Run, page.order_by(runs.c.ready_at, runs.c.id).limit(limit))
 
     def sizes(self, cap: int) -> list[QueueSize]:
+        return self._sizes_without_partitions(cap) + self.partitions.sizes(cap)
+
+    def _sizes_without_partitions(self, cap: int) -> list[QueueSize]:
         front = self._ready_times_of_queue().limit(cap).subquery()
         counts = select(func.count(case((front.c.ready_at <= bindparam("now"), 1))), func.count())
 
@@ -313,6 +433,8 @@ class SqlQueue:
             queue = ""
             while row := connection.execute(self._next_queue(), {"queue": queue}).first():
                 queue, first = row
+                if queue >= FIRST_PARTITIONED:
+                    break
                 ready, pending = connection.execute(counts, {"queue": queue, "now": now}).one()
                 # The queue may have been emptied between the two statements.
                 if pending or not cap:
@@ -322,11 +444,13 @@ class SqlQueue:
         return self._context.call(read)
 
     def all_heads(self, connection: Connection, now: int) -> list[QueueHead]:
-        """Read the front of every queue that has pending runs."""
+        """Read the front of every queue that has pending runs, but of only one partition's."""
         execute = OwnSession(connection).execute_cached
         heads = []
         queue = ""
-        while rows := execute(self._next_queue(), {"queue": queue}).rows:
+        while queue < FIRST_PARTITIONED and (
+            rows := execute(self._next_queue(), {"queue": queue}).rows
+        ):
             ((queue, first),) = rows
             heads.append(self._head(connection, queue, first, now))
         return heads
@@ -374,6 +498,17 @@ class SqlQueue:
 
     def _is_ready_after(self, position: RunPosition) -> ColumnElement[bool]:
         return (runs.c.ready_at >= position[0]) & (tuple_(runs.c.ready_at, runs.c.id) > position)
+
+
+def _is_plain(insert: InsertParams) -> bool:
+    """Whether the statement that adds the run can work out its times, and it needs nothing else."""
+    has_options = not (insert.expires is insert.max_delay is insert.unique_for is None)
+    return not has_options and insert.run.queue < FIRST_PARTITIONED
+
+
+def _as_it_is(insert: InsertParams, run: Run) -> InsertParams:
+    """The insert of a run that has its times already."""
+    return InsertParams(run, When(run.due, is_delay=False), insert.keep)
 
 
 def _keys_by_job(inserts: Iterable[InsertParams]) -> dict[str, list[str]]:

@@ -28,7 +28,7 @@ _SCHEMA_KEY = "onbeat_schema"
 # The names of our tables, except before a column, where the bare name still serves.
 _RELATION = re.compile(
     r"\bonbeat_(format|namespaces|nodes|manifests|declarations|jobs|notes|runs|history"
-    r"|history_blocks|tokens)\b(?!\.)"
+    r"|history_blocks|limits|turns|tokens)\b(?!\.)"
 )
 
 # Each cached statement's SQL, its parameters, and their order if the driver takes them by position.

@@ -4,6 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
     CancelResult,
     Catalog,
@@ -13,7 +14,9 @@ from onbeat._core.operations import (
     DueJobs,
     DynamicSchedule,
     Effects,
+    EntryKey,
     Envelope,
+    ExpiredRuns,
     FinishedRun,
     FireResult,
     Firing,
@@ -24,8 +27,10 @@ from onbeat._core.operations import (
     QueueSize,
     RunPosition,
     ServerInfo,
+    WaitingRun,
     When,
 )
+from onbeat._core.partitions import NameRange
 from onbeat._core.records import Job, KvEntry, Node, NodeStatus, Run, RunState
 from onbeat.stores.protocols import FORMAT, Listener, Transaction
 from onbeat.stores.sql import tables
@@ -33,6 +38,8 @@ from onbeat.stores.sql.attempts import SqlAttempts
 from onbeat.stores.sql.catalog import SqlCatalog, SqlKeyValues
 from onbeat.stores.sql.context import SqlContext, SqlNotifier
 from onbeat.stores.sql.history import SqlHistory
+from onbeat.stores.sql.limits import SqlLimits
+from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.schedules import SqlSchedules
 from onbeat.stores.sql.transactions import HandlerTransaction
@@ -45,6 +52,8 @@ class SqlParts(NamedTuple):
     """
 
     notifier: type[SqlNotifier] = SqlNotifier
+    limits: type[SqlLimits] = SqlLimits
+    partitions: type[SqlPartitions] = SqlPartitions
     queue: type[SqlQueue] = SqlQueue
     schedules: type[SqlSchedules] = SqlSchedules
     attempts: type[SqlAttempts] = SqlAttempts
@@ -61,7 +70,9 @@ class SqlStore:
         self._notifier = parts.notifier(context)
         self._catalog = SqlCatalog(context, self._notifier)
         self._key_values = SqlKeyValues(context)
-        self.queue = parts.queue(context, self._notifier)
+        self._limits = parts.limits(context)
+        self._partitions = parts.partitions(context)
+        self.queue = parts.queue(context, self._notifier, self._limits, self._partitions)
         self._schedules = parts.schedules(context, self._notifier, self._catalog, self.queue)
         self.attempts = parts.attempts(
             context, self._catalog, self.queue, self._schedules, self._key_values
@@ -75,7 +86,7 @@ class SqlStore:
 
     def migrate(self) -> int:
         version = self.context.migrate()
-        tables.check_rights_on_blocks(self.context.database)
+        tables.check_rights_on_new_tables(self.context.database)
         return version
 
     def migration_script(self) -> str:
@@ -197,6 +208,17 @@ class SqlStore:
     def queue_sizes(self, cap: int) -> list[QueueSize]:
         return self.queue.sizes(cap)
 
+    def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]:
+        return self.context.call(lambda own: self._partitions.fronts(own, ranges, count))
+
+    # Limits
+
+    def limit_entries(self, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        return self.context.call(lambda own: self._limits.read(own, keys, self.context.now(own)))
+
+    def prune_limit_entries(self, limit: int) -> int:
+        return self._limits.prune(limit)
+
     # Attempts
 
     def claim(
@@ -220,6 +242,12 @@ class SqlStore:
 
     def cancel(self, run_id: str, reason: str, effects: Effects | None = None) -> CancelResult:
         return self.attempts.cancel(run_id, reason, effects)
+
+    def expired(self, limit: int) -> ExpiredRuns:
+        return self.attempts.expired(limit)
+
+    def expire(self, runs: Sequence[Run], effects: Mapping[str, Effects], /) -> list[str]:
+        return self.attempts.expire(runs, effects)
 
     def retry(self, runs: Sequence[Run], /) -> list[str]:
         return self.attempts.retry(runs)

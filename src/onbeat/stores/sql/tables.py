@@ -8,7 +8,7 @@ them (see `STORED_NAMES`), so statements spell these fields differently from the
     terms    Run.meta
     plan     Job.stored_definition
     memo     Job.schedule_state
-    topic    KvEntry.bucket, in the table `onbeat_notes`
+    topic    KvEntry.bucket, in the table `onbeat_notes`, and LimitEntry.bucket
 
 The files in `migrations/` are the numbered steps, for each dialect. A released step never changes.
 In them, `{now}` stands for the store's clock, and a statement ends at a semicolon that ends a line,
@@ -41,6 +41,7 @@ from sqlalchemy import (
     union_all,
 )
 
+from onbeat._core.limits import LimitEntry
 from onbeat._core.records import Job, KvEntry, Node, Run
 from onbeat.stores import protocols, upgrading
 from onbeat.stores.sql.database import Database
@@ -74,9 +75,9 @@ _UPGRADE_ADVICE = (
     "the store is in format {}, and this account may not upgrade it; stop the old nodes, and have "
     "the tables' owner run `onbeat migrate`, or the output of `onbeat migrate --sql`"
 )
-_BLOCKS_ADVICE = (
+_NEW_TABLES_ADVICE = (
     "grant this account SELECT, INSERT, UPDATE and DELETE on onbeat_history_blocks, "
-    "which is new in format 2"
+    "onbeat_limits and onbeat_turns, which are new in format 2"
 )
 
 
@@ -103,6 +104,9 @@ blocks = _table(
     *("namespace", "id_prefix", "first_id", "last_id", "job", "first_due", "last_due"),
     *("first_finished", "last_finished", "size", "bytes", "ids", "fields"),
 )
+limit_entries = _table("limits", "namespace", *LimitEntry.__struct_encode_fields__)
+# A partition's turn: `lane` is the parent queue, `key` the partition, and `id` breaks ties.
+turns = _table("turns", "id", "namespace", "lane", "key", "ready_at")
 # For databases without sequences.
 counters = _table("counters", "namespace", "name", "value")
 # For SQLite.
@@ -179,10 +183,11 @@ def upgrade(database: Database, session: SqlSession) -> None:
     _run_missing_steps(database, session, database.now, lock_tables=lambda: None)
 
 
-def check_rights_on_blocks(database: Database) -> None:
+def check_rights_on_new_tables(database: Database) -> None:
     """Raise if the account's grants date from format 1, or its node would fail only at work."""
-    nothing = select(blocks.c.size).where(false())
-    database.call(lambda connection: connection.execute(nothing).all(), if_denied=_BLOCKS_ADVICE)
+    new_tables = blocks, limit_entries, turns
+    nothing = union_all(*(select(each.c.namespace).where(false()) for each in new_tables))
+    database.call(lambda own: own.execute(nothing).all(), if_denied=_NEW_TABLES_ADVICE)
 
 
 def migration_script(database: Database) -> str:

@@ -20,7 +20,7 @@ from onbeat._core.definitions import Manifest
 from onbeat._core.operations import Channel, Firing
 from onbeat._core.records import LIVE_STATES, Job, KvEntry, Node, Run, text_size
 from onbeat._policy.retention import KEPT_AT_LEAST
-from onbeat.stores.memory.data import Data, JobTable
+from onbeat.stores.memory.data import LIMITS_BUCKET, Data, JobTable
 from onbeat.stores.urls import StoreUrl
 from onbeat.stores.zookeeper.settings import ZookeeperSettings
 
@@ -106,7 +106,7 @@ class Records(Data):
     jobs: _JournaledJobs
 
     def __init__(self) -> None:
-        # What only work or an operator removes: live runs, dead letters and dynamic schedules.
+        # What may not be cut: live runs, dead letters, dynamic schedules and `LimitEntry`s.
         self.backlog = Usage()
         super().__init__(jobs=_JournaledJobs(self.backlog))
         # The rest of the history.
@@ -194,7 +194,9 @@ class Records(Data):
 
     def write_entry(self, entry: KvEntry) -> None:
         place = entry.bucket, entry.key
-        self._texts_before.setdefault(place, self.kv_text(*place))
+        self._texts_before.setdefault(place, old_text := self.kv_text(*place))
+        if entry.bucket == LIMITS_BUCKET:
+            self.backlog.add(_RECORD_BYTES, (entry.text is not None) - (old_text is not None))
         super().write_entry(entry)
 
     def signal(self, *channels: Channel) -> None:
@@ -273,7 +275,7 @@ class SizeLimits:
             return result
         raise self._url.failure(
             f"the store is full, and this batch was not added: with it, unfinished runs, dead "
-            f"letters and run-time schedules would pass the limit of {limit}",
+            f"letters, unique keys and run-time schedules would pass the limit of {limit}",
             "let the nodes catch up, delete dead letters, or move to PostgreSQL or Redis",
         )
 

@@ -103,10 +103,13 @@ class ZookeeperStore:
     running = _listing(DraftStore.running)
     busy_shards = _listing(DraftStore.busy_shards)
     pending_id = _listing(DraftStore.pending_id)
+    fronts = _listing(DraftStore.fronts)
 
     catalog = _on_replica(DraftStore.catalog, deadlines=_BULK_DEADLINES)
     members = _on_replica(DraftStore.members)
     queue_sizes = _on_replica(DraftStore.queue_sizes)
+    limit_entries = _on_replica(DraftStore.limit_entries)
+    expired = _on_replica(DraftStore.expired)
     renew = _on_replica(DraftStore.renew)
     end_node = _on_replica(DraftStore.end_node)
     forget_nodes = _on_replica(DraftStore.forget_nodes)
@@ -125,6 +128,8 @@ class ZookeeperStore:
     reschedule = _on_replica(DraftStore.reschedule)
     delete_history = _on_replica(DraftStore.delete_history)
     prune_history = _on_replica(DraftStore.prune_history)
+    prune_limit_entries = _on_replica(DraftStore.prune_limit_entries)
+    expire = _on_replica(DraftStore.expire)
 
     enqueue = _limited(DraftStore.enqueue)
     put_schedules = _limited(DraftStore.put_schedules)

@@ -8,7 +8,14 @@ from onbeat.testing.store_contract.claims import ClaimsContract
 from onbeat.testing.store_contract.firing import FiringContract, ScheduleStateContract
 from onbeat.testing.store_contract.history import BrowsingContract, HistoryContract
 from onbeat.testing.store_contract.kv import KeyValueContract, SwappingContract
+from onbeat.testing.store_contract.limits import (
+    DebounceContract,
+    ExpiryContract,
+    RatesContract,
+    UniqueKeysContract,
+)
 from onbeat.testing.store_contract.nodes import CatalogContract, NodesContract, WakeupsContract
+from onbeat.testing.store_contract.partitions import OrderContract, PartitionsContract
 from onbeat.testing.store_contract.queue import CancellingContract, QueueContract
 from onbeat.testing.store_contract.schedules import SchedulesContract
 
@@ -27,6 +34,12 @@ class StoreContract(
     BrowsingContract,
     CancellingContract,
     WakeupsContract,
+    RatesContract,
+    PartitionsContract,
+    OrderContract,
+    ExpiryContract,
+    DebounceContract,
+    UniqueKeysContract,
 ):
     """The tests that a store must pass. Each works in a namespace of its own.
 

@@ -69,7 +69,10 @@ class BrowsingContract(ContractBase):
         assert rig.open(f"{rig.namespace}_other").queue_sizes(9) == []
 
     def test_queues_are_only_text(self, rig: Rig) -> None:
-        runs = {queue: rig.run("job", queue=queue) for queue in sorted(AWKWARD_NAMES)}
+        runs = {
+            queue: rig.run("job", queue=queue)
+            for queue in sorted(f"queue {name}" for name in AWKWARD_NAMES)
+        }
         rig.fire(rig.node("job"), *runs.values())
         assert rig.store.queue_sizes(9) == [QueueSize(queue, rig.now, 1, 1) for queue in runs]
         for queue, run in runs.items():

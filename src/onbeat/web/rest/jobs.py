@@ -36,6 +36,10 @@ class Override(Struct, frozen=True, forbid_unknown_fields=True):
     shards: int | Literal["per-node"] | list[Any] | None = None
     prefer: str | list[str] | dict[str, str | list[str]] | None = None
     require: str | list[str] | dict[str, str | list[str]] | None = None
+    concurrency: int | None = None
+    rate: str | None = None
+    partition_concurrency: int | None = None
+    partition_rate: str | None = None
 
 
 class Backfill(Struct, frozen=True, forbid_unknown_fields=True):
@@ -144,6 +148,18 @@ def pause_job(visitor: Visitor, name: str) -> Changed:
     return Changed(visitor.admin.pause(name))
 
 
+@api.write("/jobs/{name}/partitions/pause")
+def pause_partition(visitor: Visitor, name: str, *, partition: str) -> Changed:
+    """Stop one partition of a task from starting runs."""
+    return Changed(visitor.admin.pause(name, partition=partition))
+
+
+@api.write("/jobs/{name}/partitions/resume")
+def resume_partition(visitor: Visitor, name: str, *, partition: str) -> Changed:
+    """Lift the pause of one partition."""
+    return Changed(visitor.admin.resume(name, partition=partition))
+
+
 @api.write("/jobs/{name}/resume")
 def resume_job(visitor: Visitor, name: str) -> Changed:
     """Lift its own pause. Paused windows are not replayed."""
@@ -176,7 +192,7 @@ def reset_cursor(visitor: Visitor, name: str) -> Changed:
 
 @api.write("/jobs/{name}/override", "PUT")
 def override(visitor: Visitor, name: str, body: Override) -> Changed:
-    """Put a schedule, shards or placement in the place of what its code says."""
+    """Put a schedule, shards, placement or limits in the place of what its code says."""
     return Changed(
         visitor.admin.override(
             name,
@@ -185,13 +201,17 @@ def override(visitor: Visitor, name: str, body: Override) -> Changed:
             shards=body.shards,
             prefer=body.prefer,
             require=body.require,
+            concurrency=body.concurrency,
+            rate=body.rate,
+            partition_concurrency=body.partition_concurrency,
+            partition_rate=body.partition_rate,
         )
     )
 
 
 @api.write("/jobs/{name}/override", "DELETE")
 def clear_override(visitor: Visitor, name: str) -> Changed:
-    """Return it to the schedule, the shards and the placement in its code."""
+    """Return it to the schedule, the shards, the placement and the limits in its code."""
     return Changed(visitor.admin.clear_override(name))
 
 

@@ -33,7 +33,7 @@ _ARGUMENTS = Meta(
 
 
 class Call(Struct, frozen=True, forbid_unknown_fields=True):
-    """`delay` is seconds, or a duration such as "30m"."""
+    """`delay` and the last three are seconds, or a duration such as "30m"."""
 
     arguments: Annotated[Raw, _ARGUMENTS] = msgspec.field(default_factory=lambda: Raw(b"{}"))
     key: str | int | None = None
@@ -41,6 +41,10 @@ class Call(Struct, frozen=True, forbid_unknown_fields=True):
     at: AwareDatetime | None = None
     priority: int | None = None
     on_conflict: Literal["replace", "keep"] = "replace"
+    partition: str | int | None = None
+    expires: str | float | None = None
+    max_delay: str | float | None = None
+    unique_for: str | float | None = None
 
 
 class ByKey(Struct, frozen=True, forbid_unknown_fields=True):
@@ -123,6 +127,10 @@ def enqueue(visitor: Visitor, name: str, body: Call) -> Created:
         key=body.key,
         priority=body.priority,
         on_conflict=body.on_conflict,
+        partition=body.partition,
+        expires=body.expires,
+        max_delay=body.max_delay,
+        unique_for=body.unique_for,
     )
     # `Admin` does not record what producers enqueue, but this took the operator's token.
     visitor.admin._context.log_change_now("enqueue", name, run_id)

@@ -1,4 +1,4 @@
-// The dialogs that override a job's schedule and its shards.
+// The dialogs that override a job's schedule, its shards and its limits, or pause a partition.
 
 import { call, parseExactly } from "./api.js";
 import { byId, on, onSubmit } from "./dom.js";
@@ -24,6 +24,18 @@ onSubmit("[data-form=schedule]", (form) => {
 
 onSubmit("[data-form=shards]", (form) => override(form, { shards: readShards(form.elements.shards.value) }));
 
+onSubmit("[data-form=limits]", (form) => {
+  const filled = [...form.querySelectorAll("input")].filter((input) => input.value.trim());
+  if (!filled.length) throw new Error("Fill in a limit to change.");
+  const read = (input) => (input.type === "number" ? input.valueAsNumber : input.value.trim());
+  return override(form, Object.fromEntries(filled.map((input) => [input.name, read(input)])));
+});
+
+onSubmit("[data-form=partition]", (form) => {
+  const partition = encodeURIComponent(form.elements.partition.value.trim());
+  return save(form, "POST", `${form.dataset.url}&partition=${partition}`);
+});
+
 export function readShards(typed) {
   const text = typed.trim();
   if (text === "per-node") return text;
@@ -36,8 +48,12 @@ export function readShards(typed) {
   throw new Error(`The shards cannot be ${text}. Give a count, per-node, or a JSON array such as ["north", "south"].`);
 }
 
-async function override(form, body) {
-  const { changed } = await call("PUT", form.dataset.url, body);
+function override(form, body) {
+  return save(form, "PUT", form.dataset.url, body);
+}
+
+async function save(form, method, url, body) {
+  const { changed } = await call(method, url, body);
   form.closest("dialog").close();
   if (changed) toast(form.dataset.done);
   else toast("Nothing changed: it was so already.", "calm");

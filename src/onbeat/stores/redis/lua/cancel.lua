@@ -1,5 +1,7 @@
 local meta, claims, live, live_index, live_counts, queue, keys, history, history_index,
-  history_ages, cursors, memos, wake, schedule_wake, schedule_times, notes, note_index = unpack(KEYS)
+  history_ages, cursors, memos, wake, schedule_wake, schedule_times, notes, note_index, flow,
+  flow_index = unpack(KEYS)
+--#include flow
 --#include write_runs
 --#include claims
 --#include positions
@@ -22,6 +24,7 @@ end
 
 put(ended(take_pending(id), 'cancelled', reason))
 for _, each in ipairs(effects[3]) do put(each) end
+extend_holds(effects[4])
 write(true)
 append_messages(effects[1])
 write_entries(effects[2])

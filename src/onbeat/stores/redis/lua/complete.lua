@@ -1,5 +1,7 @@
 local claims, live, live_index, live_counts, queue, keys, history, history_index, history_ages,
-  cursors, memos, wake, schedule_wake, schedule_times, notes, note_index = unpack(KEYS)
+  cursors, memos, wake, schedule_wake, schedule_times, notes, note_index, flow,
+  flow_index = unpack(KEYS)
+--#include flow
 --#include write_runs
 --#include claims
 --#include positions
@@ -46,6 +48,7 @@ for i, claim in ipairs(batch('HMGET', claims, ids)) do
         for _, each in ipairs(its_effects[2]) do changes[#changes + 1] = each end
       end
       for _, each in ipairs(its_effects[3]) do put(each) end
+      extend_holds(its_effects[4])
     end
   else
     refused[#refused + 1] = run[ID]

@@ -14,6 +14,6 @@ end
 
 local running = 0
 for _, claim in ipairs(redis.call('HVALS', claims)) do
-  if string.match(claim, '\t([^\t]*)') == job then running = running + 1 end
+  if string.match(claim, '\t([^\t\30]*)') == job then running = running + 1 end
 end
 return state == 'running' and running or count_of(live_index, '=' .. job) - running

@@ -1,5 +1,7 @@
-local nodes, schedules, plans, cursors, memos, payloads, wake, schedule_wake, schedule_times,
-  live, live_index, live_counts, queue, keys, history, history_index, history_ages = unpack(KEYS)
+local nodes, schedules, plans, cursors, memos, payloads, wake, schedule_wake, schedule_times, live,
+  live_index, live_counts, queue, keys, history, history_index, history_ages, flow,
+  flow_index = unpack(KEYS)
+--#include flow
 --#include write_runs
 --#include wakes
 --#include drop_jobs

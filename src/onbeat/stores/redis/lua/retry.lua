@@ -1,5 +1,6 @@
-local live, live_index, live_counts, queue, keys,
-  history, history_index, history_ages = unpack(KEYS)
+local live, live_index, live_counts, queue, keys, history, history_index, history_ages, flow,
+  flow_index = unpack(KEYS)
+--#include flow
 --#include write_runs
 --#include delete_runs
 

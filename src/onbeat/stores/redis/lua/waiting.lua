@@ -1,5 +1,8 @@
-local queue, live = unpack(KEYS)
+local queue, flow_index, live = unpack(KEYS)
+local low, high, limit, is_partitioned = unpack(request)
 
-local ids = redis.call('ZRANGEBYLEX', queue, request[1], request[2], 'LIMIT', 0, request[3])
-for i, member in ipairs(ids) do ids[i] = string.match(member, '^[^\t]*\t%d+\t([^\t]*)') end
+local index = is_partitioned and flow_index or queue
+local ids = redis.call('ZRANGEBYLEX', index, low, high, 'LIMIT', 0, limit)
+local fields = is_partitioned and '[^\t]*$' or '^[^\t]*\t%d+\t([^\t]*)'
+for i, member in ipairs(ids) do ids[i] = string.match(member, fields) end
 return batch('HMGET', live, ids)

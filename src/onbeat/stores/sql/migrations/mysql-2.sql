@@ -42,3 +42,44 @@ CREATE TABLE IF NOT EXISTS onbeat_history_blocks (
     KEY onbeat_blocks_by_due (namespace, last_due, last_id),
     KEY onbeat_blocks_by_age (namespace, first_finished, last_id)
 ) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE /*M! utf8mb4_nopad_bin */ /*!80017 utf8mb4_0900_bin */;
+
+CREATE TABLE IF NOT EXISTS onbeat_limits (
+    namespace varchar(64) NOT NULL,
+    topic varchar(220) NOT NULL,
+    `key` varchar(200) NOT NULL,
+    until bigint NOT NULL,
+    text text NOT NULL,
+    PRIMARY KEY (namespace, topic, `key`),
+    KEY onbeat_limits_by_end (namespace, until)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE /*M! utf8mb4_nopad_bin */ /*!80017 utf8mb4_0900_bin */;
+
+CREATE TABLE IF NOT EXISTS onbeat_turns (
+    id bigint NOT NULL AUTO_INCREMENT PRIMARY KEY,
+    namespace varchar(64) NOT NULL,
+    lane varchar(300) NOT NULL,
+    `key` varchar(200) NOT NULL,
+    ready_at bigint NOT NULL,
+    KEY onbeat_turns_in_line (namespace, lane, ready_at, id),
+    KEY onbeat_turns_by_partition (`key`, lane, namespace)
+) ENGINE = InnoDB CHARACTER SET utf8mb4 COLLATE /*M! utf8mb4_nopad_bin */ /*!80017 utf8mb4_0900_bin */;
+
+-- The queue of a partition has a longer name.
+ALTER TABLE onbeat_history MODIFY lane varchar(640) NOT NULL;
+
+ALTER TABLE onbeat_runs MODIFY lane varchar(640) NOT NULL;
+
+SET @onbeat_statement = IF(
+    EXISTS (
+        SELECT 1 FROM information_schema.statistics
+        WHERE table_schema = DATABASE() AND table_name = 'onbeat_runs'
+            AND index_name = 'onbeat_runs_expiring'
+    ),
+    'DO 0',
+    'ALTER TABLE onbeat_runs ADD KEY onbeat_runs_expiring (namespace, finished)'
+);
+
+PREPARE onbeat_index_expiry FROM @onbeat_statement;
+
+EXECUTE onbeat_index_expiry;
+
+DEALLOCATE PREPARE onbeat_index_expiry;

@@ -55,27 +55,63 @@ CREATE INDEX IF NOT EXISTS onbeat_blocks_by_due
 CREATE INDEX IF NOT EXISTS onbeat_blocks_by_age
     ON onbeat_history_blocks (namespace, first_finished, last_id) WHERE last_finished >= 0;
 
--- Whoever may use the history may use its blocks, even if another account runs this.
+CREATE TABLE IF NOT EXISTS onbeat_limits (
+    namespace text COLLATE "C" NOT NULL,
+    topic text COLLATE "C" NOT NULL,
+    "key" text COLLATE "C" NOT NULL,
+    until bigint NOT NULL,
+    text text NOT NULL,
+    PRIMARY KEY (namespace, topic, "key")
+);
+
+CREATE TABLE IF NOT EXISTS onbeat_turns (
+    id bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
+    namespace text COLLATE "C" NOT NULL,
+    lane text COLLATE "C" NOT NULL,
+    "key" text COLLATE "C" NOT NULL,
+    ready_at bigint NOT NULL
+) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
+
+CREATE INDEX IF NOT EXISTS onbeat_turns_in_line ON onbeat_turns (namespace, lane, ready_at, id)
+    WHERE ready_at >= 0;
+
+CREATE INDEX IF NOT EXISTS onbeat_turns_by_partition ON onbeat_turns ("key", lane, namespace);
+
+CREATE INDEX IF NOT EXISTS onbeat_limits_by_end ON onbeat_limits (namespace, until)
+    WHERE until >= 0;
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_expiring ON onbeat_runs (namespace, finished)
+    WHERE finished IS NOT NULL AND node IS NULL;
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_partitioned ON onbeat_runs (namespace, job, ready_at)
+    WHERE lane >= '~' AND node IS NULL;
+
+-- Whoever may use the history may use the new tables, even if another account runs this.
 DO $copy_grants$
     DECLARE
+        added regclass;
         given record;
     BEGIN
-        FOR given IN
-            SELECT privilege_type, grantee
-            FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
-            WHERE oid = 'onbeat_history'::regclass
-        LOOP
-            EXECUTE concat(
-                'GRANT ', given.privilege_type, ' ON onbeat_history_blocks TO ',
-                CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END
-            );
+        FOREACH added IN ARRAY ARRAY[
+            'onbeat_history_blocks'::regclass, 'onbeat_limits'::regclass, 'onbeat_turns'::regclass
+        ] LOOP
+            FOR given IN
+                SELECT privilege_type, grantee
+                FROM pg_class, aclexplode(coalesce(relacl, acldefault('r', relowner)))
+                WHERE oid = 'onbeat_history'::regclass
+            LOOP
+                EXECUTE concat(
+                    'GRANT ', given.privilege_type, ' ON ', added, ' TO ',
+                    CASE given.grantee WHEN 0 THEN 'PUBLIC' ELSE given.grantee::regrole::text END
+                );
+            END LOOP;
+            BEGIN
+                EXECUTE concat('ALTER TABLE ', added, ' OWNER TO ', (
+                    SELECT relowner::regrole FROM pg_class WHERE oid = 'onbeat_history'::regclass
+                ));
+            EXCEPTION WHEN insufficient_privilege THEN
+                -- That owner may no longer create tables here, and the grants are enough for it.
+                NULL;
+            END;
         END LOOP;
-        BEGIN
-            EXECUTE concat('ALTER TABLE onbeat_history_blocks OWNER TO ', (
-                SELECT relowner::regrole FROM pg_class WHERE oid = 'onbeat_history'::regclass
-            ));
-        EXCEPTION WHEN insufficient_privilege THEN
-            -- That owner may no longer create tables here, and the grants are enough for it.
-            NULL;
-        END;
     END $copy_grants$;

@@ -43,6 +43,37 @@ CREATE INDEX IF NOT EXISTS onbeat_blocks_by_due
 CREATE INDEX IF NOT EXISTS onbeat_blocks_by_age
     ON onbeat_history_blocks (namespace, first_finished, last_id) WHERE last_finished >= 0;
 
+CREATE TABLE IF NOT EXISTS onbeat_limits (
+    namespace text NOT NULL,
+    topic text NOT NULL,
+    "key" text NOT NULL,
+    until integer NOT NULL,
+    text text NOT NULL,
+    PRIMARY KEY (namespace, topic, "key")
+) WITHOUT ROWID;
+
+CREATE TABLE IF NOT EXISTS onbeat_turns (
+    id integer PRIMARY KEY,
+    namespace text NOT NULL,
+    lane text NOT NULL,
+    "key" text NOT NULL,
+    ready_at integer NOT NULL
+);
+
+CREATE INDEX IF NOT EXISTS onbeat_turns_in_line ON onbeat_turns (namespace, lane, ready_at, id)
+    WHERE ready_at >= 0;
+
+CREATE INDEX IF NOT EXISTS onbeat_turns_by_partition ON onbeat_turns ("key", lane, namespace);
+
+CREATE INDEX IF NOT EXISTS onbeat_limits_by_end ON onbeat_limits (namespace, until)
+    WHERE until >= 0;
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_expiring ON onbeat_runs (namespace, finished)
+    WHERE finished IS NOT NULL AND node IS NULL;
+
+CREATE INDEX IF NOT EXISTS onbeat_runs_partitioned ON onbeat_runs (namespace, job, ready_at)
+    WHERE lane >= '~' AND node IS NULL;
+
 CREATE TABLE IF NOT EXISTS onbeat_wake_ups (
     namespace text NOT NULL,
     serial integer NOT NULL,

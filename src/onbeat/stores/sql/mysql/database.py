@@ -17,6 +17,7 @@ from onbeat._core.errors import ConfigError
 from onbeat.stores.sql.database import ErrorKind
 from onbeat.stores.sql.mysql.settings import MysqlSettings
 from onbeat.stores.sql.networked import NetworkedDatabase
+from onbeat.stores.sql.sessions import SqlSession
 from onbeat.stores.sql.zones import has_daylight_saving, read_zone
 from onbeat.stores.urls import StoreUrl
 
@@ -201,6 +202,7 @@ class MysqlDatabase(NetworkedDatabase):
     driver_error = pymysql.Error
     now = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)"
     table_options = " ENGINE = InnoDB"
+    longest_upgrade = 3600
     # The server answers alike for a table that is forbidden and one that is absent.
     grants_advice = "; if they do not exist yet, have their owner run `onbeat migrate`"
 
@@ -292,6 +294,17 @@ class MysqlDatabase(NetworkedDatabase):
                 return
             with self.limiting_idleness(connection):
                 yield connection
+
+    def is_in_transaction(self, session: SqlSession) -> bool:
+        # MySQL has no variable for it, but in autocommit a savepoint is gone at once.
+        session.execute(text("SAVEPOINT onbeat_probe"))
+        try:
+            session.execute(text("RELEASE SAVEPOINT onbeat_probe"))
+        except Exception as error:  # The driver is the caller's choice.
+            if "onbeat_probe does not exist" not in str(error):
+                raise
+            return False
+        return True
 
     def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
         version, flush, has_binlog, sync_binlog = connection.exec_driver_sql(

@@ -4,18 +4,23 @@ Nodes poll, so the default notifier serves. There is no NOTIFY, and a counter's 
 locked until each caller commits.
 """
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
+from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, select, text
+from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, text
 
-from onbeat._core.operations import RunPosition
+from onbeat._core.limits import LimitEntry
+from onbeat._core.operations import EntryKey, RunPosition
+from onbeat._core.partitions import range_of_task
 from onbeat.stores.sql.attempts import SqlAttempts
 from onbeat.stores.sql.context import Batches
 from onbeat.stores.sql.history import SqlHistory
+from onbeat.stores.sql.limits import SqlLimits
+from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import OwnSession, SqlSession
 from onbeat.stores.sql.store import SqlParts
-from onbeat.stores.sql.tables import runs
+from onbeat.stores.sql.tables import PENDING, Query, runs, using_index
 
 # A plain DELETE scans a small table, and then waits for callers' uncommitted rows. It takes no
 # FORCE INDEX, so MariaDB and MySQL each read their own comment, which keeps them to the index.
@@ -26,13 +31,41 @@ _DELETION = (
 
 
 class MysqlBatches(Batches):
-    """Spells upserts as MySQL does."""
+    """Spells upserts and deletions as MySQL does."""
+
+    def delete_by_id(self, session: SqlSession, table: TableClause, ids: Collection[Any]) -> None:
+        if ids:
+            deletion = text(_DELETION.format(table=table.name))
+            session.execute(deletion.bindparams(bindparam("ids", list(ids), expanding=True)))
 
     def _new_value(self, column: str) -> str:
         return f"VALUES({column})"
 
     def _or_update(self, table: TableClause) -> str:
         return "ON DUPLICATE KEY UPDATE"
+
+
+class MysqlLimits(SqlLimits):
+    """Looks at the present on a connection of our own, as `MysqlQueue` does."""
+
+    def _committed(self, session: SqlSession, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        if not _is_callers(session):
+            return super()._committed(session, keys)
+        return self._context.call(lambda own: self._visible(OwnSession(own), keys))
+
+    def _candidates(self, session: SqlSession, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        # Only the caller sees a key that it has reserved itself.
+        own_too = self._visible(session, keys) if _is_callers(session) else []
+        return self._committed(session, keys) + own_too
+
+
+class MysqlPartitions(SqlPartitions):
+    """Does without a partial index, so a listing of a task's partitions reads them all."""
+
+    def pending_runs(self, job: str) -> Query:
+        low, high = range_of_task(job)
+        query = using_index(self._context.records(runs), runs, "onbeat_runs_waiting")
+        return query.where(PENDING, runs.c.lane >= low, runs.c.lane < high)
 
 
 class MysqlQueue(SqlQueue):
@@ -43,15 +76,6 @@ class MysqlQueue(SqlQueue):
     """
 
     _reads_may_be_stale = True
-
-    def delete(self, session: SqlSession, table: TableClause, run_ids: Collection[str]) -> None:
-        if run_ids:
-            deletion = text(_DELETION.format(table=table.name))
-            session.execute(deletion.bindparams(bindparam("ids", list(run_ids), expanding=True)))
-
-    def _delete_where(self, session: SqlSession, conditions: list[ColumnElement[bool]]) -> None:
-        rows = session.execute(select(runs.c.id).where(*conditions)).rows
-        self.delete(session, runs, [run_id for (run_id,) in rows])
 
     def _read_pending_id(self, session: SqlSession, job: str, key: str) -> str | None:
         if not _is_callers(session):
@@ -104,4 +128,10 @@ def _is_callers(session: SqlSession) -> bool:
     return not isinstance(session, OwnSession)
 
 
-MYSQL_PARTS = SqlParts(queue=MysqlQueue, attempts=MysqlAttempts, history=MysqlHistory)
+MYSQL_PARTS = SqlParts(
+    limits=MysqlLimits,
+    partitions=MysqlPartitions,
+    queue=MysqlQueue,
+    attempts=MysqlAttempts,
+    history=MysqlHistory,
+)

@@ -13,7 +13,7 @@ import psycopg
 from psycopg import errors
 from psycopg.rows import tuple_row
 from psycopg.sql import SQL, Identifier, Literal
-from sqlalchemy import Connection
+from sqlalchemy import Connection, text
 
 from onbeat._core.operations import VacuumBlocker
 from onbeat.stores.sql.database import BULK_DEADLINE_FACTOR, ErrorKind
@@ -21,7 +21,7 @@ from onbeat.stores.sql.networked import NetworkedDatabase
 from onbeat.stores.sql.postgres import upgrading
 from onbeat.stores.sql.postgres.settings import host_count, read_scope
 from onbeat.stores.sql.postgres.vacuum_blockers import find_blocker
-from onbeat.stores.sql.sessions import in_schema
+from onbeat.stores.sql.sessions import SqlSession, in_schema
 from onbeat.stores.urls import StoreUrl
 
 PsycopgConnection: TypeAlias = psycopg.Connection[Any]
@@ -225,6 +225,12 @@ class PostgresDatabase(NetworkedDatabase):
                 return connection
         except (psycopg.Error, TimeoutError) as error:
             raise self.url.failure(error) from None
+
+    def is_in_transaction(self, session: SqlSession) -> bool:
+        # A local setting lasts until the commit.
+        session.execute(text("SELECT set_config('onbeat.in_transaction', 'on', true)"))
+        found = session.execute(text("SELECT current_setting('onbeat.in_transaction', true)"))
+        return found.rows == [("on",)]
 
     def describe(self, connection: Connection) -> tuple[str, dict[str, str]]:
         settings = {name: value for name, value in connection.exec_driver_sql(_DURABILITY_SETTINGS)}  # noqa: C416

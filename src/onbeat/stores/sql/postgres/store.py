@@ -9,7 +9,7 @@ which leaves the query planner no way to be quadratic when its statistics are st
 
 import selectors
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
 from operator import attrgetter
@@ -18,9 +18,20 @@ from typing import Any, TypeVar, cast
 import msgspec
 import psycopg
 from msgspec.structs import replace
-from sqlalchemy import ColumnElement, Connection, CursorResult, TableClause, func, select, text
+from sqlalchemy import (
+    ColumnElement,
+    Connection,
+    CursorResult,
+    TableClause,
+    any_,
+    bindparam,
+    func,
+    select,
+    text,
+)
 
 from onbeat._core.definitions import fingerprint
+from onbeat._core.limits import HELD_TASKS
 from onbeat._core.operations import (
     MOST_ARRIVALS,
     Channel,
@@ -32,10 +43,14 @@ from onbeat._core.operations import (
     Firing,
     InsertParams,
     QueueSize,
+    WaitingRun,
     WakeUp,
     read_wake_up,
 )
+from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
 from onbeat._core.records import Job, Node, Run
+from onbeat.stores.inserts import frees_its_key
+from onbeat.stores.limited_claims import PartitionTurn
 from onbeat.stores.protocols import starts_of
 from onbeat.stores.sql.attempts import SqlAttempts, in_rounds, within_limit
 from onbeat.stores.sql.context import (
@@ -53,6 +68,7 @@ from onbeat.stores.sql.context import (
 from onbeat.stores.sql.history import SqlHistory
 from onbeat.stores.sql.history_blocks import Block, pack
 from onbeat.stores.sql.networked import Selector
+from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.postgres.database import PostgresDatabase, PsycopgConnection, driver_of
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.schedules import SqlSchedules
@@ -78,6 +94,8 @@ _WAKE_UPS = (
 _FRAGMENTS = {
     "now": _NOW,
     "wake_ups": _WAKE_UPS,
+    "first_partitioned": f"'{FIRST_PARTITIONED}'",
+    "held_tasks": f"'{HELD_TASKS}'",
     "fields": ", ".join(Run.__struct_encode_fields__),
     "job_fields": ", ".join(Job.__struct_encode_fields__),
     "columns": ", ".join(_COLUMNS),
@@ -127,8 +145,13 @@ _ADD = text(
 SELECT CAST(pg_notify(CAST(:channel AS text), payload) AS text) FROM ({_WAKE_UPS}) AS wake_ups
 WHERE CAST(:channel AS text) <> ''"""
 )
+_ADD_TURNS = text(
+    """INSERT INTO onbeat_turns (namespace, lane, key, ready_at)
+SELECT CAST(:namespace AS text), turn ->> 0, turn ->> 1, CAST(turn ->> 2 AS bigint)
+FROM jsonb_array_elements(CAST(CAST(:turns AS text) AS jsonb)) AS turn"""
+)
 # Autovacuum comes once a minute at best, and by then every claim has to pass dead rows.
-_VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs"
+_VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs, onbeat_turns"
 
 
 class PostgresBatches(Batches):
@@ -162,6 +185,9 @@ class PostgresBatches(Batches):
             places = _lock_query(table, "ctid")
             deletion = f"DELETE FROM {table.name} WHERE ctid = ANY (ARRAY({places}))"
             self._execute(connection, deletion, held)
+
+    def is_among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        return column == any_(bindparam(parameter))
 
     def _insert(
         self, connection: Connection, table: TableClause, rows: Rows, on_conflict: str
@@ -231,12 +257,33 @@ class PostgresNotifier(SqlNotifier):
         return PostgresListener(connection, database) if connection else None
 
 
+class PostgresPartitions(SqlPartitions):
+    """Adds turns, and reads the fronts of many partitions, with one statement each."""
+
+    def add_turns(self, session: SqlSession, new: Sequence[PartitionTurn]) -> None:
+        if new:
+            values = {"namespace": self._context.namespace, "turns": as_json(new)}
+            session.execute_cached(_ADD_TURNS, values)
+
+    def delete_turns(self, connection: Connection, ids: Collection[int]) -> None:
+        _rows_of(self._context, connection, "delete_turns", ids=as_json(ids)[1:-1])
+
+    def _read_fronts(
+        self, connection: Connection, ranges: Sequence[NameRange], count: int
+    ) -> list[list[WaitingRun]]:
+        rows = _rows_of(self._context, connection, "fronts", ranges=as_json(ranges), count=count)
+        found: list[list[WaitingRun]] = [[] for _ in ranges]
+        for number, *run in rows:
+            found[number - 1].append(WaitingRun._make(run))
+        return found
+
+
 class PostgresQueue(SqlQueue):
     """Enqueues a batch, and sizes the queues, with one statement each."""
 
     _adds_in_one_statement = True
 
-    def sizes(self, cap: int) -> list[QueueSize]:
+    def _sizes_without_partitions(self, cap: int) -> list[QueueSize]:
         return _call(self._context, "queue_sizes", list[QueueSize], cap=cap)
 
     def _add(self, session: SqlSession, inserts: list[InsertParams], wake: bool) -> None:
@@ -298,7 +345,9 @@ class PostgresSchedules(SqlSchedules):
 class PostgresAttempts(SqlAttempts):
     """Claims runs, records their progress and finishes them, with one statement each."""
 
-    def claim(self, node: Node, requests: Sequence[ClaimRequest], survey: bool) -> ClaimResult:
+    def _claim_plainly(
+        self, node: Node, requests: Sequence[ClaimRequest], survey: bool
+    ) -> ClaimResult:
         def take(connection: Connection) -> ClaimResult:
             running = self._count_running(connection, requests)
 
@@ -332,6 +381,9 @@ class PostgresAttempts(SqlAttempts):
         rows = _rows_of(self._context, connection, "running_by_job", jobs=as_json(names))
         return Counter(dict(rows))
 
+    def _next_token(self, connection: Connection) -> int:
+        return int(_rows_of(self._context, connection, "next_token")[0][0])
+
     def set_progress(self, records: Sequence[Run]) -> None:
         changes = {
             run.id: {"token": run.token, "reason": run.reason, "progress": run.progress}
@@ -342,8 +394,13 @@ class PostgresAttempts(SqlAttempts):
     def complete(self, records: Sequence[Run], effects: Mapping[str, Effects]) -> list[str]:
         effects = {run_id: each for run_id, each in effects.items() if each != Effects()}
         # The one statement does those that only move to the history.
-        plain = [run for run in records if run.state != "pending" and run.id not in effects]
-        others = [run for run in records if run.state == "pending" or run.id in effects]
+        others = [
+            run
+            for run in records
+            if run.state == "pending" or run.id in effects or (run.key and frees_its_key(run))
+        ]
+        other_ids = {run.id for run in others}
+        plain = [run for run in records if run.id not in other_ids] if others else list(records)
         refused: list[str] = []
         if plain:
             refused += _call(self._context, "finish", list[str], **_values_to_finish(plain))
@@ -448,6 +505,7 @@ def _default_row(context: SqlContext) -> str:
 
 POSTGRES_PARTS = SqlParts(
     notifier=PostgresNotifier,
+    partitions=PostgresPartitions,
     queue=PostgresQueue,
     schedules=PostgresSchedules,
     attempts=PostgresAttempts,

@@ -246,6 +246,14 @@ class SqliteDatabase(Database):
                 "they must; give onbeat a file of its own"
             )
 
+    def is_in_transaction(self, session: SqlSession) -> bool:
+        try:
+            session.execute(text("BEGIN"))
+        except Exception:  # The driver is the caller's choice.
+            return True
+        session.execute(text("ROLLBACK"))
+        return False
+
     def check_is_here(self, session: SqlSession) -> None:
         with self.guarding(None):
             self._files.refuse_if_replaced()

@@ -12,12 +12,14 @@ import msgspec
 from msgspec.structs import astuple
 from sqlalchemy import ColumnElement, Connection, LargeBinary, TableClause, func
 
-from onbeat._core.operations import ClaimRequest, Effects, QueueHead
+from onbeat._core.operations import ClaimRequest, Effects, QueueHead, WaitingRun
+from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
 from onbeat._core.records import Node, Run
 from onbeat.stores.sql.attempts import SqlAttempts
 from onbeat.stores.sql.context import as_json, chunks
 from onbeat.stores.sql.history import SqlHistory
 from onbeat.stores.sql.history_blocks import Block
+from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import OwnSession, SqlSession, on_driver
 from onbeat.stores.sql.sqlite.wake_ups import SqliteNotifier
@@ -50,7 +52,7 @@ WITH RECURSIVE queues (name) AS (
     SELECT (SELECT lane {_PENDING} ORDER BY lane LIMIT 1)
     UNION ALL
     SELECT (SELECT lane {_PENDING} AND lane > name ORDER BY lane LIMIT 1)
-    FROM queues WHERE name IS NOT NULL
+    FROM queues WHERE name < '{FIRST_PARTITIONED}'
 )
 SELECT json_group_array(json_object(
     'lane', name,
@@ -69,6 +71,15 @@ SELECT json_group_array(json_object(
         (SELECT min(ready_at) {_PENDING} AND lane = start.key AND ready_at >= start.value) AS first
     FROM json_each(:starts) AS start LIMIT -1
 ) WHERE first IS NOT NULL"""
+_FRONTS = f"""
+SELECT json_group_array(json((
+    SELECT json_group_array(json_array(id, job, lane, ready_at, "key")) FROM (
+        SELECT id, job, lane, ready_at, "key" {_PENDING}
+            AND lane >= json_extract(range.value, '$[0]')
+            AND lane < json_extract(range.value, '$[1]')
+        ORDER BY lane, ready_at LIMIT :count
+    )
+))) FROM json_each(:ranges) AS range"""
 _MARK_RUNNING = """
 UPDATE onbeat_runs SET state = 'running', node = ?, token = ?, started = ?, attempt = attempt + 1
 WHERE id IN (SELECT value FROM json_each(?))"""
@@ -84,6 +95,17 @@ _MOST_BLOCKS_AT_ONCE = 32
 _DELETE = "DELETE FROM onbeat_runs WHERE id IN (SELECT value FROM json_each(?))"
 # Not strict, since SQLite's booleans are numbers.
 _decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
+
+
+class SqlitePartitions(SqlPartitions):
+    """Reads the fronts of many partitions with one statement."""
+
+    def _read_fronts(
+        self, connection: Connection, ranges: Sequence[NameRange], count: int
+    ) -> list[list[WaitingRun]]:
+        values = {"namespace": self._context.namespace, "ranges": as_json(ranges), "count": count}
+        ((found,),) = on_driver(connection, _FRONTS, values).rows
+        return msgspec.json.decode(found, type=list[list[WaitingRun]])
 
 
 class SqliteQueue(SqlQueue):
@@ -158,7 +180,7 @@ class SqliteAttempts(SqlAttempts):
 
         return self._context.call(finish, atomic=True)
 
-    def _lock_ready(
+    def lock_ready(
         self, connection: Connection, node: Node, requests: list[ClaimRequest], now: int
     ) -> list[Run]:
         found: list[Run] = []
@@ -201,5 +223,9 @@ class SqliteHistory(SqlHistory):
 
 
 SQLITE_PARTS = SqlParts(
-    notifier=SqliteNotifier, queue=SqliteQueue, attempts=SqliteAttempts, history=SqliteHistory
+    notifier=SqliteNotifier,
+    partitions=SqlitePartitions,
+    queue=SqliteQueue,
+    attempts=SqliteAttempts,
+    history=SqliteHistory,
 )

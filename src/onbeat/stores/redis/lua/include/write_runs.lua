@@ -1,13 +1,17 @@
 -- Collects changes to runs, so that each key takes one command for the whole batch.
--- A script that includes this has the keys live, live_index, live_counts, queue, keys, history,
--- history_index and history_ages.
+-- A script that includes this has included flow, and has the keys live, live_index, live_counts,
+-- queue, keys, history, history_index and history_ages.
 
 -- The fields of a run's row, which `encode_run` in scripts.py makes. PLACE is its member of the
--- queue, or when it finished, or false for a dead letter. KEY is its job and key, or false.
+-- queue, or when it finished, or false for a dead letter. KEY is its job and key, or false. EXPIRES
+-- is when a pending run expires, or nil.
 local ID, STATE, SCOPE, POSITION, SHARD, PLACE, RECORD, TOKEN, KEY = 1, 2, 3, 4, 5, 6, 7, 8, 9
+local EXPIRES = 10
+local PARTITIONED = string.byte('~')
 
 local new_live, new_listed, new_queue, new_history, new_index, new_ages = {}, {}, {}, {}, {}, {}
 local old_live, old_listed, old_queue, count_changes = {}, {}, {}, {}
+local has_let_next_go = false
 
 local function pending_id(key)
   return key and redis.call('HGET', keys, key .. '\tpending')
@@ -21,7 +25,16 @@ local function put(run)
     add_pair(new_listed, '0', '*\t' .. run[POSITION])
     count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) + 1
     if run[KEY] then redis.call('HSET', keys, run[KEY] .. '\tpending', run[ID]) end
+    if run[EXPIRES] then set_expiry(run[ID], run[EXPIRES]) end
+    if string.byte(run[PLACE]) == PARTITIONED then
+      local name, ready_at = string.match(run[PLACE], '^([^\t]*)\t(%d+)')
+      local _, partition, _, parent = read_queue(name)
+      redis.call('ZADD', flow_index, 0, partitioned_member(run[PLACE]))
+      add_turn(parent, partition, tonumber(ready_at))
+    end
   else
+    local unique = run[KEY] and run[STATE] ~= 'succeeded' and 'unique/' .. run[KEY]
+    if unique and select(2, read_entry(unique)) == run[ID] then delete_entry(unique) end
     local rest = run[STATE] .. '\t' .. run[POSITION]
     local by_job = run[SCOPE] .. rest
     add_pair(new_history, run[ID], run[RECORD])
@@ -43,22 +56,22 @@ end
 local function ended(run, state, reason)
   -- Of two equal keys in a record, the later counts.
   run[RECORD] = string.sub(run[RECORD], 1, -2)
-    .. string.format(',"state":"%s","finished":%.0f,"reason":', state, now)
+    .. string.format(',"state":"%s","started":null,"finished":%.0f,"reason":', state, now)
     .. cjson.encode(reason) .. '}'
   run[STATE], run[PLACE] = state, now
   return run
 end
 
-local function moved(run, millis, is_delay)
-  local at = is_delay and now + millis or millis
-  local digits, padded = string.format('%.0f', at), string.format('%015.0f', at)
+local function moved(run, at)
+  local digits, time = string.format('%.0f', at), padded(at)
   run[RECORD] = string.gsub(run[RECORD], ',"due":%d+', ',"due":' .. digits, 1)
   run[RECORD] = string.gsub(run[RECORD], ',"ready_at":%d+', ',"ready_at":' .. digits, 1)
-  run[POSITION] = padded .. '\t' .. run[ID]
-  run[PLACE] = string.gsub(run[PLACE], '\t%d+', '\t' .. padded, 1)
+  run[POSITION] = time .. '\t' .. run[ID]
+  run[PLACE] = string.gsub(run[PLACE], '\t%d+', '\t' .. time, 1)
   return run
 end
 
+-- Removes a pending run, and returns its row and when it was ready.
 local function take_pending(id)
   local record = redis.call('HGET', live, id)
   local stored = cjson.decode(record)
@@ -67,10 +80,17 @@ local function take_pending(id)
     id, 'pending', '=' .. stored.job .. '\t', string.format('%015.0f\t', stored.due) .. id,
     stored.job .. '\t' .. (stored.shard or 0),
     stored.lane .. string.format('\t%015.0f\t', stored.ready_at) .. id .. '\t' .. key,
-    record, false, (stored.key or '') ~= '' and key,
+    record, false, (stored.key or '') ~= '' and key, stored.finished,
   }
   remove(run, 'pending')
-  return run
+  if stored.finished then clear_expiry(id) end
+  local _, partition, position, parent = read_queue(stored.lane)
+  if partition then redis.call('ZREM', flow_index, partitioned_member(run[PLACE])) end
+  if position and position ~= '' then
+    add_turn(parent, partition, now)
+    has_let_next_go = true
+  end
+  return run, stored.ready_at
 end
 
 local function write_counts()
@@ -99,7 +119,7 @@ local function write(wake)
   batch('ZADD', history_index, new_index)
   batch('ZADD', history_ages, new_ages)
   write_counts()
-  if wake and #new_queue > 0 then signal('runs') end
+  if has_let_next_go or (wake and #new_queue > 0) then signal('runs') end
 end
 
 -- After `write`: name each queue that has new runs, with the earliest time, unless they are too many.

@@ -8,7 +8,7 @@ WITH RECURSIVE claim AS MATERIALIZED (
     WHERE ctid = ANY (ARRAY(
         SELECT picked.place
         FROM json_to_recordset(%(requests)s::json)
-            AS request (lane text, "limit" integer, job text, since bigint),
+            AS request (lane text, "limit" integer, job text, aliases text[], since bigint),
         LATERAL (SELECT ({declaration} AND job = request.job) OFFSET 0) AS own (is_declared),
         LATERAL (
             SELECT ctid AS place FROM onbeat_runs r
@@ -23,7 +23,12 @@ WITH RECURSIVE claim AS MATERIALIZED (
                 ) IS NULL)
                 -- The lock makes a reaper wait for this claim, or this claim see the node ended.
                 AND EXISTS ({live_node} FOR SHARE)
-            ORDER BY ready_at LIMIT request."limit"
+            ORDER BY ready_at LIMIT CASE WHEN EXISTS (
+                SELECT FROM onbeat_limits
+                WHERE namespace = %(namespace)s AND topic = {held_tasks}
+                    -- The sum keeps the query planner from the index of all entries by time.
+                    AND key = ANY (request.aliases || request.job) AND until + 0 > {now}
+            ) THEN 0 ELSE request."limit" END
             FOR UPDATE SKIP LOCKED
         ) AS picked
     ))
@@ -40,7 +45,7 @@ WITH RECURSIVE claim AS MATERIALIZED (
         SELECT lane, ready_at FROM onbeat_runs
         WHERE namespace = %(namespace)s AND state = 'pending' AND lane > fronts.lane
         ORDER BY lane, ready_at LIMIT 1
-    ) AS following
+    ) AS following WHERE fronts.lane < {first_partitioned}
 ), asked AS (
     SELECT front.* FROM json_each_text(%(starts)s::json) AS start (lane, since), LATERAL (
         SELECT lane, ready_at FROM onbeat_runs

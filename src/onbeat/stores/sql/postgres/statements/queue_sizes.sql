@@ -8,7 +8,7 @@ WITH RECURSIVE fronts AS (
         SELECT lane, ready_at FROM onbeat_runs
         WHERE namespace = %(namespace)s AND state = 'pending' AND lane > fronts.lane
         ORDER BY lane, ready_at LIMIT 1
-    ) AS following
+    ) AS following WHERE fronts.lane < {first_partitioned}
 ), sizes AS (
     SELECT lane, ready_at AS first, counts.* FROM fronts, LATERAL (
         SELECT count(*) FILTER (WHERE ready_at <= (SELECT {now})) AS ready, count(*) AS pending
@@ -17,6 +17,6 @@ WITH RECURSIVE fronts AS (
             WHERE namespace = %(namespace)s AND state = 'pending' AND lane = fronts.lane
             ORDER BY ready_at LIMIT %(cap)s
         ) AS front
-    ) AS counts
+    ) AS counts WHERE lane < {first_partitioned}
 )
 SELECT coalesce(json_agg(sizes ORDER BY lane), '[]')::text FROM sizes

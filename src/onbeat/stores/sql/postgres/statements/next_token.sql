@@ -1,0 +1,1 @@
+SELECT nextval('onbeat_tokens')
