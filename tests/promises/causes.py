@@ -4,9 +4,10 @@ import json
 import math
 
 from onbeat._core.records import node_name
-from onbeat._policy import misfire, window_runs
+from onbeat._policy import misfire, transitions, window_runs
 from onbeat._policy.crashes import DEATHS_TO_FAIL
 from onbeat._policy.run_meta import read_meta
+from tests.promises.workload import EXPIRES
 
 
 class Causes:
@@ -31,6 +32,10 @@ class Causes:
             return False
         if run.state == "cancelled":
             return run.id in self._evidence.cancels or self._was_displaced(run)
+        if run.reason == transitions.EXPIRED:
+            has_stepped = any(each.kind.startswith("step") for each in self._evidence.faults)
+            is_late = has_stepped or run.finished >= run.due + EXPIRES * 1000
+            return is_late and self._shape_of(run.job).calls == "expiring"
         if run.state == "skipped":
             return run.payload is None and self._explain_skip(run)
         if run.state == "lost":

@@ -12,9 +12,11 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from onbeat._core.records import LIVE_STATES, node_name
+from onbeat._policy.flow_control import partition_of
 from onbeat._policy.run_meta import read_meta, shard_of
 from tests.processes.ledger import Entry
 from tests.promises.causes import Causes
+from tests.promises.flow_checker import FlowCase
 
 ONCE = "one run per window and shard"
 NONE_VANISHES = "no window or task vanishes"
@@ -24,6 +26,12 @@ STALE_CHANGES_NOTHING = "a stale node changes nothing"
 INNOCENT_FINISH = "innocent work finishes"
 EFFECTS_ONCE = "exactly-once effects"
 DATA_ONLY = "the store holds data, and nodes leave others' jobs alone"
+WITHIN_LIMITS = "rates and holds are kept"
+IN_TURN = "partitions take turns, and ordered runs keep their order"
+EXPIRY = "an expired run is recorded, and does not start"
+ONE_RUN_FOR_A_KEY = "debounced and unique calls come to one run"
+FAILURE_TOLD = "on_failure is enqueued once"
+JITTER = "jitter stays within its window"
 
 
 class Violation(NamedTuple):
@@ -42,6 +50,7 @@ class Attempt:
 
 def violations(evidence):
     case = _Case(evidence)
+    flow = FlowCase(evidence, case.attempts)
     checks = {
         ONCE: [case.repeated_windows, case.repeated_tasks, case.needless_attempts],
         NONE_VANISHES: [case.missing_windows, case.missing_tasks, case.unexplained_records],
@@ -51,6 +60,12 @@ def violations(evidence):
         INNOCENT_FINISH: [case.blamed_innocents, case.stranded_innocents],
         EFFECTS_ONCE: [case.wrong_effects],
         DATA_ONLY: [case.foreign_claims, case.changed_arguments],
+        WITHIN_LIMITS: [flow.passed_rates, flow.ignored_holds],
+        IN_TURN: [flow.unfair_turns, flow.broken_orders],
+        EXPIRY: [flow.wrong_expiries],
+        ONE_RUN_FOR_A_KEY: [flow.wrong_debounces, flow.repeated_keys],
+        FAILURE_TOLD: [flow.wrong_failure_calls],
+        JITTER: [flow.late_jitters],
     }
     return [
         Violation(promise, detail)
@@ -89,7 +104,7 @@ class _Case:
         )
         self.calls = _by(
             lambda run: json.loads(run.payload)["number"],
-            (run for run in evidence.history if run.payload is not None),
+            (run for run in evidence.history if run.payload and self.shape_of(run.job).calls),
         )
         # By the job's first name, then by instant. An operator's request is no window.
         self.windows = defaultdict(lambda: defaultdict(list))
@@ -126,7 +141,8 @@ class _Case:
                 retried = retries and self.causes.may_have_failed(earlier)
                 repeatable = shape.fails_over or retries
                 moved = repeatable and self._was_interrupted(run, earlier)
-                if earlier.start.token == later.start.token or not (retried or moved):
+                asked = earlier.ended_as("postponed")
+                if earlier.start.token == later.start.token or not (retried or moved or asked):
                     yield f"{_label(run)} started again as {later.start}, after {earlier}"
 
     def missing_windows(self):
@@ -326,6 +342,8 @@ class _Case:
             yield 1, shape.name, run.key
         if most := shape.options.get("concurrency"):
             yield most, shape.name
+        if most := 1 if shape.calls == "ordered" else shape.options.get("partition_concurrency"):
+            yield most, shape.name, "partition", partition_of(run)
         if shape.options.get("overlap", "allow") != "allow":
             yield 1, shape.name, shard_of(run)
 
@@ -359,12 +377,17 @@ class _Case:
             if job not in evidence.workload.declared_by(evidence.processes[node].release):
                 yield f"{node} claimed a run of {job}, for which it has no handler"
         for run in self.records.values():
-            untouched = run.state in ("pending", "cancelled") and not run.attempt
+            untouched = run.state in ("pending", "cancelled", "skipped") and not run.token
             if not self.shape_of(run.job).releases and not untouched:
                 yield f"{_label(run)} was touched, though no node has its handler"
 
     def changed_arguments(self):
         for call in self.evidence.enqueues:
             run = self.records.get(call.run)
-            if run and (run.job, json.loads(run.payload)) != (call.task, {"number": call.number}):
+            is_own = self.shape_of(call.task).calls not in ("debounced", "unique")
+            if (
+                run
+                and is_own
+                and (run.job, json.loads(run.payload)) != (call.task, {"number": call.number})
+            ):
                 yield f"{call} is stored as {run.job} with {run.payload}"

@@ -6,7 +6,18 @@ from datetime import UTC, datetime
 
 from onbeat._core.errors import ConfigError, NotFound, StoreError
 from tests.promises.evidence import Cancellation, Enqueue
-from tests.promises.workload import QUICK_TASK, Handlers, declare
+from tests.promises.workload import (
+    EXPIRES,
+    MAX_DELAY,
+    NOISY,
+    QUICK_TASK,
+    UNIQUE_FOR,
+    Handlers,
+    declare,
+)
+
+# The kinds of call whose keys are their whole point.
+WITH_OWN_KEYS = ("debounced", "unique")
 
 
 class Clients:
@@ -18,7 +29,17 @@ class Clients:
         self._store_now = store_now
         shapes, idle = evidence.workload.shapes, Handlers(None, None)
         # As producers' stubs often are, these are without the workers' options.
-        stubs = [replace(each, options={}) for each in shapes if each.is_task]
+        stubs = [
+            replace(each, options={"ordered": each.calls == "ordered"})
+            for each in shapes
+            if each.is_task and each.calls
+        ]
+        self._calls = {each.name: each.calls for each in stubs}
+        self._limited = [
+            each.name
+            for each in shapes
+            if each.name in self._calls and (each.calls != "plain" or "rate" in each.options)
+        ]
         self._tasks = {each.name: declare(app, each, 1, idle) for each in stubs}
         self._jobs = [each.name for each in shapes if not each.is_task]
         self._paused = evidence.paused
@@ -28,6 +49,7 @@ class Clients:
             self._enqueue: 60,
             self._enqueue_again: 10,
             self._enqueue_burst: 1.5,
+            self._enqueue_several: 6,
             self._cancel_by_key: 10,
             self._run_now: 3,
             self._cancel: 3,
@@ -61,13 +83,36 @@ class Clients:
     def _enqueue(self, task=None, key=None, at=None):
         random, enqueues = self._random, self._evidence.enqueues
         number, task = len(enqueues), task or random.choice(list(self._tasks))
-        if random.random() < 0.4:
+        if random.random() < 0.4 and self._calls[task] != "tenants":
             key = key or f"order-{number}"
         at = at or round(self._store_now() + random.choice([0, 0, 0.3, 2, 5]), 3)
-        enqueues.append(call := Enqueue(task, number, key, at))
-        using = self._tasks[task].using(at=datetime.fromtimestamp(at, UTC), key=key)
-        call.run = using.enqueue(number).id
+        options = self._options(self._calls[task], number, key, at)
+        not_before = at if "at" in options else 0
+        call = Enqueue(task, number, options["key"], not_before, None, options.get("partition"))
+        enqueues.append(call)
+        call.run = self._tasks[task].using(**options).enqueue(number).id
+        call.acknowledged, call.calls_before_reply = self._store_now(), len(enqueues)
         return call.run
+
+    def _options(self, calls, number, key, at):
+        """What `using` gets, for each kind of call."""
+        plain = {"at": datetime.fromtimestamp(at, UTC), "key": key}
+        one_of_two = self._random.choice("aab")
+        return {
+            "plain": plain,
+            "partitioned": plain | {"partition": one_of_two},
+            "ordered": plain | {"partition": one_of_two},
+            "tenants": plain | {"partition": NOISY if number % 5 else f"quiet {number}"},
+            "expiring": plain | {"expires": EXPIRES},
+            "debounced": {"key": one_of_two, "delay": MAX_DELAY, "max_delay": MAX_DELAY},
+            "unique": {"key": one_of_two, "unique_for": UNIQUE_FOR},
+        }[calls]
+
+    def _enqueue_several(self):
+        """Enough for a limit to matter."""
+        for task in self._random.sample(self._limited, min(len(self._limited), 1)):
+            for _ in range(7):
+                self._enqueue(task, at=round(self._store_now(), 3))
 
     def _enqueue_burst(self):
         at = round(self._store_now() + 1, 3)
@@ -85,7 +130,10 @@ class Clients:
             cancellation.confirmed = self._tasks[call.task].cancel(call.key)
 
     def _recent_with_key(self):
-        keyed = [call for call in self._evidence.enqueues[-6:] if call.key]
+        recent = self._evidence.enqueues[-6:]
+        keyed = [
+            each for each in recent if each.key and self._calls[each.task] not in WITH_OWN_KEYS
+        ]
         return keyed and self._random.choice(keyed)
 
     def _run_now(self):

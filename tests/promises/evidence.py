@@ -40,6 +40,10 @@ class Enqueue:
     not_before: float
     # None if the call raised, so that its outcome is unknown.
     run: str | None = None
+    partition: str | None = None
+    # When the reply came, by the store's clock, and how many calls had begun by then.
+    acknowledged: float = math.inf
+    calls_before_reply: int = 0
 
 
 @dataclass

@@ -4,12 +4,16 @@ import asyncio
 from dataclasses import dataclass, field
 from random import Random
 
-from onbeat import Cancelled, Scheduler, current_run
+from onbeat import Cancelled, RetryLater, Scheduler, current_run
 from onbeat._runner.context import attempt_of
 
 BOTH = (1, 2)
 # It comes in bursts, so that nodes prefetch it.
 QUICK_TASK = "ping"
+# In seconds.
+EXPIRES, HOLD, MAX_DELAY, UNIQUE_FOR = 1, 1.5, 0.5, 8
+# The partition that has most of the runs.
+NOISY = "noisy"
 
 
 @dataclass(frozen=True)
@@ -24,6 +28,8 @@ class Shape:
     # A method of `Handlers`, and the most seconds that it takes.
     handler: str = "cooperative"
     takes: float = 0
+    # How clients call a task, as `Clients` describes. Nobody calls one with None.
+    calls: str | None = "plain"
 
     @property
     def is_task(self):
@@ -91,7 +97,10 @@ def declare(app, shape, release, handlers):
     async def coroutine(number: int = 0):
         await work(shape.takes)
 
-    handler = coroutine if shape.handler == "awaiting" else plain
+    def notified(run_id: str):
+        work(shape.takes)
+
+    handler = {"awaiting": coroutine, "notified": notified}.get(shape.handler, plain)
     if options.pop("hooks", False):
         options |= {"before_window": plain, "after_window": plain}
     if shape.is_task:
@@ -135,6 +144,35 @@ def _groups(random, paying):
         [Shape("resize", {"concurrency": 2}, takes=1)],
         [Shape("refund", releases=(2,), handler=paying, takes=0.5)],
         [Shape(QUICK_TASK, handler="stalling", takes=0.01)],
+        *_flow_control_groups(random, job("stagger", 2, 0.3, jitter="5s")),
+    ]
+
+
+def _flow_control_groups(random, with_jitter):
+    retried = {"retries": 2, "backoff": "300ms"}
+    per_tenant = {"partition_concurrency": 2, "partition_rate": "3/s"}
+    renamed = {"name": "posting", "aliases": ["entry"]}
+    told = {"on_failure": "notify", **_without_failover(random)}
+    return [
+        [
+            Shape("call", {"rate": "3/s", **retried}, handler="throttled", takes=0.2),
+            Shape("import", per_tenant, takes=1, calls="partitioned"),
+        ],
+        [
+            Shape("entry", {"ordered": True, **retried}, renamed, takes=0.4, calls="ordered"),
+            Shape("render", {"concurrency": 1}, takes=0.5, calls="tenants"),
+        ],
+        [
+            Shape("push", {"concurrency": 1, **retried}, takes=1.5, calls="expiring"),
+            Shape("lapse", releases=(), calls="expiring"),
+            Shape("index", takes=0.2, calls="debounced"),
+            Shape("welcome", takes=0.5, calls="unique"),
+        ],
+        [
+            Shape("charge", told, takes=1),
+            Shape("notify", handler="notified", calls=None),
+            with_jitter,
+        ],
     ]
 
 
@@ -171,6 +209,16 @@ class Handlers:
         """One run in ten takes a hundred times as long."""
         self.cooperative(takes * (100 if Random(current_run().id).random() < 0.1 else 1))
 
+    notified = cooperative
+
+    def throttled(self, takes):
+        """One attempt in eight is told to come back later."""
+        with _Attempt(self._record, takes) as seconds:
+            run = current_run()
+            run.sleep(seconds)
+            if Random(f"{run.token} {run.id}").random() < 1 / 8:
+                raise RetryLater(HOLD, hold="task")
+
     def stubborn(self, takes):
         """Never asks whether it should stop."""
         with _Attempt(self._record, takes) as seconds:
@@ -198,6 +246,8 @@ class _Attempt:
     def __exit__(self, kind, error, trace):
         if isinstance(error, Cancelled | asyncio.CancelledError):
             self._record("stopped", self._run)
+        elif isinstance(error, RetryLater):
+            self._record("postponed", self._run)
         elif error is None and self._random.random() < 0.1:
             self._record("failed", self._run)
             raise Declined

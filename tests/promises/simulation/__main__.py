@@ -6,11 +6,19 @@ import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 
+from tests.promises.checker import Violation
 from tests.promises.evidence import Figures
-from tests.promises.simulation.trial import simulate
+from tests.promises.simulation.trial import Verdict, simulate
 from tests.support.garbage import collect_rarely
 
 SHOWN_PER_SEED = 3
+
+
+def _naming_its_seed(seed):
+    try:
+        return simulate(seed)
+    except Exception as error:
+        return Verdict(seed, [Violation("the trial ends", repr(error))], "", Figures())
 
 
 def main():
@@ -29,7 +37,7 @@ def main():
     began, figures, failed = time.monotonic(), Figures(), 0
     seeds = range(arguments.first, arguments.first + arguments.seeds)
     with ProcessPoolExecutor(arguments.workers, initializer=collect_rarely) as pool:
-        for done, verdict in enumerate(pool.map(simulate, seeds, chunksize=10), 1):
+        for done, verdict in enumerate(pool.map(_naming_its_seed, seeds, chunksize=10), 1):
             figures += verdict.figures
             failed += bool(verdict.violations)
             for promise, detail in verdict.violations[:SHOWN_PER_SEED]:

@@ -2,6 +2,8 @@
 
 from msgspec.structs import replace
 
+from onbeat._core.partitions import partition_queue
+from onbeat._core.records import KvEntry
 from tests.promises.simulation.store import SimulatedStore
 
 
@@ -112,8 +114,8 @@ class SkipsWindows(SimulatedStore):
 
 
 class IgnoresDelays(SimulatedStore):
-    def _claimable(self, request, declared, now):
-        return super()._claimable(request, declared, now + 5000)
+    def _take(self, request, declared, now):
+        return super()._take(request, declared, now + 5000)
 
 
 class NeverReaps(SimulatedStore):
@@ -128,3 +130,103 @@ class AltersArguments(SimulatedStore):
             for each in inserts
         ]
         return super().enqueue(altered, wake)
+
+
+class _ChangesRequests(SimulatedStore):
+    def claim(self, node, requests, survey=True):
+        return super().claim(node, list(map(self.changed, requests)), survey)
+
+
+class IgnoresRates(_ChangesRequests):
+    def changed(self, request):
+        return replace(request, rate=None)
+
+
+class IgnoresPartitionRates(_ChangesRequests):
+    def changed(self, request):
+        rules = request.partitions
+        return replace(request, partitions=rules and replace(rules, rate=None))
+
+
+class IgnoresPartitionConcurrency(_ChangesRequests):
+    def changed(self, request):
+        rules = request.partitions
+        return replace(request, partitions=rules and replace(rules, concurrency=None))
+
+
+class _ChangesEffects(SimulatedStore):
+    def _write_effects(self, effects):
+        super()._write_effects(effects and replace(effects, **{self.dropped: ()}))
+
+
+class DropsHolds(_ChangesEffects):
+    dropped = "holds"
+
+
+class DropsFailureCalls(_ChangesEffects):
+    dropped = "runs"
+
+
+class LetsPartitionsKeepTheirTurn(SimulatedStore):
+    def claim(self, node, requests, survey=True):
+        turns = dict(self._data.buckets["turns"])
+        claimed = super().claim(node, requests, survey)
+        for key, text in list(self._data.buckets["turns"].items()):
+            if key in turns and int(text.split()[0]) <= claimed.now:
+                self.write_kv([KvEntry("turns", key, turns[key])])
+        return claimed
+
+
+class SendsRetriesToTheBack(SimulatedStore):
+    def complete(self, runs, *rest):
+        def last(run):
+            queue = partition_queue(run.queue)
+            is_ordered = queue and queue.position
+            return replace(run, queue=queue._replace(position="9" * 16).name) if is_ordered else run
+
+        return super().complete(list(map(last, runs)), *rest)
+
+
+class _ChangesInserts(SimulatedStore):
+    def enqueue(self, inserts, wake, connection=None):
+        return super().enqueue(list(map(self.changed, inserts)), wake)
+
+
+class IgnoresExpiry(_ChangesInserts):
+    def changed(self, insert):
+        return replace(insert, expires=None)
+
+
+class ReplacesDebouncedRuns(_ChangesInserts):
+    def changed(self, insert):
+        return replace(insert, max_delay=None)
+
+
+class KeepsTheFirstArguments(_ChangesInserts):
+    def changed(self, insert):
+        return replace(insert, keep=insert.max_delay is not None)
+
+
+class IgnoresTheLongestWait(_ChangesInserts):
+    def changed(self, insert):
+        return replace(insert, max_delay=insert.max_delay and 10**6)
+
+
+class IgnoresUniqueKeys(_ChangesInserts):
+    def changed(self, insert):
+        return replace(insert, unique_for=None)
+
+
+class ListsNothingAsExpired(SimulatedStore):
+    def expired(self, limit):
+        return replace(super().expired(limit), runs=[])
+
+
+class DelaysWindows(SimulatedStore):
+    def fire(self, node, firings, blocked_reason):
+        def delayed(firing):
+            return replace(
+                firing, runs=[replace(r, ready_at=r.ready_at + 2000) for r in firing.runs]
+            )
+
+        return super().fire(node, list(map(delayed, firings)), blocked_reason)

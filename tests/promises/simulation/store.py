@@ -21,7 +21,8 @@ class SimulatedStore(MemoryStore):
         return self._is_alive(node.id)
 
     def has_ready(self, requests):
-        queues = (self._data.queues.get(request.queue) for request in requests)
+        data = self._data
+        queues = (data.queues.get(each.queue) or data.turns.get(each.queue) for each in requests)
         return any(queue and queue[0][0] <= self._now() for queue in queues)
 
     def signals(self):

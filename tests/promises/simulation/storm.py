@@ -64,7 +64,9 @@ class Storm:
         """Some runs of a task whose others are sound."""
         shapes = self._evidence.workload.shapes
         # A coroutine cannot be halted in the middle of the loop that all nodes share.
-        tasks = [each.name for each in shapes if each.is_task and each.handler != "awaiting"]
+        tasks = [each for each in shapes if each.is_task and each.handler != "awaiting"]
+        # An ordered run holds back its partition by design, and a shared key may not be its own.
+        tasks = [each.name for each in tasks if each.calls in ("plain", "partitioned")]
         task = self._random.choice(tasks)
         for _ in range(self._random.choice([1, 1, 2, 3])):
             self._later(0, partial(self._world.clients.enqueue_poison, task))
