@@ -54,7 +54,7 @@ def test_the_reference_has_every_option_with_its_default():
     kinds = triggers.Cron, triggers.Every, triggers.At, triggers.CalendarEvery, triggers.DailyEvery
     sources = {
         "Scheduler": [onbeat.Scheduler],
-        "Jobs and tasks": [jobs.JobOptions],
+        "Jobs and tasks": [jobs.JobOptions, jobs.FlowControlOptions],
         "Triggers": kinds,
         "task.using": [Task.using],
         "Dataflow": [FlowOptions],

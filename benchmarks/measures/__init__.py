@@ -4,6 +4,7 @@ from benchmarks.measures import (
     drain,
     endurance,
     enqueue,
+    flow_control,
     growth,
     idle,
     locks,
@@ -28,5 +29,8 @@ MEASURES = {
     "nodes": nodes.NODES,
     "names": names.NAMES,
     "snapshot": snapshot.SNAPSHOT,
+    "tenants": flow_control.TENANTS,
+    "partitions": flow_control.PARTITIONS,
+    "rate": flow_control.RATE,
     "endurance": endurance.ENDURANCE,
 }

@@ -6,7 +6,7 @@ from importlib import import_module
 import pytest
 from msgspec import Struct
 
-from onbeat._core import actions, definitions, operations, placement, records
+from onbeat._core import actions, definitions, limits, operations, placement, records
 from onbeat._policy import cluster, crashes, deploys, run_meta, schedule_state, stats
 
 # Each record's keys, in order.
@@ -23,7 +23,8 @@ OBJECTS = {
     definitions.Definition: (
         "schedule failover missed overlap group description priority concurrency retries backoff "
         "parameters grace after timeout warn_after expect_success_every isolate aliases alias_of "
-        "placement hooks continuous stored command timezone retry_on fail_on on_failure jitter"
+        "placement hooks continuous stored command timezone retry_on fail_on on_failure jitter "
+        "rate partition partition_concurrency partition_rate ordered expires"
     ),
     definitions.DefinitionHeader: (
         "schedule group after alias_of placement hooks aliases stored jitter"
@@ -36,13 +37,18 @@ OBJECTS = {
     definitions.ScheduleOverride: "schedule stamp",
     definitions.PlacementOverride: "stamp shards prefer require",
     definitions.PausePeriod: "since until reason",
-    definitions.JobControls: "pause override relocation disabled",
-    definitions.Controls: "everything groups standby held lulls hooks heirs placements",
+    definitions.JobControls: "pause override relocation disabled limits_override paused_partitions",
+    definitions.Controls: (
+        "everything groups standby held lulls hooks heirs placements limits paused_partitions"
+    ),
+    definitions.LimitsOverride: "limits stamp",
+    limits.Limits: "concurrency rate partition_concurrency partition_rate",
+    limits.LimitEntry: "topic key until text",
     placement.Placement: "shards strategy weight prefer require",
     operations.HistoryCut: "at runs memory",
     run_meta.RunMeta: (
         "turn downstream start_by request window parts began reports shard parameter hook failed "
-        "until attempts deaths trace key spare on_failure failure_depth"
+        "until attempts deaths trace key spare on_failure failure_depth expires"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",
@@ -63,7 +69,8 @@ OBJECTS = {
         "job version expected cursor wake_at runs most_live only_if_idle busy_wake_at memo key "
         "last spare_key"
     ),
-    operations.ClaimRequest: "lane limit job most_running aliases since",
+    operations.ClaimRequest: "lane limit job most_running aliases since rate partitions",
+    operations.PartitionRules: "job is_ordered concurrency rate paused",
     operations.QueueHead: "lane first upcoming",
     operations.QueueSize: "lane first ready pending",
 }
@@ -88,6 +95,7 @@ TAGGED = {
 
 # These are stored without keys, so it is the order of their fields that must stay.
 ARRAYS = {
+    limits.Rate: "starts period",
     run_meta.PastAttempt: "number node started finished reason",
     run_meta.NodeDeath: "lasted alone",
     stats.Histogram: "counts total",

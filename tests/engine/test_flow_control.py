@@ -101,7 +101,7 @@ def test_a_quiet_tenant_does_not_wait_behind_a_noisy_one(cluster):
     cluster.advance("1500ms")
     (quiet,) = shop.enqueue("quiet", takes=1)
     cluster.advance("3s")
-    assert shop.times("quiet")[0] <= 3.3
+    assert shop.times("quiet")[0] <= 2.3
     assert quiet.result() == "quiet"
 
 

@@ -60,6 +60,7 @@ def test_it_reads_back_whole_and_a_node_carries_on(store, number):
     if number < OLDEST_READER:
         upgrade_once_the_killed_node_has_lapsed(store.url)
         expect_the_killed_node_dead(saved)
+        expect_reasons_to_wait(saved)
 
     with closing(Cluster(store.url, shop.NAMESPACE)) as cluster, Locks(store.url) as locks:
         cluster.elapsed = shop.SAVED_AT * 1000
@@ -82,6 +83,14 @@ def upgrade_once_the_killed_node_has_lapsed(url):
             store.migrate()
         now += 30_000
         assert store.migrate() == FORMAT
+
+
+def expect_reasons_to_wait(saved):
+    """These are worked out on reading, which format 1's release did not do."""
+    running = {(run["job"], run["key"]) for run in saved["runs"] if run["state"] == "running"}
+    for run in saved["runs"]:
+        if run["state"] == "pending" and run["key"] and (run["job"], run["key"]) in running:
+            run["reason"] = "another run with its key is running"
 
 
 def expect_the_killed_node_dead(saved):

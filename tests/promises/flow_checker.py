@@ -34,11 +34,12 @@ class FlowCase:
     def _was_calm(self, since, until):
         """Whether no fault can have had a claimed run released, or have delayed a write."""
         evidence = self.evidence
-        since -= evidence.workload.node_timeout + evidence.allowances.recovery
+        since -= evidence.allowances.recovery
         ends = {name: each.ended for name, each in evidence.processes.items()}
         return not (evidence.allowances.starvation or self.has_stepped) and not any(
             each.began <= until and since <= min(each.ended, ends.get(each.node, each.ended))
             for each in evidence.faults
+            if each.node != "clients"
         )
 
     def passed_rates(self):

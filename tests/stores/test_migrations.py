@@ -31,6 +31,8 @@ GRANT SELECT ON onbeat_format TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_namespaces, onbeat_nodes, onbeat_manifests,
     onbeat_declarations, onbeat_jobs, onbeat_notes, onbeat_runs, onbeat_history TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history_blocks TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_limits TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_turns TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON shedlock TO {role};
 GRANT USAGE ON SEQUENCE onbeat_tokens TO {role};
 """,
@@ -45,6 +47,8 @@ GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_notes TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_runs TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_history_blocks TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_limits TO {role};
+GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_turns TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON onbeat_counters TO {role};
 GRANT SELECT, INSERT, UPDATE, DELETE ON shedlock TO {role};
 """,

@@ -1,6 +1,7 @@
 """Upgrading a store from format 1, whose nodes cannot share it with later ones."""
 
 import logging
+import re
 import sqlite3
 import subprocess
 import time
@@ -313,9 +314,9 @@ class TestAnAccountWithTheGrantsOfFormat1:
 
     def test_it_is_told_what_is_left_to_do(self, old_url, limited_url, role, namespace):
         grants = GRANTS[urlsplit(old_url).scheme].format(role=role).splitlines()
-        (on_blocks,) = (line for line in grants if "onbeat_history_blocks" in line)
+        on_new_tables = [line for line in grants if re.search("_(blocks|limits|turns) ", line)]
         run_script(old_url, open_locks(old_url, LockOptions()).migration_script())
-        run_script(old_url, "\n".join(line for line in grants if line != on_blocks))
+        run_script(old_url, "\n".join(line for line in grants if line not in on_new_tables))
         with pytest.raises(StoreError, match=r"in format 1.* owner run `onbeat migrate`"):
             migrate(limited_url, namespace)
 
@@ -325,7 +326,8 @@ class TestAnAccountWithTheGrantsOfFormat1:
                 migrate(limited_url, namespace)
             with opened(limited_url, namespace) as store, pytest.raises(StoreError, match="grant"):
                 store.join(old_node("new"))
-            run_script(old_url, on_blocks)
+            run_script(old_url, "\n".join(on_new_tables))
         assert migrate(limited_url, namespace) == FORMAT
-        run_script(limited_url, "DELETE FROM onbeat_history_blocks")
+        for table in ("history_blocks", "limits", "turns"):
+            run_script(limited_url, f"DELETE FROM onbeat_{table}")
         run_a_task(limited_url, namespace)

@@ -166,8 +166,8 @@ def test_a_cancel_cut_off_in_autocommit_does_not_jam_its_key(shop, app, expire, 
 
         @event.listens_for(connection, "before_cursor_execute")
         def cut_off(_, cursor, sql, *rest):
-            # MySQL deletes by id, and has hints in the statement.
-            if re.search(statement, sql) and re.search("onbeat_runs.job|WHERE id IN", sql):
+            # The deletion is by id, and on MySQL has hints in the statement.
+            if re.search(statement, sql) and re.search("onbeat_runs.job|id IN", sql):
                 raise OSError("cut off")
 
         with pytest.raises(StoreError, match="cut off"):

@@ -154,6 +154,8 @@ class _Round:
         partitions = self._records.first_in_line(request, count, self._now, passed_over)
         if not partitions:
             return [], {request.queue} if partitions is None else set()
+        # Or a quiet partition would see the next free slot go to one that has all the others.
+        partitions.sort(key=lambda each: self._running.get(each, 0))
         allowances = self._allowances(partitions)
         are_open = [each for each in partitions if allowances[each].room()]
         share = math.ceil(request.limit / max(len(are_open), 1))

@@ -80,7 +80,7 @@ def runs(
             [run_row(run, tracebacks, output) for run in records],
             remarks="REASON",
             droppable=["REQUEST", *droppable, "WINDOWS"],
-            optional=["SHARD", "KEY", "WINDOWS", "PROGRESS", "REQUEST"],
+            optional=["SHARD", "KEY", "PARTITION", "WINDOWS", "PROGRESS", "REQUEST"],
         )
         if terminal_width() and not tracebacks and any(run.error for run in records):
             notice("add --tracebacks to see where the failed runs went wrong")

@@ -131,7 +131,7 @@ class SqlPartitions:
     def _in_line(self) -> Query:
         # The literal repeats the condition of a partial index, which keeps other queries off it.
         return using_index(select(turns.c.ready_at), turns, "onbeat_turns_in_line").where(
-            turns.c.namespace == self._context.namespace, turns.c.ready_at >= literal_column("0")
+            turns.c.namespace == self._context.namespace, turns.c.lane != literal_column("''")
         )
 
     @built_once

@@ -66,8 +66,17 @@ class PartitionsContract(ContractBase):
         _enqueue(rig, "bbbc")
         assert [_letters(rig, node, 1) for _ in range(4)] == ["a", "b", "c", "a"]
         _enqueue(rig, "d")
-        assert _letters(rig, node, 4) == "badb"
+        assert _letters(rig, node, 4) == "dbab"
         assert _letters(rig, node, 4) == "aaaa"
+
+    def test_of_the_first_in_line_the_one_with_the_fewest_running_goes_first(
+        self, rig: Rig
+    ) -> None:
+        node = rig.node("task")
+        _enqueue(rig, "aaa")
+        assert _letters(rig, node, 1) == "a"
+        _enqueue(rig, "b")
+        assert [_letters(rig, node, 1) for _ in range(2)] == ["b", "a"]
 
     def test_a_partition_that_enqueues_often_gets_no_more_turns(self, rig: Rig) -> None:
         node, quiet = rig.node("task"), [f"quiet {number}" for number in range(20)]

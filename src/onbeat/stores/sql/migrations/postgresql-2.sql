@@ -73,7 +73,7 @@ CREATE TABLE IF NOT EXISTS onbeat_turns (
 ) WITH (autovacuum_vacuum_scale_factor = 0.02, vacuum_truncate = false);
 
 CREATE INDEX IF NOT EXISTS onbeat_turns_in_line ON onbeat_turns (namespace, lane, ready_at, id)
-    WHERE ready_at >= 0;
+    WHERE lane <> '';
 
 CREATE INDEX IF NOT EXISTS onbeat_turns_by_partition ON onbeat_turns ("key", lane, namespace);
 

@@ -61,7 +61,7 @@ CREATE TABLE IF NOT EXISTS onbeat_turns (
 );
 
 CREATE INDEX IF NOT EXISTS onbeat_turns_in_line ON onbeat_turns (namespace, lane, ready_at, id)
-    WHERE ready_at >= 0;
+    WHERE lane <> '';
 
 CREATE INDEX IF NOT EXISTS onbeat_turns_by_partition ON onbeat_turns ("key", lane, namespace);
 

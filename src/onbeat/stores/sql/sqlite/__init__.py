@@ -14,7 +14,7 @@ from onbeat.stores.sql.context import SqlContext
 from onbeat.stores.sql.lock_table import SqliteLockDialect
 from onbeat.stores.sql.locks import SqlLocks
 from onbeat.stores.sql.sqlite.database import SqliteDatabase
-from onbeat.stores.sql.sqlite.store import SQLITE_PARTS
+from onbeat.stores.sql.sqlite.store import SQLITE_PARTS, SqliteBatches
 from onbeat.stores.sql.store import SqlStore
 from onbeat.stores.urls import StoreUrl
 
@@ -23,7 +23,7 @@ _OLDEST_LIBRARY = (3, 35)
 
 def open_store(url: StoreUrl, options: StoreOptions) -> Store:
     database = SqliteDatabase(url, sqlite_path(url), options.deadline)
-    return SqlStore(SqlContext(database, options), SQLITE_PARTS)
+    return SqlStore(SqlContext(database, options, SqliteBatches), SQLITE_PARTS)
 
 
 def open_locks(url: StoreUrl, options: LockOptions) -> LockProvider:

@@ -5,18 +5,30 @@ row by row a batch would wait for this process's handlers hundreds of times, and
 the database's only write lock.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from typing import Any
 
 import msgspec
 from msgspec.structs import astuple
-from sqlalchemy import ColumnElement, Connection, LargeBinary, TableClause, func
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Connection,
+    LargeBinary,
+    TableClause,
+    bindparam,
+    func,
+    select,
+    text,
+)
 
 from onbeat._core.operations import ClaimRequest, Effects, QueueHead, WaitingRun
 from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
 from onbeat._core.records import Node, Run
+from onbeat.stores.limited_claims import PartitionTurn
 from onbeat.stores.sql.attempts import SqlAttempts
-from onbeat.stores.sql.context import as_json, chunks
+from onbeat.stores.sql.context import Batches, as_json, chunks
 from onbeat.stores.sql.history import SqlHistory
 from onbeat.stores.sql.history_blocks import Block
 from onbeat.stores.sql.partitions import SqlPartitions
@@ -80,6 +92,13 @@ SELECT json_group_array(json((
         ORDER BY lane, ready_at LIMIT :count
     )
 ))) FROM json_each(:ranges) AS range"""
+_ADD_TURNS = text(
+    """INSERT INTO onbeat_turns (namespace, lane, "key", ready_at)
+SELECT :namespace, json_extract(value, '$[0]'), json_extract(value, '$[1]'),
+    json_extract(value, '$[2]')
+FROM json_each(:turns)"""
+)
+_DELETE_TURNS = "DELETE FROM onbeat_turns WHERE id IN (SELECT value FROM json_each(?))"
 _MARK_RUNNING = """
 UPDATE onbeat_runs SET state = 'running', node = ?, token = ?, started = ?, attempt = attempt + 1
 WHERE id IN (SELECT value FROM json_each(?))"""
@@ -97,8 +116,24 @@ _DELETE = "DELETE FROM onbeat_runs WHERE id IN (SELECT value FROM json_each(?))"
 _decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
 
 
+class SqliteBatches(Batches):
+    """Passes a list as one parameter, so that its statement is prepared only once."""
+
+    def is_among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
+        items = func.json_each(bindparam(parameter, type_=JSON)).table_valued("value")
+        return column.in_(select(items.c.value))
+
+
 class SqlitePartitions(SqlPartitions):
-    """Reads the fronts of many partitions with one statement."""
+    """Adds and deletes turns, and reads the fronts of many partitions, with one statement each."""
+
+    def add_turns(self, session: SqlSession, new: Sequence[PartitionTurn]) -> None:
+        if new:
+            values = {"namespace": self._context.namespace, "turns": as_json(new)}
+            session.execute_cached(_ADD_TURNS, values)
+
+    def delete_turns(self, connection: Connection, ids: Collection[int]) -> None:
+        on_driver(connection, _DELETE_TURNS, [as_json(ids)])
 
     def _read_fronts(
         self, connection: Connection, ranges: Sequence[NameRange], count: int

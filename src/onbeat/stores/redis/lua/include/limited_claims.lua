@@ -177,6 +177,10 @@ local function take_turns(claim_request, names, limit, running, keyed, ask_again
   local count = math.max(limit, FEWEST_LOOKED_AT)
   local partitions = first_in_line(claim_request.lane, claim_request.since, count, passed_over)
 
+  local ranks = {}
+  for i, partition in ipairs(partitions) do ranks[partition] = (running[partition] or 0) * count + i end
+  if next(running) then table.sort(partitions, function(a, b) return ranks[a] < ranks[b] end) end
+
   local visits, open = {}, {}
   for i, partition in ipairs(partitions) do
     visits[i] = {
