@@ -48,7 +48,7 @@ OBJECTS = {
     operations.HistoryCut: "at runs memory",
     run_meta.RunMeta: (
         "turn downstream start_by request window parts began reports shard parameter hook failed "
-        "until attempts deaths trace key spare on_failure failure_depth expires"
+        "until attempts deaths trace key spare on_failure failure_depth expires unique_for"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",
@@ -70,7 +70,7 @@ OBJECTS = {
         "last spare_key"
     ),
     operations.ClaimRequest: "lane limit job most_running aliases since rate partitions",
-    operations.PartitionRules: "job is_ordered concurrency rate paused",
+    operations.PartitionRules: "job is_ordered concurrency rate paused waits_for_unordered",
     operations.QueueHead: "lane first upcoming",
     operations.QueueSize: "lane first ready pending",
 }

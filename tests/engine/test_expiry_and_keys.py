@@ -1,9 +1,12 @@
 """Runs that expire, and calls that are debounced or dropped as repeats."""
 
+from collections import Counter
+
 import pytest
 
 from onbeat import ConfigError, RunFailed, current_run, events
 from onbeat._policy.transitions import EXPIRED
+from onbeat.triggers import Every
 
 
 def declare(cluster, app=None, **options):
@@ -92,6 +95,23 @@ def test_waiting_for_a_lock_does_not_put_off_the_expiry(memory_cluster, namespac
     assert fate(memory_cluster, handle) == ("skipped", EXPIRED, 0)
 
 
+def test_an_operators_retry_does_not_expire_and_may_be_of_an_expired_run(memory_cluster):
+    push = serve(memory_cluster, expires="2s")
+    failed, _, late = push.enqueue(fails=1), push.enqueue("long", 10), push.enqueue()
+    memory_cluster.advance("3s")
+    assert memory_cluster.admin.retry_many([failed.id, late.id]) == 2
+    memory_cluster.advance("9s")
+    assert failed.status() == late.status() == "succeeded"
+
+
+def test_a_schedules_windows_expire_too(cluster):
+    push = serve(cluster, expires="2s", rate="1/m")
+    for key in range(3):
+        push.schedule(Every("5s", times=1), key=key)
+    cluster.advance("9s")
+    assert Counter(run.state for run in cluster.admin.runs()) == {"succeeded": 1, "skipped": 2}
+
+
 def test_nothing_expires_by_default(memory_cluster):
     app, push = declare(memory_cluster)
     handle = push.enqueue()
@@ -125,6 +145,18 @@ def test_a_unique_key_outlasts_the_history_but_not_a_failure(cluster):
     once.enqueue("later")
     cluster.advance("1s")
     assert [text for _, text in cluster.labels] == ["failed", "first", "later"]
+
+
+def test_an_operators_retry_takes_a_unique_key_back_unless_another_run_has_it(cluster):
+    push = serve(cluster)
+    once, twice = (push.using(key=key, unique_for="1h") for key in "ab")
+    retried, overtaken = once.enqueue(fails=1), twice.enqueue(fails=1)
+    cluster.advance("1s")
+    twice.enqueue()
+    cluster.advance("1s")
+    assert [cluster.admin.retry(each.id) for each in (retried, overtaken)] == [True, False]
+    cluster.advance("1s")
+    assert (retried.status(), once.enqueue().id) == ("succeeded", retried.id)
 
 
 def test_a_unique_key_holds_across_a_rename(memory_cluster):

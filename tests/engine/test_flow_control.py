@@ -95,6 +95,25 @@ def test_a_crash_leaks_no_allowance(cluster):
     assert shortest_span(shop.times(), 2) >= 10
 
 
+@pytest.mark.parametrize("limit", ["rate", "partition_rate"])
+def test_a_tasks_queues_share_its_limit(memory_cluster, limit):
+    shop = Shop(memory_cluster, **{limit: "1/s"})
+    for number in range(12):
+        shop.task.enqueue("a", number, size="x" * 20_000 * (number % 2))
+    memory_cluster.advance("7s")
+    assert 2 <= sum(number % 2 for number in shop.numbers("a")) <= len(shop.starts) - 2
+
+
+def test_a_run_whose_node_died_does_not_wait_for_its_tasks_backlog(memory_cluster):
+    shop = Shop(memory_cluster, rate="1/s")
+    shop.task.enqueue("crashed", takes=0.9)
+    memory_cluster.advance("1ms")
+    shop.enqueue("a", 80)
+    shop.holder().kill()
+    memory_cluster.advance("25s")
+    assert len(shop.times("crashed")) == 2
+
+
 def test_a_quiet_tenant_does_not_wait_behind_a_noisy_one(cluster):
     shop = Shop(cluster, nodes=1, workers=2, partition="{tenant}")
     shop.enqueue("noisy", 200, takes=1)
@@ -121,7 +140,7 @@ def test_a_partition_may_be_given_with_the_call(memory_cluster):
     for partition in (7, "7", None, None):
         shop.task.using(partition=partition).enqueue(str(partition), takes=1)
     memory_cluster.advance("3s")
-    assert (shop.times("7"), shop.times("None")) == ([0, 1], [0, 0])
+    assert (shop.times("7"), shop.times("None")) == ([0, 1], [0, 1])
 
 
 def test_order_holds_through_a_retry_but_not_a_dead_letter(cluster):
@@ -191,6 +210,27 @@ def test_a_backlog_keeps_its_order_when_a_deploy_adds_ordered(cluster, partition
     cluster.advance("4s")
     assert shop.numbers("a") == [0, 1, *range(1, 10)]
     assert {run.attempt for run in cluster.admin.runs()} == {1, 2}
+
+
+def test_an_ordered_run_waits_for_one_that_started_before_the_task_was_ordered(cluster):
+    shop = Shop(cluster, nodes=1)
+    shop.task.enqueue("a", 0, 3)
+    cluster.advance("1s")
+    shop.nodes[0].begin_stop()
+    shop.start(ordered=True)
+    shop.declare(cluster.app(), ordered=True).enqueue("a", 1)
+    cluster.advance("5s")
+    assert shop.times()[1] >= shop.times()[0] + 3
+
+
+def test_dead_letters_are_retried_in_their_order(memory_cluster):
+    shop, back = Shop(memory_cluster, nodes=1, ordered=True), []
+    handles = shop.enqueue("a", 450, then="fail")
+    memory_cluster.advance("1s")
+    retry = memory_cluster.store.retry
+    memory_cluster.store.retry = lambda runs, *rest: back.extend(runs) or retry(runs, *rest)
+    assert memory_cluster.admin.retry_failed("sync") == 450
+    assert [run.id for run in back] == [handle.id for handle in handles]
 
 
 def test_windows_and_calls_without_the_code_find_their_partitions(memory_cluster):
@@ -330,12 +370,14 @@ def test_a_bad_option_is_refused_when_it_is_declared(options, message):
 
 def test_what_cannot_have_a_limit_or_a_partition_is_refused(memory_cluster):
     app, admin = memory_cluster.app(), memory_cluster.admin
-    app.every("1h", name="report")(lambda: None)
+    app.every("1h", name="report", overlap="allow")(lambda: None)
+    app.every("1h", name="close", overlap="queue", concurrency=1)(lambda: None)
     post = app.task(name="post", partition="{account}", ordered=True)(lambda account: None)
     memory_cluster.start(app)
     refusals = {
         "only a task takes rate=": lambda: admin.override("report", rate="1/s"),
         "deploy it with concurrency= first": lambda: admin.override("report", concurrency=2),
+        "one run goes at a time": lambda: admin.override("close", concurrency=2),
         "is ordered": lambda: admin.override("post", partition_concurrency=2),
         "has no partitions": lambda: admin.pause("report", partition="a"),
         "belongs to one task": lambda: admin.pause(everything=True, partition="a"),

@@ -1,4 +1,4 @@
-"""Judges the promises of flow control. Times are the store's, in milliseconds, unless named `at`."""
+"""Judges the promises of flow control. Times are the store's milliseconds, unless named `at`."""
 
 import json
 from collections import Counter, defaultdict

@@ -6,7 +6,17 @@ import pytest
 from msgspec.structs import replace
 
 from onbeat._core.errors import StoreError
-from onbeat._core.operations import CancelResult, Effects, Envelope
+from onbeat._core.limits import Rate
+from onbeat._core.operations import (
+    CancelResult,
+    ClaimRequest,
+    Effects,
+    Envelope,
+    InsertParams,
+    PartitionRules,
+    When,
+)
+from onbeat._core.partitions import PartitionQueue
 from onbeat._core.records import KvEntry
 from onbeat.testing.store_contract.rig import QUEUE, Rig
 from tests.support.servers import RedisServer
@@ -38,6 +48,21 @@ def test_no_poll_or_listing_does_more_work_for_more_schedules():
         left = {key.decode().replace(f"{{{rig.namespace}}}:", "") for key in client.keys("*")}
         kinds = {key.split(":")[1] for key in left}
         assert kinds == {"meta", "nodes", "manifests", "manifest", "namespaces"}
+
+
+def test_a_full_server_lets_runs_with_partitions_and_expiries_go_on():
+    with RedisServer() as server, server.client() as client, closing(Rig(server.url)) as rig:
+        node, queue = rig.node("task"), PartitionQueue("task", "a", "", QUEUE).name
+        rig.store.enqueue([InsertParams(rig.run("task", queue=queue), When(0), expires=5)], True)
+        client.config_set("maxmemory", 1, "maxmemory-policy", "noeviction")
+
+        rules = PartitionRules("task", rate=Rate(9, 1000))
+        (run,) = rig.store.claim(node, [ClaimRequest(QUEUE, 9, "task", partitions=rules)]).runs
+        assert rig.store.complete([rig.released(run)]) == []
+        rig.now += 1000
+        outcomes = [rig.finished(each, "skipped") for each in rig.store.expired(9).runs]
+        assert rig.store.expire(outcomes, {}) == [run.id]
+        assert rig.store.prune_limit_entries(9) == 1
 
 
 def test_a_full_server_refuses_producers_whole_and_lets_the_others_go_on():

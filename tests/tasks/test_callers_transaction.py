@@ -442,3 +442,38 @@ def test_a_joined_store_cancels_a_run_that_started_after_the_callers_snapshot(sh
             connection.rollback()
             release.set()
     assert handle.status() == "succeeded"
+
+
+@on(*DATABASES)
+@pytest.mark.parametrize("kind", ["session", "driver", "dict rows"])
+def test_flow_control_stands_or_falls_with_the_caller(shop, app, kind):
+    post = app.task(name="post", ordered=True, expires="1h")(lambda text: text)
+    connection, _ = callers(shop, kind)
+    unique = post.using(key="unique", unique_for="1h", connection=connection)
+    debounced = post.using(key="debounced", max_delay="1h", connection=connection)
+    for end in (connection.rollback, connection.commit):
+        cancelled = unique.enqueue("cancelled")
+        assert post.cancel("unique", connection=connection)
+        handles = [each.enqueue(text) for text in ("first", "last") for each in (unique, debounced)]
+        assert pending(app) == {}
+        end()
+    assert [each.id for each in handles[:2]] == [each.id for each in handles[2:]]
+    assert post.cancel("unique", connection=connection)
+    again = unique.enqueue("again")
+    connection.commit()
+    with app:
+        assert [each.result(timeout=30) for each in (handles[1], again)] == ["last", "again"]
+    assert cancelled.status() == handles[0].status() == "cancelled"
+
+
+@on(*DATABASES)
+def test_in_autocommit_a_unique_key_is_never_stored_without_its_run(shop, app, expire):
+    with shop.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+
+        @event.listens_for(connection, "before_cursor_execute")
+        def cut_off(_, cursor, sql, *rest):
+            if "INSERT INTO" in sql and "onbeat_runs" in sql:
+                raise OSError("cut off")
+
+        handle = expire.using(key=1, unique_for="1h", connection=connection).enqueue(1)
+    assert list(pending(app)) == [handle.id]

@@ -200,6 +200,8 @@ class PartitionRules(Struct, frozen=True):
     rate: Rate | None = None
     # The partitions from which to take nothing.
     paused: tuple[str, ...] = ()
+    # Take nothing while the task has a running run with no position, which may be an earlier one.
+    waits_for_unordered: bool = False
 
 
 class ClaimRequest(Struct, frozen=True, rename=STORED_NAMES):

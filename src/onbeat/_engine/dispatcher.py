@@ -300,14 +300,13 @@ class Dispatcher(Service):
         """
         if not local_jobs.partitioned:
             return runs
-        starting = []
+        starting, definition_of = [], local_jobs.definitions.get
         for run in runs:
             partitioning = local_jobs.partitioned.get(run.job)
             if partitioning and is_misplaced(run, partitioning):
                 partition = _partition_of(run, local_jobs.handlers[run.job])
-                moved = moved_into_partition(
-                    transitions.unstarted(run), partition, partitioning, now
-                )
+                pending = transitions.unstarted(transitions.as_declared(run, definition_of))
+                moved = moved_into_partition(pending, partition, partitioning, now)
                 self._completer.put(Completion(run, moved))
             else:
                 starting.append(run)

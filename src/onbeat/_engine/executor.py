@@ -291,7 +291,8 @@ class Executor:
             # The store would end it too, but listeners would hear of a retry.
             log.info("%s does not start again: %s", label(run), reason)
             cancelled = transitions.cancelled(run, now, reason)
-            completion = Completion(run, replace(cancelled, error=completion.outcome.error))
+            cancelled = replace(cancelled, error=completion.outcome.error)
+            completion = Completion(run, cancelled, hold=completion.hold)
         # First, so that a node which has stopped has no span left to end.
         if execution.span:
             end_span(execution, completion, error)

@@ -113,6 +113,7 @@ class LocalJobs:
                 self.names[name],
                 each.failover,
                 partitioning_of(each),
+                each.is_exclusive and not each.is_split,
             )
             for name, each in self.definitions.items()
         }

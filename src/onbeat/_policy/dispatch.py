@@ -35,6 +35,8 @@ _MOST_QUEUES = 32
 _MOST_EMPTIED = 10_000
 # Milliseconds. A queue that a rate has closed for longer is asked even so, as the clock may step.
 _LONGEST_CLOSED = 5000
+# Milliseconds. A node stops other work for suspects, and must not keep doing so for paused ones.
+_PAUSED_SUSPECTS_WAIT = 60_000
 _NO_LIMITS = Limits()
 
 
@@ -48,6 +50,8 @@ class JobRouting(NamedTuple):
     failover: bool = False
     # The kind of queue in which all its runs belong, if there is one.
     partitioning: Partitioning | None = None
+    # Its limit of one is what keeps its windows from overlapping, so no operator can change that.
+    is_exclusive: bool = False
     paused_partitions: tuple[str, ...] = ()
 
     @property
@@ -202,13 +206,19 @@ class QueueTracker:
         for request in requests:
             self._requests_made += 1
             known = self._queues[request.queue]
-            self._leave_line(known)
-            self._reached[self._line_of(known)] = known.last_asked
-            known.last_asked, known.ask_at = self._requests_made, math.inf
-            self._join_line(known)
+            # Or another queue of its task would be first again whenever the limit allows a run.
+            if given[request.queue] or not request.is_limited:
+                self._leave_line(known)
+                self._reached[self._line_of(known)] = known.last_asked
+                known.last_asked = self._requests_made
+                self._join_line(known)
+            known.ask_at = math.inf
             self._drained_at.pop(request.queue, None)
             again_at = claimed.ask_again.get(request.queue)
             known.closed_until = min(again_at or 0, claimed.now + _LONGEST_CLOSED)
+            has_paused = request.partitions and request.partitions.paused
+            if has_paused and group_size(known.spec) and not given[request.queue]:
+                known.closed_until = claimed.now + _PAUSED_SUSPECTS_WAIT
             if given[request.queue] < request.limit and again_at is None:
                 self._drained_at[request.queue] = claimed.now
         looked_at = self._queues.keys() if survey else {request.queue for request in requests}
@@ -508,6 +518,7 @@ def _request(known: _KnownQueue, routing: JobRouting, job: str | None, limit: in
         most = 1 if is_ordered else limits.partition_concurrency
         paused = routing.paused_partitions
         rules = PartitionRules(spec.job or "", is_ordered, most, limits.partition_rate, paused)
+        rules = replace(rules, waits_for_unordered=is_ordered and routing.partitioning == "ordered")
     most, aliases = limits.concurrency, routing.names[1:]
     return ClaimRequest(known.name, limit, job, most, aliases, known.first, limits.rate, rules)
 

@@ -29,9 +29,9 @@ def routings_in_force(
     routings = dict(declared)
     for name, routing in declared.items():
         job = controls.new_names.get(name, name)
-        if job in all_names and routing.is_limited:
+        if job in all_names:
             routing = routing._replace(names=(*dict.fromkeys([*routing.names, *all_names[job]]),))
-        if override := controls.limits.get(job):
+        if (override := controls.limits.get(job)) and not routing.is_exclusive:
             routing = routing._replace(limits=routing.limits.under(override))
         if paused := controls.paused_partitions.get(job):
             routing = routing._replace(paused_partitions=paused)
@@ -43,16 +43,20 @@ def partitioning_of(definition: Definition) -> Partitioning | None:
     """The kind of queue in which all of a task's runs belong. None if they may be in any."""
     if definition.ordered:
         return "ordered"
-    return "partitioned" if definition.partition else None
+    has_limits = definition.partition_concurrency or definition.partition_rate
+    return "partitioned" if definition.partition or has_limits else None
 
 
-def queue_in_partition(job: str, queue: str, partition: str | None, is_ordered: bool) -> str:
-    """Where a new run waits. The runs of an ordered task that have no partition share one."""
-    if is_ordered:
-        return PartitionQueue(job, partition or "", LAST, with_partitioning(queue, "ordered")).name
-    if partition is None:
+def queue_in_partition(
+    job: str, queue: str, partition: str | None, partitioning: Partitioning | None
+) -> str:
+    """Where a new run waits. With `partitioning`, the runs that name no partition share one."""
+    if partition is None and not partitioning:
         return queue
-    return PartitionQueue(job, partition, "", with_partitioning(queue, "partitioned")).name
+    parent = with_partitioning(queue, partitioning or "partitioned")
+    return PartitionQueue(
+        job, partition or "", LAST if partitioning == "ordered" else "", parent
+    ).name
 
 
 def is_misplaced(run: Run, partitioning: Partitioning | None) -> bool:
@@ -76,7 +80,7 @@ def partition_of(run: Run) -> str | None:
 
 
 def hold_for(run: Run, hold: Hold | None, until: int) -> LimitEntry | None:
-    """What a `RetryLater` holds back. Without a partition that is its task, and for a job nothing."""
+    """What a `RetryLater` holds back. With no partition that is its task; for a job, nothing."""
     if not hold or run.payload is None:
         return None
     queue = partition_queue(run.queue)

@@ -153,6 +153,8 @@ def firing_of(
             payload=job.payload,
             meta=encode_meta(replace(new.meta, key=key) if key else new.meta),
         )
+        if definition.expires is not None:
+            run = replace(run, finished=run.ready_at + definition.expires)
         if new.skip_reason:
             run = replace(run, state="skipped", finished=now, reason=new.skip_reason)
         runs.append(run)

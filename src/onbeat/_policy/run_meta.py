@@ -79,8 +79,10 @@ class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "t
     on_failure: tuple[str, int] | None = None
     # How many failures in a row have led to it in that way.
     failure_depth: int = 0
-    # For how long after it is ready each further attempt may still start.
+    # For how long after it is ready each further attempt may still start. 0 is for ever.
     expires: int | None = None
+    # For how long its key is unique. An operator's retry makes it so again.
+    unique_for: int | None = None
 
 
 _NO_META = RunMeta()

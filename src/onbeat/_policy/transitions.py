@@ -15,6 +15,7 @@ from typing import TypeAlias
 from msgspec.structs import replace
 
 from onbeat._core.definitions import Controls, Definition
+from onbeat._core.limits import LimitEntry, unique_keys
 from onbeat._core.partitions import partition_queue
 from onbeat._core.placement import ANYWHERE, Candidate, selector_text
 from onbeat._core.records import KvEntry, Run, RunState, node_name, run_created_at
@@ -143,6 +144,8 @@ def as_declared(run: Run, definition_of: Callable[[str], Definition | None]) -> 
 def _with_expiry(run: Run, declared: int) -> Run:
     """The call's own `expires` holds, if it has one."""
     meta = read_meta(run.meta)
+    if meta.expires == 0:
+        return run
     if meta.expires is None:
         run = replace(run, meta=encode_meta(replace(meta, expires=declared)))
     return run if run.finished is not None else replace(run, finished=run.ready_at + declared)
@@ -248,15 +251,28 @@ def orphaned(run: Run, now: int, retry_in: int | None, assessment: DeathAssessme
     return replace(_next_attempt(run, now, ready_at, died), queue=queue, reason=died, error=None)
 
 
+def is_retriable(run: Run) -> bool:
+    """Whether an operator may make the finished run pending again."""
+    is_expired = (run.state, run.reason) == ("skipped", EXPIRED)
+    return is_expired or run.state in ("failed", "lost", "cancelled")
+
+
+def reservation_of(run: Run, now: int) -> LimitEntry | None:
+    """The entry by which a run that is retried takes its unique key back, if it had one."""
+    unique_for = read_meta(run.meta).unique_for
+    if not (unique_for and run.key):
+        return None
+    return LimitEntry(unique_keys(run.job), run.key, now + unique_for, run.id)
+
+
 def replayed(run: Run, now: int) -> Run:
     """A finished run as a pending one, with all its retries again."""
     queue = own_queue(unsuspected(run.queue), run.job)
     if run.started is not None:
         run = _with_attempt(run, run.finished or now, run.reason or run.state)
     # No planner waits for it any more, and it is late on purpose.
-    meta = encode_meta(
-        replace(read_meta(run.meta), wait_reason=None, start_by=None, deaths=(), expires=None)
-    )
+    late = replace(read_meta(run.meta), wait_reason=None, start_by=None, deaths=())
+    meta = encode_meta(late if run.payload is None else replace(late, expires=0))
     if below := partition_queue(queue):
         queue = below.as_enqueued().name
     fresh = replace(_pending(run, now), failures=0, deaths=0, queue=queue, meta=meta, output=None)
@@ -357,7 +373,7 @@ def fallbacks(run: Run, outcome: Run, state: KvEntry | None, why: str) -> Iterat
 
 def _next_attempt(run: Run, now: int, ready_at: int, reason: str) -> Run:
     expires = read_meta(run.meta).expires
-    expires_at = None if expires is None else max(ready_at, now) + expires
+    expires_at = max(ready_at, now) + expires if expires else None
     return replace(_pending(_with_attempt(run, now, reason), ready_at), finished=expires_at)
 
 

@@ -254,6 +254,11 @@ def _check_limits(job: str, effective: EffectiveDefinition, limits: Limits) -> N
         return
     if options := [option for option in limits.as_text() if option != "concurrency"]:
         raise ConfigError(f"{job!r} is a scheduled job, and only a task takes {options[0]}=")
+    if limits.concurrency and definition.is_exclusive and not definition.is_split:
+        raise ConfigError(
+            f'job {job!r} has overlap="{definition.overlap}", under which one run goes at a time; '
+            'deploy it with overlap="allow" first'
+        )
     if limits.concurrency and not definition.concurrency:
         raise ConfigError(
             f"job {job!r} has no concurrency= in its code, so its runs share a queue with others; "

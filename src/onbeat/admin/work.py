@@ -14,7 +14,8 @@ from msgspec.structs import replace
 
 from onbeat._core.definitions import Definition
 from onbeat._core.errors import ConfigError, short_repr
-from onbeat._core.operations import CancelResult, Envelope
+from onbeat._core.operations import CancelResult, Envelope, batched
+from onbeat._core.partitions import partition_queue
 from onbeat._core.placement import PER_NODE
 from onbeat._core.records import Job, Run, RunState, new_run_id
 from onbeat._core.time import SECOND, to_epoch
@@ -35,14 +36,13 @@ from onbeat._policy.schedule_state import (
     read_schedule_state,
 )
 from onbeat._runner.arguments import checked_arguments
-from onbeat.admin.access import LARGEST_PAGE, AdminContext, random
+from onbeat.admin.access import BATCH, LARGEST_PAGE, AdminContext, random
 from onbeat.admin.controls import handled_until
 from onbeat.tasks import enqueueing
 from onbeat.tasks.enqueueing import DEFAULT_MAX_PAYLOAD, EnqueueOptions, Key
 from onbeat.triggers.schedule import Schedule
 
 _FAILED_STATES: tuple[RunState, ...] = ("failed", "lost")
-_RETRIABLE_STATES: tuple[RunState, ...] = (*_FAILED_STATES, "cancelled")
 _LONGEST_BACKFILL = 100_000
 _MOST_REQUESTS = 100
 # A retried shard waits this long, so that it can be cancelled if a planner fires at that moment.
@@ -64,6 +64,11 @@ def enqueue(context: AdminContext, task: str, arguments: str, options: EnqueueOp
         raise ConfigError(
             f"task {task!r} goes in order within the partition {definition.partition!r}, "
             "which only its code can fill in; give the partition"
+        )
+    if definition.partition and options.partition is None:
+        # So the run waits outside the partitions, until a node has worked out its own.
+        definition = replace(
+            definition, partition=None, partition_concurrency=None, partition_rate=None
         )
     params = enqueueing.insert_params(job.name, definition, payload, options)
     return enqueueing.submit(context.store, [params], {job.name: definition.aliases}, None)[0]
@@ -235,7 +240,7 @@ def failed_batches(context: AdminContext, job: str) -> Iterator[list[Run]]:
 
 def retry(context: AdminContext, run_id: str) -> bool:
     run = context.get_run(run_id)
-    if run.state not in _RETRIABLE_STATES or not _retry_runs(context, [run], explain=True):
+    if not transitions.is_retriable(run) or not _retry_runs(context, [run], explain=True):
         return False
     context.log_change_now("retry", run.job, run.id)
     return True
@@ -249,7 +254,7 @@ def retry_many(context: AdminContext, run_ids: Iterable[str]) -> int:
         raise ConfigError(f"over {LARGEST_PAGE:,} runs are too many; retry a job's failed runs")
     by_job: defaultdict[str, list[Run]] = defaultdict(list)
     for run_id in dict.fromkeys(checked_name(each, "run_id") for each in ids):
-        if (run := context.store.run(run_id)) and run.state in _RETRIABLE_STATES:
+        if (run := context.store.run(run_id)) and transitions.is_retriable(run):
             by_job[run.job].append(run)
     total = 0
     for job, runs in by_job.items():
@@ -260,7 +265,21 @@ def retry_many(context: AdminContext, run_ids: Iterable[str]) -> int:
 
 
 def retry_failed(context: AdminContext, job: str) -> int:
-    count = sum(_retry_runs(context, batch) for batch in failed_batches(context, job))
+    count = 0
+    # The position and id of each ordered run. The batches come newest first, and nodes would start
+    # those before the older ones are back.
+    ordered: list[tuple[str, str]] = []
+    for batch in failed_batches(context, job):
+        others = []
+        for run in batch:
+            if (queue := partition_queue(run.queue)) and queue.position:
+                ordered.append((queue.as_enqueued().position, run.id))
+            else:
+                others.append(run)
+        count += _retry_runs(context, others) if others else 0
+    for some in batched(sorted(ordered), BATCH):
+        found = filter(None, (context.store.run(run_id) for _, run_id in some))
+        count += _retry_runs(context, [run for run in found if run.state in _FAILED_STATES])
     if count:
         context.log_change_now("retry failed", job, f"{count:,}")
     return count
@@ -280,7 +299,9 @@ def _retry_runs(context: AdminContext, runs: list[Run], *, explain: bool = False
             parts_by_job[run.job].append(run)
         else:
             standalone.append(run)
-    count = len(context.store.retry([transitions.replayed(run, now) for run in standalone]))
+    pending = [transitions.replayed(run, now) for run in standalone]
+    reservations = [entry for run in pending if (entry := transitions.reservation_of(run, now))]
+    count = len(context.store.retry(pending, reservations))
     for parts in parts_by_job.values():
         count += _retry_parts(context, parts, now, explain)
     return count

@@ -34,6 +34,9 @@ from onbeat._policy.rates import Allowance
 RECHECK_AFTER = 250
 # Even a claim for one run looks at so many partitions, since their runs may all have expired.
 FEWEST_LOOKED_AT = 16
+# Milliseconds until a partition's next turn, if its next run has another name of its task. The
+# nodes with that name may not know of this one, and would then give it no turn.
+RECHECK_AFTER_RENAME = 5000
 
 
 class PartitionTurn(NamedTuple):
@@ -107,6 +110,9 @@ def take_within_limits(records: LimitedRecords, request: ClaimRequest, now: int)
         room = min(room, request.most_running - len(running))
     runs: list[Run] = []
     ready_queues: set[str] = set()
+    if request.partitions and request.partitions.waits_for_unordered:
+        queues = (partition_queue(run.queue) for run in running)
+        room = room if all(queue and queue.position for queue in queues) else 0
     if room > 0 and request.partitions:
         round_ = _Round(records, replace(request, limit=room), request.partitions, running, now)
         runs, ready_queues = round_.take()
@@ -211,6 +217,8 @@ class _Round:
             if rest := [run for run in fronts[partition] if run.id not in taken]:
                 turn = self._next_turn(partition, rest, chosen, allowance.opens_at())
                 turns.append((len(its_runs), turn))
+                if rest[0].job != self._rules.job:
+                    turns.append((0, PartitionTurn(queue, partition, now + RECHECK_AFTER_RENAME)))
                 has_room = len(its_runs) < self._free_slots(partition)
                 # No wake-up tells of a turn in another queue.
                 if turn.at <= now and (has_room or turn.queue != queue):

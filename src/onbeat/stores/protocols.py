@@ -353,10 +353,11 @@ class QueueOperations(Protocol):
         Write the effects of those that are replaced, and return their ids.
         """
 
-    def retry(self, runs: Sequence[Run], /) -> list[str]:
+    def retry(self, runs: Sequence[Run], reservations: Sequence[LimitEntry] = (), /) -> list[str]:
         """Replace finished runs of the same id and token with these pending ones; return their ids.
 
-        A run whose key already has a pending run stays finished.
+        A run whose key already has a pending run stays finished. Each of `reservations` names one
+        of the runs, and is written with it. If it would replace another's, that run stays too.
         """
 
 

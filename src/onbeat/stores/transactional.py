@@ -22,6 +22,7 @@ from onbeat._core.operations import (
 )
 from onbeat._core.records import LIVE_STATES, KvEntry, Run, RunState
 from onbeat._core.runtime import cached_property
+from onbeat._policy.queues import task_queue
 from onbeat.stores.protocols import Reader, Store, operation_names
 
 T = TypeVar("T")
@@ -126,14 +127,14 @@ class DeferredStore:
         for insert in inserts:
             run = insert.run
             fact = "run", run.job, run.key
-            if insert.unique_for is not None:
-                if first_id := self._unique_id(run.job, run.key or ""):
-                    ids.append(first_id)
-                    continue
-                facts["unique", run.job, run.key] = run.id
+            if insert.unique_for and (first_id := self._unique_id(run.job, run.key or "")):
+                ids.append(first_id)
+                continue
             keeps_id = insert.keep or insert.max_delay is not None
             kept_id = self.pending_id(run.job, run.key) if keeps_id and run.key else None
             ids.append(kept_id or run.id)
+            if insert.unique_for:
+                facts["unique", run.job, run.key] = kept_id or run.id
             if run.key and not kept_id:
                 facts[fact] = run.id
             # A kept run that is already in the store may start before the commit, and miss the
@@ -217,7 +218,9 @@ class DeferredStore:
             if run.id in promised and stored_id != run.id:
                 # Another producer took the key meanwhile. The caller's handle must learn of that,
                 # so its run is recorded as cancelled.
-                self.underlying.enqueue([InsertParams(replace(run, key=None), _FAR_OFF)], False)
+                queue = task_queue(run.job, 0, run.payload or "")
+                far_off = InsertParams(replace(run, key=None, queue=queue), _FAR_OFF)
+                self.underlying.enqueue([far_off], False)
                 self.underlying.cancel(run.id, f"its key's pending run {stored_id} was kept")
 
 

@@ -24,7 +24,7 @@ from onbeat._core.records import Run, next_run_id
 from onbeat._core.time import Clock, Duration, format_millis, to_epoch, to_millis
 from onbeat._core.validation import LONGEST_NAME, checked_choice, checked_name, checked_priority
 from onbeat._engine.run_services import run_connection
-from onbeat._policy.flow_control import queue_in_partition
+from onbeat._policy.flow_control import partitioning_of, queue_in_partition
 from onbeat._policy.keys import spare_key
 from onbeat._policy.queues import task_queue
 from onbeat._policy.run_meta import RunMeta, encode_meta
@@ -163,15 +163,15 @@ def insert_params(
     global _last_id
     priority = definition.priority if options.priority is None else options.priority
     queue = task_queue(task, priority, payload)
-    if options.partition is not None or definition.ordered:
-        queue = queue_in_partition(task, queue, options.partition, definition.ordered)
+    queue = queue_in_partition(task, queue, options.partition, partitioning_of(definition))
     run_id = _last_id = next_run_id(_last_id, _clock.wall(), _random)
     # The store fills in the two times, from `options.when` and its own clock.
     run = Run(
         run_id, task, 0, queue, 0, key=options.key, failover=definition.failover, payload=payload
     )
-    if options.expires is not None:
-        run = replace(run, meta=encode_meta(RunMeta(expires=options.expires)))
+    if options.expires or options.unique_for:
+        meta = RunMeta(expires=options.expires, unique_for=options.unique_for)
+        run = replace(run, meta=encode_meta(meta))
     expires = options.expires or definition.expires
     return InsertParams(
         run, options.when, options.keep, expires, options.max_delay, options.unique_for
@@ -196,7 +196,7 @@ def _submit(
     aliases: Mapping[str, tuple[str, ...]],
     connection: object,
 ) -> list[str]:
-    """Enqueue, and apply `on_conflict` and `unique_for` also to the runs that wait under a task's old names."""
+    """Enqueue, and apply `on_conflict` and `unique_for` to runs under a task's old names too."""
     under_old_names = [
         (insert, old_name, insert.run.key)
         for insert in inserts

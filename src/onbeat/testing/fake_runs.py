@@ -11,6 +11,7 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.records import Run, new_run_id
 from onbeat._core.time import Clock, to_epoch
 from onbeat._core.validation import checked_count, checked_name, checked_switch
+from onbeat._policy.flow_control import queue_in_partition
 from onbeat._policy.transitions import StopCause
 from onbeat._runner.context import Attempt, RunContext, StopSignal, active_run
 from onbeat.tasks import enqueueing
@@ -70,6 +71,7 @@ def fake_run(
     attempt: int = 1,
     last_attempt: bool = True,
     key: enqueueing.Key | None = None,
+    partition: enqueueing.Key | None = None,
     shard: int = 0,
     shards: int | None = None,
     parameter: object = None,
@@ -88,6 +90,7 @@ def fake_run(
         attempt: The attempt's number, from 1.
         last_attempt: Whether the run has no retry left.
         key: The key of a task's run.
+        partition: The partition of a task's run.
         shard: The run's shard, from 0.
         shards: How many shards its window has. The default is `shard + 1`.
         parameter: The shard's entry in `shards=[...]`.
@@ -120,11 +123,12 @@ def fake_run(
     if checked_switch(cancelled, "cancelled"):
         stop.send(StopCause.OPERATOR)
     due_at = clock.wall() if due is None else to_epoch(due, "due")
+    partition = None if partition is None else enqueueing.checked_partition(partition)
     run = Run(
         id=new_run_id(clock.wall(), SystemRandom()),
         job=checked_name(job, "job"),
         due=due_at,
-        queue="",
+        queue=queue_in_partition(job, "", partition, None),
         ready_at=due_at,
         state="running",
         shard=shard,

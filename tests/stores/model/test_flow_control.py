@@ -1,4 +1,4 @@
-"""Random uses of limits and partitions give the same answers on each store as on the memory store."""
+"""Random uses of limits and partitions give the same answers on each store as in memory."""
 
 from collections import Counter
 from random import Random
@@ -52,7 +52,9 @@ def claim(world):
     parent, rates = world.one("plain", *PARENTS, *PARENTS), (None, Rate(2, 200))
     job, is_ordered = PARENTS.get(parent, (TASK, False))
     concurrency, paused = world.one(None, 1, 2), world.one((), (), ("p",))
-    rules = PartitionRules(job, is_ordered, concurrency, world.one(*rates), paused)
+    rules = PartitionRules(
+        job, is_ordered, concurrency, world.one(*rates), paused, world.chance(0.2)
+    )
     request = ClaimRequest(parent, world.one(1, 2, 5), TASK, world.one(None, None, 4), (OLD_NAME,))
     request = replace(request, rate=world.one(None, *rates))
     request = request if parent == "plain" else replace(request, partitions=rules)

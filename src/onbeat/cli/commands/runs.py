@@ -14,6 +14,8 @@ import typer
 from onbeat._core.errors import ConfigError, StoreError, pluralize
 from onbeat._core.records import LIVE_STATES, Run
 from onbeat._core.time import to_millis
+from onbeat._policy.run_meta import read_meta
+from onbeat._policy.transitions import is_retriable
 from onbeat.admin import Admin, JobRecord
 from onbeat.admin.work import failed_batches
 from onbeat.cli.commands.jobs import try_find_job, write_outcome
@@ -200,11 +202,12 @@ def _check_choice(command: str, run_ids: list[str] | None, job: str | None) -> N
 
 
 def _why_not_retried(run: Run) -> str:
-    if run.state not in ("failed", "lost", "cancelled"):
+    if not is_retriable(run):
         return f"its state is {run.state}, not failed, lost or cancelled"
-    return (
-        _CHANGED_MEANWHILE if run.key is None else f"its key {run.key!r} already has a pending run"
-    )
+    if run.key is None:
+        return _CHANGED_MEANWHILE
+    unique = ", or is unique to another run" if read_meta(run.meta).unique_for else ""
+    return f"its key {run.key!r} already has a pending run{unique}"
 
 
 def _why_not_discarded(run: Run) -> str:

@@ -12,6 +12,7 @@ from functools import wraps
 from itertools import tee
 from typing import Any, Self, cast
 
+from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import CatalogUpdate, FireResult
 from onbeat._core.records import LIVE_STATES, KvEntry, Run
 from onbeat.admin import Admin
@@ -42,9 +43,13 @@ class _DryRunStore(DeferredStore):
         """Find none, or a loop that deletes entries until none are left would not end."""
         return []
 
-    def retry(self, runs: Sequence[Run]) -> list[str]:
+    def retry(self, runs: Sequence[Run], reservations: Sequence[LimitEntry] = ()) -> list[str]:
         """Return the runs that would be pending again. A key can have only one pending run."""
+        keys = [(entry.bucket, entry.key) for entry in reservations]
+        taken = {(each.bucket, each.key) for each in (self.limit_entries(keys) if keys else ())}
+        refused = {entry.text for entry in reservations if (entry.bucket, entry.key) in taken}
         free = (run for run in runs if run.key is None or not self.pending_id(run.job, run.key))
+        free = (run for run in free if run.id not in refused)
         return list({(run.job, run.key or run.id): run.id for run in free}.values())
 
     def delete_history(self, run_ids: Sequence[str]) -> int:

@@ -1,4 +1,4 @@
-"""The memory store's pending runs, with what goes with them: turns, unique keys, holds and rates."""
+"""The memory store's pending runs, and what goes with them: turns, unique keys, holds and rates."""
 
 from bisect import bisect_left
 from collections.abc import Callable, Collection, Container, Iterable, Sequence

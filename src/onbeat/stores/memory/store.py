@@ -464,14 +464,17 @@ class MemoryStore:
                     ended.append(run.id)
             return ended
 
-    def retry(self, runs: Sequence[Run], /) -> list[str]:
+    def retry(self, runs: Sequence[Run], reservations: Sequence[LimitEntry] = (), /) -> list[str]:
         with self._lock:
-            retried = []
+            retried, wanted = [], {entry.text: entry for entry in reservations}
             for run in runs:
                 old = self._data.history.get(run.id)
                 if not old or old.token != run.token:
                     continue
-                if not self._data.keyed(run.job, run.key, "pending"):
+                keys = [(entry.bucket, entry.key)] if (entry := wanted.get(run.id)) else []
+                is_unique = self._queues.entries(keys, self._now())
+                if not (is_unique or self._data.keyed(run.job, run.key, "pending")):
+                    self._queues.put_entries([entry] if entry else [])
                     self._data.forget(old)
                     self._queues.put(run)
                     retried.append(run.id)

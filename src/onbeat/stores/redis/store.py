@@ -315,8 +315,9 @@ class RedisStore:
         by_id = {run_id: scripts.encode_effects(each) for run_id, each in effects.items()}
         return list(self._run("expire", ([scripts.encode_run(run) for run in runs], by_id)))
 
-    def retry(self, runs: Sequence[Run], /) -> list[str]:
-        return list(self._run("retry", [scripts.encode_run(run) for run in runs]))
+    def retry(self, runs: Sequence[Run], reservations: Sequence[LimitEntry] = (), /) -> list[str]:
+        by_run = {each.text: (f"{each.bucket}\t{each.key}", each.until) for each in reservations}
+        return list(self._run("retry", ([scripts.encode_run(run) for run in runs], by_run)))
 
     # Limits
 

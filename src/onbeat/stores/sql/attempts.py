@@ -1,7 +1,7 @@
 """An attempt's way through the store: its claim, its progress and its completion.
 
-Cancelling a run by its id, expiring one, and retrying a finished one are here too, as they race with
-those.
+Cancelling a run by its id, expiring one, and retrying a finished one are here too, as they race
+with those.
 """
 
 from collections import Counter
@@ -415,7 +415,7 @@ class SqlAttempts:
         query = using_index(self._context.records(runs), runs, "onbeat_runs_expiring")
         # Not by the state, for which the query planner might take the index of all waiting runs.
         query = query.where(runs.c.finished.is_not(None), runs.c.node.is_(None))
-        return query.order_by(runs.c.finished)
+        return query.where(runs.c.state != "cancelled").order_by(runs.c.finished)
 
     @built_once
     def _earliest_expiry_query(self) -> Query:
@@ -443,7 +443,7 @@ class SqlAttempts:
 
         return self._context.call(write, atomic=True)
 
-    def retry(self, records: Sequence[Run]) -> list[str]:
+    def retry(self, records: Sequence[Run], reservations: Sequence[LimitEntry]) -> list[str]:
         def write(connection: Connection) -> list[str]:
             taken = self._pending_keys(connection, records)
             # A refused run stays in its block. A reader would miss one that moved to a row.
@@ -456,6 +456,11 @@ class SqlAttempts:
                 if is_free and (run.id, run.token) in finished:
                     taken.add((run.job, run.key))
                     accepted.append(run)
+            accepted_ids = {run.id for run in accepted}
+            if wanted := [entry for entry in reservations if entry.text in accepted_ids]:
+                now = self._context.now(connection)
+                refused = self._queue.limits.reserve(OwnSession(connection), wanted, now)
+                accepted = [run for run in accepted if run.id not in refused]
             run_ids = [run.id for run in accepted]
             self._queue.blocks.remove(connection, locked, set(run_ids))
             self._context.batches.delete_by_id(CoreSession(connection), history, run_ids)
@@ -508,7 +513,7 @@ class _LimitedRecords:
         self._session = OwnSession(connection)
         self._node = node
         # The ids of the turns of the partitions that were last found to be first in line.
-        self._turns: dict[str, list[int]] = {}
+        self._turns: dict[str, set[int]] = {}
 
     def running(self, jobs: Sequence[str]) -> list[RunningRun]:
         return self._attempts.running_of(self._connection, jobs)

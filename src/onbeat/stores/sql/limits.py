@@ -4,6 +4,7 @@ Each kind has its own rows, so that claims, outcomes and producers do not wait f
 """
 
 from collections.abc import Iterable, Sequence
+from typing import ClassVar
 
 from sqlalchemy import Connection, Delete, TextClause, bindparam, literal_column, select, text
 
@@ -20,6 +21,9 @@ _LONGER = {"until": "CASE WHEN old.until < new.until THEN new.until ELSE old.unt
 
 class SqlLimits:
     """The part of the store for `LimitEntry`s."""
+
+    # Whether a read without a lock may miss what another producer has just committed.
+    _reads_may_be_stale: ClassVar[bool] = False
 
     def __init__(self, context: SqlContext) -> None:
         self.built = context.built
@@ -76,18 +80,22 @@ class SqlLimits:
         remaining = {_key_of(entry): entry for entry in sorted(wanted, key=_key_of)}
         found = self._committed(session, list(remaining)) if wanted else []
         while True:
-            for entry in found:
-                if entry.until > now:
-                    run_id = remaining.pop(_key_of(entry)).text
-                    taken |= {} if entry.text == run_id else {run_id: entry.text}
+            ours = {entry.text for entry in remaining.values()}
+            void = self._void([entry for entry in found if entry.text not in ours], now)
+            for entry in set(found).difference(void):
+                run_id = remaining.pop(_key_of(entry)).text
+                taken |= {} if entry.text == run_id else {run_id: entry.text}
             if not remaining:
                 return taken
-            self._delete(session, [entry for entry in found if entry.until <= now])
+            self._delete(session, void)
             session.execute_many(
                 self._add_statement(), [*map(self._context.row, remaining.values())]
             )
-            # With a lock, because in MySQL's usual isolation a plain read is stale.
-            found = self._visible(session, list(remaining), lock=True)
+            found = self._visible(session, list(remaining), lock=self._reads_may_be_stale)
+
+    def _void(self, entries: list[LimitEntry], now: int) -> list[LimitEntry]:
+        """Those of these entries that no longer reserve their keys."""
+        return [entry for entry in entries if entry.until <= now]
 
     def change_reservations(self, session: SqlSession, entries: list[LimitEntry]) -> None:
         """Have keys that this transaction has reserved stand for other runs."""

@@ -8,10 +8,8 @@ A turn commits with its run. So a claim that reads the turns first, and the runs
 run of each turn that it deletes.
 """
 
-from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
-from itertools import chain
 from operator import attrgetter
 
 from sqlalchemy import (
@@ -43,7 +41,7 @@ from onbeat.stores.sql.context import SqlContext, built_once, chunks
 from onbeat.stores.sql.sessions import OwnSession, SqlSession
 from onbeat.stores.sql.tables import PENDING, Query, runs, turns, using_index
 
-# How many surplus turns one claim deletes. If there are more, it does nothing else.
+# How many surplus turns one statement reads, to delete them.
 _MOST_SURPLUS = 5000
 _RANGES_AT_ONCE = 32
 _FRONT = """(
@@ -83,33 +81,32 @@ class SqlPartitions:
         count: int,
         now: int,
         passed_over: Collection[str],
-    ) -> dict[str, list[int]] | None:
+    ) -> dict[str, set[int]] | None:
         """Do `LimitedRecords.first_in_line`, and give the ids of each partition's turns."""
-        size = count + len(passed_over)
-        values = {"queue": request.queue, "since": request.since, "now": now, "limit": size}
-        for _ in range(2):
-            page = OwnSession(connection).execute_cached(self._line_query(), values).rows
-            in_line = list(dict.fromkeys(partition for _, partition in page))
-            first = [each for each in in_line if each not in passed_over][:count]
-            # A full page with repeats may hide partitions that are next in line.
-            is_crowded = len(page) == size and len(first) < count
-            ids = self._ids_of_turns(connection, request.queue, in_line if is_crowded else first)
-            if not is_crowded and sum(map(len, ids.values())) < len(first) + _MOST_SURPLUS:
-                return {each: ids[each] for each in first}
-            kept = {partition: turn for turn, partition in reversed(page)}
-            surplus = set(chain(*ids.values())).difference(kept.values())
-            self.delete_turns(connection, sorted(surplus))
+        values = {"queue": request.queue, "since": request.since, "now": now}
+        execute, small = OwnSession(connection).execute_cached, count + len(passed_over)
+        for size in (small, small + _MOST_SURPLUS):
+            page = execute(self._line_query(), values | {"limit": size}).rows
+            earliest: dict[str, int] = {}
+            for turn, partition in page:
+                earliest.setdefault(partition, turn)
+            if size > small:
+                self.delete_turns(connection, [t for t, each in page if t != earliest[each]])
+            first = [each for each in earliest if each not in passed_over][:count]
+            # Otherwise repeats have filled the page, and may hide partitions that are next in line.
+            if len(first) == count or len(page) < size:
+                ids = {each: {earliest[each]} for each in first}
+                self._add_other_turns(connection, request.queue, ids)
+                return ids
         return None
 
-    def _ids_of_turns(
-        self, connection: Connection, queue: str, partitions: list[str]
-    ) -> dict[str, list[int]]:
-        ids = defaultdict(list)
-        for some in chunks(partitions):
-            values = {"queue": queue, "partitions": some, "limit": len(partitions) + _MOST_SURPLUS}
+    def _add_other_turns(
+        self, connection: Connection, queue: str, ids: dict[str, set[int]]
+    ) -> None:
+        for some in chunks(ids):
+            values = {"queue": queue, "partitions": some, "limit": len(some) + _MOST_SURPLUS}
             for turn, partition in connection.execute(self._turns_of_query(), values):
-                ids[partition].append(turn)
-        return ids
+                ids[partition].add(turn)
 
     def parents(self, connection: Connection) -> list[str]:
         """Name the queues that have turns."""

@@ -105,6 +105,9 @@ class SqlQueue:
     def cancel_by_key(self, job: str, key: str, connection: object) -> CancelResult:
         def write(session: SqlSession) -> CancelResult:
             states = self._states(session, job, key)
+            # Left by a caller in autocommit that was cut off, and is now trying again.
+            if "cancelled" in states:
+                self._archive(session, job, [key])
             while "pending" in states:
                 if self._cancel(session, job, [key], CANCELLED_BY_KEY):
                     return CancelResult.CANCELLED
@@ -204,7 +207,7 @@ class SqlQueue:
     def _debounce(
         self, session: SqlSession, insert: InsertParams, now: int, only_visible: bool
     ) -> dict[str, str]:
-        """Put the run in the place of its key's pending run, and map the one's id to the other's."""
+        """Put the run in the place of its key's pending run, and map the new id to the old."""
         job, key = insert.run.job, insert.run.key or ""
         query = using_index(self._context.records(runs), runs, _BY_KEY)
         query = query.where(*self.has_key(job, [key], "pending"))

@@ -249,8 +249,8 @@ class SqlStore:
     def expire(self, runs: Sequence[Run], effects: Mapping[str, Effects], /) -> list[str]:
         return self.attempts.expire(runs, effects)
 
-    def retry(self, runs: Sequence[Run], /) -> list[str]:
-        return self.attempts.retry(runs)
+    def retry(self, runs: Sequence[Run], reservations: Sequence[LimitEntry] = (), /) -> list[str]:
+        return self.attempts.retry(runs, reservations)
 
     # Listings and the history
 

@@ -5,6 +5,7 @@ idle time, and has a store of its own for that.
 """
 
 import math
+from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
@@ -12,7 +13,15 @@ from msgspec import structs
 
 from onbeat._core.definitions import Manifest
 from onbeat._core.errors import OnbeatError
-from onbeat._core.operations import HistoryGroup, InsertParams, Membership
+from onbeat._core.limits import HELD_TASKS
+from onbeat._core.operations import (
+    ClaimRequest,
+    ClaimResult,
+    HistoryGroup,
+    InsertParams,
+    Membership,
+)
+from onbeat._core.records import Node
 from onbeat._engine.state import NodeLease
 from onbeat._policy.deploys import absences
 from onbeat.stores.memory.data import Data
@@ -157,7 +166,8 @@ class JumpingSimulation(Simulation):
         if elapsed < self._cluster_changed_at + time_to_react:
             return 0
         ready_at = self.store.first_ready_after(self.now() - time_to_react)
-        waits = [math.inf if ready_at is None else ready_at - self.now()]
+        moments = ready_at, self.store.first_limit_after(self.now() - _ONE_POLL)
+        waits = [math.inf, *(each - self.now() for each in moments if each is not None)]
         for node, lease in leases.items():
             waits += self._deadlines(node, lease, members)
         return min(waits)
@@ -199,6 +209,8 @@ class HarnessStore(MemoryStore):
     def __init__(self, now: Callable[[], int]) -> None:
         super().__init__(Data(), StoreOptions("default", 1, now))
         self._ids: set[str] = set()
+        # When a rate or a hold next lets each queue's runs start, as its last claim was told.
+        self._opens_at: dict[str, int] = {}
 
     def first_wake(self, manifest: Manifest) -> int | None:
         """When the first of these jobs is due."""
@@ -211,6 +223,27 @@ class HarnessStore(MemoryStore):
             heads = [self._data.head(queue, 0, instant) for queue in self._data.queues]
         times = (head.upcoming for head in heads if head and head.upcoming is not None)
         return min(times, default=None)
+
+    def first_limit_after(self, instant: int) -> int | None:
+        """The first time after this at which a rate or a hold lets a run start, or one expires."""
+        with self._lock:
+            data = self._data
+            turns = (data.head(queue, instant + 1, instant) for queue in data.turns)
+            expiring = data.expiring[bisect_left(data.expiring, (instant,)) :][:1]
+            times = [head.first for head in turns if head] + [at + 1 for at, _ in expiring]
+            return min(
+                (at for at in (*times, *self._opens_at.values()) if at > instant), default=None
+            )
+
+    def claim(
+        self, node: Node, requests: Sequence[ClaimRequest], survey: bool = True
+    ) -> ClaimResult:
+        claimed = super().claim(node, requests, survey)
+        self._opens_at |= claimed.ask_again
+        # A request that is not limited is not told of a hold.
+        keys = [(HELD_TASKS, name) for request in requests for name in request.names]
+        self._opens_at |= {hold.key: hold.until for hold in self.limit_entries(keys)}
+        return claimed
 
     def enqueue(
         self, inserts: Sequence[InsertParams], wake: bool, connection: object = None

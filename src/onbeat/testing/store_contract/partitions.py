@@ -215,7 +215,8 @@ class OrderContract(ContractBase):
     """Partitions whose runs have positions."""
 
     def _next(self, rig: Rig, node: Node, parent: str = PARENT) -> list[Run]:
-        rules = PartitionRules("task", is_ordered=True, concurrency=1)
+        job = "old" if parent == "of old" else "task"
+        rules = PartitionRules(job, is_ordered=True, concurrency=1)
         request = ClaimRequest(parent, 9, "task", aliases=("old",), partitions=rules)
         return rig.store.claim(node, [request]).runs
 
@@ -271,6 +272,16 @@ class OrderContract(ContractBase):
             (run,) = self._next(rig, node, parent)
             assert run.id == run_id
             rig.store.complete([rig.finished(run)])
+
+    def test_a_run_behind_one_of_another_name_is_not_forgotten(self, rig: Rig) -> None:
+        node = rig.node("task", "old")
+        (first,) = _enqueue(rig, "a", LAST, job="old", parent="of old")
+        rig.now += 1
+        behind = _enqueue(rig, "a", LAST)
+        assert self._next(rig, node) == []
+        rig.store.cancel(first, "no longer wanted")
+        rig.now += 5000
+        assert [run.id for run in self._next(rig, node)] == behind
 
     def test_a_debounced_run_keeps_its_position(self, rig: Rig) -> None:
         node = rig.node("task")

@@ -46,22 +46,24 @@ end
 local members, ids, owners = {}, {}, {}
 
 -- How many runs these jobs have running, with those that this call has taken. Also how many each
--- partition has, and how many of those have a key.
+-- partition has, how many of those have a key, and how many runs are ordered.
 local function count_running(names)
-  local counted, count, running, keyed = {}, 0, {}, {}
+  local counted, count, running, keyed, ordered = {}, 0, {}, {}, 0
   for _, name in ipairs(names) do counted[name] = true end
   for _, claim in ipairs(redis.call('HVALS', claims)) do
-    local job, mark, partition = string.match(claim, '\t([^\t\30]*)\30?([^\t]?)([^\t]*)')
+    local job, mark, order, partition =
+      string.match(claim, '\t([^\t\30]*)\30?([^\t]?)([^\t]?)([^\t]*)')
     if counted[job] then count = count + 1 end
     if counted[job] and mark ~= '' then
       running[partition] = (running[partition] or 0) + 1
       keyed[partition] = (keyed[partition] or 0) + (mark == 'k' and 1 or 0)
+      ordered = ordered + (order == 'o' and 1 or 0)
     end
   end
   for _, job in ipairs(owners) do
     if counted[job] then count = count + 1 end
   end
-  return count, running, keyed
+  return count, running, keyed, ordered
 end
 
 -- Marks the key as running, unless it already is.
@@ -105,22 +107,25 @@ local function take_from_partitions(claim_request, names, limit, running, keyed)
     redis.call('ZREM', flow_index, partitioned_member(run.member))
     local at = #ids + 1
     members[at], ids[at] = run.member, run.id
-    owners[at] = run.job .. '\30' .. (run.key == '' and '-' or 'k') .. run.partition
+    local marks = (run.key == '' and '-' or 'k') .. (run.has_position and 'o' or '-')
+    owners[at] = run.job .. '\30' .. marks .. run.partition
   end
   return has_more
 end
 
 local function serve(claim_request)
-  local rules, most, limit = claim_request.partitions, claim_request.most_running, claim_request.limit
+  local rules, most = claim_request.partitions, claim_request.most_running
+  local limit = claim_request.limit
   if rules and redis.call('HEXISTS', manifest, rules.job) == 0 then return end
   local names, is_limited = claim_request.aliases, rules or claim_request.rate
   if claim_request.job then table.insert(names, 1, claim_request.job) end
   if is_limited then allow_when_full(flow) end
   local allowance = (is_limited or has_flow) and read_allowance(names, claim_request.rate)
   if allowance then limit = math.min(limit, room_of(allowance)) end
-  local count, running, keyed, has_more
-  if limit > 0 and (most or rules) then count, running, keyed = count_running(names) end
+  local count, running, keyed, ordered, has_more
+  if limit > 0 and (most or rules) then count, running, keyed, ordered = count_running(names) end
   if limit > 0 and most then limit = math.min(limit, most - count) end
+  if limit > 0 and rules and rules.waits_for_unordered and ordered < count then limit = 0 end
   local before = #ids
   if limit > 0 and rules then
     has_more = take_from_partitions(claim_request, names, limit, running, keyed)
@@ -130,7 +135,9 @@ local function serve(claim_request)
   if not is_limited then return end
   local starts = count_starts(allowance, {unpack(ids, before + 1)})
   local at = opens_at(allowance)
-  if at > now or has_more or starts < #ids - before then add_pair(ask_again, claim_request.lane, at) end
+  if at > now or has_more or starts < #ids - before then
+    add_pair(ask_again, claim_request.lane, at)
+  end
 end
 
 local function first_turn(parent, since)
@@ -141,7 +148,8 @@ end
 
 local function add_head_of_turns(parent, since)
   local first = first_turn(parent, since)
-  if first then heads[#heads + 1] = {parent, first, first_turn(parent, math.max(now + 1, since))} end
+  if not first then return end
+  heads[#heads + 1] = {parent, first, first_turn(parent, math.max(now + 1, since))}
 end
 
 for _, claim_request in ipairs(live_node(nodes, node) and claim_requests or {}) do

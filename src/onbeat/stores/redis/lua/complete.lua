@@ -31,6 +31,7 @@ local function remove_running(run)
   run[KEY] = key
 end
 
+allow_when_full(claims)
 local ids, refused, accepted, messages, changes = {}, {}, {}, {}, {}
 for i, run in ipairs(runs) do ids[i] = run[ID] end
 for i, claim in ipairs(batch('HMGET', claims, ids)) do

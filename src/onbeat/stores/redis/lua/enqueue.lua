@@ -46,7 +46,8 @@ local function take_place_of(run, id)
     set_position(run, old_position)
   end
   run[ID], run[PLACE] = id, string.gsub(run[PLACE], '(\t%d+\t)[^\t]*', '%1' .. id, 1)
-  change(run, string.format(',"id":"%s","attempt":%d,"token":%.0f', id, old.attempt or 0, old.token or 0))
+  local kept = ',"id":"%s","attempt":%d,"token":%.0f'
+  change(run, string.format(kept, id, old.attempt or 0, old.token or 0))
   return old.started or now
 end
 

@@ -13,8 +13,8 @@ local expired, messages, changes = {}, {}, {}
 for _, run in ipairs(runs) do
   local id = run[ID]
   -- Only a pending run has an expiry.
-  local stored = (expiry_of(id) or now) < now and cjson.decode(redis.call('HGET', live, id))
-  if stored and (stored.token or 0) == tonumber(run[TOKEN]) then
+  local record = (expiry_of(id) or now) < now and redis.call('HGET', live, id)
+  if record and (cjson.decode(record).token or 0) == tonumber(run[TOKEN]) then
     expired[#expired + 1] = id
     take_pending(id)
     put(run)

@@ -295,6 +295,10 @@ class MysqlDatabase(NetworkedDatabase):
             with self.limiting_idleness(connection):
                 yield connection
 
+    def set_up_upgrade(self, connection: Connection) -> None:
+        # Enqueues queue behind an ALTER that waits for an open transaction, so it soon gives up.
+        connection.exec_driver_sql("SET lock_wait_timeout = 1")
+
     def is_in_transaction(self, session: SqlSession) -> bool:
         # MySQL has no variable for it, but in autocommit a savepoint is gone at once.
         session.execute(text("SAVEPOINT onbeat_probe"))

@@ -7,20 +7,20 @@ locked until each caller commits.
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, text
+from sqlalchemy import ColumnElement, Connection, TableClause, bindparam, select, text
 
 from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import EntryKey, RunPosition
 from onbeat._core.partitions import range_of_task
 from onbeat.stores.sql.attempts import SqlAttempts
-from onbeat.stores.sql.context import Batches
+from onbeat.stores.sql.context import Batches, chunks
 from onbeat.stores.sql.history import SqlHistory
 from onbeat.stores.sql.limits import SqlLimits
 from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.sessions import OwnSession, SqlSession
 from onbeat.stores.sql.store import SqlParts
-from onbeat.stores.sql.tables import PENDING, Query, runs, using_index
+from onbeat.stores.sql.tables import PENDING, Query, history, runs, using_index
 
 # A plain DELETE scans a small table, and then waits for callers' uncommitted rows. It takes no
 # FORCE INDEX, so MariaDB and MySQL each read their own comment, which keeps them to the index.
@@ -48,15 +48,27 @@ class MysqlBatches(Batches):
 class MysqlLimits(SqlLimits):
     """Looks at the present on a connection of our own, as `MysqlQueue` does."""
 
+    _reads_may_be_stale = True
+
     def _committed(self, session: SqlSession, keys: Sequence[EntryKey]) -> list[LimitEntry]:
-        if not _is_callers(session):
-            return super()._committed(session, keys)
-        return self._context.call(lambda own: self._visible(OwnSession(own), keys))
+        seen = self._visible(session, keys)
+        # Only the caller sees that it has itself freed a key.
+        return list(set(seen) & set(self._present(keys))) if seen and _is_callers(session) else seen
 
     def _candidates(self, session: SqlSession, keys: Sequence[EntryKey]) -> list[LimitEntry]:
         # Only the caller sees a key that it has reserved itself.
-        own_too = self._visible(session, keys) if _is_callers(session) else []
-        return self._committed(session, keys) + own_too
+        return self._visible(session, keys) + (self._present(keys) if _is_callers(session) else [])
+
+    def _present(self, keys: Sequence[EntryKey]) -> list[LimitEntry]:
+        return self._context.call(lambda own: self._visible(OwnSession(own), keys))
+
+    def _void(self, entries: list[LimitEntry], now: int) -> list[LimitEntry]:
+        # The loser of a race for a key locks its entry, which a run that fails meanwhile leaves.
+        failed = select(history.c.id).where(history.c.state != "succeeded")
+        ended: set[str] = set()
+        for some in chunks(entry.text for entry in entries if entry.until > now):
+            ended.update(self._context.fetch(str, failed.where(history.c.id.in_(some))))
+        return [entry for entry in entries if entry.until <= now or entry.text in ended]
 
 
 class MysqlPartitions(SqlPartitions):

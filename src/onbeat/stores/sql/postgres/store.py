@@ -12,6 +12,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from importlib.resources import files
+from itertools import starmap
 from operator import attrgetter
 from typing import Any, TypeVar, cast
 
@@ -31,7 +32,7 @@ from sqlalchemy import (
 )
 
 from onbeat._core.definitions import fingerprint
-from onbeat._core.limits import HELD_TASKS
+from onbeat._core.limits import HELD_TASKS, LimitEntry
 from onbeat._core.operations import (
     MOST_ARRIVALS,
     Channel,
@@ -39,6 +40,7 @@ from onbeat._core.operations import (
     ClaimResult,
     DueJobs,
     Effects,
+    EntryKey,
     FireResult,
     Firing,
     InsertParams,
@@ -67,6 +69,7 @@ from onbeat.stores.sql.context import (
 )
 from onbeat.stores.sql.history import SqlHistory
 from onbeat.stores.sql.history_blocks import Block, pack
+from onbeat.stores.sql.limits import SqlLimits
 from onbeat.stores.sql.networked import Selector
 from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.postgres.database import PostgresDatabase, PsycopgConnection, driver_of
@@ -255,6 +258,14 @@ class PostgresNotifier(SqlNotifier):
         database = cast(PostgresDatabase, self._context.database)
         connection = database.subscribe(_server_channel(self._context))
         return PostgresListener(connection, database) if connection else None
+
+
+class PostgresLimits(SqlLimits):
+    """Looks each entry up by its whole key."""
+
+    def read(self, connection: Connection, keys: Sequence[EntryKey], now: int) -> list[LimitEntry]:
+        rows = _rows_of(self._context, connection, "limit_entries", keys=as_json(keys))
+        return [entry for entry in starmap(LimitEntry, rows) if entry.until > now]
 
 
 class PostgresPartitions(SqlPartitions):
@@ -505,6 +516,7 @@ def _default_row(context: SqlContext) -> str:
 
 POSTGRES_PARTS = SqlParts(
     notifier=PostgresNotifier,
+    limits=PostgresLimits,
     partitions=PostgresPartitions,
     queue=PostgresQueue,
     schedules=PostgresSchedules,

@@ -1,6 +1,6 @@
 -- The steps of `stores/limited_claims.py` and `_policy/rates.py`, which explain them. A script that
 -- includes this has included flow, and has the keys queue and keys.
-local RECHECK_AFTER, FEWEST_LOOKED_AT, EXACT_ENTRIES = 250, 16, 64
+local RECHECK_AFTER, RECHECK_AFTER_RENAME, FEWEST_LOOKED_AT, EXACT_ENTRIES = 250, 5000, 16, 64
 
 -- What a task, or one of its partitions, may start. A rate is a count and a period.
 local function read_allowance(names, rate, partition)
@@ -87,6 +87,7 @@ local function add_front(front, low, high, count)
     local _, partition, position, parent = read_queue(name)
     front[#front + 1] = {
       member = member, id = id, job = job, key = key, partition = partition, parent = parent,
+      has_position = position ~= '',
       ready_at = tonumber(ready_at), order = position .. ' ' .. ready_at .. id,
       is_free = key == '' or redis.call('HEXISTS', keys, job .. '\t' .. key .. '\trunning') == 0,
     }
@@ -130,16 +131,16 @@ local function ready_of(claim_request, front, most)
   return ready
 end
 
--- The queue and the time of a partition's next turn, or nil if it has no more runs.
+-- The queue, the time and the task of a partition's next turn, or nil if it has no more runs.
 local function next_turn(front, is_ordered)
-  local parent, at
+  local parent, at, job
   for _, run in ipairs(front) do
     if not run.is_taken and not (is_ordered and parent) then
       local ready_at = run.is_free and run.ready_at or math.max(run.ready_at, now + RECHECK_AFTER)
-      parent, at = run.parent, math.min(ready_at, at or ready_at)
+      parent, at, job = run.parent, math.min(ready_at, at or ready_at), run.job
     end
   end
-  return parent, at
+  return parent, at, job
 end
 
 -- Counts the partitions' starts, and sends them to the back. True if one has more ready in this
@@ -152,8 +153,12 @@ local function give_next_turns(claim_request, visits, ask_again)
     else
       end_turn(lane, visit.partition)
       count_starts(visit.allowance, visit.taken)
-      local parent, at = lane, now
-      if visit.front then parent, at = next_turn(visit.front, claim_request.partitions.is_ordered) end
+      local rules = claim_request.partitions
+      local parent, at, job = lane, now, rules.job
+      if visit.front then parent, at, job = next_turn(visit.front, rules.is_ordered) end
+      if parent and job ~= rules.job then
+        turns[#turns + 1] = {i, lane, visit.partition, now + RECHECK_AFTER_RENAME}
+      end
       if parent then
         at = math.max(at, opens_at(visit.allowance))
         turns[#turns + 1] = {#visit.taken * #visits + i, parent, visit.partition, at}
@@ -178,7 +183,9 @@ local function take_turns(claim_request, names, limit, running, keyed, ask_again
   local partitions = first_in_line(claim_request.lane, claim_request.since, count, passed_over)
 
   local ranks = {}
-  for i, partition in ipairs(partitions) do ranks[partition] = (running[partition] or 0) * count + i end
+  for i, partition in ipairs(partitions) do
+    ranks[partition] = (running[partition] or 0) * count + i
+  end
   if next(running) then table.sort(partitions, function(a, b) return ranks[a] < ranks[b] end) end
 
   local visits, open = {}, {}

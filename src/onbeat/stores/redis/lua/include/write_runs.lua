@@ -122,7 +122,7 @@ local function write(wake)
   if has_let_next_go or (wake and #new_queue > 0) then signal('runs') end
 end
 
--- After `write`: name each queue that has new runs, with the earliest time, unless they are too many.
+-- After `write`: name each queue with new runs, and its earliest time, unless they are too many.
 local function signal_arrivals(most_arrivals)
   local earliest, queues = {}, {}
   for i = 2, #new_queue, 2 do
