@@ -125,6 +125,8 @@ class Evidence:
     history: list[Run] = field(default_factory=list)
     effects: list[str] = field(default_factory=list)
     ledger: list[Entry] = field(default_factory=list)
+    # Each run as it was claimed, in order, also if it was then released. Only a simulation sees it.
+    claims: list[Run] = field(default_factory=list)
 
     def faults_of(self, node, since=-math.inf, until=math.inf):
         return [each for each in self.faults if each.node == node and each.touches(since, until)]

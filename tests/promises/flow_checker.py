@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter, defaultdict
-from itertools import combinations
+from itertools import combinations, takewhile
 
 from onbeat._core.limits import checked_limits
 from onbeat._core.records import LIVE_STATES
@@ -68,20 +68,18 @@ class FlowCase:
 
     def unfair_turns(self):
         """Each quiet tenant has one run, which waits for at most one of the noisy tenant's."""
-        noisy = [
-            run
-            for run in self._runs_of(lambda shape: shape.calls == "tenants")
-            if partition_of(run) == NOISY and run.attempt == 1 and run.started
-        ]
-        for call in self._calls_of("tenants"):
-            first = next(iter(self.attempts.get(call.run, [])), None)
-            if call.partition == NOISY or not first:
+        for call in [] if self.has_stepped else self._calls_of("tenants"):
+            claims = [run for run in self.evidence.claims if run.job == call.task]
+            if call.partition == NOISY or all(run.id != call.run for run in claims):
                 continue
-            ready = max(call.acknowledged, call.not_before)
+            ready = max(call.acknowledged, call.not_before) * 1000 + 1
             before = [
-                r.id for r in noisy if r.started > ready * 1000 + 1 and r.token < first.start.token
+                run.id
+                for run in takewhile(lambda run, call=call: run.id != call.run, claims)
+                # After a crash, a run may be a suspect, which waits in another queue.
+                if partition_of(run) == NOISY and run.started > ready and run.attempt == 1
             ]
-            if len(before) > 1 and self._was_calm(ready, first.start.at):
+            if len(before) > 1:
                 yield f"{call} waited for {before} of another partition"
 
     def broken_orders(self):
@@ -139,7 +137,7 @@ class FlowCase:
     def late_jitters(self):
         for run in self._runs_of(lambda shape: "jitter" in shape.options):
             shape = self.evidence.workload.shape_of(run.job)
-            is_as_fired = run.attempt == 1 and not read_meta(run.meta).request
+            is_as_fired = run.attempt == 1 and run.started and not read_meta(run.meta).request
             is_late = run.ready_at >= run.due + shape.options["every"] * 1000
             if is_as_fired and is_late and shape.name not in self.evidence.paused:
                 yield f"run {run.id} of {run.job} was put off past its next window"

@@ -46,7 +46,7 @@ def test_a_seed_replays_exactly_in_another_process():
 @pytest.mark.parametrize(
     ("store_class", "seed", "promise", "words"),
     [
-        (broken.WithoutTokenCheck, 11, checker.STALE_CHANGES_NOTHING, "ended under token"),
+        (broken.WithoutTokenCheck, 10, checker.STALE_CHANGES_NOTHING, "ended under token"),
         (broken.WithoutCursorCheck, 3, checker.ONCE, "for its window"),
         (broken.WithoutDeadMark, 30, checker.STALE_CHANGES_NOTHING, "by a node that had ended"),
         (broken.CommitsRefusedEffects, 25, checker.EFFECTS_ONCE, "had its effect 2 times"),
@@ -65,7 +65,7 @@ def test_a_seed_replays_exactly_in_another_process():
         (broken.IgnoresPartitionRates, 4, checker.WITHIN_LIMITS, "import (a) passed its rate"),
         (broken.IgnoresPartitionConcurrency, 1, checker.STALE_CHANGES_NOTHING, "'partition'"),
         (broken.DropsHolds, 172, checker.WITHIN_LIMITS, "during the hold"),
-        (broken.LetsPartitionsKeepTheirTurn, 0, checker.IN_TURN, "of another partition"),
+        (broken.LetsPartitionsKeepTheirTurn, 3, checker.IN_TURN, "of another partition"),
         (broken.SendsRetriesToTheBack, 1, checker.IN_TURN, "went before an attempt"),
         (broken.IgnoresExpiry, 0, checker.EXPIRY, "started after it had expired"),
         (broken.ListsNothingAsExpired, 0, checker.EXPIRY, "has not expired"),

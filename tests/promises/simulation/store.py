@@ -11,6 +11,12 @@ class SimulatedStore(MemoryStore):
     def __init__(self, clock):
         super().__init__(Data(), StoreOptions(clock=clock))
         self.effects = []
+        self.claims = []
+
+    def claim(self, node, requests, survey=True):
+        claimed = super().claim(node, requests, survey)
+        self.claims += claimed.runs
+        return claimed
 
     def commit(self, rows, run, effects):
         accepted = not self.complete([run], {run.id: effects})

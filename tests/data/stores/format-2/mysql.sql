@@ -80,7 +80,7 @@ CREATE TABLE `onbeat_history` (
   `id` varchar(64) NOT NULL,
   `job` varchar(200) NOT NULL,
   `due` bigint(20) NOT NULL,
-  `lane` varchar(300) NOT NULL,
+  `lane` varchar(640) NOT NULL,
   `ready_at` bigint(20) NOT NULL,
   `state` varchar(16) NOT NULL,
   `shard` int(11) NOT NULL,
@@ -112,9 +112,9 @@ CREATE TABLE `onbeat_history` (
 /*!40101 SET character_set_client = @saved_cs_client */;
 
 /*!40000 ALTER TABLE `onbeat_history` DISABLE KEYS */;
-INSERT INTO `onbeat_history` VALUES ('shop','1a2ce910bc1556943d032bc1c4ed3','charge',1893974400000,'task/0/0/light/=charge',1893974400000,'succeeded',0,1,NULL,1,1,0,2,'killed/f63fdeadc5',1893974400200,1893974400200,NULL,NULL,1,0,'{\"order\":1}','{\"charged\":1}',0,NULL,NULL,NULL,NULL);
-INSERT INTO `onbeat_history` VALUES ('shop','1a2ce910bc24eb115c73d2167d3e4','charge',1893974400000,'task/0/0/light/=charge',1893974440200,'failed',0,1,'2',1,2,0,12,'killed/f63fdeadc5',1893974440200,1893974440200,'ValueError: the card is stolen','Traceback (most recent call last):\n  File \"shop.py\", line 62, in charge\n    raise ValueError(f\"the card is {card}\")\nValueError: the card is stolen\n',1,2,'{\"order\":2,\"card\":\"stolen\"}',NULL,1,'{\"attempts\":[[1,\"killed\",1893974400200,1893974400200,\"ValueError: the card is stolen\"]]}',NULL,NULL,NULL);
-INSERT INTO `onbeat_history` VALUES ('shop','1a2ce910bc4248bd577e1c746d17d','charge',1893974480000,'task/0/0/light/=charge',1893974480000,'cancelled',0,1,'3',1,0,0,0,NULL,NULL,1893974400000,'replaced by a later enqueue of its key',NULL,1,0,'{\"order\":0}',NULL,0,NULL,NULL,NULL,NULL);
+INSERT INTO `onbeat_history` VALUES ('shop','1a2cf8b4ab55d23b76d92d59be181','charge',1893974400000,'task/0/0/light/=charge',1893974400000,'succeeded',0,1,NULL,1,1,0,2,'killed/f63fdeadc5',1893974400200,1893974400200,NULL,NULL,1,0,'{\"order\":1}','{\"charged\":1}',0,NULL,NULL,NULL,NULL);
+INSERT INTO `onbeat_history` VALUES ('shop','1a2cf8b4ab77a94a121565ade6a01','charge',1893974400000,'task/0/0/light/=charge',1893974440200,'failed',0,1,'2',1,2,0,12,'killed/f63fdeadc5',1893974440200,1893974440200,'ValueError: the card is stolen','Traceback (most recent call last):\n  File \"shop.py\", line 62, in charge\n    raise ValueError(f\"the card is {card}\")\nValueError: the card is stolen\n',1,2,'{\"order\":2,\"card\":\"stolen\"}',NULL,1,'{\"attempts\":[[1,\"killed\",1893974400200,1893974400200,\"ValueError: the card is stolen\"]]}',NULL,NULL,NULL);
+INSERT INTO `onbeat_history` VALUES ('shop','1a2cf8b4abe12ac94a28483ca4c49','charge',1893974480000,'task/0/0/light/=charge',1893974480000,'cancelled',0,1,'3',1,0,0,0,NULL,NULL,1893974400000,'replaced by a later enqueue of its key',NULL,1,0,'{\"order\":0}',NULL,0,NULL,NULL,NULL,NULL);
 INSERT INTO `onbeat_history` VALUES ('shop','1b8f9abdc00fef252d80c9e181d2c','paced',1893974400000,'window/0/0/light/threads',1893974400000,'succeeded',0,1,NULL,0,1,0,1,'left/ad99bb45fd',1893974400000,1893974400000,NULL,NULL,1,0,NULL,NULL,0,'{\"turn\":\"pace\"}',NULL,NULL,NULL);
 INSERT INTO `onbeat_history` VALUES ('shop','1b8f9abef88c0f4edd9b3fdd78afc','twice',1893974405000,'window/0/0/light/threads',1893974405000,'succeeded',0,1,NULL,0,1,0,3,'killed/f63fdeadc5',1893974405000,1893974405000,NULL,NULL,1,0,NULL,NULL,0,NULL,NULL,NULL,NULL);
 INSERT INTO `onbeat_history` VALUES ('shop','1b8f9ac2a20830fec8c05ed655c30','tick',1893974420000,'window/0/0/light/threads',1893974420000,'succeeded',0,1,NULL,0,1,0,5,'killed/f63fdeadc5',1893974420000,1893974420000,NULL,NULL,1,0,NULL,NULL,0,'{\"turn\":\"catch-up\"}',NULL,NULL,NULL);
@@ -163,7 +163,7 @@ CREATE TABLE `onbeat_history_blocks` (
 /*!40101 SET character_set_client = @saved_cs_client */;
 
 /*!40000 ALTER TABLE `onbeat_history_blocks` DISABLE KEYS */;
-INSERT INTO `onbeat_history_blocks` VALUES ('shop','1a2ce910','1a2ce910bce7f54f9bbb4848f481c','1a2ce910bce7f552c762a216b34a2','double',1893974407000,1893974407000,1893974407000,1893974407000,8,107,'[\"1a2ce910bce7f54f9bbb4848f481c\",\"1a2ce910bce7f54fea21bd9bfe450\",\"1a2ce910bce7f54ff34d05a11d9a7\",\"1a2ce910bce7f5507c9eb12f931b5\",\"1a2ce910bce7f551293e456145b71\",\"1a2ce910bce7f551fdd8e9ea70b5c\",\"1a2ce910bce7f552c6467670a2523\",\"1a2ce910bce7f552c762a216b34a2\"]','{\"job\":\"double\",\"due\":1893974407000,\"lane\":\"task/0/0/light/=double\",\"ready_at\":1893974407000,\"state\":\"succeeded\",\"failover\":true,\"attempt\":1,\"token\":4,\"node\":\"killed/f63fdeadc5\",\"started\":1893974407000,\"finished\":1893974407000,\"payload\":[\"{\\\"number\\\":0}\",\"{\\\"number\\\":1}\",\"{\\\"number\\\":2}\",\"{\\\"number\\\":3}\",\"{\\\"number\\\":4}\",\"{\\\"number\\\":5}\",\"{\\\"number\\\":6}\",\"{\\\"number\\\":7}\"],\"result\":[\"0\",\"2\",\"4\",\"6\",\"8\",\"10\",\"12\",\"14\"]}');
+INSERT INTO `onbeat_history_blocks` VALUES ('shop','1a2cf8b4','1a2cf8b4ace4cd8bb83562414b20f','1a2cf8b4ace4cd8f10ea1fd8af48f','double',1893974407000,1893974407000,1893974407000,1893974407000,8,107,'[\"1a2cf8b4ace4cd8bb83562414b20f\",\"1a2cf8b4ace4cd8c51ec115f78dfa\",\"1a2cf8b4ace4cd8c9d9933ccccb65\",\"1a2cf8b4ace4cd8ce18c79580d56c\",\"1a2cf8b4ace4cd8d3c170def5dcd7\",\"1a2cf8b4ace4cd8dccdbb354a0275\",\"1a2cf8b4ace4cd8e3e148678cac3b\",\"1a2cf8b4ace4cd8f10ea1fd8af48f\"]','{\"job\":\"double\",\"due\":1893974407000,\"lane\":\"task/0/0/light/=double\",\"ready_at\":1893974407000,\"state\":\"succeeded\",\"failover\":true,\"attempt\":1,\"token\":4,\"node\":\"killed/f63fdeadc5\",\"started\":1893974407000,\"finished\":1893974407000,\"payload\":[\"{\\\"number\\\":0}\",\"{\\\"number\\\":1}\",\"{\\\"number\\\":2}\",\"{\\\"number\\\":3}\",\"{\\\"number\\\":4}\",\"{\\\"number\\\":5}\",\"{\\\"number\\\":6}\",\"{\\\"number\\\":7}\"],\"result\":[\"0\",\"2\",\"4\",\"6\",\"8\",\"10\",\"12\",\"14\"]}');
 /*!40000 ALTER TABLE `onbeat_history_blocks` ENABLE KEYS */;
 DROP TABLE IF EXISTS `onbeat_jobs`;
 /*!40101 SET @saved_cs_client     = @@character_set_client */;
@@ -203,11 +203,27 @@ INSERT INTO `onbeat_jobs` VALUES ('shop','paused','{\"definition\":\"{\\\"schedu
 INSERT INTO `onbeat_jobs` VALUES ('shop','quartz','{\"definition\":\"{\\\"schedule\\\":{\\\"dialect\\\":\\\"spring\\\",\\\"exclude\\\":[{\\\"kind\\\":\\\"any\\\",\\\"parts\\\":[{\\\"kind\\\":\\\"dates\\\",\\\"timezone\\\":\\\"Asia/Tokyo\\\",\\\"values\\\":[\\\"2030-12-25\\\"]},{\\\"kind\\\":\\\"weekdays\\\",\\\"timezone\\\":\\\"Asia/Tokyo\\\",\\\"values\\\":[\\\"SUN\\\"]}]}],\\\"expression\\\":\\\"0/30 * * ? * MON\\\",\\\"kind\\\":\\\"cron\\\",\\\"timezone\\\":\\\"Asia/Tokyo\\\"},\\\"grace\\\":60000}\",\"seen\":[\"b1184462f0c3aecf\"],\"adopted\":1893974400000,\"choices\":{}}',1893974400001,1893974460000,1893974490000,'{\"type\":\"position\",\"offsets\":[[\"Asia/Tokyo\",32400000]]}\n','',NULL,'');
 INSERT INTO `onbeat_jobs` VALUES ('shop','remind','{\"definition\":\"{\\\"schedule\\\":{},\\\"failover\\\":true,\\\"parameters\\\":[[\\\"customer\\\",true]]}\",\"seen\":[\"0b3b0672ddf02dcc\"],\"adopted\":1893974400000,\"choices\":{}}',1893974400000,1893974400000,NULL,'','',NULL,'');
 INSERT INTO `onbeat_jobs` VALUES ('shop','remind','{\"definition\":\"{\\\"schedule\\\":{\\\"interval_ms\\\":30000,\\\"kind\\\":\\\"every\\\",\\\"mode\\\":\\\"grid\\\"},\\\"missed\\\":\\\"all\\\",\\\"grace\\\":60000}\",\"seen\":[]}',1893974400006,1893974460000,1893974490000,'','customer 7','{\"customer\":\"Ann\"}','remind');
-INSERT INTO `onbeat_jobs` VALUES ('shop','resumable','{\"definition\":\"{\\\"schedule\\\":{\\\"interval_ms\\\":60000,\\\"kind\\\":\\\"every\\\",\\\"mode\\\":\\\"grid\\\"},\\\"failover\\\":true,\\\"grace\\\":60000}\",\"seen\":[\"27858e320606555b\"],\"adopted\":1893974400000,\"choices\":{}}',1893974400001,1893974460000,1893974465000,'{\"type\":\"runnow\",\"id\":\"1b8f9acd9e8303b493945f95ae547\",\"due\":1893974465000,\"request\":\"run now by operator\"}\n','',NULL,'');
+INSERT INTO `onbeat_jobs` VALUES ('shop','resumable','{\"definition\":\"{\\\"schedule\\\":{\\\"interval_ms\\\":60000,\\\"kind\\\":\\\"every\\\",\\\"mode\\\":\\\"grid\\\"},\\\"failover\\\":true,\\\"grace\\\":60000}\",\"seen\":[\"27858e320606555b\"],\"adopted\":1893974400000,\"choices\":{}}',1893974400001,1893974460000,1893974465000,'{\"type\":\"runnow\",\"id\":\"1b8f9acd9e80628b65f75109c1898\",\"due\":1893974465000,\"request\":\"run now by operator\"}\n','',NULL,'');
 INSERT INTO `onbeat_jobs` VALUES ('shop','sharded','{\"definition\":\"{\\\"schedule\\\":{\\\"interval_ms\\\":30000,\\\"kind\\\":\\\"every\\\",\\\"mode\\\":\\\"grid\\\"},\\\"grace\\\":60000,\\\"placement\\\":{\\\"shards\\\":[\\\"{\\\\\\\"region\\\\\\\":\\\\\\\"eu\\\\\\\"}\\\",\\\"{\\\\\\\"region\\\\\\\":\\\\\\\"us\\\\\\\"}\\\"],\\\"prefer\\\":{\\\"zone\\\":[\\\"a\\\"]}},\\\"hooks\\\":[\\\"after\\\"]}\",\"seen\":[\"8445aae957953903\"],\"adopted\":1893974400000,\"choices\":{},\"downstream\":[\"downstream\"]}',1893974400012,1893974460000,1893974490000,'{\"type\":\"position\",\"split\":\"9728014d240c8c70\"}\n','',NULL,'');
 INSERT INTO `onbeat_jobs` VALUES ('shop','tick','{\"definition\":\"{\\\"schedule\\\":{\\\"interval_ms\\\":20000,\\\"kind\\\":\\\"every\\\",\\\"mode\\\":\\\"grid\\\"},\\\"missed\\\":\\\"all\\\",\\\"group\\\":\\\"clock\\\",\\\"description\\\":\\\"é🕗\\\",\\\"grace\\\":60000}\",\"seen\":[\"86f0a6ab8de3233f\"],\"adopted\":1893974400000,\"choices\":{}}',1893974400009,1893974460000,1893974480000,'','',NULL,'');
 INSERT INTO `onbeat_jobs` VALUES ('shop','twice','{\"definition\":\"{\\\"schedule\\\":{\\\"kind\\\":\\\"union\\\",\\\"parts\\\":[{\\\"instant_ms\\\":1893974405000,\\\"kind\\\":\\\"at\\\"},{\\\"instant_ms\\\":1893974495000,\\\"kind\\\":\\\"at\\\"}]},\\\"grace\\\":60000}\",\"seen\":[\"0e22c2ec603946fc\"],\"adopted\":1893974400000,\"choices\":{}}',1893974400001,1893974405000,1893974495000,'{\"type\":\"position\",\"schedule\":\"56b92bb378fed6a1\",\"since\":1893974400000,\"due\":1893974400000}\n','',NULL,'');
 /*!40000 ALTER TABLE `onbeat_jobs` ENABLE KEYS */;
+DROP TABLE IF EXISTS `onbeat_limits`;
+/*!40101 SET @saved_cs_client     = @@character_set_client */;
+/*!40101 SET character_set_client = utf8mb4 */;
+CREATE TABLE `onbeat_limits` (
+  `namespace` varchar(64) NOT NULL,
+  `topic` varchar(220) NOT NULL,
+  `key` varchar(200) NOT NULL,
+  `until` bigint(20) NOT NULL,
+  `text` text NOT NULL,
+  PRIMARY KEY (`namespace`,`topic`,`key`),
+  KEY `onbeat_limits_by_end` (`namespace`,`until`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_nopad_bin;
+/*!40101 SET character_set_client = @saved_cs_client */;
+
+/*!40000 ALTER TABLE `onbeat_limits` DISABLE KEYS */;
+/*!40000 ALTER TABLE `onbeat_limits` ENABLE KEYS */;
 DROP TABLE IF EXISTS `onbeat_manifests`;
 /*!40101 SET @saved_cs_client     = @@character_set_client */;
 /*!40101 SET character_set_client = utf8mb4 */;
@@ -255,8 +271,8 @@ CREATE TABLE `onbeat_nodes` (
 /*!40101 SET character_set_client = @saved_cs_client */;
 
 /*!40000 ALTER TABLE `onbeat_nodes` DISABLE KEYS */;
-INSERT INTO `onbeat_nodes` VALUES ('shop','killed/f63fdeadc5','46245469018f76dd',30000,' {\"host\":\"host\",\"pid\":31338,\"labels\":{\"zone\":\"a\"},\"capacity\":2,\"workers\":16,\"async_workers\":256}',0,'alive',1893974400000,1893974460000);
-INSERT INTO `onbeat_nodes` VALUES ('shop','left/ad99bb45fd','46245469018f76dd',30000,' {\"host\":\"host\",\"pid\":31338,\"labels\":{\"zone\":\"a\"},\"capacity\":2.0,\"workers\":16,\"async_workers\":256,\"leaving\":true}',0,'left',1893974400000,1893974400000);
+INSERT INTO `onbeat_nodes` VALUES ('shop','killed/f63fdeadc5','46245469018f76dd',30000,' {\"host\":\"host\",\"pid\":30569,\"labels\":{\"zone\":\"a\"},\"capacity\":2,\"workers\":16,\"async_workers\":256}',0,'alive',1893974400000,1893974460000);
+INSERT INTO `onbeat_nodes` VALUES ('shop','left/ad99bb45fd','46245469018f76dd',30000,' {\"host\":\"host\",\"pid\":30569,\"labels\":{\"zone\":\"a\"},\"capacity\":2.0,\"workers\":16,\"async_workers\":256,\"leaving\":true}',0,'left',1893974400000,1893974400000);
 /*!40000 ALTER TABLE `onbeat_nodes` ENABLE KEYS */;
 DROP TABLE IF EXISTS `onbeat_notes`;
 /*!40101 SET @saved_cs_client     = @@character_set_client */;
@@ -272,13 +288,13 @@ CREATE TABLE `onbeat_notes` (
 
 /*!40000 ALTER TABLE `onbeat_notes` DISABLE KEYS */;
 INSERT INTO `onbeat_notes` VALUES ('shop','activity','00080718','{\"minutes\":{\"0\":[22,1,2,0,25,400,200],\"1\":[9,0,0,0,9,0,0]},\"slowest\":{\"paced\":0,\"charge\":0,\"twice\":0,\"double\":0,\"tick\":0,\"quartz\":0,\"sharded\":0,\"remind\":0,\"downstream\":0,\"overridden\":0,\"everywhere\":0,\"mornings\":0},\"failing\":{\"charge\":1}}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe4706532617/199cc37c029','{\"at\":1893974465000,\"by\":\"operator\",\"action\":\"backfill\",\"target\":\"nightly\",\"detail\":\"2 from 2030-01-05T00:00:00+00:00\"}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe4706532617/200a6e9e2f5','{\"at\":1893974465000,\"by\":\"operator\",\"action\":\"run now\",\"target\":\"resumable\",\"detail\":\"1b8f9acd9e8303b493945f95ae547\"}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/196e9b515fe','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"import\",\"target\":\"backup\",\"detail\":\"added\"}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/197f96f5c0b','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"drain\",\"target\":\"left\",\"detail\":null}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/198470a4b6b','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"override\",\"target\":\"overridden\",\"detail\":\"every 45s (UTC); require zone=a\"}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/19963d268a0','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"pause group\",\"target\":\"grouped\",\"detail\":null}');
-INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/2002be1d9fb','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"pause\",\"target\":\"paused\",\"detail\":null}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe4706532617/199ae1b90f5','{\"at\":1893974465000,\"by\":\"operator\",\"action\":\"backfill\",\"target\":\"nightly\",\"detail\":\"2 from 2030-01-05T00:00:00+00:00\"}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe4706532617/2008226f23c','{\"at\":1893974465000,\"by\":\"operator\",\"action\":\"run now\",\"target\":\"resumable\",\"detail\":\"1b8f9acd9e80628b65f75109c1898\"}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/19602029c43','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"import\",\"target\":\"backup\",\"detail\":\"added\"}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/1975e392b86','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"drain\",\"target\":\"left\",\"detail\":null}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/198b4b612be','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"override\",\"target\":\"overridden\",\"detail\":\"every 45s (UTC); require zone=a\"}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/1998ce1831b','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"pause group\",\"target\":\"grouped\",\"detail\":null}');
+INSERT INTO `onbeat_notes` VALUES ('shop','changes','fe47065423ff/20041208f83','{\"at\":1893974400000,\"by\":\"operator\",\"action\":\"pause\",\"target\":\"paused\",\"detail\":null}');
 INSERT INTO `onbeat_notes` VALUES ('shop','placement','map','{\"inputs\":\"5f57fb86c40caccc\",\"tags\":[\"bae5e43f2087c844\"],\"owners\":{\"sharded\":[0,0]}}');
 INSERT INTO `onbeat_notes` VALUES ('shop','state/remind','key/customer 7','{\"count\":2}');
 INSERT INTO `onbeat_notes` VALUES ('shop','state/sharded','shard/0','{\"count\":2}');
@@ -296,8 +312,8 @@ INSERT INTO `onbeat_notes` VALUES ('shop','tallies','jobs/44','{\"jobs\":{\"morn
 INSERT INTO `onbeat_notes` VALUES ('shop','tallies','jobs/46','{\"jobs\":{\"paced\":{\"outcomes\":{\"succeeded\":3},\"duration\":[[3,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[3,0,0,0,0,0,0,0,0,0],0],\"last_success\":1893974450000,\"touched\":1893974451000}},\"expired\":{\"duration\":[[0,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO `onbeat_notes` VALUES ('shop','tallies','jobs/47','{\"jobs\":{\"double\":{\"outcomes\":{\"succeeded\":8},\"duration\":[[8,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[8,0,0,0,0,0,0,0,0,0],0],\"last_success\":1893974407000,\"touched\":1893974411200}},\"expired\":{\"duration\":[[0,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO `onbeat_notes` VALUES ('shop','tallies','jobs/48','{\"jobs\":{\"quartz\":{\"outcomes\":{\"succeeded\":2},\"duration\":[[2,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[2,0,0,0,0,0,0,0,0,0],0],\"last_success\":1893974460000,\"touched\":1893974461000}},\"expired\":{\"duration\":[[0,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO `onbeat_notes` VALUES ('shop','tallies','jobs/52','{\"jobs\":{\"charge\":{\"outcomes\":{\"retried\":2,\"succeeded\":1,\"failed\":1},\"duration\":[[4,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[2,0,2,0,0,0,0,0,0,0],400],\"last_success\":1893974400200,\"incidents\":{\"failed\":[1,1893974440200,\"1a2ce910bc24eb115c73d2167d3e4\",\"ValueError: the card is stolen\"]},\"touched\":1893974451000}},\"expired\":{\"duration\":[[0,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO `onbeat_notes` VALUES ('shop','tallies','locks','{\"locks\":{\"till\":{\"acquired\":1,\"held\":[[1,0,0,0,0,0,0,0,0,0],0],\"last_acquired\":1893974460000,\"taker\":\"killed\",\"streak\":1,\"touched\":1893974461000}}}');
+INSERT INTO `onbeat_notes` VALUES ('shop','tallies','jobs/52','{\"jobs\":{\"charge\":{\"outcomes\":{\"retried\":2,\"succeeded\":1,\"failed\":1},\"duration\":[[4,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[2,0,2,0,0,0,0,0,0,0],400],\"last_success\":1893974400200,\"incidents\":{\"failed\":[1,1893974440200,\"1a2cf8b4ab77a94a121565ade6a01\",\"ValueError: the card is stolen\"]},\"touched\":1893974451000}},\"expired\":{\"duration\":[[0,0,0,0,0,0,0,0,0,0],0],\"lateness\":[[0,0,0,0,0,0,0,0,0,0],0]}}');
+INSERT INTO `onbeat_notes` VALUES ('shop','tallies','locks','{\"locks\":{\"till\":{\"acquired\":1,\"held\":[[1,0,0,0,0,0,0,0,0,0],1],\"last_acquired\":1893974460000,\"taker\":\"killed\",\"streak\":1,\"touched\":1893974461000}}}');
 /*!40000 ALTER TABLE `onbeat_notes` ENABLE KEYS */;
 DROP TABLE IF EXISTS `onbeat_runs`;
 /*!40101 SET @saved_cs_client     = @@character_set_client */;
@@ -307,7 +323,7 @@ CREATE TABLE `onbeat_runs` (
   `id` varchar(64) NOT NULL,
   `job` varchar(200) NOT NULL,
   `due` bigint(20) NOT NULL,
-  `lane` varchar(300) NOT NULL,
+  `lane` varchar(640) NOT NULL,
   `ready_at` bigint(20) NOT NULL,
   `state` varchar(16) NOT NULL,
   `shard` int(11) NOT NULL,
@@ -335,18 +351,36 @@ CREATE TABLE `onbeat_runs` (
   UNIQUE KEY `onbeat_runs_by_key` (`namespace`,`job`,`key`,`state`),
   KEY `onbeat_runs_waiting` (`namespace`,`state`,`lane`,`ready_at`),
   KEY `onbeat_runs_held` (`namespace`,`node`),
-  KEY `onbeat_runs_by_job` (`namespace`,`job`,`due`,`id`)
+  KEY `onbeat_runs_by_job` (`namespace`,`job`,`due`,`id`),
+  KEY `onbeat_runs_expiring` (`namespace`,`finished`)
 ) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_nopad_bin;
 /*!40101 SET character_set_client = @saved_cs_client */;
 
 /*!40000 ALTER TABLE `onbeat_runs` DISABLE KEYS */;
-INSERT INTO `onbeat_runs` VALUES ('shop','1a2ce910bc61e246d09b38796dd00','charge',1893974480000,'task/5/0/light/=charge',1893974480000,'pending',0,1,'3',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{\"order\":3}',NULL,0,NULL,NULL,NULL,NULL);
-INSERT INTO `onbeat_runs` VALUES ('shop','1a2ce910bcb578727921ecf21acf3','charge',1893974450000,'task/0/0/light/=charge',1893974490000,'pending',0,1,NULL,1,1,0,15,NULL,NULL,NULL,'ValueError: the card is expired','Traceback (most recent call last):\n  File \"shop.py\", line 62, in charge\n    raise ValueError(f\"the card is {card}\")\nValueError: the card is expired\n',1,1,'{\"order\":4,\"card\":\"expired\"}',NULL,0,'{\"attempts\":[[1,\"killed\",1893974450000,1893974450000,\"ValueError: the card is expired\"]]}',NULL,NULL,NULL);
-INSERT INTO `onbeat_runs` VALUES ('shop','1a2ce910bcc387d6db2f6851b675b','export',1893974400000,'task/0/0/light/=export',1893974400000,'running',0,1,'all',1,1,0,2,'killed/f63fdeadc5',1893974400200,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,'3/10',NULL,NULL);
-INSERT INTO `onbeat_runs` VALUES ('shop','1a2ce910dce012f114d89e81c2df7','export',1893974464000,'task/0/0/light/=export',1893974464000,'pending',0,1,'all',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,NULL,NULL,NULL);
+INSERT INTO `onbeat_runs` VALUES ('shop','1a2cf8b4ac1377fd2ca20a50991da','charge',1893974480000,'task/5/0/light/=charge',1893974480000,'pending',0,1,'3',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{\"order\":3}',NULL,0,NULL,NULL,NULL,NULL);
+INSERT INTO `onbeat_runs` VALUES ('shop','1a2cf8b4aca4cb14f979f950a2548','charge',1893974450000,'task/0/0/light/=charge',1893974490000,'pending',0,1,NULL,1,1,0,15,NULL,NULL,NULL,'ValueError: the card is expired','Traceback (most recent call last):\n  File \"shop.py\", line 62, in charge\n    raise ValueError(f\"the card is {card}\")\nValueError: the card is expired\n',1,1,'{\"order\":4,\"card\":\"expired\"}',NULL,0,'{\"attempts\":[[1,\"killed\",1893974450000,1893974450000,\"ValueError: the card is expired\"]]}',NULL,NULL,NULL);
+INSERT INTO `onbeat_runs` VALUES ('shop','1a2cf8b4acb4043dc8e2724019fde','export',1893974400000,'task/0/0/light/=export',1893974400000,'running',0,1,'all',1,1,0,2,'killed/f63fdeadc5',1893974400200,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,'3/10',NULL,NULL);
+INSERT INTO `onbeat_runs` VALUES ('shop','1a2cf8b4da8717fbb1a3dfe7f9b2f','export',1893974464000,'task/0/0/light/=export',1893974464000,'pending',0,1,'all',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,NULL,NULL,NULL);
 INSERT INTO `onbeat_runs` VALUES ('shop','1b8f9acc6605109e65beee4780082','fragile',1893974460000,'window/0/0/light/threads',1893974460000,'running',0,1,NULL,0,1,0,16,'killed/f63fdeadc5',1893974460000,NULL,NULL,NULL,1,0,NULL,NULL,0,NULL,'3/10',NULL,NULL);
 INSERT INTO `onbeat_runs` VALUES ('shop','1b8f9acc6606e9ed6b9f8b54dd7a3','resumable',1893974460000,'window/0/0/light/threads',1893974460000,'running',0,1,NULL,1,1,0,16,'killed/f63fdeadc5',1893974460000,NULL,NULL,NULL,1,0,NULL,NULL,0,NULL,'3/10',NULL,NULL);
 /*!40000 ALTER TABLE `onbeat_runs` ENABLE KEYS */;
+DROP TABLE IF EXISTS `onbeat_turns`;
+/*!40101 SET @saved_cs_client     = @@character_set_client */;
+/*!40101 SET character_set_client = utf8mb4 */;
+CREATE TABLE `onbeat_turns` (
+  `id` bigint(20) NOT NULL AUTO_INCREMENT,
+  `namespace` varchar(64) NOT NULL,
+  `lane` varchar(300) NOT NULL,
+  `key` varchar(200) NOT NULL,
+  `ready_at` bigint(20) NOT NULL,
+  PRIMARY KEY (`id`),
+  KEY `onbeat_turns_in_line` (`namespace`,`lane`,`ready_at`,`id`),
+  KEY `onbeat_turns_by_partition` (`key`,`lane`,`namespace`)
+) ENGINE=InnoDB DEFAULT CHARSET=utf8mb4 COLLATE=utf8mb4_nopad_bin;
+/*!40101 SET character_set_client = @saved_cs_client */;
+
+/*!40000 ALTER TABLE `onbeat_turns` DISABLE KEYS */;
+/*!40000 ALTER TABLE `onbeat_turns` ENABLE KEYS */;
 DROP TABLE IF EXISTS `shedlock`;
 /*!40101 SET @saved_cs_client     = @@character_set_client */;
 /*!40101 SET character_set_client = utf8mb4 */;
@@ -360,7 +394,7 @@ CREATE TABLE `shedlock` (
 /*!40101 SET character_set_client = @saved_cs_client */;
 
 /*!40000 ALTER TABLE `shedlock` DISABLE KEYS */;
-INSERT INTO `shedlock` VALUES ('year end','2036-12-29 00:05:42.532','2027-01-01 00:05:42.530','onbeat:host:31338:a594fc312db4b438');
+INSERT INTO `shedlock` VALUES ('year end','2036-12-29 04:39:02.901','2027-01-01 04:39:02.899','onbeat:host:30569:082201cc3d7b0938');
 /*!40000 ALTER TABLE `shedlock` ENABLE KEYS */;
 /*!40103 SET TIME_ZONE=@OLD_TIME_ZONE */;
 

@@ -94,6 +94,15 @@ CREATE TABLE public.onbeat_jobs (
 WITH (autovacuum_vacuum_scale_factor='0.02', vacuum_truncate='false');
 
 
+CREATE TABLE public.onbeat_limits (
+    namespace text NOT NULL COLLATE pg_catalog."C",
+    topic text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    until bigint NOT NULL,
+    text text NOT NULL
+);
+
+
 CREATE TABLE public.onbeat_manifests (
     namespace text NOT NULL COLLATE pg_catalog."C",
     id text NOT NULL COLLATE pg_catalog."C"
@@ -170,6 +179,26 @@ CREATE SEQUENCE public.onbeat_tokens
     CACHE 1;
 
 
+CREATE TABLE public.onbeat_turns (
+    id bigint NOT NULL,
+    namespace text NOT NULL COLLATE pg_catalog."C",
+    lane text NOT NULL COLLATE pg_catalog."C",
+    key text NOT NULL COLLATE pg_catalog."C",
+    ready_at bigint NOT NULL
+)
+WITH (autovacuum_vacuum_scale_factor='0.02', vacuum_truncate='false');
+
+
+ALTER TABLE public.onbeat_turns ALTER COLUMN id ADD GENERATED ALWAYS AS IDENTITY (
+    SEQUENCE NAME public.onbeat_turns_id_seq
+    START WITH 1
+    INCREMENT BY 1
+    NO MINVALUE
+    NO MAXVALUE
+    CACHE 1
+);
+
+
 CREATE TABLE public.shedlock (
     name character varying(64) NOT NULL,
     lock_until timestamp without time zone NOT NULL,
@@ -205,8 +234,8 @@ INSERT INTO public.onbeat_format VALUES (1, 2, 2);
 
 
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9abdc00fef252d80c9e181d2c', 'paced', 1893974400000, 'window/0/0/light/threads', 1893974400000, 'succeeded', 0, 1, NULL, false, 1, 0, 1, 'left/ad99bb45fd', 1893974400000, 1893974400000, NULL, NULL, 1, 0, NULL, NULL, false, '{"turn":"pace"}', NULL, NULL, NULL);
-INSERT INTO public.onbeat_history VALUES ('shop', '1a2ce9109390eb88e0ba256a5c93e', 'charge', 1893974480000, 'task/0/0/light/=charge', 1893974480000, 'cancelled', 0, 1, '3', true, 0, 0, 0, NULL, NULL, 1893974400000, 'replaced by a later enqueue of its key', NULL, 1, 0, '{"order":0}', NULL, false, NULL, NULL, NULL, NULL);
-INSERT INTO public.onbeat_history VALUES ('shop', '1a2ce9109342d337c2e2d12587f16', 'charge', 1893974400000, 'task/0/0/light/=charge', 1893974400000, 'succeeded', 0, 1, NULL, true, 1, 0, 2, 'killed/f63fdeadc5', 1893974400200, 1893974400200, NULL, NULL, 1, 0, '{"order":1}', '{"charged":1}', false, NULL, NULL, NULL, NULL);
+INSERT INTO public.onbeat_history VALUES ('shop', '1a2cf8b471d6d42c293d6dac44c22', 'charge', 1893974480000, 'task/0/0/light/=charge', 1893974480000, 'cancelled', 0, 1, '3', true, 0, 0, 0, NULL, NULL, 1893974400000, 'replaced by a later enqueue of its key', NULL, 1, 0, '{"order":0}', NULL, false, NULL, NULL, NULL, NULL);
+INSERT INTO public.onbeat_history VALUES ('shop', '1a2cf8b47174a223546ed7eb722d3', 'charge', 1893974400000, 'task/0/0/light/=charge', 1893974400000, 'succeeded', 0, 1, NULL, true, 1, 0, 2, 'killed/f63fdeadc5', 1893974400200, 1893974400200, NULL, NULL, 1, 0, '{"order":1}', '{"charged":1}', false, NULL, NULL, NULL, NULL);
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9abef88c0f4edd9b3fdd78afc', 'twice', 1893974405000, 'window/0/0/light/threads', 1893974405000, 'succeeded', 0, 1, NULL, false, 1, 0, 3, 'killed/f63fdeadc5', 1893974405000, 1893974405000, NULL, NULL, 1, 0, NULL, NULL, false, NULL, NULL, NULL, NULL);
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9ac2a20830fec8c05ed655c30', 'tick', 1893974420000, 'window/0/0/light/threads', 1893974420000, 'succeeded', 0, 1, NULL, false, 1, 0, 5, 'killed/f63fdeadc5', 1893974420000, 1893974420000, NULL, NULL, 1, 0, NULL, NULL, false, '{"turn":"catch-up"}', NULL, NULL, NULL);
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9ac3da80d34fbe305d2743391', 'paced', 1893974425000, 'window/0/0/light/threads', 1893974425000, 'succeeded', 0, 1, NULL, false, 1, 0, 6, 'killed/f63fdeadc5', 1893974425000, 1893974425000, NULL, NULL, 1, 0, NULL, NULL, false, '{"turn":"pace"}', NULL, NULL, NULL);
@@ -217,7 +246,7 @@ INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9ac5130866e7f46d5226f31b3
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9ac513098e1be510fe45cfc1d', 'sharded', 1893974430000, 'window/0/0/light/=sharded', 1893974430000, 'succeeded', -1, 2, NULL, false, 1, 0, 9, 'killed/f63fdeadc5', 1893974430000, 1893974430000, NULL, NULL, 1, 0, NULL, NULL, false, '{"downstream":["downstream"],"window":"1893974400000/1893974430000","parts":3,"began":1893974430000,"reports":true,"shard":0,"hook":"after"}', NULL, NULL, NULL);
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9ac51302a31e99ee5f67655d5', 'downstream', 1893974430000, 'window/0/0/light/threads', 1893974430000, 'succeeded', 0, 1, NULL, false, 1, 0, 10, 'killed/f63fdeadc5', 1893974430000, 1893974430000, NULL, NULL, 1, 0, NULL, NULL, false, NULL, NULL, NULL, NULL);
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9ac7840774287e001163d9ca1', 'tick', 1893974440000, 'window/0/0/light/threads', 1893974440000, 'succeeded', 0, 1, NULL, false, 1, 0, 11, 'killed/f63fdeadc5', 1893974440000, 1893974440000, NULL, NULL, 1, 0, NULL, NULL, false, '{"turn":"catch-up"}', NULL, NULL, NULL);
-INSERT INTO public.onbeat_history VALUES ('shop', '1a2ce910935663813ebf4277af17f', 'charge', 1893974400000, 'task/0/0/light/=charge', 1893974440200, 'failed', 0, 1, '2', true, 2, 0, 12, 'killed/f63fdeadc5', 1893974440200, 1893974440200, 'ValueError: the card is stolen', 'Traceback (most recent call last):
+INSERT INTO public.onbeat_history VALUES ('shop', '1a2cf8b471820a0f4908fe7732ad1', 'charge', 1893974400000, 'task/0/0/light/=charge', 1893974440200, 'failed', 0, 1, '2', true, 2, 0, 12, 'killed/f63fdeadc5', 1893974440200, 1893974440200, 'ValueError: the card is stolen', 'Traceback (most recent call last):
   File "shop.py", line 62, in charge
     raise ValueError(f"the card is {card}")
 ValueError: the card is stolen
@@ -235,7 +264,7 @@ INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9acc660e734dc511cb6c977a2
 INSERT INTO public.onbeat_history VALUES ('shop', '1b8f9acc66053b21e8be65cd24303', 'downstream', 1893974460000, 'window/0/0/light/threads', 1893974460000, 'succeeded', 0, 1, NULL, false, 1, 0, 19, 'killed/f63fdeadc5', 1893974460000, 1893974460000, NULL, NULL, 1, 0, NULL, NULL, false, NULL, NULL, NULL, NULL);
 
 
-INSERT INTO public.onbeat_history_blocks VALUES ('shop', '1a2ce910', '1a2ce910946056ded73295531441f', '1a2ce91094754675b25e6bc6cc701', 'double', 1893974407000, 1893974407000, 1893974407000, 1893974407000, 8, 107, '["1a2ce910946056ded73295531441f","1a2ce910946056df69b681eb3df31","1a2ce910946056df9fa177afe25be","1a2ce910946056e068619b3fb6fc1","1a2ce910946056e07c08f87328e82","1a2ce910946056e1266d466769abc","1a2ce910946056e1e2caf9c1a2ebe","1a2ce91094754675b25e6bc6cc701"]', '{"job":"double","due":1893974407000,"lane":"task/0/0/light/=double","ready_at":1893974407000,"state":"succeeded","failover":true,"attempt":1,"token":4,"node":"killed/f63fdeadc5","started":1893974407000,"finished":1893974407000,"payload":["{\"number\":0}","{\"number\":1}","{\"number\":2}","{\"number\":3}","{\"number\":4}","{\"number\":5}","{\"number\":6}","{\"number\":7}"],"result":["0","2","4","6","8","10","12","14"]}');
+INSERT INTO public.onbeat_history_blocks VALUES ('shop', '1a2cf8b4', '1a2cf8b472a585ce5ff0b0c39adcd', '1a2cf8b472b3a05340c9fa1b57145', 'double', 1893974407000, 1893974407000, 1893974407000, 1893974407000, 8, 107, '["1a2cf8b472a585ce5ff0b0c39adcd","1a2cf8b472a585ceeb8fee883cfd9","1a2cf8b472b3a050c211e103113fe","1a2cf8b472b3a0519d8f140717961","1a2cf8b472b3a051d47bdaa80af56","1a2cf8b472b3a052595e4a4298be9","1a2cf8b472b3a052ae5a319121ceb","1a2cf8b472b3a05340c9fa1b57145"]', '{"job":"double","due":1893974407000,"lane":"task/0/0/light/=double","ready_at":1893974407000,"state":"succeeded","failover":true,"attempt":1,"token":4,"node":"killed/f63fdeadc5","started":1893974407000,"finished":1893974407000,"payload":["{\"number\":0}","{\"number\":1}","{\"number\":2}","{\"number\":3}","{\"number\":4}","{\"number\":5}","{\"number\":6}","{\"number\":7}"],"result":["0","2","4","6","8","10","12","14"]}');
 
 
 INSERT INTO public.onbeat_jobs VALUES ('shop', 'charge', '{"definition":"{\"schedule\":{},\"failover\":true,\"retries\":1,\"backoff\":40000,\"parameters\":[[\"order\",true],[\"card\",false]]}","seen":["cfde38d437b80a6d"],"adopted":1893974400000,"choices":{}}', 1893974400000, 1893974400000, NULL, '', '', NULL, '');
@@ -264,7 +293,7 @@ INSERT INTO public.onbeat_jobs VALUES ('shop', 'nightly', '{"definition":"{\"sch
 ', '', NULL, '');
 INSERT INTO public.onbeat_jobs VALUES ('shop', 'sharded', '{"definition":"{\"schedule\":{\"interval_ms\":30000,\"kind\":\"every\",\"mode\":\"grid\"},\"grace\":60000,\"placement\":{\"shards\":[\"{\\\"region\\\":\\\"eu\\\"}\",\"{\\\"region\\\":\\\"us\\\"}\"],\"prefer\":{\"zone\":[\"a\"]}},\"hooks\":[\"after\"]}","seen":["8445aae957953903"],"adopted":1893974400000,"choices":{},"downstream":["downstream"]}', 1893974400012, 1893974460000, 1893974490000, '{"type":"position","split":"9728014d240c8c70"}
 ', '', NULL, '');
-INSERT INTO public.onbeat_jobs VALUES ('shop', 'resumable', '{"definition":"{\"schedule\":{\"interval_ms\":60000,\"kind\":\"every\",\"mode\":\"grid\"},\"failover\":true,\"grace\":60000}","seen":["27858e320606555b"],"adopted":1893974400000,"choices":{}}', 1893974400001, 1893974460000, 1893974465000, '{"type":"runnow","id":"1b8f9acd9e8520e9f6e5354f755f2","due":1893974465000,"request":"run now by operator"}
+INSERT INTO public.onbeat_jobs VALUES ('shop', 'resumable', '{"definition":"{\"schedule\":{\"interval_ms\":60000,\"kind\":\"every\",\"mode\":\"grid\"},\"failover\":true,\"grace\":60000}","seen":["27858e320606555b"],"adopted":1893974400000,"choices":{}}', 1893974400001, 1893974460000, 1893974465000, '{"type":"runnow","id":"1b8f9acd9e858358720967151a266","due":1893974465000,"request":"run now by operator"}
 ', '', NULL, '');
 
 
@@ -275,23 +304,23 @@ INSERT INTO public.onbeat_manifests VALUES ('shop', 'stored-287536ac3d521b22');
 INSERT INTO public.onbeat_namespaces VALUES ('shop', 6, '{"groups":{"grouped":{"by":"operator","at":1893974400000}},"standby":{"left":{"by":"operator","at":1893974400000}},"held":["grouped","paused"],"hooks":{"sharded":["after"]},"heirs":{"old name":"monthly"},"placements":{"everywhere":{"shards":"per-node"},"overridden":{"require":{"zone":["a"]}},"sharded":{"shards":2,"prefer":{"zone":["a"]}}}}');
 
 
-INSERT INTO public.onbeat_nodes VALUES ('shop', 'left/ad99bb45fd', '46245469018f76dd', 30000, ' {"host":"host","pid":31338,"labels":{"zone":"a"},"capacity":2.0,"workers":16,"async_workers":256,"leaving":true}', 0, 'left', 1893974400000, 1893974400000);
-INSERT INTO public.onbeat_nodes VALUES ('shop', 'killed/f63fdeadc5', '46245469018f76dd', 30000, ' {"host":"host","pid":31338,"labels":{"zone":"a"},"capacity":2,"workers":16,"async_workers":256}', 0, 'alive', 1893974400000, 1893974460000);
+INSERT INTO public.onbeat_nodes VALUES ('shop', 'left/ad99bb45fd', '46245469018f76dd', 30000, ' {"host":"host","pid":30569,"labels":{"zone":"a"},"capacity":2.0,"workers":16,"async_workers":256,"leaving":true}', 0, 'left', 1893974400000, 1893974400000);
+INSERT INTO public.onbeat_nodes VALUES ('shop', 'killed/f63fdeadc5', '46245469018f76dd', 30000, ' {"host":"host","pid":30569,"labels":{"zone":"a"},"capacity":2,"workers":16,"async_workers":256}', 0, 'alive', 1893974400000, 1893974460000);
 
 
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/10', '{"jobs":{"sharded":{"outcomes":{"succeeded":6},"duration":[[6,0,0,0,0,0,0,0,0,0],0],"lateness":[[6,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/200d8c05efe', '{"at":1893974400000,"by":"operator","action":"pause","target":"paused","detail":null}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/199f1f4abbb', '{"at":1893974400000,"by":"operator","action":"pause group","target":"grouped","detail":null}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/198ed2cf9e3', '{"at":1893974400000,"by":"operator","action":"override","target":"overridden","detail":"every 45s (UTC); require zone=a"}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/197427fa1b3', '{"at":1893974400000,"by":"operator","action":"drain","target":"left","detail":null}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/196f1d10501', '{"at":1893974400000,"by":"operator","action":"import","target":"backup","detail":"added"}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/20096ec0edf', '{"at":1893974400000,"by":"operator","action":"pause","target":"paused","detail":null}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/199cc7a9c69', '{"at":1893974400000,"by":"operator","action":"pause group","target":"grouped","detail":null}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/198124c47d8', '{"at":1893974400000,"by":"operator","action":"override","target":"overridden","detail":"every 45s (UTC); require zone=a"}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/197f5e04217', '{"at":1893974400000,"by":"operator","action":"drain","target":"left","detail":null}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe47065423ff/196f0fd368d', '{"at":1893974400000,"by":"operator","action":"import","target":"backup","detail":"added"}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/12', '{"jobs":{"tick":{"outcomes":{"succeeded":3},"duration":[[3,0,0,0,0,0,0,0,0,0],0],"lateness":[[3,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/42', '{"jobs":{"overridden":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974445000,"touched":1893974446000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe4706532617/200d1b0250c', '{"at":1893974465000,"by":"operator","action":"run now","target":"resumable","detail":"1b8f9acd9e8520e9f6e5354f755f2"}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe4706532617/199094c8c5b', '{"at":1893974465000,"by":"operator","action":"backfill","target":"nightly","detail":"2 from 2030-01-05T00:00:00+00:00"}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe4706532617/2001b5c7836', '{"at":1893974465000,"by":"operator","action":"run now","target":"resumable","detail":"1b8f9acd9e858358720967151a266"}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'changes', 'fe4706532617/199f11b15f7', '{"at":1893974465000,"by":"operator","action":"backfill","target":"nightly","detail":"2 from 2030-01-05T00:00:00+00:00"}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/43', '{"jobs":{"twice":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974405000,"touched":1893974406200}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/46', '{"jobs":{"paced":{"outcomes":{"succeeded":3},"duration":[[3,0,0,0,0,0,0,0,0,0],0],"lateness":[[3,0,0,0,0,0,0,0,0,0],0],"last_success":1893974450000,"touched":1893974451000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/52', '{"jobs":{"charge":{"outcomes":{"retried":2,"succeeded":1,"failed":1},"duration":[[4,0,0,0,0,0,0,0,0,0],0],"lateness":[[2,0,2,0,0,0,0,0,0,0],400],"last_success":1893974400200,"incidents":{"failed":[1,1893974440200,"1a2ce910935663813ebf4277af17f","ValueError: the card is stolen"]},"touched":1893974451000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/52', '{"jobs":{"charge":{"outcomes":{"retried":2,"succeeded":1,"failed":1},"duration":[[4,0,0,0,0,0,0,0,0,0],0],"lateness":[[2,0,2,0,0,0,0,0,0,0],400],"last_success":1893974400200,"incidents":{"failed":[1,1893974440200,"1a2cf8b471820a0f4908fe7732ad1","ValueError: the card is stolen"]},"touched":1893974451000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/47', '{"jobs":{"double":{"outcomes":{"succeeded":8},"duration":[[8,0,0,0,0,0,0,0,0,0],0],"lateness":[[8,0,0,0,0,0,0,0,0,0],0],"last_success":1893974407000,"touched":1893974411200}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'state/sharded', 'shard/0', '{"count":2}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'state/sharded', 'shard/1', '{"count":2}');
@@ -304,26 +333,29 @@ INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'guard', '{"writers":
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/18', '{"jobs":{"everywhere":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/44', '{"jobs":{"mornings":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/48', '{"jobs":{"quartz":{"outcomes":{"succeeded":2},"duration":[[2,0,0,0,0,0,0,0,0,0],0],"lateness":[[2,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'locks', '{"locks":{"till":{"acquired":1,"held":[[1,0,0,0,0,0,0,0,0,0],0],"last_acquired":1893974460000,"taker":"killed","streak":1,"touched":1893974461000}}}');
+INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'locks', '{"locks":{"till":{"acquired":1,"held":[[1,0,0,0,0,0,0,0,0,0],1],"last_acquired":1893974460000,"taker":"killed","streak":1,"touched":1893974461000}}}');
 INSERT INTO public.onbeat_notes VALUES ('shop', 'tallies', 'jobs/07', '{"jobs":{"downstream":{"outcomes":{"succeeded":2},"duration":[[2,0,0,0,0,0,0,0,0,0],0],"lateness":[[2,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 
 
-INSERT INTO public.onbeat_runs VALUES ('shop', '1a2ce91093c5f11886da94f758f1a', 'charge', 1893974480000, 'task/5/0/light/=charge', 1893974480000, 'pending', 0, 1, '3', true, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, 1, 0, '{"order":3}', NULL, false, NULL, NULL, NULL, NULL);
-INSERT INTO public.onbeat_runs VALUES ('shop', '1a2ce9109445c2c938caf6a5c1f51', 'export', 1893974400000, 'task/0/0/light/=export', 1893974400000, 'running', 0, 1, 'all', true, 1, 0, 2, 'killed/f63fdeadc5', 1893974400200, NULL, NULL, NULL, 1, 0, '{}', NULL, false, NULL, '3/10', NULL, NULL);
-INSERT INTO public.onbeat_runs VALUES ('shop', '1a2ce91094365533380b708e660d9', 'charge', 1893974450000, 'task/0/0/light/=charge', 1893974490000, 'pending', 0, 1, NULL, true, 1, 0, 15, NULL, NULL, NULL, 'ValueError: the card is expired', 'Traceback (most recent call last):
+INSERT INTO public.onbeat_runs VALUES ('shop', '1a2cf8b471f0dd4a43d3a3a33c151', 'charge', 1893974480000, 'task/5/0/light/=charge', 1893974480000, 'pending', 0, 1, '3', true, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, 1, 0, '{"order":3}', NULL, false, NULL, NULL, NULL, NULL);
+INSERT INTO public.onbeat_runs VALUES ('shop', '1a2cf8b47285710272e9facee251f', 'export', 1893974400000, 'task/0/0/light/=export', 1893974400000, 'running', 0, 1, 'all', true, 1, 0, 2, 'killed/f63fdeadc5', 1893974400200, NULL, NULL, NULL, 1, 0, '{}', NULL, false, NULL, '3/10', NULL, NULL);
+INSERT INTO public.onbeat_runs VALUES ('shop', '1a2cf8b4728571026910c0df2f7e8', 'charge', 1893974450000, 'task/0/0/light/=charge', 1893974490000, 'pending', 0, 1, NULL, true, 1, 0, 15, NULL, NULL, NULL, 'ValueError: the card is expired', 'Traceback (most recent call last):
   File "shop.py", line 62, in charge
     raise ValueError(f"the card is {card}")
 ValueError: the card is expired
 ', 1, 1, '{"order":4,"card":"expired"}', NULL, false, '{"attempts":[[1,"killed",1893974450000,1893974450000,"ValueError: the card is expired"]]}', NULL, NULL, NULL);
 INSERT INTO public.onbeat_runs VALUES ('shop', '1b8f9acc66029b1205e3a110ded09', 'resumable', 1893974460000, 'window/0/0/light/threads', 1893974460000, 'running', 0, 1, NULL, true, 1, 0, 16, 'killed/f63fdeadc5', 1893974460000, NULL, NULL, NULL, 1, 0, NULL, NULL, false, NULL, '3/10', NULL, NULL);
 INSERT INTO public.onbeat_runs VALUES ('shop', '1b8f9acc6605109e65beee4780082', 'fragile', 1893974460000, 'window/0/0/light/threads', 1893974460000, 'running', 0, 1, NULL, false, 1, 0, 16, 'killed/f63fdeadc5', 1893974460000, NULL, NULL, NULL, 1, 0, NULL, NULL, false, NULL, '3/10', NULL, NULL);
-INSERT INTO public.onbeat_runs VALUES ('shop', '1a2ce910a6552beb2813c03e69af4', 'export', 1893974464000, 'task/0/0/light/=export', 1893974464000, 'pending', 0, 1, 'all', true, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, 1, 0, '{}', NULL, false, NULL, NULL, NULL, NULL);
+INSERT INTO public.onbeat_runs VALUES ('shop', '1a2cf8b48ac61414375673e63274a', 'export', 1893974464000, 'task/0/0/light/=export', 1893974464000, 'pending', 0, 1, 'all', true, 0, 0, 0, NULL, NULL, NULL, NULL, NULL, 1, 0, '{}', NULL, false, NULL, NULL, NULL, NULL);
 
 
-INSERT INTO public.shedlock VALUES ('year end', '2036-12-29 00:05:41.64', '2027-01-01 00:05:41.638', 'onbeat:host:31338:179e87d22c18efb7');
+INSERT INTO public.shedlock VALUES ('year end', '2036-12-29 04:39:01.59', '2027-01-01 04:39:01.587', 'onbeat:host:30569:a7fe727223b83e79');
 
 
 SELECT pg_catalog.setval('public.onbeat_tokens', 19, true);
+
+
+SELECT pg_catalog.setval('public.onbeat_turns_id_seq', 1, false);
 
 
 ALTER TABLE ONLY public.onbeat_declarations
@@ -346,6 +378,10 @@ ALTER TABLE ONLY public.onbeat_jobs
     ADD CONSTRAINT onbeat_jobs_pkey PRIMARY KEY (name, namespace, key);
 
 
+ALTER TABLE ONLY public.onbeat_limits
+    ADD CONSTRAINT onbeat_limits_pkey PRIMARY KEY (namespace, topic, key);
+
+
 ALTER TABLE ONLY public.onbeat_manifests
     ADD CONSTRAINT onbeat_manifests_pkey PRIMARY KEY (namespace, id);
 
@@ -364,6 +400,10 @@ ALTER TABLE ONLY public.onbeat_notes
 
 ALTER TABLE ONLY public.onbeat_runs
     ADD CONSTRAINT onbeat_runs_pkey PRIMARY KEY (id) WITH (fillfactor='45');
+
+
+ALTER TABLE ONLY public.onbeat_turns
+    ADD CONSTRAINT onbeat_turns_pkey PRIMARY KEY (id);
 
 
 ALTER TABLE ONLY public.shedlock
@@ -391,15 +431,30 @@ CREATE INDEX onbeat_history_by_state ON public.onbeat_history USING btree (names
 CREATE INDEX onbeat_jobs_waking ON public.onbeat_jobs USING btree (namespace, schedule_of, wake_at) WHERE (wake_at IS NOT NULL);
 
 
+CREATE INDEX onbeat_limits_by_end ON public.onbeat_limits USING btree (namespace, until) WHERE (until >= 0);
+
+
 CREATE INDEX onbeat_runs_by_job ON public.onbeat_runs USING btree (namespace, job, due, id) WHERE ((shards > 0) AND (node IS NULL));
 
 
 CREATE UNIQUE INDEX onbeat_runs_by_key ON public.onbeat_runs USING btree (key, job, namespace, state) WHERE (key IS NOT NULL);
 
 
+CREATE INDEX onbeat_runs_expiring ON public.onbeat_runs USING btree (namespace, finished) WHERE ((finished IS NOT NULL) AND (node IS NULL));
+
+
 CREATE INDEX onbeat_runs_held ON public.onbeat_runs USING btree (namespace, job, token) WHERE (node IS NOT NULL);
 
 
+CREATE INDEX onbeat_runs_partitioned ON public.onbeat_runs USING btree (namespace, job, ready_at) WHERE ((lane >= '~'::text) AND (node IS NULL));
+
+
 CREATE INDEX onbeat_runs_waiting ON public.onbeat_runs USING btree (namespace, lane, ready_at) WHERE (state = 'pending'::text);
+
+
+CREATE INDEX onbeat_turns_by_partition ON public.onbeat_turns USING btree (key, lane, namespace);
+
+
+CREATE INDEX onbeat_turns_in_line ON public.onbeat_turns USING btree (namespace, lane, ready_at, id) WHERE (lane <> ''::text);
 
 

@@ -71,8 +71,8 @@ CREATE TABLE onbeat_history (
     cancel_reason text
 );
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9abdc00fef252d80c9e181d2c','paced',1893974400000,'window/0/0/light/threads',1893974400000,'succeeded',0,1,NULL,0,1,0,1,'left/ad99bb45fd',1893974400000,1893974400000,NULL,NULL,1,0,NULL,NULL,0,'{"turn":"pace"}',NULL,NULL,NULL);
-INSERT INTO "onbeat_history" VALUES('shop','1a2ce9107715f35b1b26cdf55993a','charge',1893974480000,'task/0/0/light/=charge',1893974480000,'cancelled',0,1,'3',1,0,0,0,NULL,NULL,1893974400000,'replaced by a later enqueue of its key',NULL,1,0,'{"order":0}',NULL,0,NULL,NULL,NULL,NULL);
-INSERT INTO "onbeat_history" VALUES('shop','1a2ce91076f179ccdc7311ed6b533','charge',1893974400000,'task/0/0/light/=charge',1893974400000,'succeeded',0,1,NULL,1,1,0,2,'killed/f63fdeadc5',1893974400200,1893974400200,NULL,NULL,1,0,'{"order":1}','{"charged":1}',0,NULL,NULL,NULL,NULL);
+INSERT INTO "onbeat_history" VALUES('shop','1a2cf8b44145a54f8e159a7a0d43d','charge',1893974480000,'task/0/0/light/=charge',1893974480000,'cancelled',0,1,'3',1,0,0,0,NULL,NULL,1893974400000,'replaced by a later enqueue of its key',NULL,1,0,'{"order":0}',NULL,0,NULL,NULL,NULL,NULL);
+INSERT INTO "onbeat_history" VALUES('shop','1a2cf8b44107f72f9a251aaa6da1b','charge',1893974400000,'task/0/0/light/=charge',1893974400000,'succeeded',0,1,NULL,1,1,0,2,'killed/f63fdeadc5',1893974400200,1893974400200,NULL,NULL,1,0,'{"order":1}','{"charged":1}',0,NULL,NULL,NULL,NULL);
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9abef88c0f4edd9b3fdd78afc','twice',1893974405000,'window/0/0/light/threads',1893974405000,'succeeded',0,1,NULL,0,1,0,3,'killed/f63fdeadc5',1893974405000,1893974405000,NULL,NULL,1,0,NULL,NULL,0,NULL,NULL,NULL,NULL);
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9ac2a20830fec8c05ed655c30','tick',1893974420000,'window/0/0/light/threads',1893974420000,'succeeded',0,1,NULL,0,1,0,5,'killed/f63fdeadc5',1893974420000,1893974420000,NULL,NULL,1,0,NULL,NULL,0,'{"turn":"catch-up"}',NULL,NULL,NULL);
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9ac3da80d34fbe305d2743391','paced',1893974425000,'window/0/0/light/threads',1893974425000,'succeeded',0,1,NULL,0,1,0,6,'killed/f63fdeadc5',1893974425000,1893974425000,NULL,NULL,1,0,NULL,NULL,0,'{"turn":"pace"}',NULL,NULL,NULL);
@@ -83,7 +83,7 @@ INSERT INTO "onbeat_history" VALUES('shop','1b8f9ac5130866e7f46d5226f31b3','remi
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9ac513098e1be510fe45cfc1d','sharded',1893974430000,'window/0/0/light/=sharded',1893974430000,'succeeded',-1,2,NULL,0,1,0,9,'killed/f63fdeadc5',1893974430000,1893974430000,NULL,NULL,1,0,NULL,NULL,0,'{"downstream":["downstream"],"window":"1893974400000/1893974430000","parts":3,"began":1893974430000,"reports":true,"shard":0,"hook":"after"}',NULL,NULL,NULL);
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9ac51302a31e99ee5f67655d5','downstream',1893974430000,'window/0/0/light/threads',1893974430000,'succeeded',0,1,NULL,0,1,0,10,'killed/f63fdeadc5',1893974430000,1893974430000,NULL,NULL,1,0,NULL,NULL,0,NULL,NULL,NULL,NULL);
 INSERT INTO "onbeat_history" VALUES('shop','1b8f9ac7840774287e001163d9ca1','tick',1893974440000,'window/0/0/light/threads',1893974440000,'succeeded',0,1,NULL,0,1,0,11,'killed/f63fdeadc5',1893974440000,1893974440000,NULL,NULL,1,0,NULL,NULL,0,'{"turn":"catch-up"}',NULL,NULL,NULL);
-INSERT INTO "onbeat_history" VALUES('shop','1a2ce9107703517b4ec463ca0409b','charge',1893974400000,'task/0/0/light/=charge',1893974440200,'failed',0,1,'2',1,2,0,12,'killed/f63fdeadc5',1893974440200,1893974440200,'ValueError: the card is stolen','Traceback (most recent call last):
+INSERT INTO "onbeat_history" VALUES('shop','1a2cf8b441228c035595aa660f3d2','charge',1893974400000,'task/0/0/light/=charge',1893974440200,'failed',0,1,'2',1,2,0,12,'killed/f63fdeadc5',1893974440200,1893974440200,'ValueError: the card is stolen','Traceback (most recent call last):
   File "shop.py", line 62, in charge
     raise ValueError(f"the card is {card}")
 ValueError: the card is stolen
@@ -115,7 +115,7 @@ CREATE TABLE onbeat_history_blocks (
     fields text NOT NULL,
     PRIMARY KEY (id_prefix, last_id)
 );
-INSERT INTO "onbeat_history_blocks" VALUES('shop','1a2ce910','1a2ce9107783b1990b9509e3ce01e','1a2ce9107783b19c6aff93c5a2ccd','double',1893974407000,1893974407000,1893974407000,1893974407000,8,107,'["1a2ce9107783b1990b9509e3ce01e","1a2ce9107783b19927abde771cde2","1a2ce9107783b199cc43199b9c64a","1a2ce9107783b19a4938d3d433bd5","1a2ce9107783b19a7867647f1d631","1a2ce9107783b19ac657c3395d635","1a2ce9107783b19bc56902249926f","1a2ce9107783b19c6aff93c5a2ccd"]','{"job":"double","due":1893974407000,"lane":"task/0/0/light/=double","ready_at":1893974407000,"state":"succeeded","failover":true,"attempt":1,"token":4,"node":"killed/f63fdeadc5","started":1893974407000,"finished":1893974407000,"payload":["{\"number\":0}","{\"number\":1}","{\"number\":2}","{\"number\":3}","{\"number\":4}","{\"number\":5}","{\"number\":6}","{\"number\":7}"],"result":["0","2","4","6","8","10","12","14"]}');
+INSERT INTO "onbeat_history_blocks" VALUES('shop','1a2cf8b4','1a2cf8b441f263582b9489c9d5124','1a2cf8b441f2635aa66d5217dd113','double',1893974407000,1893974407000,1893974407000,1893974407000,8,107,'["1a2cf8b441f263582b9489c9d5124","1a2cf8b441f263583284f06f45bf6","1a2cf8b441f26358948c8ae88807c","1a2cf8b441f2635915a79ead44783","1a2cf8b441f263591fbba4e28a358","1a2cf8b441f26359780f1478f9fcb","1a2cf8b441f2635a38ad55f858dca","1a2cf8b441f2635aa66d5217dd113"]','{"job":"double","due":1893974407000,"lane":"task/0/0/light/=double","ready_at":1893974407000,"state":"succeeded","failover":true,"attempt":1,"token":4,"node":"killed/f63fdeadc5","started":1893974407000,"finished":1893974407000,"payload":["{\"number\":0}","{\"number\":1}","{\"number\":2}","{\"number\":3}","{\"number\":4}","{\"number\":5}","{\"number\":6}","{\"number\":7}"],"result":["0","2","4","6","8","10","12","14"]}');
 CREATE TABLE onbeat_jobs (
     namespace text NOT NULL,
     name text NOT NULL,
@@ -148,7 +148,7 @@ INSERT INTO "onbeat_jobs" VALUES('shop','paused','{"definition":"{\"schedule\":{
 INSERT INTO "onbeat_jobs" VALUES('shop','quartz','{"definition":"{\"schedule\":{\"dialect\":\"spring\",\"exclude\":[{\"kind\":\"any\",\"parts\":[{\"kind\":\"dates\",\"timezone\":\"Asia/Tokyo\",\"values\":[\"2030-12-25\"]},{\"kind\":\"weekdays\",\"timezone\":\"Asia/Tokyo\",\"values\":[\"SUN\"]}]}],\"expression\":\"0/30 * * ? * MON\",\"kind\":\"cron\",\"timezone\":\"Asia/Tokyo\"},\"grace\":60000}","seen":["b1184462f0c3aecf"],"adopted":1893974400000,"choices":{}}',1893974400001,1893974460000,1893974490000,'{"type":"position","offsets":[["Asia/Tokyo",32400000]]}
 ','',NULL,'');
 INSERT INTO "onbeat_jobs" VALUES('shop','remind','{"definition":"{\"schedule\":{},\"failover\":true,\"parameters\":[[\"customer\",true]]}","seen":["0b3b0672ddf02dcc"],"adopted":1893974400000,"choices":{}}',1893974400000,1893974400000,NULL,'','',NULL,'');
-INSERT INTO "onbeat_jobs" VALUES('shop','resumable','{"definition":"{\"schedule\":{\"interval_ms\":60000,\"kind\":\"every\",\"mode\":\"grid\"},\"failover\":true,\"grace\":60000}","seen":["27858e320606555b"],"adopted":1893974400000,"choices":{}}',1893974400001,1893974460000,1893974465000,'{"type":"runnow","id":"1b8f9acd9e8b4bd7748ee337d796c","due":1893974465000,"request":"run now by operator"}
+INSERT INTO "onbeat_jobs" VALUES('shop','resumable','{"definition":"{\"schedule\":{\"interval_ms\":60000,\"kind\":\"every\",\"mode\":\"grid\"},\"failover\":true,\"grace\":60000}","seen":["27858e320606555b"],"adopted":1893974400000,"choices":{}}',1893974400001,1893974460000,1893974465000,'{"type":"runnow","id":"1b8f9acd9e83459014fb9316aefc5","due":1893974465000,"request":"run now by operator"}
 ','',NULL,'');
 INSERT INTO "onbeat_jobs" VALUES('shop','sharded','{"definition":"{\"schedule\":{\"interval_ms\":30000,\"kind\":\"every\",\"mode\":\"grid\"},\"grace\":60000,\"placement\":{\"shards\":[\"{\\\"region\\\":\\\"eu\\\"}\",\"{\\\"region\\\":\\\"us\\\"}\"],\"prefer\":{\"zone\":[\"a\"]}},\"hooks\":[\"after\"]}","seen":["8445aae957953903"],"adopted":1893974400000,"choices":{},"downstream":["downstream"]}',1893974400012,1893974460000,1893974490000,'{"type":"position","split":"9728014d240c8c70"}
 ','',NULL,'');
@@ -157,6 +157,14 @@ INSERT INTO "onbeat_jobs" VALUES('shop','twice','{"definition":"{\"schedule\":{\
 ','',NULL,'');
 INSERT INTO "onbeat_jobs" VALUES('shop','backup','{"definition":"{\"schedule\":{\"interval_ms\":60000,\"kind\":\"every\",\"mode\":\"grid\"},\"grace\":60000,\"stored\":\"024ea7dd5e875432\",\"command\":\"true\"}","seen":["96a1a58b47510bdc"],"adopted":1893974400000,"choices":{}}',1893974400000,1893974400000,1893974400000,'','',NULL,'');
 INSERT INTO "onbeat_jobs" VALUES('shop','remind','{"definition":"{\"schedule\":{\"interval_ms\":30000,\"kind\":\"every\",\"mode\":\"grid\"},\"missed\":\"all\",\"grace\":60000}","seen":[]}',1893974400006,1893974460000,1893974490000,'','customer 7','{"customer":"Ann"}','remind');
+CREATE TABLE onbeat_limits (
+    namespace text NOT NULL,
+    topic text NOT NULL,
+    "key" text NOT NULL,
+    until integer NOT NULL,
+    text text NOT NULL,
+    PRIMARY KEY (namespace, topic, "key")
+) WITHOUT ROWID;
 CREATE TABLE onbeat_manifests (
     namespace text NOT NULL,
     id text NOT NULL,
@@ -182,8 +190,8 @@ CREATE TABLE onbeat_nodes (
     seen integer NOT NULL,
     PRIMARY KEY (namespace, id)
 ) WITHOUT ROWID;
-INSERT INTO "onbeat_nodes" VALUES('shop','killed/f63fdeadc5','46245469018f76dd',30000,' {"host":"host","pid":31338,"labels":{"zone":"a"},"capacity":2,"workers":16,"async_workers":256}',0,'alive',1893974400000,1893974460000);
-INSERT INTO "onbeat_nodes" VALUES('shop','left/ad99bb45fd','46245469018f76dd',30000,' {"host":"host","pid":31338,"labels":{"zone":"a"},"capacity":2.0,"workers":16,"async_workers":256,"leaving":true}',0,'left',1893974400000,1893974400000);
+INSERT INTO "onbeat_nodes" VALUES('shop','killed/f63fdeadc5','46245469018f76dd',30000,' {"host":"host","pid":30569,"labels":{"zone":"a"},"capacity":2,"workers":16,"async_workers":256}',0,'alive',1893974400000,1893974460000);
+INSERT INTO "onbeat_nodes" VALUES('shop','left/ad99bb45fd','46245469018f76dd',30000,' {"host":"host","pid":30569,"labels":{"zone":"a"},"capacity":2.0,"workers":16,"async_workers":256,"leaving":true}',0,'left',1893974400000,1893974400000);
 CREATE TABLE onbeat_notes (
     namespace text NOT NULL,
     topic text NOT NULL,
@@ -194,12 +202,12 @@ CREATE TABLE onbeat_notes (
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','guard','{"writers":{"bfca81ad4f2b5653":1,"bae5e43f2087c844":10}}');
 INSERT INTO "onbeat_notes" VALUES('shop','activity','00080718','{"minutes":{"0":[22,1,2,0,25,400,200],"1":[9,0,0,0,9,0,0]},"slowest":{"paced":0,"charge":0,"twice":0,"double":0,"tick":0,"quartz":0,"sharded":0,"remind":0,"downstream":0,"overridden":0,"everywhere":0,"mornings":0},"failing":{"charge":1}}');
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/46','{"jobs":{"paced":{"outcomes":{"succeeded":3},"duration":[[3,0,0,0,0,0,0,0,0,0],0],"lateness":[[3,0,0,0,0,0,0,0,0,0],0],"last_success":1893974450000,"touched":1893974451000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/2004c2b408f','{"at":1893974400000,"by":"operator","action":"pause","target":"paused","detail":null}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/1996b40524e','{"at":1893974400000,"by":"operator","action":"pause group","target":"grouped","detail":null}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/198a17b3774','{"at":1893974400000,"by":"operator","action":"override","target":"overridden","detail":"every 45s (UTC); require zone=a"}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/197bb0a8e46','{"at":1893974400000,"by":"operator","action":"drain","target":"left","detail":null}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/19697537dce','{"at":1893974400000,"by":"operator","action":"import","target":"backup","detail":"added"}');
-INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/52','{"jobs":{"charge":{"outcomes":{"retried":2,"succeeded":1,"failed":1},"duration":[[4,0,0,0,0,0,0,0,0,0],0],"lateness":[[2,0,2,0,0,0,0,0,0,0],400],"last_success":1893974400200,"incidents":{"failed":[1,1893974440200,"1a2ce9107703517b4ec463ca0409b","ValueError: the card is stolen"]},"touched":1893974451000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/2009a74ff4f','{"at":1893974400000,"by":"operator","action":"pause","target":"paused","detail":null}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/199c1cc3041','{"at":1893974400000,"by":"operator","action":"pause group","target":"grouped","detail":null}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/198d030e161','{"at":1893974400000,"by":"operator","action":"override","target":"overridden","detail":"every 45s (UTC); require zone=a"}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/197e72de18e','{"at":1893974400000,"by":"operator","action":"drain","target":"left","detail":null}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe47065423ff/1969eb443d9','{"at":1893974400000,"by":"operator","action":"import","target":"backup","detail":"added"}');
+INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/52','{"jobs":{"charge":{"outcomes":{"retried":2,"succeeded":1,"failed":1},"duration":[[4,0,0,0,0,0,0,0,0,0],0],"lateness":[[2,0,2,0,0,0,0,0,0,0],400],"last_success":1893974400200,"incidents":{"failed":[1,1893974440200,"1a2cf8b441228c035595aa660f3d2","ValueError: the card is stolen"]},"touched":1893974451000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/43','{"jobs":{"twice":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974405000,"touched":1893974406200}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/47','{"jobs":{"double":{"outcomes":{"succeeded":8},"duration":[[8,0,0,0,0,0,0,0,0,0],0],"lateness":[[8,0,0,0,0,0,0,0,0,0],0],"last_success":1893974407000,"touched":1893974411200}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO "onbeat_notes" VALUES('shop','state/tick','shard/0','{"count":3}');
@@ -215,9 +223,9 @@ INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/48','{"jobs":{"quartz":
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/42','{"jobs":{"overridden":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974445000,"touched":1893974446000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/18','{"jobs":{"everywhere":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
 INSERT INTO "onbeat_notes" VALUES('shop','tallies','jobs/44','{"jobs":{"mornings":{"outcomes":{"succeeded":1},"duration":[[1,0,0,0,0,0,0,0,0,0],0],"lateness":[[1,0,0,0,0,0,0,0,0,0],0],"last_success":1893974460000,"touched":1893974461000}},"expired":{"duration":[[0,0,0,0,0,0,0,0,0,0],0],"lateness":[[0,0,0,0,0,0,0,0,0,0],0]}}');
-INSERT INTO "onbeat_notes" VALUES('shop','tallies','locks','{"locks":{"till":{"acquired":1,"held":[[1,0,0,0,0,0,0,0,0,0],0],"last_acquired":1893974460000,"taker":"killed","streak":1,"touched":1893974461000}}}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe4706532617/2008aba216e','{"at":1893974465000,"by":"operator","action":"run now","target":"resumable","detail":"1b8f9acd9e8b4bd7748ee337d796c"}');
-INSERT INTO "onbeat_notes" VALUES('shop','changes','fe4706532617/1997ee932d3','{"at":1893974465000,"by":"operator","action":"backfill","target":"nightly","detail":"2 from 2030-01-05T00:00:00+00:00"}');
+INSERT INTO "onbeat_notes" VALUES('shop','tallies','locks','{"locks":{"till":{"acquired":1,"held":[[1,0,0,0,0,0,0,0,0,0],1],"last_acquired":1893974460000,"taker":"killed","streak":1,"touched":1893974461000}}}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe4706532617/20011e8f300','{"at":1893974465000,"by":"operator","action":"run now","target":"resumable","detail":"1b8f9acd9e83459014fb9316aefc5"}');
+INSERT INTO "onbeat_notes" VALUES('shop','changes','fe4706532617/199157e475a','{"at":1893974465000,"by":"operator","action":"backfill","target":"nightly","detail":"2 from 2030-01-05T00:00:00+00:00"}');
 CREATE TABLE onbeat_runs (
     namespace text NOT NULL,
     id text NOT NULL PRIMARY KEY,
@@ -248,16 +256,23 @@ CREATE TABLE onbeat_runs (
     output text,
     cancel_reason text
 );
-INSERT INTO "onbeat_runs" VALUES('shop','1a2ce91077262498ef15110d79b7a','charge',1893974480000,'task/5/0/light/=charge',1893974480000,'pending',0,1,'3',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{"order":3}',NULL,0,NULL,NULL,NULL,NULL);
-INSERT INTO "onbeat_runs" VALUES('shop','1a2ce9107764da754903edafd364b','export',1893974400000,'task/0/0/light/=export',1893974400000,'running',0,1,'all',1,1,0,2,'killed/f63fdeadc5',1893974400200,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,'3/10',NULL,NULL);
-INSERT INTO "onbeat_runs" VALUES('shop','1a2ce9107764da744cdac0965597f','charge',1893974450000,'task/0/0/light/=charge',1893974490000,'pending',0,1,NULL,1,1,0,15,NULL,NULL,NULL,'ValueError: the card is expired','Traceback (most recent call last):
+INSERT INTO "onbeat_runs" VALUES('shop','1a2cf8b44162b33f6f1079111e2cf','charge',1893974480000,'task/5/0/light/=charge',1893974480000,'pending',0,1,'3',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{"order":3}',NULL,0,NULL,NULL,NULL,NULL);
+INSERT INTO "onbeat_runs" VALUES('shop','1a2cf8b441d0fc17a82873dfbdd4b','export',1893974400000,'task/0/0/light/=export',1893974400000,'running',0,1,'all',1,1,0,2,'killed/f63fdeadc5',1893974400200,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,'3/10',NULL,NULL);
+INSERT INTO "onbeat_runs" VALUES('shop','1a2cf8b441c45184b2f13a2b22ff9','charge',1893974450000,'task/0/0/light/=charge',1893974490000,'pending',0,1,NULL,1,1,0,15,NULL,NULL,NULL,'ValueError: the card is expired','Traceback (most recent call last):
   File "shop.py", line 62, in charge
     raise ValueError(f"the card is {card}")
 ValueError: the card is expired
 ',1,1,'{"order":4,"card":"expired"}',NULL,0,'{"attempts":[[1,"killed",1893974450000,1893974450000,"ValueError: the card is expired"]]}',NULL,NULL,NULL);
 INSERT INTO "onbeat_runs" VALUES('shop','1b8f9acc6605109e65beee4780082','fragile',1893974460000,'window/0/0/light/threads',1893974460000,'running',0,1,NULL,0,1,0,16,'killed/f63fdeadc5',1893974460000,NULL,NULL,NULL,1,0,NULL,NULL,0,NULL,'3/10',NULL,NULL);
 INSERT INTO "onbeat_runs" VALUES('shop','1b8f9acc6606e9ed6b9f8b54dd7a3','resumable',1893974460000,'window/0/0/light/threads',1893974460000,'running',0,1,NULL,1,1,0,16,'killed/f63fdeadc5',1893974460000,NULL,NULL,NULL,1,0,NULL,NULL,0,NULL,'3/10',NULL,NULL);
-INSERT INTO "onbeat_runs" VALUES('shop','1a2ce9108380b56783daf0eb5bed1','export',1893974464000,'task/0/0/light/=export',1893974464000,'pending',0,1,'all',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,NULL,NULL,NULL);
+INSERT INTO "onbeat_runs" VALUES('shop','1a2cf8b45674bfa3bc4961fee4e30','export',1893974464000,'task/0/0/light/=export',1893974464000,'pending',0,1,'all',1,0,0,0,NULL,NULL,NULL,NULL,NULL,1,0,'{}',NULL,0,NULL,NULL,NULL,NULL);
+CREATE TABLE onbeat_turns (
+    id integer PRIMARY KEY,
+    namespace text NOT NULL,
+    lane text NOT NULL,
+    "key" text NOT NULL,
+    ready_at integer NOT NULL
+);
 CREATE TABLE onbeat_wake_ups (
     namespace text NOT NULL,
     serial integer NOT NULL,
@@ -312,7 +327,7 @@ INSERT INTO "onbeat_wake_ups" VALUES('shop',45,'1893974464000 task/0/0/light/=ex
 INSERT INTO "onbeat_wake_ups" VALUES('shop',46,'jobs');
 INSERT INTO "onbeat_wake_ups" VALUES('shop',47,'jobs');
 CREATE TABLE "shedlock" ("name" VARCHAR(64) NOT NULL, "lock_until" TIMESTAMP NOT NULL, "locked_at" TIMESTAMP NOT NULL, "locked_by" VARCHAR(255) NOT NULL, PRIMARY KEY ("name"));
-INSERT INTO "shedlock" VALUES('year end','2036-12-29 00:05:41.060','2027-01-01 00:05:41.058','onbeat:host:31338:bcaea1c5d44c6206');
+INSERT INTO "shedlock" VALUES('year end','2036-12-29 04:39:00.733','2027-01-01 04:39:00.731','onbeat:host:30569:681d4092798702ba');
 CREATE INDEX onbeat_jobs_waking ON onbeat_jobs (namespace, schedule_of, wake_at)
     WHERE wake_at IS NOT NULL;
 CREATE INDEX onbeat_jobs_listed ON onbeat_jobs (namespace, schedule_of, name);
@@ -347,4 +362,13 @@ CREATE INDEX onbeat_blocks_by_due
     ON onbeat_history_blocks (namespace, last_due, last_id) WHERE bytes >= 0;
 CREATE INDEX onbeat_blocks_by_age
     ON onbeat_history_blocks (namespace, first_finished, last_id) WHERE last_finished >= 0;
+CREATE INDEX onbeat_turns_in_line ON onbeat_turns (namespace, lane, ready_at, id)
+    WHERE lane <> '';
+CREATE INDEX onbeat_turns_by_partition ON onbeat_turns ("key", lane, namespace);
+CREATE INDEX onbeat_limits_by_end ON onbeat_limits (namespace, until)
+    WHERE until >= 0;
+CREATE INDEX onbeat_runs_expiring ON onbeat_runs (namespace, finished)
+    WHERE finished IS NOT NULL AND node IS NULL;
+CREATE INDEX onbeat_runs_partitioned ON onbeat_runs (namespace, job, ready_at)
+    WHERE lane >= '~' AND node IS NULL;
 COMMIT;
