@@ -68,6 +68,14 @@ def ask_for(runs):
     with_admin(lambda admin: [admin.run_now("job") for _ in range(runs)])
 
 
+def limited_task(**limits):
+    scheduler().task(name="task", **limits)(lambda: None)
+
+
+def pause_partitions(count):
+    with_admin(lambda admin: [admin.pause("echo", partition=n) for n in range(count)])
+
+
 def progress(done):
     with fake_run() as run:
         run.progress(done)
@@ -131,6 +139,15 @@ LIMITS = {
         511,
         r"key=\d+.* give some text",
         [lambda n: task().using(key=2**n - 1).enqueue()],
+    ),
+    "A partition": Limit(
+        "128 printable characters",
+        128,
+        "129 characters; use 128 or fewer",
+        [
+            lambda n: task().using(partition="p" * n).enqueue(),
+            lambda n: with_admin(lambda admin: admin.pause("echo", partition="p" * n)),
+        ],
     ),
     "A label, or its value": Limit(
         "200 printable characters",
@@ -300,11 +317,27 @@ LIMITS = {
         "1001 .*use .* -1,000 to 1,000",
         [lambda n: job(priority=n), lambda n: task().using(priority=-n).enqueue()],
     ),
-    "`retries`, `concurrency`": Limit(
+    "`retries`, `concurrency`, `partition_concurrency`": Limit(
         "1,000,000",
         10**6,
         "1000001 .*use .* to 1,000,000",
-        [lambda n: job(retries=n), lambda n: job(concurrency=n, overlap="allow")],
+        [
+            lambda n: job(retries=n),
+            lambda n: job(concurrency=n, overlap="allow"),
+            lambda n: limited_task(partition_concurrency=n),
+        ],
+    ),
+    "The starts in a rate": Limit(
+        "1,000,000,000",
+        10**9,
+        "1000000001/s.* 1 to 1,000,000,000 starts",
+        [lambda n: limited_task(rate=f"{n}/s"), lambda n: limited_task(partition_rate=f"{n}/s")],
+    ),
+    "The period of a rate": Limit(
+        "31 days", 31, "1/32d.* up to 31 days", [lambda n: limited_task(rate=f"1/{n}d")]
+    ),
+    "Paused partitions of one task": Limit(
+        "1,000", 1000, "1,000 paused partitions .* resume some", [pause_partitions], slow=True
     ),
     "`weight`, `capacity`, and the figures of `progress()`": Limit(
         "10¹⁸",

@@ -60,7 +60,7 @@ def violations(evidence):
         INNOCENT_FINISH: [case.blamed_innocents, case.stranded_innocents],
         EFFECTS_ONCE: [case.wrong_effects],
         DATA_ONLY: [case.foreign_claims, case.changed_arguments],
-        WITHIN_LIMITS: [flow.passed_rates, flow.ignored_holds],
+        WITHIN_LIMITS: [flow.passed_rates, flow.claims_under_holds, flow.ignored_holds],
         IN_TURN: [flow.unfair_turns, flow.broken_orders],
         EXPIRY: [flow.wrong_expiries],
         ONE_RUN_FOR_A_KEY: [flow.wrong_debounces, flow.repeated_keys],

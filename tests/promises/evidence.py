@@ -6,6 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from onbeat._core.limits import LimitEntry
 from onbeat._core.records import Run
 from tests.processes.ledger import Entry
 from tests.promises.workload import Workload
@@ -125,8 +126,10 @@ class Evidence:
     history: list[Run] = field(default_factory=list)
     effects: list[str] = field(default_factory=list)
     ledger: list[Entry] = field(default_factory=list)
-    # Each run as it was claimed, in order, also if it was then released. Only a simulation sees it.
+    # Only a simulation sees these: each run as it was claimed, also if it was then released, and
+    # each hold that the store accepted, with the number of claimed runs before it.
     claims: list[Run] = field(default_factory=list)
+    holds: list[tuple[int, LimitEntry]] = field(default_factory=list)
 
     def faults_of(self, node, since=-math.inf, until=math.inf):
         return [each for each in self.faults if each.node == node and each.touches(since, until)]

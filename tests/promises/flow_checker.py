@@ -56,6 +56,12 @@ class FlowCase:
                 if last - first < rate.period:
                     yield f"{job} ({partition}) passed its rate of {rate} from {first} to {last}"
 
+    def claims_under_holds(self):
+        for before, hold in [] if self.has_stepped_back else self.evidence.holds:
+            for run in self.evidence.claims[before:]:
+                if run.job == hold.key and run.started < hold.until:
+                    yield f"run {run.id} was claimed during the hold {hold}"
+
     def ignored_holds(self):
         runs = self._runs_of(lambda shape: shape.handler == "throttled")
         attempts = [each for run in runs for each in self.attempts.get(run.id, [])]

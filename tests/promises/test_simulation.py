@@ -64,7 +64,7 @@ def test_a_seed_replays_exactly_in_another_process():
         (broken.IgnoresRates, 4, checker.WITHIN_LIMITS, "(None) passed its rate"),
         (broken.IgnoresPartitionRates, 4, checker.WITHIN_LIMITS, "import (a) passed its rate"),
         (broken.IgnoresPartitionConcurrency, 1, checker.STALE_CHANGES_NOTHING, "'partition'"),
-        (broken.DropsHolds, 172, checker.WITHIN_LIMITS, "during the hold"),
+        (broken.DropsHolds, 15, checker.WITHIN_LIMITS, "during the hold"),
         (broken.LetsPartitionsKeepTheirTurn, 3, checker.IN_TURN, "of another partition"),
         (broken.SendsRetriesToTheBack, 1, checker.IN_TURN, "went before an attempt"),
         (broken.IgnoresExpiry, 0, checker.EXPIRY, "started after it had expired"),

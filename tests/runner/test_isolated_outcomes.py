@@ -117,6 +117,17 @@ def test_retry_later_keeps_its_delay_and_reason(app):
     assert 3_600_000 <= stored.ready_at - stored.due < 3_660_000
 
 
+def test_retry_later_holds_the_partition(app):
+    @app.task(isolate=True, partition="{tenant}")
+    def poll(tenant: str):
+        raise RetryLater("1h", current_run().partition, hold="partition")
+
+    first = poll.enqueue("acme")
+    app.start()
+    assert wait_for(lambda: app.admin.run(first.id).reason, "the hold") == "RetryLater: acme"
+    assert "its partition is held" in app.admin.run(poll.enqueue("acme").id).reason
+
+
 def segfault(depth=0):
     if depth:
         segfault(depth - 1)

@@ -11,12 +11,19 @@ class SimulatedStore(MemoryStore):
     def __init__(self, clock):
         super().__init__(Data(), StoreOptions(clock=clock))
         self.effects = []
-        self.claims = []
+        self.claims, self.holds = [], []
 
     def claim(self, node, requests, survey=True):
         claimed = super().claim(node, requests, survey)
         self.claims += claimed.runs
         return claimed
+
+    def complete(self, runs, effects=None):
+        refused = super().complete(runs, effects)
+        for run_id, each in (effects or {}).items():
+            if each and run_id not in refused:
+                self.holds += [(len(self.claims), hold) for hold in each.holds]
+        return refused
 
     def commit(self, rows, run, effects):
         accepted = not self.complete([run], {run.id: effects})

@@ -130,7 +130,8 @@ class World(Simulation):
     def gather(self):
         evidence = self.evidence
         evidence.history = self.store.runs(None, None, None, 10**6)
-        evidence.effects, evidence.claims = self.store.effects, self.store.claims
+        evidence.effects = self.store.effects
+        evidence.claims, evidence.holds = self.store.claims, self.store.holds
         self.digest.update(msgspec.json.encode([evidence.history, evidence.ledger]))
         return evidence
 

@@ -217,3 +217,25 @@ def test_an_outage_is_told_and_the_page_recovers_by_itself(visit):
         assert server.password not in page.content()
         server.start()
         expect(page.get_by_role("heading", level=1)).to_have_text("Nodes")
+
+
+def test_changing_a_limit_and_pausing_a_partition(shop, visit):
+    page = visit(shop, "/job?name=charge")
+    press(page, "Change limits")
+    dialog = page.locator("#change-limits")
+    dialog.get_by_label("Rate", exact=True).fill("often")
+    press(dialog, "Save limits")
+    expect(dialog.get_by_role("alert")).to_contain_text("is not a rate")
+    dialog.get_by_label("Rate", exact=True).fill("2/s")
+    dialog.get_by_label("Concurrency of each partition").fill("3")
+    press(dialog, "Save limits")
+    expect(page.locator("#limits")).to_contain_text("2/s")
+    assert shop.admin.job("charge").limits == {"rate": "2/s", "partition_concurrency": "3"}
+
+    press(page, "Pause a partition")
+    page.get_by_label("Partition", exact=True).fill(MARKUP)
+    press(page, "Pause partition")
+    expect(page.locator("#limits")).to_contain_text(MARKUP)
+    assert list(shop.admin.job("charge").paused_partitions) == [MARKUP]
+    page.locator("#limits").get_by_role("button", name="Resume").click()
+    expect(page.locator("#limits")).not_to_contain_text(MARKUP)
