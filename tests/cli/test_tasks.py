@@ -11,7 +11,7 @@ from decimal import Decimal
 import pytest
 
 from onbeat import Admin, Scheduler, StoreError
-from onbeat.tasks.enqueueing import DEFAULT_MAX_PAYLOAD
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from tests.support.waiting import wait_for
 
 SHOP = """\

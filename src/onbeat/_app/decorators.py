@@ -19,6 +19,7 @@ from onbeat._declarations.options import (
     JobOptions,
     ShorthandOptions,
     TaskDeclarationOptions,
+    checked_after,
     hooks_of,
     job_definition,
     name_of,
@@ -121,7 +122,8 @@ class JobDecorators:
             concurrency: The most runs of this job at once in the whole cluster.
             lock: A lock from `app.lock(...)` to hold while running. A window that finds it held
                 elsewhere is skipped.
-            after: Another job, by name or function. Each of its successes starts this one.
+            after: Another job, by name or function. Each of its successes starts this one. With a
+                list of jobs, a window runs once they have all succeeded for the same `due`.
             shards: Split each window into several runs: a count, a list with a parameter for each,
                 or "per-node".
             strategy: Which node gets which shard: "balanced" (the default), "average", "rotate" or
@@ -424,9 +426,8 @@ class JobDecorators:
         continuous: bool = False,
     ) -> Callable[[F], F]:
         schedule = schedule_of(triggers, self._timezone)
-        after = options.get("after")
-        upstream = None if after is None else self._registry.upstream_name(after)
-        definition = job_definition(schedule, self._naming_on_failure(options), upstream)
+        after = checked_after(options.get("after"), self._registry.upstream_name)
+        definition = job_definition(schedule, self._naming_on_failure(options), after)
         definition = replace(definition, continuous=continuous)
 
         def declare(function: F) -> F:

@@ -5,6 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from functools import partial
 from queue import SimpleQueue
 from typing import Any, Self, TypeVar
 from zoneinfo import ZoneInfo
@@ -18,6 +19,7 @@ from onbeat._core.placement import checked_labels
 from onbeat._core.runtime import NO_FRAMEWORK, cached_property
 from onbeat._core.time import SECOND, Duration, to_millis
 from onbeat._core.validation import checked_count, checked_name, checked_positive
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._declarations.registry import Declaration, Registry
 from onbeat._engine.node import EngineNode, NodeThreads
 from onbeat._engine.pools import real_pools
@@ -29,7 +31,9 @@ from onbeat._engine.state import (
     NodeSettings,
 )
 from onbeat._jobfiles.stored import AllowList, StoredJobBuilder
-from onbeat._runner.context import RunContext, active_run
+from onbeat._runner.context import RunContext, active_run, batch_source
+from onbeat._runner.function import codec_of
+from onbeat._shared.batch_handle import Batch
 from onbeat._shared.emitter import Emitter
 from onbeat.admin import Admin
 from onbeat.events import Event
@@ -38,7 +42,7 @@ from onbeat.stores import NamespaceHandle, StoreTarget
 from onbeat.stores.protocols import Store
 from onbeat.stores.sidecar import relayed, route_of
 from onbeat.tasks import Prepared, task
-from onbeat.tasks.enqueueing import DEFAULT_MAX_PAYLOAD, Producer
+from onbeat.tasks.enqueueing import Key, Producer
 from onbeat.triggers.inputs import read_zone
 
 E = TypeVar("E", bound=Event)
@@ -96,7 +100,7 @@ class Scheduler(JobDecorators):
         history_bytes: How many bytes of finished runs it keeps; by default 256 MiB.
         max_transactions: How many handlers may be in `current_run().transaction()` at once; by
             default 5. Each holds a database connection, and the others wait.
-        max_payload: The most bytes of JSON in a task's arguments or result; by default 1 MiB.
+        max_payload: The most bytes of JSON in arguments or a result; by default 1 MiB.
         locks: A `Locks` or a URL, for `lock`. By default the locks are in the store.
         alerts: Where alerts go: one URL or several. The default is `$ONBEAT_ALERTS`.
         allow_commands: Whether this node runs the command jobs that are imported into the store;
@@ -137,6 +141,7 @@ class Scheduler(JobDecorators):
     ) -> None:
         self._allow_list = AllowList.checked(allow_commands, allow_http, allow_env)
         self._timezone = read_zone(timezone).key
+        self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
         self._settings = NodeSettings(
             workers=checked_count(workers, "workers", most=10_000),
             async_workers=checked_count(async_workers, "async_workers", most=100_000),
@@ -147,12 +152,12 @@ class Scheduler(JobDecorators):
             history_limit=checked_count(history_limit, "history_limit", most=10**9),
             history_bytes=checked_count(history_bytes, "history_bytes", most=10**15),
             max_transactions=checked_count(max_transactions, "max_transactions", most=10_000),
+            max_payload=self._max_payload,
             capacity=checked_positive(capacity, "capacity"),
             labels=checked_labels({} if labels is None else labels),
             node_name=None if node_name is None else checked_name(node_name, "node_name"),
         )
         self._store_handle = NamespaceHandle(store, namespace, self._settings.deadline)
-        self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
         self._origin = Origin.of(self)
         self._application = Application(self._origin.top_level_package(), self._origin.project())
         if alerts is not None:
@@ -285,6 +290,52 @@ class Scheduler(JobDecorators):
         return await self._producer.awaited(
             lambda chosen: self.enqueue_many(calls, connection=chosen), connection
         )
+
+    def batch(
+        self,
+        calls: Iterable[Prepared],
+        *,
+        then: Prepared | None = None,
+        key: Key | None = None,
+        connection: object = None,
+    ) -> Batch:
+        """Enqueue a stream of `task.prepare(...)` calls as one batch. See `Batch` for an example.
+
+        Args:
+            calls: Any iterable but an async one. It may mix this scheduler's tasks.
+            then: A call to enqueue once, when every member has ended, in whatever way. Its handler
+                finds the batch in `current_run().batch`.
+            key: While a batch with this key is kept, that one is returned. If its producer died
+                halfway, it is given the rest of the calls, which must be the same as before.
+            connection: Your own transaction, as in `Task.using`.
+
+        Raises:
+            ConfigError: An item is not a prepared call of one of this scheduler's tasks, or has an
+                option under which another run could stand for it.
+            StoreError: Some of the calls may have been stored. With a `key`, it is safe to repeat.
+        """
+        return self.get_batch(task.make_batch(self._producer, calls, then, key, connection))
+
+    async def abatch(
+        self,
+        calls: Iterable[Prepared],
+        *,
+        then: Prepared | None = None,
+        key: Key | None = None,
+        connection: object = None,
+    ) -> Batch:
+        """The same as `batch`, for a coroutine."""
+        return await self._producer.awaited(
+            lambda chosen: self.batch(calls, then=then, key=key, connection=chosen), connection
+        )
+
+    def get_batch(self, batch_id: str) -> Batch:
+        """Return the handle of the batch with this id, which may have been made in any process."""
+        handlers, producer = self._registry.local_jobs().handlers, self._producer
+        source = batch_source(
+            producer.store, producer.changing, producer.clock, partial(codec_of, handlers)
+        )
+        return Batch(checked_name(batch_id, "batch_id"), source)
 
     def start(self) -> None:
         """Start a node on background threads, and return after its first try at joining.

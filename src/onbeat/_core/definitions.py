@@ -29,6 +29,9 @@ Hook: TypeAlias = Literal["before", "after"]
 # the application's is known only to its own nodes.
 Backoff: TypeAlias = int | tuple[int, ...] | Literal["function"]
 
+# One name is stored as text, and several in order.
+After: TypeAlias = str | tuple[str, ...] | None
+
 # Each job that a node declares, with its encoded definition.
 Manifest: TypeAlias = Mapping[str, str]
 
@@ -66,8 +69,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     parameters: tuple[tuple[str, bool], ...] | None = None
     # With `missed="skip"`, how late a window may start.
     grace: int = MINUTE
-    # The upstream job, each success of which starts this one.
-    after: str | None = None
+    # The upstream job, each success of which starts this one, or several that must all succeed.
+    after: After = None
     # For how long an attempt may run before it is told to stop, and before it counts as slow.
     timeout: int | None = None
     warn_after: int | None = None
@@ -110,6 +113,10 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     expires: int | None = None
 
     @property
+    def upstreams(self) -> tuple[str, ...]:
+        return names_in(self.after)
+
+    @property
     def limits(self) -> Limits:
         """Those of its options that an operator can override."""
         return Limits(self.concurrency, self.rate, self.partition_concurrency, self.partition_rate)
@@ -146,7 +153,7 @@ class DefinitionHeader(Struct, frozen=True):
     # None if even this is unreadable.
     schedule: dict[str, Any] | None = None
     group: str | None = None
-    after: str | None = None
+    after: After = None
     alias_of: str | None = None
     placement: Placement | None = None
     hooks: tuple[str, ...] = ()
@@ -315,6 +322,10 @@ class StoredDefinition(
             prefer=placement.prefer if override.prefer is None else override.prefer or None,
             require=placement.require if override.require is None else override.require or None,
         )
+
+
+def names_in(after: After) -> tuple[str, ...]:
+    return (after,) if isinstance(after, str) else after or ()
 
 
 def encode(document: object) -> str:

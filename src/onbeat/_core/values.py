@@ -22,6 +22,7 @@ from onbeat._core.errors import ConfigError, short_repr
 
 T = TypeVar("T")
 
+DEFAULT_MAX_PAYLOAD = 1024 * 1024
 # How deep JSON may be, so that what one process stores, any other can read. This is half of
 # Python's recursion limit, which the depth of a value shares with its reader's own calls.
 DEEPEST = 500

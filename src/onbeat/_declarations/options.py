@@ -8,12 +8,12 @@ The TypedDicts list the options that each decorator takes, and so also the keys 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import pairwise
-from typing import Any, Literal, TypedDict, get_args
+from typing import Any, Literal, TypeAlias, TypedDict, get_args
 
 from msgspec.structs import replace
 
 from onbeat._core.actions import CommandOptions, HttpOptions
-from onbeat._core.definitions import Backoff, Definition, Hook, Missed, Overlap
+from onbeat._core.definitions import After, Backoff, Definition, Hook, Missed, Overlap
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.limits import checked_limits
 from onbeat._core.placement import (
@@ -47,6 +47,10 @@ from onbeat.triggers.limits import Exclude
 from onbeat.triggers.schedule import PacedSchedule, Schedule
 
 _MAX_DESCRIPTION_LENGTH = 1000
+# A job's name or its function.
+JobReference: TypeAlias = str | Callable[..., Any]
+
+_MOST_UPSTREAMS = 100
 _MAX_ALIASES = 10
 _MAX_BACKOFFS = 100
 # How many coming windows are looked at to find a schedule's shortest interval.
@@ -105,7 +109,7 @@ class WindowOptions(TypedDict, total=False):
 class JobOptions(CommonOptions, WindowOptions, total=False):
     """The options of `@app.job`."""
 
-    after: str | Callable[..., Any] | None
+    after: JobReference | Sequence[JobReference] | None
     shards: ShardsOption
     strategy: Literal["balanced", "average", "rotate"] | StrategyFunction
     weight: float
@@ -171,9 +175,9 @@ def split_trigger(options: ShorthandOptions) -> tuple[Any, Any]:
 
 
 def job_definition(
-    schedule: Schedule, options: JobOptions, after: str | None, *, strict: bool = True
+    schedule: Schedule, options: JobOptions, after: After, *, strict: bool = True
 ) -> Definition:
-    """Check a job's options, and build its definition. `after` is its upstream job's name.
+    """Check a job's options, and build its definition. `after` is from `checked_after`.
 
     With `strict`, an option that the others leave without effect is refused.
     """
@@ -400,6 +404,21 @@ def _checked_backoff(backoff: Any) -> Backoff | None:
             f"list 1 to {_MAX_BACKOFFS} durations, of which the last repeats"
         )
     return tuple(to_millis(each, "backoff") for each in backoff)
+
+
+def checked_after(after: object, name_of: Callable[[Any], str] | None = None) -> After:
+    """Read one upstream job or a list of them. `name_of` finds the job of a function."""
+    if after is None:
+        return None
+    given = after if isinstance(after, list | tuple | set | frozenset) else [after]
+    if not 1 <= len(given) <= _MOST_UPSTREAMS:
+        raise ConfigError(
+            f"after= has {len(given):,} jobs; give 1 to {_MOST_UPSTREAMS}, or leave it out"
+        )
+    names = sorted(
+        {name_of(job) if name_of and callable(job) else checked_name(job, "after") for job in given}
+    )
+    return tuple(names) if len(names) > 1 else names[0]
 
 
 def _checked_aliases(aliases: object) -> tuple[str, ...]:

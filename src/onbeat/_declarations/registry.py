@@ -13,9 +13,10 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.forks import reset_after_fork
 from onbeat._core.records import new_run_id
 from onbeat._core.signatures import layers_of
-from onbeat._core.validation import checked_name
 from onbeat._declarations.options import lock_warning
 from onbeat._engine.state import LocalJobs
+from onbeat._policy.effective_definition import after_text
+from onbeat._policy.upstreams import UpstreamJob, Upstreams
 from onbeat._runner import tracing
 from onbeat._runner.actions import HeldLock
 from onbeat._runner.arguments import Codec
@@ -63,7 +64,9 @@ class Registry:
         # From each name and alias to the name of its job.
         self._owners: dict[str, str] = {}
         # The `after` of each job that has one.
-        self._upstreams: dict[str, str] = {}
+        self._upstreams: dict[str, tuple[str, ...]] = {}
+        # Those of them with several, whose schedules are not all known yet.
+        self._unchecked: dict[str, tuple[str, ...]] = {}
         # From each name that is given as `on_failure` to one of the jobs that give it.
         self._failure_tasks: dict[str, str] = {}
         self._warn: Callable[[str], None] = warn_caller
@@ -99,10 +102,12 @@ class Registry:
             self._check_names(name, definition.aliases)
             self._check_chain(name, definition)
             self._check_on_failure(name, definition)
-            self._jobs[name] = _RegisteredJob(function, handler, definition, schedule)
+            job = _RegisteredJob(function, handler, definition, schedule)
+            self._check_shared_windows(name, job)
+            self._jobs[name] = job
             self._owners |= dict.fromkeys((name, *definition.aliases), name)
             if definition.after:
-                self._upstreams[name] = definition.after
+                self._upstreams[name] = definition.upstreams
             if definition.on_failure:
                 self._failure_tasks[definition.on_failure] = name
             self._local_jobs = None
@@ -119,6 +124,7 @@ class Registry:
             self._jobs = staged._jobs
             self._owners = staged._owners
             self._upstreams = staged._upstreams
+            self._unchecked = staged._unchecked
             self._failure_tasks = staged._failure_tasks
             self._sources[source] = {each.name for each in declarations}
             self._local_jobs = None
@@ -135,10 +141,8 @@ class Registry:
                 reasons[each.name] = str(error)
         return reasons
 
-    def upstream_name(self, after: object) -> str:
-        """The name of the job that `after` gives by its name or by its function."""
-        if not callable(after):
-            return checked_name(after, "after")
+    def upstream_name(self, after: Callable[..., Any]) -> str:
+        """The name of the job that `after` gives by its function."""
         layers = list(layers_of(after))
         names = [name for name, job in self._jobs.items() if job.function in layers]
         if len(names) != 1:
@@ -162,7 +166,7 @@ class Registry:
             f"job {name!r} {relation} {other!r}, which this application does not declare"
             for name, job in self._jobs.items()
             for relation, other in (
-                ("runs after", job.definition.after),
+                *(("runs after", each) for each in job.definition.upstreams),
                 ("has the on_failure task", job.definition.on_failure),
             )
             if other and other not in self._owners
@@ -195,6 +199,7 @@ class Registry:
         copy._jobs = {name: job for name, job in self._jobs.items() if name not in removed}
         copy._owners = {name: owner for name, owner in self._owners.items() if owner not in removed}
         copy._upstreams = {name: up for name, up in self._upstreams.items() if name not in removed}
+        copy._unchecked = {name: up for name, up in self._unchecked.items() if name not in removed}
         copy._failure_tasks = {
             task: name for name, job in copy._jobs.items() if (task := job.definition.on_failure)
         }
@@ -264,24 +269,45 @@ class Registry:
     def _check_chain(self, name: str, definition: Definition) -> None:
         """Refuse a job that would close a cycle of `after`, or put a task upstream of a job."""
         names = (name, *definition.aliases)
-        is_task = not definition.schedule
-        if is_task:
+        if not definition.schedule:
             for follower, followed in self._upstreams.items():
-                if followed in names:
+                if not set(followed).isdisjoint(names):
                     raise _after_a_task_error(follower, name)
-        chain = [name]
-        after = definition.after
-        while after:
+        # Each name in an `after`, with the chain of jobs that leads to it.
+        unvisited = [(after, [name]) for after in definition.upstreams]
+        visited = set()
+        while unvisited:
+            after, chain = unvisited.pop()
             if after in names:
                 cycle = " after ".join(map(repr, [*chain, name]))
                 raise ConfigError(f"{cycle} is a cycle; remove one after=")
-            if after not in self._owners:
-                return
-            chain.append(self._owners[after])
-            upstream = self._jobs[chain[-1]].definition
-            if not upstream.schedule:
-                raise _after_a_task_error(name, after)
-            after = upstream.after
+            if (owner := self._owners.get(after)) and owner not in visited:
+                visited.add(owner)
+                if not (upstream := self._jobs[owner].definition).schedule:
+                    raise _after_a_task_error(name, after)
+                unvisited += [(each, [*chain, owner]) for each in upstream.upstreams]
+
+    def _check_shared_windows(self, name: str, job: _RegisteredJob) -> None:
+        """Refuse several upstreams that never have the same window, once all are declared."""
+
+        def find(each: str) -> UpstreamJob | None:
+            owner = name if each in (name, *job.definition.aliases) else self._owners.get(each, "")
+            if not (found := job if owner == name else self._jobs.get(owner)):
+                return None
+            return UpstreamJob((owner,), found.schedule, found.definition.upstreams)
+
+        for follower, names in [*self._unchecked.items(), (name, job.definition.upstreams)]:
+            if len(names) < 2:
+                continue
+            if not (upstreams := Upstreams(names, find)).are_all_known:
+                self._unchecked[follower] = names
+            elif upstreams.can_share():
+                self._unchecked.pop(follower, None)
+            else:
+                raise ConfigError(
+                    f"job {follower!r} would never run {after_text(names)}, because they have no "
+                    "window at the same time; give them the same schedule, or chain them"
+                )
 
     def _check_on_failure(self, name: str, definition: Definition) -> None:
         """Refuse a scheduled job as `on_failure`, and a cycle, whose failures would never end."""

@@ -1,7 +1,7 @@
 """Cleans up after dead nodes, past deploys and finished runs.
 
-Every node does so. `Maintenance` is the service, and it drives a `Reaper`, an `Expirer` and a
-`Pruner`.
+Every node does so. `Maintenance` is the service, and it drives a `Reaper`, an `Expirer`, a
+`BatchCloser`, a `Pruner` and a `Sweeper`.
 """
 
 import math
@@ -17,6 +17,7 @@ from onbeat._core.errors import ConfigError, pluralize
 from onbeat._core.operations import Membership
 from onbeat._core.records import HISTORY_BUCKET, LAST_TRIM_KEY, KvEntry, Node, Run, node_name
 from onbeat._core.time import HOUR, MINUTE, format_millis
+from onbeat._engine.batches import BatchCloser, Sweeper
 from onbeat._engine.completer import Completion, OnCompleted, write_completions
 from onbeat._engine.crashes import CircuitBreakers
 from onbeat._engine.expiry import Expirer
@@ -27,6 +28,7 @@ from onbeat._policy import crashes, retention, transitions
 from onbeat._policy.backups import Turn, backup_turns
 from onbeat._policy.deploys import lapsed_manifests
 from onbeat._shared import catalog
+from onbeat._shared.steps import delete_steps
 from onbeat.events import NodeDied
 from onbeat.stores.protocols import all_jobs
 
@@ -45,7 +47,7 @@ _NEVER_TRIMMED = KvEntry(HISTORY_BUCKET, LAST_TRIM_KEY, None)
 
 
 class Maintenance(Service):
-    """Reaps dead nodes, drops lapsed manifests, ends expired runs, and prunes the history."""
+    """Reaps dead nodes, drops lapsed manifests, ends expired runs and batches, and prunes."""
 
     name = "maintenance"
 
@@ -54,6 +56,7 @@ class Maintenance(Service):
         node_state: NodeState,
         reaper: "Reaper",
         expirer: Expirer,
+        batch_closer: BatchCloser,
         pruner: "Pruner",
         catalog_watcher: CatalogWatcher,
         on_punctual: Callable[[], None],
@@ -63,7 +66,9 @@ class Maintenance(Service):
         self._node_state = node_state
         self._reaper = reaper
         self._expirer = expirer
+        self._batch_closer = batch_closer
         self._pruner = pruner
+        self._sweeper = Sweeper(node_state)
         self._catalog_watcher = catalog_watcher
         self._on_punctual = on_punctual
         self._inspect_at = -math.inf
@@ -81,9 +86,13 @@ class Maintenance(Service):
         if is_routine := self._clock.monotonic() >= self._inspect_at:
             self._inspect_at = self._inspect_nodes(lease) + self._clock.monotonic()
         self._review_turn(lease)
-        expire_in = self._expirer.sweep(lease, is_routine)
-        prune_in = self._pruner.prune(self._node_state.live_nodes - len(self._turns))
-        return max(min(expire_in, prune_in, self._inspect_at - self._clock.monotonic()), 0)
+        delay = min(
+            self._expirer.sweep(lease, is_routine),
+            self._batch_closer.end_batches(is_routine),
+            self._pruner.prune(self._node_state.live_nodes - len(self._turns)),
+            self._sweeper.sweep(),
+        )
+        return max(min(delay, self._inspect_at - self._clock.monotonic()), 0)
 
     def _inspect_nodes(self, lease: NodeLease) -> float:
         """Do all that depends on the list of nodes. Return the seconds until the next time."""
@@ -395,6 +404,7 @@ class Pruner:
         if store.swap_kv(self._last_trim, [mark]):
             self._last_trim = mark
             store.delete_history(self._to_delete[:_PRUNE_BATCH])
+            delete_steps(store, self._to_delete[:_PRUNE_BATCH])
             del self._to_delete[:_PRUNE_BATCH]
         else:
             # Another node has trimmed since the count, and both together would take too much.

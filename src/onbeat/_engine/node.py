@@ -15,6 +15,7 @@ from onbeat._core.operations import Arrival, WakeUp
 from onbeat._core.records import Run
 from onbeat._core.time import Clock, format_millis
 from onbeat._engine import host
+from onbeat._engine.batches import BatchCloser
 from onbeat._engine.completer import Completer, Completion, RequeueCompleter
 from onbeat._engine.dispatcher import Dispatcher, Notifier
 from onbeat._engine.executor import Executor
@@ -126,8 +127,15 @@ class EngineNode:
         reaper = Reaper(state, events, self.executor.breakers, self._on_completed)
         self._pruner = Pruner(state)
         expirer = Expirer(state, self._on_completed)
+        self._batch_closer = BatchCloser(state, on_ended=self.dispatcher.poll_now)
         self.maintenance = Maintenance(
-            state, reaper, expirer, self._pruner, catalog_watcher, on_punctual=self._look_for_work
+            state,
+            reaper,
+            expirer,
+            self._batch_closer,
+            self._pruner,
+            catalog_watcher,
+            on_punctual=self._look_for_work,
         )
 
         self.services: list[Service] = [
@@ -199,6 +207,8 @@ class EngineNode:
         outcomes = [each.outcome for each in completions]
         effects = [found for run in outcomes if run.meta and (found := effects_of(run))]
         self._on_written(outcomes + [run for each in effects for run in each.runs])
+        if self._batch_closer.on_written(outcomes):
+            self.maintenance.wakeup.set()
         self.stats_flusher.on_completed(completions)
         self.event_dispatcher.publish(
             event for each in completions for event in events_for_outcome(each.run, each.outcome)

@@ -28,6 +28,7 @@ from onbeat._policy.misfire import OVERLAP, PAUSED
 from onbeat._policy.planning import PlanInput, PlanResult, firing_of, next_step, watched_slots
 from onbeat._policy.queues import with_affinity
 from onbeat._policy.schedule_state import HOOK_SLOT
+from onbeat._policy.upstreams import UpstreamJob, Upstreams, failures_to_tell
 from onbeat._shared.catalog import awaits_old_names
 from onbeat._shared.cluster import ShardAssigner
 
@@ -90,6 +91,8 @@ class Planner(Service):
         # The wakes that this planner has set within its own holds. Others may have seen only the
         # hold, and sleep until it ends, so even a backup must keep these.
         self._wakes: set[int] = set()
+        # Those of this round's jobs that have downstream jobs, by name.
+        self._followed: dict[str, PlannedJob] = {}
 
     def step(self) -> float:
         node_state = self._node_state
@@ -155,6 +158,9 @@ class Planner(Service):
         for planned, failure in unplaced:
             if self._job_throttle.allows(("unplaced", planned.firing.job)):
                 log.error("job %r could not be placed", planned.firing.job, exc_info=failure)
+        self._followed = {
+            each.firing.job: each for each in batch if each.effective.stored_definition.downstream
+        }
         return [planned.firing for planned in batch]
 
     def _plan_job(
@@ -172,8 +178,10 @@ class Planner(Service):
         cache_key = job.stored_definition, job.cursor, job.schedule_state, last_pause
         if not (result := cache.get(cache_key)):
             plan_input = self._with_shards(effective, job, PlanInput(now, recovered_at, last_pause))
+            if len(names := effective.definition.upstreams) > 1:
+                plan_input = plan_input._replace(upstreams=Upstreams(names, self._read_upstream))
             result = next_step(effective, job, plan_input)
-            if not (effective.definition.is_split or effective.definition.jitter):
+            if not (effective.definition.is_split or effective.definition.jitter or names):
                 cache[cache_key] = result
         if not job.key and effective.stored_definition.definition != local_jobs.manifest[job.name]:
             self._report_conflict(job.name, effective)
@@ -202,6 +210,15 @@ class Planner(Service):
             busy = self._node_state.store.busy_shards(job.name, slots)
             plan_input = plan_input._replace(busy=frozenset(busy))
         return plan_input
+
+    def _read_upstream(self, name: str) -> UpstreamJob | None:
+        name = self._node_state.controls.new_names.get(name, name)
+        # The job's own record comes before its dynamic schedules.
+        if not (records := self._node_state.store.schedules(name, "", 1)):
+            return None
+        effective = effective_definition_of(records[0].stored_definition)
+        definition = effective.definition
+        return UpstreamJob((name, *definition.aliases), effective.schedule, definition.upstreams)
 
     def _recovered_at(self, lease: NodeLease, now: int) -> float:
         """Since when, by the store's clock, no live run can be a leftover of a crash or outage."""
@@ -250,6 +267,18 @@ class Planner(Service):
             if run.state == "skipped" and self._throttle.allows("skipped"):
                 due = from_epoch(run.due).isoformat()
                 log.warning("%s skipped its window at %s: %s", run.job, due, run.reason)
+        if self._followed:
+            self._tell_downstream([firings[position].job for position in fired.applied], runs)
+
+    def _tell_downstream(self, fired_jobs: list[str], runs: list[Run]) -> None:
+        """Only the store knows which windows overlap, so this cannot be part of the firing."""
+        messages, now = [], self._node_state.time.now()
+        for effective, result, firing in filter(None, map(self._followed.get, fired_jobs)):
+            its_runs = [run for run in runs if run.job == firing.job]
+            downstream = effective.stored_definition.downstream
+            messages += failures_to_tell(downstream, its_runs, result.passed_on, now)
+        if messages:
+            self._node_state.store.append_messages(messages)
 
     def _leave_alone(self, job: str, error: Exception) -> None:
         """Log a job that this node cannot fire.

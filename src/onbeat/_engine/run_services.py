@@ -1,4 +1,4 @@
-"""What a handler gets from its node through `current_run()`: `state` and `transaction()`."""
+"""What a handler's node gives it through `current_run()`, such as `state` and `transaction()`."""
 
 import math
 from collections import deque
@@ -21,7 +21,9 @@ from onbeat._engine.state import NodeState
 from onbeat._policy import transitions
 from onbeat._policy.keys import passes_state_on
 from onbeat._policy.schedule_state import effects_of
+from onbeat._runner.arguments import Codec
 from onbeat._runner.context import RunContext, attempt_of
+from onbeat._runner.function import codec_of
 from onbeat.stores.protocols import Store
 
 # Seconds between a waiting handler's checks of whether it is told to stop.
@@ -37,10 +39,16 @@ class RunServices:
     def __init__(self, node_state: NodeState, on_completed: OnCompleted) -> None:
         self._node_state = node_state
         self._on_completed = on_completed
+        self.store = node_state.store
+        self.max_payload = node_state.settings.max_payload
         self._slots = TransactionSlots(node_state.settings.max_transactions, node_state.clock)
         self._throttle = LogThrottle(node_state.clock)
         # Set by the executor, which is built after this.
         self.lend_slot: Callable[[RunContext, tuple[str, ...]], AbstractContextManager[object]]
+
+    def codec_of(self, task: str) -> Codec | None:
+        lease = self._node_state.lease
+        return codec_of(lease.local_jobs.handlers if lease else {}, task)
 
     def load_state(self, context: RunContext) -> tuple[dict[str, Any], str]:
         """Read the job's `state`, from the first of its names that has one.

@@ -16,6 +16,7 @@ from onbeat._core.operations import EntryKey
 from onbeat._core.records import Node
 from onbeat._core.runtime import cached_property
 from onbeat._core.time import Clock
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._engine.host import Reserve
 from onbeat._engine.service import OutageLog
 from onbeat._policy.backups import Turn
@@ -50,6 +51,7 @@ class NodeSettings:
     history_limit: int
     history_bytes: int = DEFAULT_HISTORY_BYTES
     max_transactions: int = DEFAULT_MAX_TRANSACTIONS
+    max_payload: int = DEFAULT_MAX_PAYLOAD
     capacity: float = 1
     labels: dict[str, str] = field(default_factory=dict)
     node_name: str | None = None

@@ -22,7 +22,13 @@ from onbeat._core.definitions import Definition, encode
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.secrets import MASK, is_secret, listed_command, listed_url, secrets_in
 from onbeat._core.validation import checked_name
-from onbeat._declarations.options import JobOptions, hooks_of, job_definition, lock_warning
+from onbeat._declarations.options import (
+    JobOptions,
+    checked_after,
+    hooks_of,
+    job_definition,
+    lock_warning,
+)
 from onbeat._declarations.registry import Declaration, Registry
 from onbeat._jobfiles.reading import (
     Finding,
@@ -103,9 +109,10 @@ def _checked_jobs(parsed: ParsedFile, tables: Mapping[str, Table]) -> list[Decla
         mistakes = Mistakes(name[:200])
         after = table.get("after") if isinstance(table, dict) else None
         # Any other name may be that of a job in another file, or in code.
-        if isinstance(after, str) and after not in tables and _folded(after) in by_folded_name:
-            meant = short_repr(by_folded_name[_folded(after)])
-            mistakes.add("after", f"there is no job {short_repr(after)}; did you mean {meant}?")
+        for each in after if isinstance(after, list) else [after]:
+            if isinstance(each, str) and each not in tables and _folded(each) in by_folded_name:
+                meant = short_repr(by_folded_name[_folded(each)])
+                mistakes.add("after", f"there is no job {short_repr(each)}; did you mean {meant}?")
         if job := _read_job(name, table, "UTC", mistakes):
             jobs.append(job)
         parsed.mistakes += [each._replace(line=parsed.lines.get(name)) for each in mistakes.found]
@@ -185,10 +192,7 @@ def _read_schedule(table: Table, timezone: str, mistakes: Mistakes) -> Schedule:
 
 
 def _definition(schedule: Schedule, options: Any, *, strict: bool) -> Definition:
-    after = options.get("after")
-    return job_definition(
-        schedule, options, None if after is None else checked_name(after, "after"), strict=strict
-    )
+    return job_definition(schedule, options, checked_after(options.get("after")), strict=strict)
 
 
 def _read_lock(job: str, value: Any, mistakes: Mistakes) -> Table | None:

@@ -30,6 +30,7 @@ from onbeat._core.definitions import (
     decode,
     encode,
     fingerprint,
+    names_in,
     read_header,
 )
 from onbeat._core.errors import ConfigError, short_repr
@@ -119,8 +120,9 @@ class _Reconciler:
         # From each job to those that name it in `after`.
         self._downstream: dict[str, list[str]] = defaultdict(list)
         for name in sorted(self._declared.keys() - self.new_names.keys()):
-            if upstream := read_header(self.newest[name].definition).after:
-                self._downstream[self.new_names.get(upstream, upstream)].append(name)
+            upstreams = names_in(read_header(self.newest[name].definition).after)
+            for upstream in {self.new_names.get(each, each) for each in upstreams}:
+                self._downstream[upstream].append(name)
 
     def resolve(self, name: str) -> tuple[StoredDefinition, str]:
         """A job's new stored definition, and the name of the record whose cursor it keeps."""

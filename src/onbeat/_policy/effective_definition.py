@@ -1,5 +1,6 @@
 """A job's stored definition, decoded and with its overrides applied: what is in force."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -62,7 +63,16 @@ def schedule_text(definition: Definition) -> str:
     if not definition.schedule:
         return "task"
     schedule = schedule_from_data(definition.schedule)
-    return f"after {definition.after}" if definition.after and is_empty(schedule) else schedule.text
+    return (
+        after_text(definition.upstreams)
+        if definition.after and is_empty(schedule)
+        else schedule.text
+    )
+
+
+def after_text(upstreams: Sequence[str]) -> str:
+    *others, last = upstreams
+    return f"after {', '.join(others)} and {last}" if others else f"after {last}"
 
 
 def is_empty(schedule: Schedule) -> bool:
@@ -72,10 +82,10 @@ def is_empty(schedule: Schedule) -> bool:
 
 def schedule_in_words(effective: EffectiveDefinition) -> str:
     """What starts a job, in plain English, with any override."""
-    schedule, after = effective.schedule, effective.definition.after
+    schedule, after = effective.schedule, effective.definition.upstreams
     if not schedule:
         return "when it is enqueued"
     if not after:
         return schedule.words
-    upstream = f"after {after} succeeds"
+    upstream = f"{after_text(after)} {'succeed' if len(after) > 1 else 'succeeds'}"
     return upstream if is_empty(schedule) else f"{schedule.words}, and {upstream}"

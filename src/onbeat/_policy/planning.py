@@ -4,7 +4,7 @@
 `firing_of` turns the result into the write that carries it out.
 
 A step serves one source of runs. In order, they are: windows that have begun, the job's own
-schedule, its upstream job, and what operators have asked for. So a request that has to wait never
+schedule, its upstream jobs, and what operators have asked for. So a request that has to wait never
 holds up a window.
 """
 
@@ -20,6 +20,7 @@ from onbeat._core.definitions import (
     PausePeriod,
     SkippedRange,
     StoredDefinition,
+    fingerprint,
 )
 from onbeat._core.operations import Firing
 from onbeat._core.records import Job, Run, new_run_id
@@ -36,9 +37,11 @@ from onbeat._policy.schedule_state import (
     Backfill,
     RunNow,
     ShardLayout,
+    UpstreamFailed,
     UpstreamSucceeded,
     read_schedule_state,
 )
+from onbeat._policy.upstreams import Upstreams, join_windows
 from onbeat._policy.window_runs import NewRun, WindowRuns, layout_of
 from onbeat._policy.zone_rules import Continuation
 from onbeat.triggers.schedule import PacedSchedule, Schedule, schedule_from_data
@@ -64,6 +67,8 @@ class PlanInput(NamedTuple):
     busy: frozenset[int] = frozenset()
     # For a per-node job, each node's slot and short id.
     nodes: tuple[tuple[int, str], ...] = ()
+    # For a job that has several.
+    upstreams: Upstreams | None = None
 
 
 @dataclass
@@ -86,6 +91,8 @@ class PlanResult:
     rotation: int = 0
     # With jitter: from each new run's `due` to when it could start.
     start_times: dict[int, int] = field(default_factory=dict)
+    # The windows that its only upstream did not give it, of which its downstream jobs must hear.
+    passed_on: list[UpstreamFailed] = field(default_factory=list)
 
 
 def next_step(effective: EffectiveDefinition, job: Job, inputs: PlanInput) -> PlanResult:
@@ -240,6 +247,7 @@ class _Planning:
             self._follow_schedule()
         if self._schedule and step.cursor != self._job.cursor:
             self._record_local_times(self._schedule)
+        self._hear_upstreams()
         if not step.start:
             self._follow_upstream()
         if not (step.start or step.skip) and self._open_requests():
@@ -387,15 +395,33 @@ class _Planning:
             # The next window may be by this node's zone rules again, and so earlier.
             step.wake_at = self._now
 
-    # The upstream job, and operators' requests.
+    # The upstream jobs, and operators' requests.
+
+    def _hear_upstreams(self) -> None:
+        step, state = self._step, self._state
+        # Its own trigger runs those, whatever became of the upstream's.
+        state.failures = [
+            each for each in state.failures if each.request or not self._has_window(each.due)
+        ]
+        if self._inputs.upstreams:
+            step.skip += join_windows(state, self._inputs.upstreams)
+            return
+        state.joins.clear()
+        step.passed_on = [
+            replace(each, job=self._job.name, outcome=f"did not run, as {each.job} {each.outcome}")
+            for each in state.failures
+        ]
+
+    def _has_window(self, due: int) -> bool:
+        return self._schedule is not None and self._schedule.next_after(due - 1) == due
 
     def _follow_upstream(self) -> None:
-        """Go through the upstream job's successes, until one of them starts a run."""
-        step, schedule, waiting = self._step, self._schedule, self._state.upstream
+        """Go through the upstream's successes, until one of them starts a run."""
+        step, waiting = self._step, self._state.upstream
         while waiting and not step.start:
             success = waiting.pop(0)
             due = success.due
-            if not success.request and schedule and schedule.next_after(due - 1) == due:
+            if not success.request and self._has_window(due):
                 continue  # Its own trigger has that window.
             if reason := self._upstream_skip_reason(success, waiting):
                 step.skip.append(Skip(due, 1, reason))
@@ -494,8 +520,9 @@ class _Planning:
         if not definition.is_split:
             self._step.start.append(whole)
             return
-        # A request raises the version, so this differs even where a window is run again.
-        window_id = f"{self._job.version}/{whole.due}"
+        # A request raises the version, so this differs even where a window is run again. The name
+        # tells apart the windows of one job's several upstreams.
+        window_id = f"{fingerprint(self._job.name)[:8]}/{self._job.version}/{whole.due}"
         layout = _layout(effective, self._inputs.nodes)
         self._step.start += self._window_runs.open(whole, window_id, layout, self._now)
 

@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 from msgspec import Struct
 
+from onbeat._core.batches import batch_of
 from onbeat._core.definitions import Hook, encode
 from onbeat._core.placement import decode_parameter
 from onbeat._core.records import Run
@@ -83,6 +84,8 @@ class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "t
     expires: int | None = None
     # For how long its key is unique. An operator's retry makes it so again.
     unique_for: int | None = None
+    # The batch whose `then` it is.
+    batch: str | None = None
 
 
 _NO_META = RunMeta()
@@ -111,3 +114,8 @@ def shard_of(run: Run) -> int:
 def parameter_of(run: Run) -> Any:
     """The parameter of a run's shard, or None."""
     return decode_parameter(read_meta(run.meta).parameter)
+
+
+def batch_id_of(run: Run) -> str | None:
+    """The batch that has the run as a member or as its `then`, or None."""
+    return batch_of(run.id) or read_meta(run.meta).batch

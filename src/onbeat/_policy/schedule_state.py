@@ -114,6 +114,33 @@ class UpstreamSucceeded(Message, frozen=True, tag="upstream"):
     finished: int
     # Who asked for that window, if its schedule did not.
     request: str | None = None
+    # Which upstream it was. Empty once the window has the success of them all.
+    job: str = ""
+
+
+class UpstreamFailed(Message, frozen=True, tag="failure"):
+    """A window of an upstream job ended without success, or so many `windows` from `due` on."""
+
+    job: str
+    due: int
+    # Such as "failed". It quotes no error, which viewers may not see.
+    outcome: str
+    request: str | None = None
+    windows: int = 1
+    # None of them is later than this.
+    last: int | None = None
+
+
+class Join(Message, frozen=True, tag="join"):
+    """A window that waits for the success of several upstreams."""
+
+    due: int
+    succeeded: tuple[str, ...] = ()
+    request: str | None = None
+    # Whether all the upstreams' schedules have it.
+    is_shared: bool = True
+    # Whether it has been recorded as skipped.
+    is_recorded: bool = False
 
 
 class FanIn(Message, frozen=True, tag="tally"):
@@ -157,6 +184,8 @@ AnyMessage: TypeAlias = (
     | ShardFinished
     | RunEnded
     | UpstreamSucceeded
+    | UpstreamFailed
+    | Join
     | FanIn
     | RunNow
     | Backfill
@@ -175,6 +204,9 @@ class ScheduleState:
     ended: list[RunEnded] = field(default_factory=list)
     windows: list[OpenWindow] = field(default_factory=list)
     upstream: list[UpstreamSucceeded] = field(default_factory=list)
+    failures: list[UpstreamFailed] = field(default_factory=list)
+    # By `due`.
+    joins: dict[int, Join] = field(default_factory=dict)
     # By the id of the upstream window.
     fan_ins: dict[str, FanIn] = field(default_factory=dict)
     requests: list[RunNow | Backfill] = field(default_factory=list)
@@ -184,13 +216,14 @@ class ScheduleState:
     inherited_window: int | None = None
 
     def text(self) -> str:
-        """Encode it. `ended` is not kept, as the step that has read it has dealt with it."""
+        """Encode it, without `ended` and `failures`, which the step has dealt with."""
         bookmarks = [] if self.bookmark == Bookmark() else [self.bookmark]
         fan_ins = list(self.fan_ins.values())[-_MOST_FAN_INS:]
         kept: list[AnyMessage] = [
             *bookmarks,
             *self.windows,
             *self.upstream,
+            *self.joins.values(),
             *fan_ins,
             *self.requests,
         ]
@@ -225,6 +258,10 @@ def read_schedule_state(text: str) -> ScheduleState:
                 _add_fan_in(state, message)
             case UpstreamSucceeded():
                 state.upstream.append(message)
+            case UpstreamFailed():
+                state.failures.append(message)
+            case Join():
+                state.joins[message.due] = message
             case ClearRequests():
                 state.requests.clear()
             case _:
@@ -296,9 +333,17 @@ def _messages_at_end(run: Run) -> Iterator[Envelope]:
     if meta.reports:
         shard = HOOK_SLOT if meta.hook else shard_of(run)
         yield Envelope(run.job, encode_messages([ShardFinished(window_id, shard, succeeded)]))
-    if succeeded and meta.downstream:
-        success = UpstreamSucceeded(run.due, finished, meta.request)
+    if meta.downstream:
+        success = UpstreamSucceeded(run.due, finished, meta.request, run.job)
         message = success if meta.parts == 1 else FanIn(window_id, meta.parts, success)
-        line = encode_messages([message])
+        line = encode_messages([message if succeeded else failure_of(run)])
         for job in meta.downstream:
             yield Envelope(job, line)
+
+
+def failure_of(run: Run) -> UpstreamFailed:
+    """What a run that has ended without success tells its downstream jobs."""
+    outcome = "failed" if run.state == "failed" else f"was {run.state}"
+    if run.state == "skipped":
+        outcome += f": {run.reason}"
+    return UpstreamFailed(run.job, run.due, outcome, read_meta(run.meta).request)

@@ -5,15 +5,18 @@ The engine keeps what it knows of one attempt in an `Attempt`. A function sees t
 """
 
 import asyncio
+import inspect
 import json
 import math
-from collections.abc import Awaitable, Callable, Coroutine
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from contextvars import ContextVar
 from datetime import datetime
+from functools import partial
 from threading import Event, Lock
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, ParamSpec, Protocol, TypeVar, cast, overload
 
+import msgspec
 from msgspec import Struct, field
 
 from onbeat._core.errors import Cancelled, ConfigError, OnbeatError
@@ -23,12 +26,17 @@ from onbeat._core.time import Clock, Duration, from_epoch, to_millis
 from onbeat._core.validation import checked_count
 from onbeat._policy.flow_control import partition_of
 from onbeat._policy.keys import passes_state_on
-from onbeat._policy.run_meta import parameter_of, read_meta, shard_of
+from onbeat._policy.run_meta import batch_id_of, parameter_of, read_meta, shard_of
 from onbeat._policy.transitions import StopCause
+from onbeat._runner.arguments import Codec
+from onbeat._runner.steps import Steps
+from onbeat._shared.batch_handle import Batch, BatchSource
+from onbeat.stores.protocols import Store
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 _MOST_PROGRESS = 10**18
@@ -113,6 +121,13 @@ class StopSignal(Struct, eq=False):
 class NodeServices(Protocol):
     """What a run needs from the node that runs it."""
 
+    # For its steps and its batch.
+    store: Store
+    max_payload: int
+
+    def codec_of(self, task: str, /) -> Codec | None:
+        """The codec of a task that the node declares."""
+
     def load_state(self, context: "RunContext", /) -> tuple[dict[str, Any], str]:
         """Read the run's state. With it comes its JSON, by which to tell whether it has changed."""
 
@@ -159,6 +174,9 @@ class Attempt(Struct, eq=False):
     stored_state: str = ""
     # What `preload_state` read, or the error that it met.
     preloaded: tuple[dict[str, Any], str] | Exception | None = None
+
+    # None until the handler begins one.
+    steps: Steps | None = None
 
     # Whether the handler has entered `transaction()`.
     transacted: bool = False
@@ -292,6 +310,79 @@ class RunContext:
             )
         return attempt.state
 
+    @property
+    def batch(self) -> Batch | None:
+        """The batch that has this run as its `then` or as a member, or None."""
+        if not (batch_id := batch_id_of(self._attempt.run)):
+            return None
+        services = self._attempt.services
+        source = batch_source(
+            lambda: services.store,
+            lambda: nullcontext(services.store),
+            self._attempt.clock,
+            services.codec_of,
+        )
+        return Batch(batch_id, source)
+
+    def step(self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        """Call `function` and store its result, or return what an earlier attempt has stored.
+
+        A step that is cut short before its result is stored runs again. The result is rebuilt from
+        the function's return annotation, as a task's is.
+
+        Raises:
+            Cancelled: The run is told to stop, and the step has not begun.
+            FailForGood: The result would not come back the same from JSON.
+            LeaseLost: The run has passed to another node, and the result was not stored.
+            ConfigError: Another step of this attempt has the name, the attempt has used
+                `transaction()`, or the caller or the function is a coroutine, which needs `astep`.
+        """
+        if inspect.iscoroutinefunction(function) or (self._attempt.stop.task and _on_event_loop()):
+            raise ConfigError(
+                f"step({name!r}) cannot serve a coroutine; use `await run.astep(...)`"
+            )
+        with self._steps().begin(name, function) as step:
+            if not step.load():
+                step.save(function(*args, **kwargs))
+            return cast(T, step.result)
+
+    @overload
+    async def astep(
+        self, name: str, function: Callable[P, Awaitable[T]], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    @overload
+    async def astep(
+        self, name: str, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T: ...
+
+    async def astep(
+        self, name: str, function: Callable[..., Any], /, *args: Any, **kwargs: Any
+    ) -> Any:
+        """The same as `step`, for a coroutine. A plain function is called on a thread."""
+        with self._steps().begin(name, function) as step:
+            if not await asyncio.to_thread(step.load):
+                call = partial(function, *args, **kwargs)
+                is_plain = not inspect.iscoroutinefunction(function)
+                result = (
+                    await asyncio.to_thread(call_with_thread_hooks, call) if is_plain else call()
+                )
+                result = await result if inspect.isawaitable(result) else result
+                await asyncio.to_thread(step.save, result)
+            return step.result
+
+    def _steps(self) -> Steps:
+        attempt = self._attempt
+        if attempt.transacted:
+            raise ConfigError("transaction() completes the run, so put every step before it")
+        # Its handler's threads may begin their first steps together.
+        with attempt.stop._lock:
+            store, limit = attempt.services.store, attempt.services.max_payload
+            attempt.steps = attempt.steps or Steps(
+                attempt.run, store, attempt.clock, limit, self.check
+            )
+            return attempt.steps
+
     def progress(self, done: int, total: int | None = None) -> None:
         """Tell operators that `done` of `total` units of work are finished.
 
@@ -388,6 +479,29 @@ def current_run() -> RunContext:
             "current_run() was called outside a run; it works in a handler that onbeat started, "
             "and in threads that are given its context (contextvars.copy_context().run)"
         ) from None
+
+
+def batch_source(
+    store: Callable[[], Store],
+    changing: Callable[[], AbstractContextManager[Store]],
+    clock: Clock,
+    codec_of: Callable[[str], Codec | None],
+) -> BatchSource:
+    """What a batch's handle needs. Results of a task that has no codec here are plain JSON data."""
+
+    def decode_result(task: str, text: str) -> Any:
+        codec = codec_of(task)
+        return codec.decode_result(text) if codec else msgspec.json.decode(text)
+
+    @contextmanager
+    def waiting_for(tasks: tuple[str, ...]) -> Iterator[Callable[[], None]]:
+        if caller := active_run.get(None):
+            with attempt_of(caller).services.waiting_for(caller, tasks):
+                yield caller.check
+        else:
+            yield lambda: None
+
+    return BatchSource(store, changing, clock, decode_result, waiting_for)
 
 
 def attempt_of(context: RunContext) -> Attempt:

@@ -222,3 +222,8 @@ def _unless_lazy(result: Any) -> Any:
     if isinstance(result, map):
         raise FailForGood("it returned a map(), which has called nothing yet; put it in list()")
     return result
+
+
+def codec_of(handlers: Mapping[str, Handler], job: str) -> Codec | None:
+    """The codec of a task, if it is among these handlers."""
+    return handlers[job].codec if job in handlers else None

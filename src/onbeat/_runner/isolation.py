@@ -8,6 +8,7 @@ import asyncio
 import inspect
 import math
 import os
+import pickle
 import select
 import signal
 import socket
@@ -17,18 +18,26 @@ from collections.abc import Awaitable, Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import timedelta
 from functools import partial, wraps
+from queue import SimpleQueue
 from threading import Lock
-from typing import Any, Literal, NoReturn, TypeAlias
+from typing import Any, Literal, NoReturn, TypeAlias, cast
 
 import msgspec
 from msgspec import Struct
 
-from onbeat._core.errors import Cancelled, ConfigError, RunFailed, unwrap_error
+from onbeat._core.errors import (
+    Cancelled,
+    ConfigError,
+    RunFailed,
+    StoreError,
+    Unstorable,
+    unwrap_error,
+)
 from onbeat._core.forks import mark_as_isolated
 from onbeat._core.runtime import require_posix
 from onbeat._core.verdicts import FailForGood, Hold, RetryLater
 from onbeat._policy.transitions import StopCause
-from onbeat._runner.arguments import Encoded, encode_state
+from onbeat._runner.arguments import Codec, Encoded, encode_state
 from onbeat._runner.context import (
     RunContext,
     StopSignal,
@@ -40,6 +49,7 @@ from onbeat._runner.context import (
 from onbeat._runner.failures import Failure, describe, describe_death, remote_error, sanitize
 from onbeat._runner.forking import ForkedProcess, flush_output, forked
 from onbeat._runner.function import Handler
+from onbeat.stores.protocols import Store
 
 # Sends on what libraries have buffered. It returns early once its argument says so.
 Flush: TypeAlias = Callable[[Callable[[], bool]], None]
@@ -81,6 +91,18 @@ class WaitingChanged(Struct, tag=True):
     tasks: tuple[str, ...]
 
 
+class StoreCall(Struct, tag=True):
+    """From the child: the pickled name and arguments of a call to the node's store."""
+
+    call: bytes
+
+
+class StoreReply(Struct, tag=True):
+    """To the child: that call's pickled result and error."""
+
+    reply: bytes
+
+
 class RaisedError(Struct):
     """The exception that the handler raised, as much of it as the node needs."""
 
@@ -104,7 +126,13 @@ class ChildReport(Struct, tag=True, kw_only=True):
 
 
 IsolationMessage: TypeAlias = (
-    StopRequested | DrainChanged | ProgressChanged | WaitingChanged | ChildReport
+    StopRequested
+    | DrainChanged
+    | ProgressChanged
+    | WaitingChanged
+    | StoreCall
+    | StoreReply
+    | ChildReport
 )
 
 _decoder: msgspec.json.Decoder[IsolationMessage] = msgspec.json.Decoder(IsolationMessage)
@@ -211,6 +239,12 @@ def _watch(
                 return message
             if isinstance(message, ProgressChanged):
                 attempt.progress = message.text
+            elif isinstance(message, StoreCall):
+                # On a thread, so that this one can still kill the child on time.
+                arguments = attempt.services.store, message, peer
+                threading.Thread(
+                    target=_answer, args=arguments, name="onbeat-isolation", daemon=True
+                ).start()
             elif isinstance(message, WaitingChanged):
                 waits.close()
                 if message.tasks:
@@ -223,6 +257,38 @@ def _watch(
     failure = describe_death(_KILLED if alive else process.how_it_ended, process.dump())
     # Its work is not done, so a stop decides the outcome.
     return ChildReport(raised=RaisedError("error", failure), noticed_stop=bool(sent_cause))
+
+
+def _answer(store: Store, message: StoreCall, peer: MessageSocket) -> None:
+    name, arguments = pickle.loads(message.call)
+    reply: tuple[object, Exception | None]
+    try:
+        reply = getattr(store, name)(*arguments), None
+    except Unstorable as error:
+        reply = None, Unstorable(str(error))
+    except Exception as error:
+        reply = None, StoreError(str(error))
+    peer.send(StoreReply(pickle.dumps(reply)))
+
+
+class _NodesStore:
+    """The store as a child has it: the node makes each call, since a `memory://` store is there."""
+
+    def __init__(self, peer: MessageSocket) -> None:
+        self._peer = peer
+        self._calling = Lock()
+        self.replies: SimpleQueue[bytes] = SimpleQueue()
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        return partial(self._call, name)
+
+    def _call(self, name: str, *arguments: object) -> Any:
+        with self._calling:
+            self._peer.send(StoreCall(pickle.dumps((name, arguments))))
+            result, error = pickle.loads(self.replies.get())
+        if error:
+            raise error
+        return result
 
 
 def _apply_report(report: ChildReport, child: "IsolatedChild", context: RunContext) -> object:
@@ -266,6 +332,9 @@ class IsolatedChild:
         self._codec = handler.codec
         self._retry_rules = handler.retry_rules
         self._flush = flush
+        self.store = self._attempt.services.store
+        self.max_payload = self._attempt.services.max_payload
+        self._node = self._attempt.services
         self._draining = False
         self._awaited_tasks: list[tuple[str, ...]] = []
         # Read now, because a store call must not keep the parent from killing the child on time.
@@ -274,6 +343,9 @@ class IsolatedChild:
             self._loaded_state = self._attempt.services.load_state(context)
         except Exception as error:
             self._loaded_state = error
+
+    def codec_of(self, task: str) -> Codec | None:
+        return self._node.codec_of(task)
 
     def load_state(self, _: RunContext) -> tuple[dict[str, Any], str]:
         if isinstance(self._loaded_state, Exception):
@@ -302,14 +374,15 @@ class IsolatedChild:
         mark_as_isolated()
         _leave_sigterm_to_the_node()
         attempt, peer, pid = self._attempt, MessageSocket(connection), os.getpid()
-        attempt.services = self
+        attempt.services, store = self, _NodesStore(peer)
+        self.store = cast(Store, store)
         # The inherited signal's lock may have been held at the fork.
         inherited = attempt.stop
         attempt.stop = StopSignal()
         if inherited.cause:
             attempt.stop.send(inherited.cause, inherited.reason)
         threading.Thread(
-            target=self._listen, args=[peer], name="onbeat-isolation", daemon=True
+            target=self._listen, args=[peer, store], name="onbeat-isolation", daemon=True
         ).start()
         report = self._report()
         flush_output()
@@ -319,7 +392,7 @@ class IsolatedChild:
             self._flush(lambda: attempt.stop.cause is not None)
             peer.send(report)
 
-    def _listen(self, peer: MessageSocket) -> None:
+    def _listen(self, peer: MessageSocket, store: _NodesStore) -> None:
         """Exchange messages with the node on a thread, and kill the child if the node dies."""
         attempt = self._attempt
         sent_progress: str | None = None
@@ -330,6 +403,8 @@ class IsolatedChild:
                     attempt.stop.send(message.cause, message.reason)
                 elif isinstance(message, DrainChanged):
                     self._draining = message.on
+                elif isinstance(message, StoreReply):
+                    store.replies.put(message.reply)
             if (progress := attempt.progress) and progress != sent_progress:
                 sent_progress = progress
                 peer.send(ProgressChanged(progress))

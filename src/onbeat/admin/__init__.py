@@ -1,9 +1,9 @@
 """`Admin`, with which operators read and change a cluster, and the records that it returns.
 
-`admin.py` is the facade. Its methods call the functions in `jobs`, `runs`, `overview`, `work`,
-`controls`, `importing` and `doctor`, which share the `AdminContext` of `access.py`. `views` turns
-what the store keeps into `records`, `directory` caches the jobs, and `health` has the checks that
-the doctor and the alerts share.
+`admin.py` is the facade. Its methods call the functions in `jobs`, `runs`, `batches`, `graphs`,
+`overview`, `work`, `controls`, `importing` and `doctor`, which share the `AdminContext` of
+`access.py`. `views` turns what the store keeps into `records`, `directory` caches the jobs, and
+`health` has the checks that the doctor and the alerts share.
 
 This package may import `_jobfiles` and the layers below the application's. It never imports
 `_app`, because it must work without the application's code.
@@ -13,10 +13,13 @@ from onbeat.admin.admin import Admin
 from onbeat.admin.records import (
     ActivityRecord,
     AttemptRecord,
+    BatchRecord,
     ChangeRecord,
     Decision,
     DifferenceRecord,
     FindingRecord,
+    GraphJobRecord,
+    GraphRecord,
     GroupRecord,
     ImportRecord,
     JobRecord,
@@ -27,6 +30,7 @@ from onbeat.admin.records import (
     QueueRecord,
     RunRecord,
     ShardRecord,
+    StepRecord,
     SummaryRecord,
     WindowRecord,
 )
@@ -36,10 +40,13 @@ __all__ = [
     "ActivityRecord",
     "Admin",
     "AttemptRecord",
+    "BatchRecord",
     "ChangeRecord",
     "Decision",
     "DifferenceRecord",
     "FindingRecord",
+    "GraphJobRecord",
+    "GraphRecord",
     "GroupRecord",
     "ImportRecord",
     "JobRecord",
@@ -51,6 +58,7 @@ __all__ = [
     "RunRecord",
     "ScheduleRecord",
     "ShardRecord",
+    "StepRecord",
     "SummaryRecord",
     "WindowRecord",
 ]

@@ -19,15 +19,17 @@ from onbeat._core.time import Duration, from_epoch
 from onbeat._core.validation import checked_name, checked_namespace
 from onbeat._jobfiles import Table
 from onbeat._jobfiles.stored import exported
-from onbeat.admin import controls, doctor, importing, jobs, overview, runs, work
+from onbeat.admin import batches, controls, doctor, graphs, importing, jobs, overview, runs, work
 from onbeat.admin.access import AdminContext
 from onbeat.admin.directory import JobState
 from onbeat.admin.importing import FileKind
 from onbeat.admin.jobs import JobKind
 from onbeat.admin.records import (
     ActivityRecord,
+    BatchRecord,
     ChangeRecord,
     FindingRecord,
+    GraphRecord,
     GroupRecord,
     ImportRecord,
     JobRecord,
@@ -37,6 +39,7 @@ from onbeat.admin.records import (
     QueueRecord,
     RunRecord,
     ShardRecord,
+    StepRecord,
     SummaryRecord,
     WindowRecord,
 )
@@ -404,6 +407,58 @@ class Admin:
             NotFound: There is no such job.
         """
         return runs.list_windows(self._context, job, limit)
+
+    def graph(self, job: str, limit: int = 10) -> GraphRecord:
+        """Return the jobs that lead to this one and follow from it, with their latest windows.
+
+        It has the nearest 25 jobs in each direction, and up to 100 windows, as `limit` says.
+
+        Raises:
+            NotFound: There is no such job.
+        """
+        return graphs.describe_graph(self._context, job, limit)
+
+    def steps(self, run_id: str) -> list[StepRecord]:
+        """Return the steps that a run has finished, in the order in which they began.
+
+        Raises:
+            NotFound: There is no such run.
+        """
+        return runs.list_steps(self._context, run_id)
+
+    def find_batches(self, *, after: str | None = None, limit: int = 50) -> Page[BatchRecord]:
+        """Return a page of the batches, the newest first. `after` is the last page's `next`."""
+        return batches.find_batches(self._context, after, limit)
+
+    def batch(self, batch_id: str) -> BatchRecord:
+        """Return one batch, with its counts.
+
+        Raises:
+            NotFound: There is no such batch.
+        """
+        return batches.describe_batch(self._context, batch_id)
+
+    def failed_members(
+        self, batch_id: str, *, after: str | None = None, limit: int = 50
+    ) -> Page[RunRecord]:
+        """Return a page of a batch's members that have ended without success, in the calls' order.
+
+        Those that the history has lost are left out. `after` is the last page's `next`.
+
+        Raises:
+            NotFound: There is no such batch.
+        """
+        return batches.failed_members(self._context, batch_id, after, limit)
+
+    def cancel_batch(self, batch_id: str) -> int:
+        """Cancel a batch's pending members, tell its running ones to stop, and return how many.
+
+        Its `then` still runs, unless the batch's last call was never stored.
+
+        Raises:
+            NotFound: There is no such batch.
+        """
+        return batches.cancel_batch(self._context, batch_id)
 
     def queue(
         self,

@@ -352,8 +352,9 @@ class ImportPlan:
                 yield each.message(
                     f"it waits until no node declares {taken[0]!r} in code or a file"
                 )
-            if definition.after and definition.after not in known:
-                yield each.message(f"it runs after {definition.after!r}, and there is no such job")
+            for upstream in definition.upstreams:
+                if upstream not in known:
+                    yield each.message(f"it runs after {upstream!r}, and there is no such job")
             if (task := definition.on_failure) and task not in in_code:
                 yield each.message(f"its on_failure is {task!r}, and no node declares such a task")
 

@@ -10,6 +10,7 @@ from typing import Any, Generic, Literal, TypeAlias, TypeVar
 from msgspec import Struct
 
 from onbeat._core.records import RunState
+from onbeat._shared.batches import BatchState
 
 T = TypeVar("T")
 
@@ -72,7 +73,9 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     aliases: list[str] = []
     """The old names that it declares."""
     after: str | None = None
-    """The upstream job, after whose successes it runs."""
+    """The upstream job, after whose successes it runs, if it has just one."""
+    upstreams: list[str] = []
+    """All its upstream jobs."""
     paused: Decision | None = None
     """Who paused it and when, if it is paused."""
     paused_as: Literal["job", "group", "everything"] | None = None
@@ -203,6 +206,8 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     """The key with which a task was enqueued or scheduled."""
     partition: str | None = None
     """The partition of a task's run."""
+    batch: str | None = None
+    """The id of the batch that has it as a member, or as its `then`."""
     attempt: int
     """The number of its latest attempt."""
     node: str | None
@@ -260,6 +265,68 @@ class WindowRecord(Struct, frozen=True, kw_only=True):
     """The names of the nodes that have its runs, or had them."""
     runs: list[RunRecord]
     """Its runs, in order of shard. A window with very many has only some of them here."""
+
+
+class StepRecord(Struct, frozen=True, kw_only=True):
+    """A step that a run has finished."""
+
+    name: str
+    """The name that the handler gave it."""
+    attempt: int
+    """The attempt that ran it."""
+    started: datetime
+    """When it began, by its node's clock."""
+    finished: datetime
+    """When it returned."""
+    result: str | None
+    """What it returned, as JSON."""
+
+
+class BatchRecord(Struct, frozen=True, kw_only=True):
+    """A batch, and how far it has got."""
+
+    id: str
+    """The id, with which each member's id begins."""
+    state: BatchState
+    """It is "filling" while calls are stored. If they stop short, "abandoned" or "cancelled"."""
+    key: str | None
+    """The key with which it was made."""
+    tasks: list[str]
+    """The first 20 tasks among its members."""
+    total: int
+    """How many members it has."""
+    succeeded: int
+    """How many of them have succeeded."""
+    failed: int
+    """How many have ended in any other way. The rest are pending or running."""
+    created: datetime
+    """When it was made."""
+    ended: datetime | None
+    """When its last member was found to have ended."""
+    then: str | None
+    """The task to enqueue at its end."""
+    then_id: str | None
+    """The id of that run, once it is enqueued."""
+
+
+class GraphJobRecord(Struct, frozen=True, kw_only=True):
+    """One job of a graph."""
+
+    name: str
+    """The job's name."""
+    after: list[str]
+    """Its upstream jobs."""
+    fates: list[Fate | None]
+    """What became of it in each of the graph's windows, or None where it has no run."""
+
+
+class GraphRecord(Struct, frozen=True, kw_only=True):
+    """The jobs that lead to a job and follow from it."""
+
+    windows: list[datetime]
+    """The latest windows of the job and of those that lead to it, the oldest first."""
+    jobs: list[GraphJobRecord]
+    """The jobs, each after its upstreams."""
 
 
 # The cluster
@@ -396,7 +463,7 @@ class FindingRecord(Struct, frozen=True, kw_only=True):
     """The kind of finding, such as "job-overdue". docs/doctor.md lists them."""
     severity: Literal["error", "warning"]
     """How serious it is."""
-    about: Literal["store", "cluster", "job", "node", "lock", "run"]
+    about: Literal["store", "cluster", "job", "node", "lock", "run", "batch"]
     """What kind of thing its subject is."""
     subject: str | None
     """That thing's name, or a run's id. None if it is about the whole, or stands for many."""

@@ -11,13 +11,14 @@ from onbeat._core.errors import NotFound
 from onbeat._core.operations import QueueSize, RunPosition
 from onbeat._core.placement import PER_NODE
 from onbeat._core.records import RUN_STATES, Job, Run, RunState
-from onbeat._core.time import to_epoch
+from onbeat._core.time import from_epoch, to_epoch
 from onbeat._core.validation import checked_choice, checked_count, checked_name
 from onbeat._policy.deploys import stored_definition_of
 from onbeat._policy.queues import parse_queue_name
+from onbeat._shared import steps
 from onbeat.admin import views
 from onbeat.admin.access import COUNT_CAP, AdminContext, checked_limit, cut_page, read_page_token
-from onbeat.admin.records import Page, RunRecord, WindowRecord
+from onbeat.admin.records import Page, RunRecord, StepRecord, WindowRecord
 from onbeat.admin.waiting import reasons_to_wait
 from onbeat.stores.protocols import Reader, Store, merge_run_pages
 from onbeat.tasks.enqueueing import Key, checked_key
@@ -29,6 +30,19 @@ _RUNS_PER_WINDOW = 10
 
 def describe_run(context: AdminContext, run_id: str) -> RunRecord:
     return _run_records(context, [context.get_run(run_id)])[0]
+
+
+def list_steps(context: AdminContext, run_id: str) -> list[StepRecord]:
+    return [
+        StepRecord(
+            name=step.name,
+            attempt=step.attempt,
+            started=from_epoch(step.started),
+            finished=from_epoch(step.finished),
+            result=bytes(step.result).decode(),
+        )
+        for step in steps.list_steps(context.store, context.get_run(run_id).id)
+    ]
 
 
 def list_runs(

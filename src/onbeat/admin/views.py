@@ -33,7 +33,7 @@ from onbeat._policy.effective_definition import (
 )
 from onbeat._policy.flow_control import partition_of
 from onbeat._policy.planning import next_window
-from onbeat._policy.run_meta import parameter_of, read_meta, shard_of
+from onbeat._policy.run_meta import batch_id_of, parameter_of, read_meta, shard_of
 from onbeat._policy.schedule_state import Backfill, RunNow, read_schedule_state
 from onbeat._policy.stats import HourStats, MinuteStats, add_minute, top_scores
 from onbeat.admin.access import StoredChange
@@ -114,7 +114,8 @@ def job_record(
         command=definition.command and listed_command(definition.command),
         stored=bool(definition.stored),
         aliases=list(definition.aliases),
-        after=definition.after,
+        after=definition.after if isinstance(definition.after, str) else None,
+        upstreams=list(definition.upstreams),
         paused=decision(stored.paused),
         paused_as=_paused_as(effective, controls),
         overridden=decision(override.stamp if override else None),
@@ -279,6 +280,7 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         hook=meta.hook,
         key=run.key,
         partition=partition_of(run),
+        batch=batch_id_of(run),
         attempt=run.attempt,
         node=run.node and node_name(run.node),
         node_id=run.node,

@@ -20,6 +20,7 @@ from onbeat._core.placement import PER_NODE
 from onbeat._core.records import Job, Run, RunState, new_run_id
 from onbeat._core.time import SECOND, to_epoch
 from onbeat._core.validation import checked_name
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._policy import transitions
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
 from onbeat._policy.misfire import OVERLAP
@@ -36,10 +37,11 @@ from onbeat._policy.schedule_state import (
     read_schedule_state,
 )
 from onbeat._runner.arguments import checked_arguments
+from onbeat._shared.steps import delete_steps
 from onbeat.admin.access import BATCH, LARGEST_PAGE, AdminContext, random
 from onbeat.admin.controls import handled_until
 from onbeat.tasks import enqueueing
-from onbeat.tasks.enqueueing import DEFAULT_MAX_PAYLOAD, EnqueueOptions, Key
+from onbeat.tasks.enqueueing import EnqueueOptions, Key
 from onbeat.triggers.schedule import Schedule
 
 _FAILED_STATES: tuple[RunState, ...] = ("failed", "lost")
@@ -213,6 +215,7 @@ def discard(context: AdminContext, run_id: str) -> bool:
     run = context.get_run(run_id)
     if not context.store.delete_history([run.id]):
         return False
+    delete_steps(context.store, [run.id])
     context.log_change_now("discard", run.job, run.id)
     return True
 
@@ -220,7 +223,9 @@ def discard(context: AdminContext, run_id: str) -> bool:
 def discard_failed(context: AdminContext, job: str) -> int:
     count = 0
     for batch in failed_batches(context, job):
-        count += context.store.delete_history([run.id for run in batch])
+        run_ids = [run.id for run in batch]
+        count += context.store.delete_history(run_ids)
+        delete_steps(context.store, run_ids)
     if count:
         context.log_change_now("discard failed", job, f"{count:,}")
     return count

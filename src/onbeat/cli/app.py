@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from onbeat.cli import errors
-from onbeat.cli.commands import files, jobs, listings, locks, maintenance, run, runs
+from onbeat.cli.commands import files, jobs, listings, locks, maintenance, pipelines, run, runs
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
 
@@ -21,6 +21,9 @@ _GROUPS: dict[str, list[Callable[..., object]]] = {
         listings.runs,
         listings.nodes,
         listings.schedules,
+        pipelines.batches,
+        pipelines.graph,
+        pipelines.steps,
         listings.changes,
         locks.locks,
         maintenance.doctor,
@@ -30,6 +33,7 @@ _GROUPS: dict[str, list[Callable[..., object]]] = {
         runs.backfill,
         runs.enqueue,
         runs.cancel,
+        pipelines.cancel_batch,
         runs.retry,
         runs.discard,
     ],

@@ -19,7 +19,7 @@ from rich.cells import cell_len
 from rich.console import Console
 from rich.text import Text
 
-from onbeat.admin import RunRecord, ScheduleRecord
+from onbeat.admin import RunRecord, ScheduleRecord, StepRecord
 
 _PASSWORDS = [
     # A message may have cut a long URL short, before its @.
@@ -78,7 +78,7 @@ def write_json(records: Sequence[object]) -> None:
     write(json.dumps(msgspec.to_builtins(records), indent=2) + "\n")
 
 
-def records_json(records: Sequence[RunRecord | ScheduleRecord]) -> str:
+def records_json(records: Sequence[RunRecord | ScheduleRecord | StepRecord]) -> str:
     """Return records as a JSON array, with their arguments and results as values and not as text.
 
     The stored JSON is spliced in, because parsing it would round a long number.
@@ -88,7 +88,7 @@ def records_json(records: Sequence[RunRecord | ScheduleRecord]) -> str:
     return "[\n" + ",\n".join(map(_record_json, records)) + "\n]\n"
 
 
-def _record_json(record: RunRecord | ScheduleRecord) -> str:
+def _record_json(record: RunRecord | ScheduleRecord | StepRecord) -> str:
     fields = msgspec.to_builtins(record)
     lines = (f'    "{name}": {_field_json(name, value)}' for name, value in fields.items())
     return "  {\n" + ",\n".join(lines) + "\n  }"

@@ -7,6 +7,7 @@ import msgspec
 
 from onbeat._core.errors import pluralize
 from onbeat._core.placement import selector_text
+from onbeat._policy.effective_definition import after_text
 from onbeat.admin import (
     ChangeRecord,
     Decision,
@@ -43,7 +44,7 @@ def job_row(job: JobRecord) -> Row:
 
 def schedule_cells(job: JobRecord) -> dict[str, str | None]:
     """Return the cells that say when a job runs, for `onbeat jobs` and `onbeat check`."""
-    after = job.after and f"after {job.after}"
+    after = after_text(job.upstreams) if job.upstreams else None
     schedule = job.schedule
     if after and after != schedule:
         schedule += f"; {after}"

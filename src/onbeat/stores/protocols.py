@@ -276,6 +276,18 @@ class QueueOperations(Protocol):
         operation that ends a run without success deletes the entry that names it.
         """
 
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        connection: object = None,
+    ) -> KvEntry | None:
+        """Do `swap_kv` and `enqueue` in one atomic step, and wake the listeners.
+
+        If the guard does not hold, write nothing, and return it with the text that it has.
+        """
+
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
         """Return the id of the key's pending run, or None."""
 
@@ -335,6 +347,8 @@ class QueueOperations(Protocol):
         Their key-value entries are left out if the `cancel_reason` is `UNSCHEDULED`.
 
         If the store can never hold one of the records, it writes none and raises `Unstorable`.
+
+        The successes of batches' members are appended to entries, as `appends_for` says.
         """
 
     def cancel(self, run_id: str, reason: str, effects: Effects | None = None) -> CancelResult:
@@ -397,6 +411,12 @@ class HistoryOperations(Protocol):
     def waiting(self, queue: str, after: RunPosition | None, limit: int) -> list[Run]:
         """List up to `limit` of a queue's runs, by `ready_at` and `id`, from after `after`."""
 
+    def live_ids(self, first: str, end: str, limit: int) -> list[str]:
+        """List a batch's live members, from just before the id `end` down to the id `first`."""
+
+    def count_live(self, first: str, end: str) -> int:
+        """Count the members that `live_ids` would list."""
+
     def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]:
         """For each range of partitions' queues, list its first runs, by queue and `ready_at`."""
 
@@ -434,6 +454,9 @@ class KeyValueOperations(Protocol):
 
         Of two with the same bucket and key, the later one holds.
         """
+
+    def write_kv_for(self, run: Run, entries: Sequence[KvEntry], /) -> bool:
+        """Write the entries if the run is running under its token, and say whether it is."""
 
     def swap_kv(self, guard: KvEntry, entries: Sequence[KvEntry], /) -> bool:
         """Write all the entries if the guard is stored with exactly its text, and say if it was.
@@ -478,6 +501,8 @@ class Reader(Protocol):
     def queue_sizes(self, cap: int) -> list[QueueSize]: ...
     def waiting(self, queue: str, after: RunPosition | None, limit: int) -> list[Run]: ...
     def fronts(self, ranges: Sequence[NameRange], count: int) -> list[list[WaitingRun]]: ...
+    def live_ids(self, first: str, end: str, limit: int) -> list[str]: ...
+    def count_live(self, first: str, end: str) -> int: ...
     def limit_entries(self, keys: Sequence[EntryKey]) -> list[LimitEntry]: ...
     def history_groups(self) -> list[HistoryGroup]: ...
     def finished(self, since: int, before: int, limit: int) -> list[FinishedRun]: ...

@@ -48,6 +48,15 @@ class JoinedStore:
     def enqueue(self, inserts: Sequence[InsertParams], wake: bool, _: object = None) -> list[str]:
         return self._store.enqueue(inserts, wake, self._connection)
 
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        _: object = None,
+    ) -> KvEntry | None:
+        return self._store.enqueue_if(guard, entries, inserts, self._connection)
+
     def pending_id(self, job: str, key: str, _: object = None) -> str | None:
         return self._store.pending_id(job, key, self._connection)
 
@@ -80,7 +89,8 @@ class DeferredWrite(NamedTuple):
     make: Callable[[], object]
     # What will be true after it, so that later calls in the transaction get the right answers:
     # ("run", job, key) is the id of the key's pending run or None, ("unique", job, key) that of the
-    # run which a unique key stands for, and ("schedule", job, key) is whether that schedule exists.
+    # run which a unique key stands for, ("schedule", job, key) is whether that schedule exists, and
+    # ("entry", bucket, key) is an entry's text.
     facts: Mapping[Hashable, Any]
 
 
@@ -144,6 +154,28 @@ class DeferredStore:
         if deferred:
             self.defer(lambda: self._enqueue_now(deferred, wake, set(ids)), facts)
         return ids
+
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        _: object = None,
+    ) -> KvEntry | None:
+        def stored() -> str | None:
+            found = self.underlying.kv_entries(guard.bucket, guard.key, 1)
+            return found[0].text if found and found[0].key == guard.key else None
+
+        if (text := self._known(("entry", guard.bucket, guard.key), stored)) != guard.text:
+            return replace(guard, text=text)
+        facts: dict[Hashable, Any] = {
+            ("entry", each.bucket, each.key): each.text for each in entries
+        }
+        facts |= {
+            ("run", each.run.job, each.run.key): each.run.id for each in inserts if each.run.key
+        }
+        self.defer(lambda: self.underlying.enqueue_if(guard, entries, inserts), facts)
+        return None
 
     def pending_id(self, job: str, key: str, _: object = None) -> str | None:
         return self._known(("run", job, key), lambda: self.underlying.pending_id(job, key))

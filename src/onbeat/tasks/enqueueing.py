@@ -39,8 +39,8 @@ Key: TypeAlias = str | int | UUID
 OnConflict: TypeAlias = Literal["replace", "keep"]
 # From a call's `args` and `kwargs` to its partition.
 PartitionFunction: TypeAlias = Callable[[tuple[Any, ...], dict[str, Any]], str]
+_Enqueue: TypeAlias = Callable[[list[InsertParams]], list[str]]
 
-DEFAULT_MAX_PAYLOAD = 1024 * 1024
 # The most calls or schedules, and the most bytes of them, in one store call.
 BATCH_SIZE = 1000
 BATCH_BYTES = 4 * 1024 * 1024
@@ -183,11 +183,17 @@ def submit(
     inserts: list[InsertParams],
     aliases: Mapping[str, tuple[str, ...]],
     connection: object,
+    enqueue: _Enqueue | None = None,
 ) -> list[str]:
-    """Enqueue, and return the id of the run that stands for each insert."""
+    """Enqueue, and return the id of the run that stands for each insert.
+
+    `enqueue` takes the place of the store's own operation.
+    """
     if spans := tracing.active():
-        return spans.enqueue(inserts, lambda runs: _submit(store, runs, aliases, connection))
-    return _submit(store, inserts, aliases, connection)
+        return spans.enqueue(
+            inserts, lambda runs: _submit(store, runs, aliases, connection, enqueue)
+        )
+    return _submit(store, inserts, aliases, connection, enqueue)
 
 
 def _submit(
@@ -195,6 +201,7 @@ def _submit(
     inserts: list[InsertParams],
     aliases: Mapping[str, tuple[str, ...]],
     connection: object,
+    enqueue: _Enqueue | None,
 ) -> list[str]:
     """Enqueue, and apply `on_conflict` and `unique_for` to runs under a task's old names too."""
     under_old_names = [
@@ -212,7 +219,7 @@ def _submit(
             for entry in store.limit_entries([(unique_keys(old_name), key)]):
                 run_ids[insert.run.id] = entry.text
     if new := [insert for insert in inserts if insert.run.id not in run_ids]:
-        stored_ids = store.enqueue(new, any_due_soon(new), connection)
+        stored_ids = enqueue(new) if enqueue else store.enqueue(new, any_due_soon(new), connection)
         run_ids |= zip((insert.run.id for insert in new), stored_ids, strict=True)
     # Last, so that a failure in between loses nothing.
     for insert, old_name, key in under_old_names:

@@ -1,23 +1,18 @@
 """`Handle`, which follows one enqueued call."""
 
 import asyncio
-import math
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Generic, TypeVar, cast
 
 from onbeat._core.errors import RunFailed
+from onbeat._core.polling import pauses_until, seconds_in
 from onbeat._core.records import LIVE_STATES, Run, RunState
-from onbeat._core.time import Duration, format_millis, to_millis
+from onbeat._core.time import Duration
 from onbeat._runner.arguments import Codec
 from onbeat._runner.context import active_run, attempt_of
 from onbeat.tasks.enqueueing import Producer
 
 R = TypeVar("R")
-
-# Seconds between looks at the store, while waiting for a result.
-_FIRST_PAUSE = 0.005
-_MAX_PAUSE = 0.25
 
 
 class Handle(Generic[R]):
@@ -82,7 +77,7 @@ class Handle(Generic[R]):
             Cancelled: The caller is a handler, and its own run has been told to stop.
             StoreError: The store did not answer.
         """
-        pauses = self._pauses(timeout)
+        pauses = pauses_until(timeout, self._producer.clock, f"run {self.id}")
         with self._lending_slot():
             self._advance_fake_clock(timeout)
             while (run := self._read()) and run.state in LIVE_STATES:
@@ -97,7 +92,7 @@ class Handle(Generic[R]):
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """The same as `result`, for a coroutine."""
-        pauses = self._pauses(timeout)
+        pauses = pauses_until(timeout, self._producer.clock, f"run {self.id}")
         with self._lending_slot():
             await asyncio.to_thread(self._advance_fake_clock, timeout)
             while (run := await asyncio.to_thread(self._read)) and run.state in LIVE_STATES:
@@ -119,24 +114,9 @@ class Handle(Generic[R]):
 
     def _advance_fake_clock(self, timeout: Duration | None) -> None:
         """In a test harness, move time on until the run ends. A real clock does nothing."""
-        seconds = math.inf if timeout is None else to_millis(timeout, "timeout") / 1000
-        self._producer.clock.skip_until(lambda: self.status() not in LIVE_STATES, seconds)
-
-    def _pauses(self, timeout: Duration | None) -> Iterator[float]:
-        """The seconds to sleep before each further look. It raises `TimeoutError` at its end."""
-        millis = None if timeout is None else to_millis(timeout, "timeout")
-        give_up_at = (
-            math.inf if millis is None else self._producer.clock.monotonic() + millis / 1000
+        self._producer.clock.skip_until(
+            lambda: self.status() not in LIVE_STATES, seconds_in(timeout)
         )
-
-        def pauses() -> Iterator[float]:
-            pause = _FIRST_PAUSE
-            while (left := give_up_at - self._producer.clock.monotonic()) > 0:
-                yield min(pause, left)
-                pause = min(pause * 1.5, _MAX_PAUSE)
-            raise TimeoutError(f"run {self.id} did not end within {format_millis(millis or 0)}")
-
-        return pauses()
 
     def _value(self, run: Run | None) -> R:
         label = f"run {self.id} of {self._task_name!r}"

@@ -15,6 +15,7 @@ from onbeat._core.validation import checked_name
 from onbeat._declarations.options import WindowOptions
 from onbeat._runner.arguments import Codec
 from onbeat.tasks import enqueueing
+from onbeat.tasks.batching import BatchWriter, checked_member
 from onbeat.tasks.enqueueing import EnqueueOptions, Key, OnConflict, PartitionFunction, Producer
 from onbeat.tasks.handle import Handle
 from onbeat.tasks.schedules import (
@@ -380,12 +381,7 @@ def enqueue_many(producer: Producer, calls: Iterable[Prepared], connection: obje
     """Store a stream of calls in batches, each on one connection, and return how many."""
 
     def connection_of(call: Prepared) -> object:
-        if not isinstance(call, Prepared):
-            raise ConfigError(f"{short_repr(call)} is not a prepared call; give task.prepare(...)")
-        if call._task._producer is not producer:
-            raise ConfigError(
-                f"task {call._task.name!r} belongs to another scheduler; use that one"
-            )
+        _check_prepared(call, producer)
         return connection if call._connection is None else call._connection
 
     def store_batches() -> Iterator[int]:
@@ -395,3 +391,32 @@ def enqueue_many(producer: Producer, calls: Iterable[Prepared], connection: obje
                 yield len(batch)
 
     return enqueueing.count_stored(store_batches(), "calls had been enqueued")
+
+
+def make_batch(
+    producer: Producer,
+    calls: Iterable[Prepared],
+    then: Prepared | None,
+    key: Key | None,
+    connection: object,
+) -> str:
+    """Store a stream of calls as a batch, and return its id."""
+
+    def insert_of(call: Prepared) -> InsertParams:
+        _check_prepared(call, producer)
+        if call._connection is not None and call._connection is not connection:
+            raise ConfigError("a call in a batch has its own connection=; give it to the batch")
+        return checked_member(call._insert_params())
+
+    inserts = map(insert_of, enqueueing.checked_stream(calls))
+    key = None if key is None else enqueueing.checked_key(key)
+    return BatchWriter(producer, None if then is None else insert_of(then), key, connection).write(
+        inserts
+    )
+
+
+def _check_prepared(call: object, producer: Producer) -> None:
+    if not isinstance(call, Prepared):
+        raise ConfigError(f"{short_repr(call)} is not a prepared call; give task.prepare(...)")
+    if call._task._producer is not producer:
+        raise ConfigError(f"task {call._task.name!r} belongs to another scheduler; use that one")

@@ -11,9 +11,13 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.records import Run, new_run_id
 from onbeat._core.time import Clock, to_epoch
 from onbeat._core.validation import checked_count, checked_name, checked_switch
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._policy.flow_control import queue_in_partition
 from onbeat._policy.transitions import StopCause
 from onbeat._runner.context import Attempt, RunContext, StopSignal, active_run
+from onbeat.stores.memory.data import Data
+from onbeat.stores.memory.store import MemoryStore
+from onbeat.stores.protocols import Store, StoreOptions
 from onbeat.tasks import enqueueing
 
 if TYPE_CHECKING:
@@ -34,9 +38,18 @@ class _NoWaitClock(Clock):
 class _FakeServices:
     """Stands in for the node, with the state and the connection that the test gave."""
 
-    def __init__(self, state: dict[str, Any], connection: "Connection | None") -> None:
+    max_payload = DEFAULT_MAX_PAYLOAD
+
+    def __init__(self, run: Run, state: dict[str, Any], connection: "Connection | None") -> None:
+        # It holds the run, so that steps can be stored.
+        data = Data()
+        data.put(run)
+        self.store: Store = MemoryStore(data, StoreOptions())
         self._state = state
         self._connection = connection
+
+    def codec_of(self, task: str) -> None:
+        return None
 
     def load_state(self, context: RunContext) -> tuple[dict[str, Any], str]:
         return self._state, ""
@@ -54,9 +67,14 @@ class _FakeServices:
 
 
 class _FakeRun(RunContext):
-    """A run whose `parameter` is the object that the test gave, and need not be JSON."""
+    """A run whose `parameter` and `batch` are the objects that the test gave."""
 
     given_parameter: Any = None
+    given_batch: Any = None
+
+    @property
+    def batch(self) -> Any:
+        return self.given_batch
 
     @property
     def parameter(self) -> Any:
@@ -75,6 +93,7 @@ def fake_run(
     shard: int = 0,
     shards: int | None = None,
     parameter: object = None,
+    batch: object = None,
     state: dict[str, Any] | None = None,
     cancelled: bool = False,
     connection: "Connection | None" = None,
@@ -94,6 +113,7 @@ def fake_run(
         shard: The run's shard, from 0.
         shards: How many shards its window has. The default is `shard + 1`.
         parameter: The shard's entry in `shards=[...]`.
+        batch: Any object with what the handler reads of `current_run().batch`.
         state: The job's `state`, which the handler changes in place. The default is empty.
         cancelled: Whether the run was told to stop, so that `check` and `sleep` raise `Cancelled`.
         connection: What `transaction()` yields. Nothing is committed. Without one, `transaction()`
@@ -138,10 +158,10 @@ def fake_run(
         token=1,
         node="node-1/0",
     )
-    services = _FakeServices({} if state is None else state, connection)
+    services = _FakeServices(run, {} if state is None else state, connection)
     retries = 0 if checked_switch(last_attempt, "last_attempt") else 1
     context = _FakeRun(Attempt(run, (job,), stop, clock, services, retries=retries))
-    context.given_parameter = parameter
+    context.given_parameter, context.given_batch = parameter, batch
     previous = active_run.set(context)
     try:
         yield context

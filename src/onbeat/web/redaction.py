@@ -17,7 +17,7 @@ from onbeat._core.secrets import logged_name, without_addresses, without_message
 from onbeat.admin import Admin, ChangeRecord, JobRecord, RunRecord, ScheduleRecord, ShardRecord
 from onbeat.admin.access import LARGEST_PAGE
 from onbeat.admin.doctor.findings import LOCK_STUCK, LOCK_ZONE
-from onbeat.admin.records import FindingRecord, Page, WindowRecord
+from onbeat.admin.records import BatchRecord, FindingRecord, Page, StepRecord, WindowRecord
 from onbeat.locks.names import fixed_name
 from onbeat.stores.lock_protocol import LockRecord
 from onbeat.web.access import Visitor
@@ -47,6 +47,22 @@ def redact(record: R, visitor: Visitor) -> R:
 
 def redact_runs(page: Page[RunRecord], visitor: Visitor) -> Page[RunRecord]:
     return replace(page, items=[redact(each, visitor) for each in page.items])
+
+
+def redact_batch(batch: BatchRecord, visitor: Visitor) -> BatchRecord:
+    return replace(batch, key=None) if visitor.hide_keys else batch
+
+
+def redact_batches(page: Page[BatchRecord], visitor: Visitor) -> Page[BatchRecord]:
+    return replace(page, items=[redact_batch(each, visitor) for each in page.items])
+
+
+def find_steps(visitor: Visitor, run_id: str) -> list[StepRecord]:
+    """List a run's steps. Their names are hidden as keys are, since they often hold an id."""
+    steps = visitor.admin.steps(run_id)
+    if visitor.hide_keys:
+        steps = [replace(each, name=f"(hidden {n})") for n, each in enumerate(steps, 1)]
+    return [replace(each, result=None) for each in steps] if visitor.hide_arguments else steps
 
 
 def redact_job(job: JobRecord, visitor: Visitor) -> JobRecord:

@@ -12,6 +12,7 @@ from onbeat._core.errors import FormatTooNew, FormatTooOld, OnbeatError
 from onbeat._core.operations import HistoryCut
 from onbeat._core.records import HISTORY_BUCKET, LAST_CUT_KEY
 from onbeat._policy.stats import ClusterStats, Incident
+from onbeat._shared.batches import open_batches
 from onbeat.admin import health
 from onbeat.admin.access import AdminContext
 from onbeat.admin.directory import Survey
@@ -20,6 +21,8 @@ from onbeat.admin.records import FindingRecord
 from onbeat.stores.protocols import Reader
 
 _MOST_LOCKS = 10_000
+# The oldest are looked at, and an abandoned batch becomes one of those.
+_MOST_BATCHES = 100
 # How many sharded jobs have their runs read to see whether they recovered. Each costs a few calls.
 _MOST_CONFIRMED = 50
 
@@ -52,6 +55,7 @@ def _run_checks(context: AdminContext) -> Iterator[FindingRecord]:
 
     running = store.running([node.id for node in survey.live_nodes])
     yield from checks.check_runs(running, survey, stats)
+    yield from checks.check_batches(open_batches(store, _MOST_BATCHES), survey.now)
     yield from _examine_locks(context, survey.now)
     yield from checks.check_lock_stats(stats, survey.now)
 

@@ -11,8 +11,9 @@ from onbeat._core.operations import HistoryCut, ServerInfo, VacuumBlocker
 from onbeat._core.records import Node, NodeDetails, Run, node_name
 from onbeat._core.time import DAY, HOUR, MINUTE, SECOND, format_millis, from_epoch, to_epoch
 from onbeat._policy.cluster import has_lease
-from onbeat._policy.effective_definition import EffectiveDefinition
+from onbeat._policy.effective_definition import EffectiveDefinition, after_text
 from onbeat._policy.stats import BOUNDS, OTHER_LOCKS, ClusterStats, Histogram, Incident
+from onbeat._shared.batches import StoredBatch
 from onbeat.admin import health
 from onbeat.admin.directory import Survey, SurveyedJob
 from onbeat.admin.doctor import findings
@@ -266,6 +267,7 @@ def check_jobs(
             cause = _WHY_OVERDUE[late.kind] if has_nodes else "no node is running"
             summary = f"Job {late.job} is overdue: it {late.text}"
             yield findings.JOB_OVERDUE.found(late.job, summary, cause, error=True)
+    yield from _check_upstreams(survey)
     for each in survey.jobs:
         name, effective = each.job.name, each.effective
         if not effective:
@@ -276,6 +278,35 @@ def check_jobs(
             yield from _check_definition(each, effective, survey)
             if name not in explained and not health.is_paused(effective):
                 yield from _check_progress(name, effective, failing, ready_times, survey.now)
+
+
+def check_batches(batches: Sequence[StoredBatch], now: int) -> Iterator[FindingRecord]:
+    """Report each batch whose producer has stopped before its last call."""
+    for batch in batches:
+        if batch.state_at(now) == "abandoned":
+            yield findings.BATCH_ABANDONED.found(
+                batch.id,
+                f"Batch {batch.id} will never end",
+                f"its producer stopped after {pluralize(batch.total, 'call')}, "
+                f"{format_span(max(now - batch.changed, 0))} ago",
+                error=True,
+            )
+
+
+def _check_upstreams(survey: Survey) -> Iterator[FindingRecord]:
+    """Report each job that runs after one which is retired, or was never declared."""
+    present = {
+        each.job.name: each.effective
+        for each in survey.jobs
+        if not (each.effective and each.effective.stored_definition.retired)
+    }
+    new_names = survey.cluster_view.controls.new_names
+    for name, effective in present.items():
+        upstreams = effective.definition.upstreams if effective else ()
+        if gone := [each for each in upstreams if new_names.get(each, each) not in present]:
+            summary = f"Job {name} waits for a job that is gone"
+            cause = f"it runs {after_text(gone)}, which no node declares"
+            yield findings.UPSTREAM_GONE.found(name, summary, cause, error=True)
 
 
 def _check_definition(

@@ -15,7 +15,7 @@ class FindingKind(NamedTuple):
     """What all findings with one code have in common."""
 
     code: str
-    about: Literal["store", "cluster", "job", "node", "lock", "run"]
+    about: Literal["store", "cluster", "job", "node", "lock", "run", "batch"]
     remedy: str
 
     def found(
@@ -103,6 +103,16 @@ JOB_ORPHANED = FindingKind(
     "job",
     "start or undrain a node that can run it; if it was renamed, list its old name in `aliases`; "
     "if it is gone for good, `onbeat delete --force` drops its pending runs once it is retired",
+)
+UPSTREAM_GONE = FindingKind(
+    "upstream-gone",
+    "job",
+    "correct its `after`; if the upstream was renamed, list the old name in that job's `aliases`",
+)
+BATCH_ABANDONED = FindingKind(
+    "batch-abandoned",
+    "batch",
+    "make it again with the same key and calls, or give it up with `onbeat cancel-batch`",
 )
 JOB_FAILING = FindingKind(
     "job-failing", "job", "`onbeat runs --tracebacks --job` shows why; `onbeat retry` runs it again"

@@ -76,7 +76,7 @@ class CheckedJob(Struct, omit_defaults=True):
     timezone: str
     next: datetime | None
     in_words: str
-    after: str | None
+    after: str | list[str] | None
     aliases: list[str]
     command: str | None = None
 
@@ -328,7 +328,7 @@ def _checked_job(job: JobRecord, command: str | None) -> CheckedJob:
         job.timezone,
         local_next(job),
         job.in_words,
-        job.after,
+        job.after or job.upstreams or None,
         job.aliases,
         command,
     )

@@ -24,7 +24,7 @@ def jobs(
     store: StoreFlag = None, namespace: NamespaceFlag = None, as_json: JsonFlag = False
 ) -> None:
     """List the jobs that nodes have declared, with any problems."""
-    records = _read(
+    records = read_listing(
         store,
         namespace,
         Admin.jobs,
@@ -61,7 +61,7 @@ def runs(
     checked_count(limit, "--limit", most=10_000_000)
     if state is not None:
         checked_choice(state, "--state", RUN_STATES)
-    records = _read(
+    records = read_listing(
         store,
         namespace,
         lambda admin: admin.runs(job=job, state=cast(RunState | None, state), limit=limit),
@@ -100,7 +100,7 @@ def nodes(
     advice = "start one with `onbeat run app.py`"
     if not ended:
         advice += ", or add --all for past ones"
-    records = _read(
+    records = read_listing(
         store, namespace, lambda admin: admin.nodes(ended=ended), lambda _: ("nodes", advice)
     )
     if as_json:
@@ -125,7 +125,7 @@ def schedules(
     """List the schedules that a task was given at run time, by key."""
     checked_count(limit, "--limit", most=1_000_000)
     advice = "the application makes them with task.schedule()" if after is None else "that was all"
-    found = _read(
+    found = read_listing(
         store,
         namespace,
         lambda admin: admin.schedules(task, after=after, limit=limit + 1),
@@ -150,7 +150,7 @@ def changes(
 ) -> None:
     """List who changed what in the last year, the newest first."""
     checked_count(limit, "--limit", most=100_000)
-    records = _read(
+    records = read_listing(
         store,
         namespace,
         lambda admin: admin.changes(limit=limit),
@@ -162,7 +162,7 @@ def changes(
         write_table(list(map(change_row, records)), remarks="DETAIL")
 
 
-def _read(
+def read_listing(
     store: str | None,
     namespace: str | None,
     read: Callable[[Admin], list[T]],

@@ -14,6 +14,7 @@ import typer
 from onbeat._core.errors import ConfigError, StoreError, pluralize
 from onbeat._core.records import LIVE_STATES, Run
 from onbeat._core.time import to_millis
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._policy.run_meta import read_meta
 from onbeat._policy.transitions import is_retriable
 from onbeat.admin import Admin, JobRecord
@@ -31,7 +32,6 @@ from onbeat.cli.options import (
     read_json_text,
 )
 from onbeat.cli.output import write
-from onbeat.tasks.enqueueing import DEFAULT_MAX_PAYLOAD
 
 _CHANGED_MEANWHILE = "something else changed it meanwhile"
 

@@ -15,6 +15,7 @@ from typing import Any, Self, cast
 from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import CatalogUpdate, FireResult
 from onbeat._core.records import LIVE_STATES, KvEntry, Run
+from onbeat._shared.batches import RECORDS_BUCKET
 from onbeat.admin import Admin
 from onbeat.admin.access import AdminContext
 from onbeat.integrations.django.blocks import OpenBlocks
@@ -40,8 +41,8 @@ class _DryRunStore(DeferredStore):
         return True
 
     def kv_entries(self, bucket: str, first: str, limit: int) -> list[KvEntry]:
-        """Find none, or a loop that deletes entries until none are left would not end."""
-        return []
+        """Find only batches, or a loop that deletes entries until none are left would not end."""
+        return self.underlying.kv_entries(bucket, first, limit) if bucket == RECORDS_BUCKET else []
 
     def retry(self, runs: Sequence[Run], reservations: Sequence[LimitEntry] = ()) -> list[str]:
         """Return the runs that would be pending again. A key can have only one pending run."""
@@ -126,6 +127,7 @@ class DjangoAdmin(Admin):
     backfill = _after_commit(Admin.backfill)
     clear_requests = _after_commit(Admin.clear_requests)
     cancel = _after_commit(Admin.cancel)
+    cancel_batch = _after_commit(Admin.cancel_batch)
     retry = _after_commit(Admin.retry)
     retry_many = _after_commit(Admin.retry_many)
     retry_failed = _after_commit(Admin.retry_failed)

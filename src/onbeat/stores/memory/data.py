@@ -13,6 +13,7 @@ from itertools import islice, takewhile
 from threading import Condition
 from typing import Any, TypeAlias
 
+from onbeat._core.batches import batch_of
 from onbeat._core.definitions import Manifest
 from onbeat._core.operations import MOST_ARRIVALS, Arrival, Channel, QueueHead, QueueSize, WakeUp
 from onbeat._core.partitions import all_partitions, job_of_partitions
@@ -150,6 +151,8 @@ class Data:
     turns: dict[str, list[Turn]] = field(default_factory=dict)
     # The pending runs that expire as (when, id), sorted.
     expiring: list[tuple[int, str]] = field(default_factory=list)
+    # The ids of the live members of batches, sorted.
+    members: list[str] = field(default_factory=list)
     history: dict[str, Run] = field(default_factory=dict)
     # How often each channel has been woken.
     signals: Counter[Channel] = field(default_factory=Counter)
@@ -187,6 +190,8 @@ class Data:
             return
         self.live[run.id] = run
         self.live_counts[run.job][run.shard] += 1
+        if batch_of(run.id):
+            insort(self.members, run.id)
         if run.key is not None:
             self.keys[run.job, run.key, run.state] = run.id
         if run.state == "pending":
@@ -203,6 +208,8 @@ class Data:
         """Remove a live run, as it is stored."""
         del self.live[run.id]
         self.live_counts[run.job][run.shard] -= 1
+        if batch_of(run.id):
+            _delete(self.members, run.id)
         self.keys.pop((run.job, run.key, run.state), None)
         self.running.pop(run.id, None)
         if run.state == "pending":

@@ -10,6 +10,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
+from onbeat._core.batches import appends_for
 from onbeat._core.definitions import Manifest
 from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
@@ -341,6 +342,32 @@ class MemoryStore:
             now = self._now()
             return [self._add_unless_reserved(insert, now) for insert in inserts]
 
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        connection: object = None,
+    ) -> KvEntry | None:
+        _refuse_connection(connection)
+        with self._lock:
+            if not self.swap_kv(guard, entries):
+                return replace(guard, text=self._data.kv_text(guard.bucket, guard.key))
+            now = self._now()
+            for insert in inserts:
+                self._add_unless_reserved(insert, now)
+            return None
+
+    def live_ids(self, first: str, end: str, limit: int) -> list[str]:
+        with self._lock:
+            ids = self._data.members
+            stop = bisect_left(ids, end)
+            return ids[max(bisect_left(ids, first), stop - limit) : stop][::-1]
+
+    def count_live(self, first: str, end: str) -> int:
+        with self._lock:
+            return bisect_left(self._data.members, end) - bisect_left(self._data.members, first)
+
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
         _refuse_connection(connection)
         with self._lock:
@@ -427,7 +454,13 @@ class MemoryStore:
                 if its_effects and held.cancel_reason == UNSCHEDULED:
                     its_effects = replace(its_effects, kv_entries=())
                 self._write_effects(its_effects)
+            self._append(appends_for(run for run in runs if run.id not in refused))
             return refused
+
+    def _append(self, entries: Sequence[KvEntry]) -> None:
+        for entry in entries:
+            old = self._data.kv_text(entry.bucket, entry.key) or ""
+            self._data.write_entry(replace(entry, text=f"{old}{entry.text}"))
 
     def cancel(self, run_id: str, reason: str, effects: Effects | None = None) -> CancelResult:
         with self._lock:
@@ -629,6 +662,12 @@ class MemoryStore:
         with self._lock:
             for entry in entries:
                 self._data.write_entry(entry)
+
+    def write_kv_for(self, run: Run, entries: Sequence[KvEntry], /) -> bool:
+        with self._lock:
+            if is_held := self._held(run) is not None:
+                self.write_kv(entries)
+            return is_held
 
     def swap_kv(self, guard: KvEntry, entries: Sequence[KvEntry], /) -> bool:
         with self._lock:

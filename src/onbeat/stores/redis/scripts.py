@@ -47,6 +47,7 @@ _NEED_NO_REPLICA = {
     *("busy_shards", "catalog", "controls", "count", "finished", "history_groups", "is_used"),
     *("jobs", "kv_entries", "lock_read", "members", "pending_id", "queue_sizes", "revision"),
     *("run", "running", "runs", "schedules", "waiting", "expired", "fronts", "limit_entries"),
+    *("count_live", "live_ids"),
     # These write nothing that matters before a later write, which replicas get after it.
     *("migrate", "acquire_due"),
 }

@@ -14,6 +14,7 @@ from typing import Any, NoReturn, cast
 
 import msgspec
 
+from onbeat._core.batches import appends_for
 from onbeat._core.definitions import Manifest, encode
 from onbeat._core.errors import StoreError
 from onbeat._core.forks import reset_after_fork
@@ -260,6 +261,26 @@ class RedisStore:
         batch = list(map(scripts.encode_insert, inserts))
         return list(self._produce("enqueue", (batch, REPLACED, wake, MOST_ARRIVALS), connection))
 
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        connection: object = None,
+    ) -> KvEntry | None:
+        expected, *changes = scripts.encode_entries([guard, *entries])
+        batch = list(map(scripts.encode_insert, inserts))
+        found = self._produce(
+            "enqueue_if", (expected, changes, batch, REPLACED, MOST_ARRIVALS), connection
+        )
+        return KvEntry(guard.bucket, guard.key, found[0]) if found else None
+
+    def live_ids(self, first: str, end: str, limit: int) -> list[str]:
+        return list(self._run("live_ids", (first, end, limit)))
+
+    def count_live(self, first: str, end: str) -> int:
+        return int(self._run("count_live", (first, end)))
+
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
         run_id: str | None = self._produce("pending_id", f"{job}\t{key}", connection)
         return run_id
@@ -298,8 +319,15 @@ class RedisStore:
         self, runs: Sequence[Run], effects: Mapping[str, Effects] | None = None, /
     ) -> list[str]:
         by_id = {run_id: scripts.encode_effects(each) for run_id, each in (effects or {}).items()}
-        request = [scripts.encode_run(run) for run in runs], SUPERSEDED, by_id, UNSCHEDULED
-        refused = list(self._run("complete", request))
+        rows, appends = (
+            list(map(scripts.encode_run, runs)),
+            scripts.encode_entries(appends_for(runs)),
+        )
+        refused = list(self._run("complete", (rows, SUPERSEDED, by_id, UNSCHEDULED, appends)))
+        if refused and appends:
+            # The script has written nothing.
+            refused += self.complete([run for run in runs if run.id not in refused], effects)
+            return [run.id for run in runs if run.id in refused]
         self._memory_guard.count_written(self, sum(text_size(run) + _RECORD_BYTES for run in runs))
         return refused
 
@@ -410,6 +438,10 @@ class RedisStore:
 
     def write_kv(self, entries: Sequence[KvEntry]) -> None:
         self._run("write_kv", scripts.encode_entries(entries))
+
+    def write_kv_for(self, run: Run, entries: Sequence[KvEntry], /) -> bool:
+        request = run.id, f"{run.token} ", scripts.encode_entries(entries)
+        return bool(self._run("write_kv_for", request))
 
     def swap_kv(self, guard: KvEntry, entries: Sequence[KvEntry], /) -> bool:
         (expected,) = scripts.encode_entries([guard])

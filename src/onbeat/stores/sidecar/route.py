@@ -18,7 +18,13 @@ _LOCAL_CALLS = {"close", "listen", "migration_script", "transaction"}
 _LOCK_CALLS = {"acquire", "extend", "release", "record"}
 _RELAYED_CALLS = (operation_names(Store) - _LOCAL_CALLS) | _LOCK_CALLS
 # Where a caller's own connection stands among the arguments.
-_CONNECTION_AT = {"enqueue": 2, "pending_id": 2, "cancel_by_key": 2, "reschedule": 3}
+_CONNECTION_AT = {
+    "enqueue": 2,
+    "enqueue_if": 3,
+    "pending_id": 2,
+    "cancel_by_key": 2,
+    "reschedule": 3,
+}
 
 
 class Route:

@@ -12,6 +12,7 @@ from operator import attrgetter
 from msgspec.structs import replace
 from sqlalchemy import Connection, TableClause, Update, bindparam, case, func, select
 
+from onbeat._core.batches import appends_for
 from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
     CancelResult,
@@ -23,7 +24,7 @@ from onbeat._core.operations import (
     WaitingRun,
 )
 from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
-from onbeat._core.records import LIVE_STATES, Node, Run, has_expired
+from onbeat._core.records import LIVE_STATES, KvEntry, Node, Run, has_expired
 from onbeat.stores.limited_claims import PartitionTurn, RunningRun, take_within_limits
 from onbeat.stores.protocols import SUPERSEDED, UNSCHEDULED, starts_of
 from onbeat.stores.sql.catalog import SqlCatalog, SqlKeyValues
@@ -295,6 +296,14 @@ class SqlAttempts:
 
         self._context.call(write, atomic=True)
 
+    def write_kv_for(self, run: Run, entries: Sequence[KvEntry]) -> bool:
+        def write(connection: Connection) -> bool:
+            if is_held := bool(self._lock_matching(connection, runs, [run])):
+                self._key_values.write_on(connection, entries)
+            return is_held
+
+        return self._context.call(write, atomic=True)
+
     # Completing
 
     def complete(self, records: Sequence[Run], effects: Mapping[str, Effects]) -> list[str]:
@@ -319,6 +328,7 @@ class SqlAttempts:
             for run, reason in held
             if run.id in effects
         ]
+        self._key_values.append_on(connection, appends_for(run for run, _ in held))
         self._write_effects(connection, accepted, recipients)
         return [run.id for run in records if run.id not in held_ids]
 

@@ -1,6 +1,7 @@
 """The records that a whole cluster shares: its nodes, its catalog and its key-value entries."""
 
 from collections.abc import Sequence
+from functools import partial
 from secrets import token_hex
 
 from msgspec.structs import asdict, replace
@@ -10,7 +11,7 @@ from onbeat._core.definitions import Manifest
 from onbeat._core.operations import Catalog, CatalogUpdate, HeartbeatResult, Membership
 from onbeat._core.records import Job, KvEntry, Node, NodeStatus
 from onbeat.stores.sql.context import SqlContext, SqlNotifier, built_once, chunks, lock_order
-from onbeat.stores.sql.sessions import CoreSession, OwnSession
+from onbeat.stores.sql.sessions import CoreSession, OwnSession, SqlSession
 from onbeat.stores.sql.tables import (
     NODE_MARK,
     Query,
@@ -303,6 +304,36 @@ class SqlKeyValues:
             return True
 
         return self._context.call(write, atomic=True)
+
+    def swap_in(
+        self, session: SqlSession, guard: KvEntry, entries: Sequence[KvEntry]
+    ) -> KvEntry | None:
+        """Do the swap of `Store.enqueue_if`, within a transaction that may be a caller's."""
+        table, upsert = kv_entries, partial(self._batches.upsert_each, session, kv_entries)
+
+        def is_row(entry: KvEntry) -> ColumnElement[bool]:
+            in_namespace = table.c.namespace == self._context.namespace
+            return in_namespace & (table.c.topic == entry.bucket) & (table.c["key"] == entry.key)
+
+        if (expected := guard.text) is None:
+            # A placeholder, as in `swap`.
+            expected, entries = token_hex(16), [guard, *entries]
+            upsert([self._context.row(replace(guard, text=expected))], {"text": "old.text"})
+        found = session.execute(select(table.c.text).where(is_row(guard)).with_for_update()).rows
+        if found != [(expected,)]:
+            return replace(guard, text=found[0][0] if found else None)
+        for entry in {(each.bucket, each.key): each for each in entries}.values():
+            if entry.text is None:
+                session.execute(table.delete().where(is_row(entry)))
+            else:
+                upsert([self._context.row(entry)], {"text": "new.text"})
+        return None
+
+    def append_on(self, connection: Connection, entries: Sequence[KvEntry]) -> None:
+        """Add each text to the end of its entry, within the connection's transaction."""
+        in_order = sorted(entries, key=lambda entry: (entry.bucket, entry.key))
+        changes = {"text": self._batches.appended_text}
+        self._batches.upsert(connection, kv_entries, map(self._context.row, in_order), changes)
 
     def write_on(self, connection: Connection, entries: Sequence[KvEntry]) -> None:
         """Write or delete the entries, within the connection's transaction."""

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from copy import copy
 from functools import wraps
-from typing import Any, Concatenate, ParamSpec, Protocol, Self, TypeAlias, TypeVar
+from typing import Any, ClassVar, Concatenate, ParamSpec, Protocol, Self, TypeAlias, TypeVar
 
 import msgspec
 from msgspec.structs import astuple
@@ -94,6 +94,9 @@ class Batches:
     Most are for the jobs and the two kinds of entries, whose rows a `RowKey` finds.
     """
 
+    # As a change of `upsert`.
+    appended_text: ClassVar[str] = "old.text || new.text"
+
     def __init__(self, database: Database, namespace: str) -> None:
         self.built: dict[object, Any] = {}
         self._quote = database.engine.dialect.identifier_preparer.quote
@@ -112,6 +115,13 @@ class Batches:
         """
         for chunk in chunks(rows, ROWS_AT_ONCE):
             connection.execute(self._upsert_statement(table, *changes.items()), chunk)
+
+    def upsert_each(
+        self, session: SqlSession, table: TableClause, rows: Rows, changes: Mapping[str, str]
+    ) -> None:
+        """Do `upsert` for a few rows, in a way that any caller's driver understands."""
+        for row in rows:
+            session.execute_cached(self._upsert_statement(table, *changes.items()), row)
 
     def lock(
         self, connection: Connection, table: TableClause, row_keys: Iterable[RowKey], *columns: str

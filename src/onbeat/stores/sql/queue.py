@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 from msgspec.structs import replace
 from sqlalchemy import (
@@ -32,7 +32,7 @@ from onbeat._core.operations import (
     When,
 )
 from onbeat._core.partitions import FIRST_PARTITIONED, job_of_partitions
-from onbeat._core.records import Run
+from onbeat._core.records import KvEntry, Run
 from onbeat.stores.inserts import frees_its_key, reservation, timed
 from onbeat.stores.limited_claims import turns_after, turns_for
 from onbeat.stores.protocols import CANCELLED_BY_KEY, REPLACED
@@ -78,24 +78,64 @@ class SqlQueue:
     # A producer's operations
 
     def enqueue(self, inserts: Sequence[InsertParams], wake: bool, connection: object) -> list[str]:
-        def write(session: SqlSession) -> list[str]:
-            if all(map(_is_plain, inserts)):
-                run_ids = self._add_or_replace(session, list(inserts), wake)
-            else:
-                run_ids = self._add_by_the_clock(session, inserts, wake)
-            return [run_ids[params.run.id] for params in inserts]
-
         # A run must not be stored without its partition's turn, nor a unique key without its run.
         is_whole = any(
             params.unique_for is not None or params.run.queue >= FIRST_PARTITIONED
             for params in inserts
         )
-        if is_whole and connection is not None:
-            is_in_transaction = self._context.database.is_in_transaction
-            connection = connection if self.produce(is_in_transaction, connection) else None
+        connection = self._unless_in_autocommit(connection) if is_whole else connection
         has_keys = any(params.run.key is not None for params in inserts)
         atomic = is_whole or has_keys or not self._adds_in_one_statement
-        return self.produce(write, connection, atomic=atomic)
+        return self.produce(
+            lambda session: self._enqueue(session, inserts, wake), connection, atomic=atomic
+        )
+
+    def enqueue_if(
+        self,
+        swap: Callable[[SqlSession], KvEntry | None],
+        inserts: Sequence[InsertParams],
+        connection: object,
+    ) -> KvEntry | None:
+        """`swap` checks the guard and writes the entries."""
+
+        def write(session: SqlSession) -> KvEntry | None:
+            # Out of the usual order of locks, but nobody locks a guard while holding runs.
+            if not (found := swap(session)) and inserts:
+                self._enqueue(session, inserts, wake=True)
+            return found
+
+        return self.produce(write, self._unless_in_autocommit(connection))
+
+    def _enqueue(
+        self, session: SqlSession, inserts: Sequence[InsertParams], wake: bool
+    ) -> list[str]:
+        if all(map(_is_plain, inserts)):
+            run_ids = self._add_or_replace(session, list(inserts), wake)
+        else:
+            run_ids = self._add_by_the_clock(session, inserts, wake)
+        return [run_ids[params.run.id] for params in inserts]
+
+    def _unless_in_autocommit(self, connection: object) -> object:
+        """The caller's connection if it is in a transaction, and else None for one of our own."""
+        is_in_transaction = self._context.database.is_in_transaction
+        return (
+            connection
+            if connection is None or self.produce(is_in_transaction, connection)
+            else None
+        )
+
+    def live_ids(self, first: str, end: str, limit: int) -> list[str]:
+        # Downwards, because nodes take the lowest first, and leave dead rows there.
+        query = self._between(first, end, runs.c.id).order_by(runs.c.id.desc()).limit(limit)
+        return self._context.fetch(str, query)
+
+    def count_live(self, first: str, end: str) -> int:
+        return self._context.fetch(int, self._between(first, end, func.count()))[0]
+
+    def _between(self, first: str, end: str, column: ColumnElement[Any]) -> Query:
+        # Ids are unique among all namespaces, and a condition on that would tempt other indexes.
+        query = using_index(select(column).select_from(runs), runs, "PRIMARY")
+        return query.where(runs.c.id >= first, runs.c.id < end)
 
     def pending_id(self, job: str, key: str, connection: object) -> str | None:
         return self.produce(

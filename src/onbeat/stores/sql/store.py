@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple
 
 from onbeat._core.limits import LimitEntry
@@ -157,6 +158,9 @@ class SqlStore:
     def write_kv(self, entries: Sequence[KvEntry], /) -> None:
         self._key_values.write(entries)
 
+    def write_kv_for(self, run: Run, entries: Sequence[KvEntry], /) -> bool:
+        return self.attempts.write_kv_for(run, entries)
+
     def swap_kv(self, guard: KvEntry, entries: Sequence[KvEntry], /) -> bool:
         return self._key_values.swap(guard, entries)
 
@@ -192,6 +196,22 @@ class SqlStore:
         self, inserts: Sequence[InsertParams], wake: bool, connection: object = None
     ) -> list[str]:
         return self.queue.enqueue(inserts, wake, connection)
+
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        connection: object = None,
+    ) -> KvEntry | None:
+        swap = partial(self._key_values.swap_in, guard=guard, entries=entries)
+        return self.queue.enqueue_if(swap, inserts, connection)
+
+    def live_ids(self, first: str, end: str, limit: int) -> list[str]:
+        return self.queue.live_ids(first, end, limit)
+
+    def count_live(self, first: str, end: str) -> int:
+        return self.queue.count_live(first, end)
 
     def pending_id(self, job: str, key: str, connection: object = None) -> str | None:
         return self.queue.pending_id(job, key, connection)

@@ -15,16 +15,18 @@ from urllib.parse import unquote
 from kazoo.exceptions import ConnectionLoss, NoAuthError, NoNodeError
 from kazoo.security import CREATOR_ALL_ACL, OPEN_ACL_UNSAFE
 
+from onbeat._core.batches import batch_of
 from onbeat._core.operations import (
     CatalogUpdate,
     Channel,
     FireResult,
     Firing,
     HeartbeatResult,
+    InsertParams,
     ServerInfo,
     WakeUp,
 )
-from onbeat._core.records import Node
+from onbeat._core.records import KvEntry, Node
 from onbeat.stores.protocols import StoreOptions, not_sql
 from onbeat.stores.upgrading import refuse_if_too_old
 from onbeat.stores.urls import StoreUrl
@@ -103,6 +105,8 @@ class ZookeeperStore:
     running = _listing(DraftStore.running)
     busy_shards = _listing(DraftStore.busy_shards)
     pending_id = _listing(DraftStore.pending_id)
+    live_ids = _listing(DraftStore.live_ids)
+    count_live = _listing(DraftStore.count_live)
     fronts = _listing(DraftStore.fronts)
 
     catalog = _on_replica(DraftStore.catalog, deadlines=_BULK_DEADLINES)
@@ -117,6 +121,7 @@ class ZookeeperStore:
     move_schedules = _on_replica(DraftStore.move_schedules)
     append_messages = _on_replica(DraftStore.append_messages)
     write_kv = _on_replica(DraftStore.write_kv)
+    write_kv_for = _on_replica(DraftStore.write_kv_for)
     swap_kv = _on_replica(DraftStore.swap_kv)
     acquire_due = _on_replica(DraftStore.acquire_due)
     claim = _on_replica(DraftStore.claim)
@@ -134,6 +139,17 @@ class ZookeeperStore:
     enqueue = _limited(DraftStore.enqueue)
     put_schedules = _limited(DraftStore.put_schedules)
     retry = _limited(DraftStore.retry)
+
+    def enqueue_if(
+        self,
+        guard: KvEntry,
+        entries: Sequence[KvEntry],
+        inserts: Sequence[InsertParams],
+        connection: object = None,
+    ) -> KvEntry | None:
+        # The end of a batch is no new work, so a full store takes it.
+        as_method = _limited if inserts and batch_of(inserts[0].run.id) else _on_replica
+        return as_method(DraftStore.enqueue_if)(self, guard, entries, inserts, connection)
 
     def stored_format(self) -> int:
         with self._connection.call() as call:

@@ -24,6 +24,7 @@ from onbeat._core.operations import (
 from onbeat._core.records import Node
 from onbeat._engine.state import NodeLease
 from onbeat._policy.deploys import absences
+from onbeat._shared.batches import OPEN_BUCKET, has_live_members, open_batches
 from onbeat.stores.memory.data import Data
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import StoreOptions
@@ -165,6 +166,8 @@ class JumpingSimulation(Simulation):
         time_to_react = _TIMEOUTS_TO_REACT * max(lease.node.timeout for lease in leases.values())
         if elapsed < self._cluster_changed_at + time_to_react:
             return 0
+        if self.store.has_batch_to_end():
+            return 0
         ready_at = self.store.first_ready_after(self.now() - time_to_react)
         moments = ready_at, self.store.first_limit_after(self.now() - _ONE_POLL)
         waits = [math.inf, *(each - self.now() for each in moments if each is not None)]
@@ -233,6 +236,13 @@ class HarnessStore(MemoryStore):
             times = [head.first for head in turns if head] + [at + 1 for at, _ in expiring]
             return min(
                 (at for at in (*times, *self._opens_at.values()) if at > instant), default=None
+            )
+
+    def has_batch_to_end(self) -> bool:
+        with self._lock:
+            batches = open_batches(self, len(self._data.buckets.get(OPEN_BUCKET, {})))
+            return not all(
+                each.is_incomplete or has_live_members(self, each.id) for each in batches
             )
 
     def claim(

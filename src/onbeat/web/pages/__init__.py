@@ -7,7 +7,7 @@ except for `console`, `serving` and `rest`.
 
 from starlette.routing import Route
 
-from onbeat.web.pages import cluster, jobs, runs
+from onbeat.web.pages import batches, cluster, jobs, runs
 from onbeat.web.pages.rendering import error_page, login_page, page_route
 
 __all__ = ["ROUTES", "error_page"]
@@ -25,4 +25,6 @@ ROUTES = [
     page_route("/queue", runs.queue),
     page_route("/dead-letters", runs.dead_letters),
     page_route("/run", runs.run),
+    page_route("/batches", batches.batches),
+    page_route("/batch", batches.batch),
 ]

@@ -95,7 +95,7 @@ def number(count: int, capped: bool = False) -> str:
 
 def pluralize(count: int, noun: str, capped: bool = False) -> str:
     is_one = count == 1 and not capped
-    return f"{number(count, capped)} {noun}{'' if is_one else 's'}"
+    return f"{number(count, capped)} {noun}{'' if is_one else 'es' if noun.endswith('ch') else 's'}"
 
 
 def sentence(text: str) -> str:

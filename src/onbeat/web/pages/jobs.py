@@ -5,8 +5,9 @@ A job's page opens with its verdicts, which answer "did it run, where, and if no
 
 import json
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -26,11 +27,14 @@ _JOBS_PER_PAGE = 25
 _STRIP_WINDOWS = 20
 _TIMELINE_WINDOWS = 30
 _SHARDS_PER_PAGE = 48
+_GRAPH_WINDOWS = 3
 _SCHEDULES_PER_PAGE = 25
 
 # A planner takes a moment to fire a window.
 _OVERDUE_SECONDS = 5
 _GOOD_FATES = ("succeeded", "late")
+
+_UpstreamWindow: TypeAlias = tuple[str, WindowRecord]
 
 # The keys of a stored job's table that the editor has a field for.
 _FORM_KEYS = (
@@ -84,10 +88,11 @@ def job(request: Request, visitor: Visitor) -> Response:
         job=record,
         is_task=is_task,
         windows=windows,
-        verdicts=_verdicts(record, windows, _upstream_window(visitor, record), times),
+        verdicts=_verdicts(record, windows, _awaited_upstream(visitor, record), times),
         durations=charts.durations(windows, times),
         shard_map=_shard_map(visitor, record, windows, first_shard),
         schedules=schedules,
+        graph=admin.graph(name, _GRAPH_WINDOWS) if record.upstreams or record.downstream else None,
         deciding_run=_deciding_run,
     )
 
@@ -108,12 +113,14 @@ def _windows(visitor: Visitor, job: str, limit: int) -> list[WindowRecord]:
     return [redact(each, visitor) for each in visitor.admin.windows(job, limit)]
 
 
-def _upstream_window(visitor: Visitor, job: JobRecord) -> WindowRecord | None:
-    """Return the latest window of the job that this one runs after, if there is one."""
-    try:
-        return next(iter(_windows(visitor, job.after, 1)), None) if job.after else None
-    except NotFound:
-        return None
+def _awaited_upstream(visitor: Visitor, job: JobRecord) -> _UpstreamWindow | None:
+    """Return the first upstream whose latest window has not succeeded, with that window."""
+    for name in job.upstreams:
+        with suppress(NotFound):
+            for window in _windows(visitor, name, 1):
+                if window.fate not in _GOOD_FATES:
+                    return name, window
+    return None
 
 
 def _shard_map(
@@ -165,7 +172,7 @@ def _deciding_run(window: WindowRecord) -> RunRecord | None:
 
 
 def _verdicts(
-    job: JobRecord, windows: list[WindowRecord], upstream: WindowRecord | None, times: PageTimes
+    job: JobRecord, windows: list[WindowRecord], upstream: _UpstreamWindow | None, times: PageTimes
 ) -> list[Verdict]:
     """Say what keeps the job from running now, if anything does, and how its latest window went."""
     latest = next((each for each in windows if each.due <= times.now), None)
@@ -179,7 +186,7 @@ def _verdicts(
 
 
 def _obstacle(
-    job: JobRecord, latest: WindowRecord | None, upstream: WindowRecord | None, times: PageTimes
+    job: JobRecord, latest: WindowRecord | None, upstream: _UpstreamWindow | None, times: PageTimes
 ) -> Verdict | None:
     """Say what keeps the job from running now, or return None."""
     if job.state == "retired":
@@ -195,16 +202,13 @@ def _obstacle(
         headline = f"The window of {times.moment(job.next)} has not run, and is {behind} overdue."
         unknown = "No node has fired it yet. The overview has the doctor's findings."
         return Verdict("overdue", headline, job.problems or [unknown])
-    if (
-        upstream
-        and upstream.fate not in _GOOD_FATES
-        and not (latest and latest.due >= upstream.due)
-    ):
-        headline = f"It has not run for {times.moment(upstream.due)}: it waits for {job.after}."
-        why = f"That window of {job.after} {_outcome(upstream)}."
-        state = "pending" if upstream.fate in ("pending", "running") else "overdue"
-        reasons = [why, upstream.reason] if upstream.reason else [why]
-        return Verdict(state, headline, reasons, _deciding_run(upstream))
+    if upstream and not (latest and latest.due >= upstream[1].due):
+        name, window = upstream
+        headline = f"It has not run for {times.moment(window.due)}: it waits for {name}."
+        why = f"That window of {name} {_outcome(window)}."
+        state = "pending" if window.fate in ("pending", "running") else "overdue"
+        reasons = [why, window.reason] if window.reason else [why]
+        return Verdict(state, headline, reasons, _deciding_run(window))
     return None
 
 
@@ -276,6 +280,8 @@ def _form_fields(table: dict[str, Any], http: dict[str, Any]) -> dict[str, str |
     command = table.get("command", "")
     return {
         **{key: plain(table.get(key, "")) for key in _FORM_KEYS},
+        # The form has a field for only one.
+        **({"after": None} if isinstance(table.get("after"), list) else {}),
         **{key: plain(http.get(key, "")) for key in _FORM_HTTP_KEYS},
         "command": command if isinstance(command, str) else json.dumps(command, ensure_ascii=False),
         "env": _pairs_as_lines(table.get("env", {}), "="),

@@ -11,7 +11,7 @@ from onbeat._core.records import RUN_STATES
 from onbeat.web.access import Visitor
 from onbeat.web.pages.formatting import PageTimes
 from onbeat.web.pages.rendering import page, required_parameter, times_of
-from onbeat.web.redaction import find_pending, redact, redact_runs
+from onbeat.web.redaction import find_pending, find_steps, redact, redact_runs
 
 _RUNS_PER_PAGE = 50
 _QUEUES_SHOWN = 10
@@ -75,7 +75,15 @@ def run(request: Request, visitor: Visitor) -> Response:
         job = None
     if job and job.schedule != "task":
         times = times.in_zone(job.timezone)
-    return page(request, visitor, "run.html", times, run=record, job=job)
+    return page(
+        request,
+        visitor,
+        "run.html",
+        times,
+        run=record,
+        job=job,
+        steps=find_steps(visitor, record.id),
+    )
 
 
 def _read_until(text: str, times: PageTimes) -> datetime | None:

@@ -1,8 +1,8 @@
 """The REST API.
 
-`jobs`, `runs` and `cluster` have the operations, each a typed function. `operations` turns those
-into routes and into the OpenAPI document. These modules may import the rest of `onbeat.web`, except
-for `console`, `serving` and `pages`.
+`jobs`, `runs`, `batches` and `cluster` have the operations, each a typed function. `operations`
+turns those into routes and into the OpenAPI document. These modules may import the rest of
+`onbeat.web`, except for `console`, `serving` and `pages`.
 """
 
 from functools import cache
@@ -14,10 +14,10 @@ from starlette.routing import Route
 
 from onbeat.web.access import admit
 from onbeat.web.http import API, json_reply, prefix
-from onbeat.web.rest import cluster, jobs, runs
+from onbeat.web.rest import batches, cluster, jobs, runs
 from onbeat.web.rest.operations import openapi_document
 
-_GROUPS = (jobs.api, runs.api, jobs.stored_api, cluster.api)
+_GROUPS = (jobs.api, runs.api, batches.api, jobs.stored_api, cluster.api)
 
 
 async def _serve_document(request: Request) -> Response:

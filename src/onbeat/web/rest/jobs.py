@@ -6,7 +6,7 @@ from msgspec import Struct
 
 from onbeat._core.errors import NotFound, short_repr
 from onbeat.admin import Admin, JobRecord, ScheduleRecord, ShardRecord
-from onbeat.admin.records import GroupRecord, Page, PreviewRecord, WindowRecord
+from onbeat.admin.records import GraphRecord, GroupRecord, Page, PreviewRecord, WindowRecord
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
 from onbeat.web.redaction import find_schedules, redact, redact_job, redact_jobs, redact_shards
@@ -96,6 +96,12 @@ def get_job(visitor: Visitor, name: str) -> JobRecord:
 def list_windows(visitor: Visitor, name: str, *, limit: Limit = 20) -> Page[WindowRecord]:
     """The fate of its latest windows, the newest first."""
     return Page(items=[redact(each, visitor) for each in visitor.admin.windows(name, limit)])
+
+
+@api.read("/jobs/{name}/graph")
+def get_graph(visitor: Visitor, name: str, *, limit: Limit = 10) -> GraphRecord:
+    """The jobs that lead to it and follow from it, with up to 100 of their latest windows."""
+    return visitor.admin.graph(name, limit)
 
 
 @api.read("/jobs/{name}/shards")

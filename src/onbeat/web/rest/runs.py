@@ -8,9 +8,9 @@ from msgspec import Meta, Raw, Struct
 from onbeat._core.errors import ConfigError
 from onbeat._core.operations import CancelResult
 from onbeat._core.records import RunState
-from onbeat.admin.records import Page, QueueRecord, RunRecord
+from onbeat.admin.records import Page, QueueRecord, RunRecord, StepRecord
 from onbeat.web.access import Visitor
-from onbeat.web.redaction import find_pending, redact, redact_runs
+from onbeat.web.redaction import find_pending, find_steps, redact, redact_runs
 from onbeat.web.rest.operations import (
     DEFAULT_LIMIT,
     After,
@@ -85,6 +85,12 @@ def list_runs(
 def get_run(visitor: Visitor, run_id: str) -> RunRecord:
     """One run, with its attempts, traceback, output and progress."""
     return redact(visitor.admin.run(run_id), visitor)
+
+
+@api.read("/runs/{run_id}/steps")
+def list_steps(visitor: Visitor, run_id: str) -> Page[StepRecord]:
+    """The steps that it has finished, in the order in which they began."""
+    return Page(items=find_steps(visitor, run_id))
 
 
 @api.read("/dead-letters")

@@ -8,7 +8,7 @@ local claims, live, live_index, live_counts, queue, keys, history, history_index
 --#include wakes
 --#include messages
 --#include kv
-local runs, superseded_reason, effects, unscheduled_reason = unpack(request)
+local runs, superseded_reason, effects, unscheduled_reason, appends = unpack(request)
 
 local function cancel_reason(claim)
   local _, reason = read_claim(claim)
@@ -34,7 +34,16 @@ end
 allow_when_full(claims)
 local ids, refused, accepted, messages, changes = {}, {}, {}, {}, {}
 for i, run in ipairs(runs) do ids[i] = run[ID] end
-for i, claim in ipairs(batch('HMGET', claims, ids)) do
+local stored_claims = batch('HMGET', claims, ids)
+-- The appends hold only if every run is accepted. Otherwise the caller asks again, without these.
+for i = 1, #appends > 0 and #runs or 0 do
+  if not is_held(stored_claims[i], runs[i][TOKEN]) then refused[#refused + 1] = ids[i] end
+end
+if #refused > 0 then return refused end
+for _, each in ipairs(appends) do
+  changes[#changes + 1] = {each[1], (redis.call('HGET', notes, each[1]) or '') .. each[2]}
+end
+for i, claim in ipairs(stored_claims) do
   local run = runs[i]
   if is_held(claim, run[TOKEN]) then
     accepted[#accepted + 1] = run[ID]

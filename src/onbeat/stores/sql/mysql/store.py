@@ -33,6 +33,8 @@ _DELETION = (
 class MysqlBatches(Batches):
     """Spells upserts and deletions as MySQL does."""
 
+    appended_text = "CONCAT(old.text, new.text)"
+
     def delete_by_id(self, session: SqlSession, table: TableClause, ids: Collection[Any]) -> None:
         if ids:
             deletion = text(_DELETION.format(table=table.name))

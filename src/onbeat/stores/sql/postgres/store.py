@@ -31,6 +31,7 @@ from sqlalchemy import (
     text,
 )
 
+from onbeat._core.batches import appends_for
 from onbeat._core.definitions import fingerprint
 from onbeat._core.limits import HELD_TASKS, LimitEntry
 from onbeat._core.operations import (
@@ -414,10 +415,22 @@ class PostgresAttempts(SqlAttempts):
         plain = [run for run in records if run.id not in other_ids] if others else list(records)
         refused: list[str] = []
         if plain:
-            refused += _call(self._context, "finish", list[str], **_values_to_finish(plain))
+            refused += self._finish(plain)
         if others:
             refused += super().complete(others, effects)
         return refused
+
+    def _finish(self, records: list[Run]) -> list[str]:
+        values, appends = _values_to_finish(records), appends_for(records)
+
+        def finish(connection: Connection) -> list[str]:
+            ((found,),) = _rows_of(self._context, connection, "finish", **values)
+            refused = msgspec.json.decode(found, type=list[str])
+            held = (run for run in records if run.id not in refused)
+            self._key_values.append_on(connection, appends_for(held) if refused else appends)
+            return refused
+
+        return self._context.call(finish, atomic=bool(appends))
 
 
 class PostgresHistory(SqlHistory):

@@ -23,6 +23,7 @@ from sqlalchemy import (
     text,
 )
 
+from onbeat._core.batches import appends_for
 from onbeat._core.operations import ClaimRequest, Effects, QueueHead, WaitingRun
 from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
 from onbeat._core.records import Node, Run
@@ -211,6 +212,7 @@ class SqliteAttempts(SqlAttempts):
             held = [run for run in records if run.id not in refused]
             on_driver(connection, _DELETE, [as_json([run.id for run in held])])
             self._queue.insert(connection, held)
+            self._key_values.append_on(connection, appends_for(held))
             return [run.id for run in records if run.id in refused]
 
         return self._context.call(finish, atomic=True)

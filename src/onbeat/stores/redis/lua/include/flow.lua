@@ -6,6 +6,7 @@
 --   A limit entry      e, bucket, key: its end, and its text    e, end, bucket, key
 --   An expiry          x, run id: its time                      x, time, run id
 --   A partition's run                                           p, job, ready_at, run id
+--   A batch's live member                                       b, run id
 local TIME_DIGITS = 15
 
 local function padded(time)

@@ -11,7 +11,14 @@ local PARTITIONED = string.byte('~')
 
 local new_live, new_listed, new_queue, new_history, new_index, new_ages = {}, {}, {}, {}, {}, {}
 local old_live, old_listed, old_queue, count_changes = {}, {}, {}, {}
+local new_members, old_members = {}, {}
 local has_let_next_go = false
+
+-- See `_core/batches.py`.
+local DASH = string.byte('-')
+local function is_member(id)
+  return string.byte(id, 22) == DASH
+end
 
 local function pending_id(key)
   return key and redis.call('HGET', keys, key .. '\tpending')
@@ -21,6 +28,7 @@ local function put(run)
   if run[STATE] == 'pending' then
     add_pair(new_live, run[ID], run[RECORD])
     add_pair(new_queue, '0', run[PLACE])
+    if is_member(run[ID]) then add_pair(new_members, '0', 'b\t' .. run[ID]) end
     add_pair(new_listed, '0', run[SCOPE] .. run[POSITION])
     add_pair(new_listed, '0', '*\t' .. run[POSITION])
     count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) + 1
@@ -46,6 +54,7 @@ end
 
 local function remove(run, state)
   old_live[#old_live + 1] = run[ID]
+  if is_member(run[ID]) then old_members[#old_members + 1] = 'b\t' .. run[ID] end
   add_pair(old_listed, run[SCOPE] .. run[POSITION], '*\t' .. run[POSITION])
   count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) - 1
   if state == 'pending' then old_queue[#old_queue + 1] = run[PLACE] end
@@ -112,6 +121,8 @@ local function write(wake)
   batch('HDEL', live, old_live)
   batch('ZREM', live_index, old_listed)
   batch('ZREM', queue, old_queue)
+  batch('ZREM', flow_index, old_members)
+  batch('ZADD', flow_index, new_members)
   batch('HSET', live, new_live)
   batch('ZADD', live_index, new_listed)
   batch('ZADD', queue, new_queue)

@@ -1,0 +1,65 @@
+"""A job's graph: the jobs that lead to it and follow from it, and how their windows went."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from graphlib import CycleError, TopologicalSorter
+
+from onbeat._core.errors import NotFound
+from onbeat._core.validation import checked_count
+from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
+from onbeat.admin.access import AdminContext
+from onbeat.admin.records import GraphJobRecord, GraphRecord
+from onbeat.admin.runs import list_windows
+
+# In each direction, the nearest first. Each costs a reading of its windows.
+_MOST_JOBS = 25
+_MOST_WINDOWS = 100
+
+
+def describe_graph(context: AdminContext, name: str, limit: int) -> GraphRecord:
+    checked_count(limit, "limit", most=_MOST_WINDOWS)
+    name = context.get_job(name).name
+    above = _reachable(context, name, lambda job: job.definition.upstreams)
+    below = _reachable(context, name, lambda job: job.stored_definition.downstream)
+    upstreams = {
+        each: [_present_name(context, other) for other in job.definition.upstreams] if job else []
+        for each, job in (above | below).items()
+    }
+    order = list(upstreams)
+    # Two applications can close a cycle that neither sees.
+    with suppress(CycleError):
+        order = [each for each in TopologicalSorter(upstreams).static_order() if each in upstreams]
+    fates = {
+        each: {window.due: window.fate for window in list_windows(context, each, limit)}
+        if job
+        else {}
+        for each, job in (above | below).items()
+    }
+    # A window that the job is still waiting for shows among those of its upstreams.
+    dues = sorted({due for each in above for due in fates[each]})[-limit:]
+    jobs = [
+        GraphJobRecord(name=each, after=upstreams[each], fates=list(map(fates[each].get, dues)))
+        for each in order
+    ]
+    return GraphRecord(windows=dues, jobs=jobs)
+
+
+def _reachable(
+    context: AdminContext, name: str, neighbours: Callable[[EffectiveDefinition], Iterable[str]]
+) -> dict[str, EffectiveDefinition | None]:
+    """The job and those that it leads to, by name. One that does not exist has None."""
+    found: dict[str, EffectiveDefinition | None] = {}
+    unvisited = [name]
+    while unvisited and len(found) < _MOST_JOBS:
+        if (name := _present_name(context, unvisited.pop(0))) not in found:
+            found[name] = None
+            with suppress(NotFound):
+                job = found[name] = effective_definition_of(context.get_job(name).stored_definition)
+                unvisited += neighbours(job)
+    return found
+
+
+def _present_name(context: AdminContext, name: str) -> str:
+    with suppress(NotFound):
+        return context.get_job(name).name
+    return name

@@ -1,0 +1,3 @@
+local flow_index = unpack(KEYS)
+
+return redis.call('ZLEXCOUNT', flow_index, '[b\t' .. request[1], '(b\t' .. request[2])
