@@ -15,6 +15,15 @@ pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
 UNPAID_ORDERS = Path(__file__).parent.parent / "examples" / "unpaid_orders.py"
 SHOP = UNPAID_ORDERS.parent / "fastapi_shop" / "shop.py"
+PIPELINE = UNPAID_ORDERS.with_name("nightly_pipeline.py")
+PIPELINE_STORY = """\
+The books are closed.
+Its node is killed during the second step.
+The bank agrees with statement 1.
+3 of 3 stores sold 1600 in all.
+The step 'close' was done in attempt 1.
+The step 'check' was done in attempt 2.
+"""
 STORY = """\
 Placed orders {0} and {1}, each with 2s to pay.
 Order {0} was paid in time.
@@ -103,6 +112,11 @@ def test_unpaid_orders_on_each_sql_store(database_url, tmp_path):
     assert runs == [("order-1", "cancelled", 0), ("order-2", "succeeded", 1)]
 
 
+def test_the_nightly_pipeline_goes_on_after_a_kill(tmp_path):
+    done = python(PIPELINE, folder=tmp_path)
+    assert (done.returncode, done.stderr, done.stdout) == (0, "", PIPELINE_STORY)
+
+
 def test_a_type_checker_sees_a_tasks_own_signature(tmp_path):
     source = TYPED_CALLS + "".join(
         CALLS_OF_EACH.format(task=kind + suffix, result=result)
@@ -110,7 +124,9 @@ def test_a_type_checker_sees_a_tasks_own_signature(tmp_path):
         for suffix in ["", "_with_options"]
     )
     (tmp_path / "calls.py").write_text(source)
-    done = python("-m", "mypy", "--strict", UNPAID_ORDERS, SHOP, "calls.py", folder=tmp_path)
+    done = python(
+        "-m", "mypy", "--strict", UNPAID_ORDERS, SHOP, PIPELINE, "calls.py", folder=tmp_path
+    )
     expected = [
         ("calls.py", str(number), line.partition("  # ")[2])
         for number, line in enumerate(source.splitlines(), 1)

@@ -1,6 +1,7 @@
 """What is measured, and against which targets. `docs/performance.md` has the method."""
 
 from benchmarks.measures import (
+    batches,
     drain,
     endurance,
     enqueue,
@@ -32,5 +33,7 @@ MEASURES = {
     "tenants": flow_control.TENANTS,
     "partitions": flow_control.PARTITIONS,
     "rate": flow_control.RATE,
+    "batch": batches.DRAIN,
+    "batch-memory": batches.MEMORY,
     "endurance": endurance.ENDURANCE,
 }

@@ -8,6 +8,7 @@ from msgspec import Struct
 
 from onbeat._core import actions, definitions, limits, operations, placement, records
 from onbeat._policy import cluster, crashes, deploys, run_meta, schedule_state, stats
+from onbeat._shared import batches, steps
 
 # Each record's keys, in order.
 OBJECTS = {
@@ -48,7 +49,7 @@ OBJECTS = {
     operations.HistoryCut: "at runs memory",
     run_meta.RunMeta: (
         "turn downstream start_by request window parts began reports shard parameter hook failed "
-        "until attempts deaths trace key spare on_failure failure_depth expires unique_for"
+        "until attempts deaths trace key spare on_failure failure_depth expires unique_for batch"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",
@@ -61,6 +62,11 @@ OBJECTS = {
     crashes.CircuitBreaker: "deaths fresh at lasted timeout",
     cluster.ShardMap: "inputs tags owners",
     deploys.StoredJob: "table definition source",
+    batches.StoredBatch: "id state changed key total checksum tasks then then_id",
+    steps.StoredStep: "name attempt number started finished arguments result",
+    # A batch keeps these for its `then`.
+    operations.InsertParams: "run when keep expires max_delay unique_for",
+    operations.When: "millis is_delay",
     # Stores do not keep these, but may pass them to their SQL or Lua under these keys.
     operations.JobChange: "name plan wake_at cursor cursor_from",
     operations.DynamicSchedule: "job key plan payload",
@@ -86,7 +92,9 @@ TAGGED = {
     schedule_state.OpenWindow: ("window", "due terms layout stage shards"),
     schedule_state.ShardFinished: ("report", "window shard succeeded"),
     schedule_state.RunEnded: ("ended", "turn started finished"),
-    schedule_state.UpstreamSucceeded: ("upstream", "due finished request"),
+    schedule_state.UpstreamSucceeded: ("upstream", "due finished request job"),
+    schedule_state.UpstreamFailed: ("failure", "job due outcome request windows last"),
+    schedule_state.Join: ("join", "due succeeded request is_shared is_recorded"),
     schedule_state.FanIn: ("tally", "window parts latest done"),
     schedule_state.RunNow: ("runnow", "id due request"),
     schedule_state.Backfill: ("backfill", "after until request schedule despite"),

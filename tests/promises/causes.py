@@ -120,6 +120,9 @@ class Causes:
         evidence, shape = self._evidence, self._shape_of(run.job)
         if run.reason.startswith(misfire.PAUSED):
             return shape.name in evidence.paused
+        if run.reason.startswith("its upstream"):
+            # `PipelineCase` checks that one did fail.
+            return isinstance(shape.options.get("after"), list)
         if run.reason.startswith(misfire.RETIRED):
             return len(shape.releases) == 1
         if run.reason.startswith("the schedule changed"):

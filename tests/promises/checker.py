@@ -17,6 +17,7 @@ from onbeat._policy.run_meta import read_meta, shard_of
 from tests.processes.ledger import Entry
 from tests.promises.causes import Causes
 from tests.promises.flow_checker import FlowCase
+from tests.promises.pipeline_checker import PipelineCase
 
 ONCE = "one run per window and shard"
 NONE_VANISHES = "no window or task vanishes"
@@ -32,6 +33,9 @@ EXPIRY = "an expired run is recorded, and does not start"
 ONE_RUN_FOR_A_KEY = "debounced and unique calls come to one run"
 FAILURE_TOLD = "on_failure is enqueued once"
 JITTER = "jitter stays within its window"
+THEN_ONCE = "a batch's then is enqueued once, after every member, and has their results"
+JOINS = "a window runs if all its upstreams succeed, and is otherwise recorded"
+STEP_ONCE = "a stored step does not run again"
 
 
 class Violation(NamedTuple):
@@ -51,6 +55,7 @@ class Attempt:
 def violations(evidence):
     case = _Case(evidence)
     flow = FlowCase(evidence, case.attempts)
+    pipelines = PipelineCase(evidence, case.attempts, case.windows)
     checks = {
         ONCE: [case.repeated_windows, case.repeated_tasks, case.needless_attempts],
         NONE_VANISHES: [case.missing_windows, case.missing_tasks, case.unexplained_records],
@@ -66,6 +71,9 @@ def violations(evidence):
         ONE_RUN_FOR_A_KEY: [flow.wrong_debounces, flow.repeated_keys],
         FAILURE_TOLD: [flow.wrong_failure_calls],
         JITTER: [flow.late_jitters],
+        THEN_ONCE: [pipelines.wrong_thens, pipelines.wrong_results],
+        JOINS: [pipelines.wrong_joins],
+        STEP_ONCE: [pipelines.repeated_steps],
     }
     return [
         Violation(promise, detail)
@@ -161,7 +169,9 @@ class _Case:
                     yield f"{shape.name} has only {', '.join(map(_label, runs))} for {due}"
 
     def _owed(self, shape):
-        if upstream := shape.options.get("after"):
+        if isinstance(upstream := shape.options.get("after"), list):
+            return set()  # `PipelineCase` judges those.
+        if upstream:
             return {
                 due
                 for due, runs in self.windows[upstream].items()

@@ -9,8 +9,10 @@ from tests.promises.evidence import Cancellation, Enqueue
 from tests.promises.workload import (
     EXPIRES,
     MAX_DELAY,
+    MEMBER,
     NOISY,
     QUICK_TASK,
+    THEN,
     UNIQUE_FOR,
     Handlers,
     declare,
@@ -41,6 +43,8 @@ class Clients:
             if each.name in self._calls and (each.calls != "plain" or "rate" in each.options)
         ]
         self._tasks = {each.name: declare(app, each, 1, idle) for each in stubs}
+        in_batches = [each for each in shapes if each.name in (MEMBER, THEN)]
+        self._in_batches = [declare(app, each, 1, idle) for each in in_batches]
         self._jobs = [each.name for each in shapes if not each.is_task]
         self._paused = evidence.paused
 
@@ -50,6 +54,7 @@ class Clients:
             self._enqueue_again: 10,
             self._enqueue_burst: 1.5,
             self._enqueue_several: 6,
+            self._make_batch: 8,
             self._cancel_by_key: 10,
             self._run_now: 3,
             self._cancel: 3,
@@ -113,6 +118,12 @@ class Clients:
         for task in self._random.sample(self._limited, min(len(self._limited), 1)):
             for _ in range(7):
                 self._enqueue(task, at=round(self._store_now(), 3))
+
+    def _make_batch(self):
+        if self._in_batches:
+            (member, then), size = self._in_batches, self._random.randint(0, 4)
+            batch = self._app.batch(map(member.prepare, range(size)), then=then.prepare())
+            self._evidence.batches[batch.id] = size
 
     def _enqueue_burst(self):
         at = round(self._store_now() + 1, 3)

@@ -114,6 +114,8 @@ class Evidence:
     faults: list[Fault] = field(default_factory=list)
     sightings: list[Sighting] = field(default_factory=list)
     enqueues: list[Enqueue] = field(default_factory=list)
+    # The size of each batch that was acknowledged, by id.
+    batches: dict[str, int] = field(default_factory=dict)
     cancellations: list[Cancellation] = field(default_factory=list)
     # The runs that an operator asked to cancel.
     cancels: set[str] = field(default_factory=set)
@@ -130,6 +132,10 @@ class Evidence:
     # each hold that the store accepted, with the number of claimed runs before it.
     claims: list[Run] = field(default_factory=list)
     holds: list[tuple[int, LimitEntry]] = field(default_factory=list)
+    # And these: the key and token of each step that was stored, with its run's token at the time,
+    # and each batch's results.
+    steps: list[tuple[str, int, int | None]] = field(default_factory=list)
+    results: dict[str, list[tuple[int, str, str]]] = field(default_factory=dict)
 
     def faults_of(self, node, since=-math.inf, until=math.inf):
         return [each for each in self.faults if each.node == node and each.touches(since, until)]

@@ -75,6 +75,13 @@ def test_a_seed_replays_exactly_in_another_process():
         (broken.IgnoresUniqueKeys, 3, checker.ONE_RUN_FOR_A_KEY, "the unique key"),
         (broken.DropsFailureCalls, 6, checker.FAILURE_TOLD, "has 0 on_failure calls"),
         (broken.DelaysWindows, 2, checker.JITTER, "past its next window"),
+        (broken.EnqueuesThenTwice, 0, checker.THEN_ONCE, "has 2 runs of its then"),
+        (broken.OverlooksRunningMembers, 0, checker.THEN_ONCE, "before a member had ended"),
+        (broken.OverwritesResults, 0, checker.THEN_ONCE, "has the results"),
+        (broken.DropsUpstreamFailures, 0, checker.JOINS, "has no record"),
+        (broken.TakesOneUpstreamForAll, 0, checker.JOINS, "whose upstreams are"),
+        (broken.StoresStaleSteps, 0, checker.STEP_ONCE, "under the stale token"),
+        (broken.ForgetsSteps, 0, checker.STEP_ONCE, "ran again"),
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )

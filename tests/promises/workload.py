@@ -4,7 +4,7 @@ import asyncio
 from dataclasses import dataclass, field
 from random import Random
 
-from onbeat import Cancelled, RetryLater, Scheduler, current_run
+from onbeat import Cancelled, LeaseLost, RetryLater, Scheduler, current_run
 from onbeat._runner.context import attempt_of
 
 BOTH = (1, 2)
@@ -12,6 +12,9 @@ BOTH = (1, 2)
 QUICK_TASK = "ping"
 # In seconds.
 EXPIRES, HOLD, MAX_DELAY, UNIQUE_FOR = 1, 1.5, 0.5, 8
+JOINED_EVERY = 3
+# The tasks of a batch's members, and of its `then`.
+MEMBER, THEN = "thumbnail", "album"
 # The partition that has most of the runs.
 NOISY = "noisy"
 
@@ -46,6 +49,8 @@ class Shape:
     @property
     def intervals(self):
         """The seconds between its windows in each release, if those lie on a grid."""
+        if isinstance(self.options.get("after"), list):
+            return JOINED_EVERY, JOINED_EVERY
         if "every" not in self.options or "mode" in self.options:
             return ()
         return tuple(self.options_in(release)["every"] for release in BOTH)
@@ -92,7 +97,7 @@ def declare(app, shape, release, handlers):
     options, work = shape.options_in(release), getattr(handlers, shape.handler)
 
     def plain(number: int = 0):
-        work(shape.takes)
+        return work(shape.takes)
 
     async def coroutine(number: int = 0):
         await work(shape.takes)
@@ -145,6 +150,16 @@ def _groups(random, paying):
         [Shape("refund", releases=(2,), handler=paying, takes=0.5)],
         [Shape(QUICK_TASK, handler="stalling", takes=0.01)],
         *_flow_control_groups(random, job("stagger", 2, 0.3, jitter="5s")),
+        [
+            job("orders", JOINED_EVERY, 1),
+            job("returns", JOINED_EVERY, 4),
+            job("reconcile", None, 0.2, after=["orders", "returns"]),
+        ],
+        [
+            Shape(MEMBER, _without_failover(random), handler="answering", takes=1, calls=None),
+            Shape(THEN, takes=0.2, calls=None),
+            Shape("onboard", {"retries": 2, "backoff": "300ms"}, handler="stepping", takes=1),
+        ],
     ]
 
 
@@ -211,6 +226,24 @@ class Handlers:
 
     notified = cooperative
 
+    def answering(self, takes):
+        self.cooperative(takes)
+        return current_run().token
+
+    def stepping(self, takes):
+        """Returns the token of the attempt that did its first step."""
+
+        def first():
+            # It does not look for a stop, so its result may come from a stale node.
+            attempt_of(run).clock.sleep(seconds)
+            return run.token
+
+        with _Attempt(self._record, takes) as seconds:
+            run = current_run()
+            token = run.step("first", first)
+            run.step("second", run.sleep, seconds)
+            return token
+
     def throttled(self, takes):
         """One attempt in eight is told to come back later."""
         with _Attempt(self._record, takes) as seconds:
@@ -244,7 +277,7 @@ class _Attempt:
         return round(self._takes * self._random.random() ** 2, 3)
 
     def __exit__(self, kind, error, trace):
-        if isinstance(error, Cancelled | asyncio.CancelledError):
+        if isinstance(error, Cancelled | LeaseLost | asyncio.CancelledError):
             self._record("stopped", self._run)
         elif isinstance(error, RetryLater):
             self._record("postponed", self._run)

@@ -128,6 +128,30 @@ def test_retry_later_holds_the_partition(app):
     assert "its partition is held" in app.admin.run(poll.enqueue("acme").id).reason
 
 
+@pytest.mark.parametrize("in_memory", [True, False])
+def test_a_step_outlives_its_process_and_then_reads_its_batch(app_on, in_memory):
+    app = app_on("memory://") if in_memory else app_on()
+
+    def stamp() -> Receipt:
+        return Receipt(current_run().attempt, date(2030, 1, 7), "x" * 500_000)
+
+    @app.task(isolate=True, retries=1, backoff="1ms")
+    def work() -> Receipt:
+        receipt = current_run().step("stamp", stamp)
+        if current_run().attempt == 1:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return receipt
+
+    @app.task(isolate=True)
+    def sum_up() -> list[int]:
+        return [receipt.pid for receipt in current_run().batch.results()]
+
+    batch = app.batch([work.prepare()], then=sum_up.prepare())
+    app.start()
+    batch.wait(timeout=60)
+    assert sum_up.handle(app.admin.batch(batch.id).then_id).result(timeout=60) == [1]
+
+
 def segfault(depth=0):
     if depth:
         segfault(depth - 1)

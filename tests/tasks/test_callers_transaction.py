@@ -477,3 +477,22 @@ def test_in_autocommit_a_unique_key_is_never_stored_without_its_run(shop, app, e
 
         handle = expire.using(key=1, unique_for="1h", connection=connection).enqueue(1)
     assert list(pending(app)) == [handle.id]
+
+
+@on(*DATABASES)
+@pytest.mark.parametrize("kind", ["session", "driver", "dict rows"])
+def test_a_batch_stands_or_falls_with_the_caller(shop, app, expire, kind):
+    connection, _ = callers(shop, kind)
+
+    def make():
+        calls = map(expire.prepare, range(1500))
+        return app.batch(calls, then=expire.prepare(-1), key="night", connection=connection)
+
+    make()
+    connection.rollback()
+    assert (app.admin.find_batches().items, pending(app)) == ([], {})
+    batch = make()
+    assert make().id == batch.id
+    connection.commit()
+    assert (batch.status(), make().id) == (("running", 1500, 0, 0), batch.id)
+    connection.rollback()

@@ -27,8 +27,14 @@ from onbeat._policy.firing_throttle import FiringThrottle
 from onbeat._policy.misfire import OVERLAP, PAUSED
 from onbeat._policy.planning import PlanInput, PlanResult, firing_of, next_step, watched_slots
 from onbeat._policy.queues import with_affinity
-from onbeat._policy.schedule_state import HOOK_SLOT
-from onbeat._policy.upstreams import UpstreamJob, Upstreams, failures_to_tell
+from onbeat._policy.schedule_state import HOOK_SLOT, read_schedule_state
+from onbeat._policy.upstreams import (
+    UpstreamJob,
+    Upstreams,
+    awaited_windows,
+    failures_to_tell,
+    skip_of_window,
+)
 from onbeat._shared.catalog import awaits_old_names
 from onbeat._shared.cluster import ShardAssigner
 
@@ -179,7 +185,7 @@ class Planner(Service):
         if not (result := cache.get(cache_key)):
             plan_input = self._with_shards(effective, job, PlanInput(now, recovered_at, last_pause))
             if len(names := effective.definition.upstreams) > 1:
-                plan_input = plan_input._replace(upstreams=Upstreams(names, self._read_upstream))
+                plan_input = self._with_upstreams(job, names, plan_input)
             result = next_step(effective, job, plan_input)
             if not (effective.definition.is_split or effective.definition.jitter or names):
                 cache[cache_key] = result
@@ -211,14 +217,29 @@ class Planner(Service):
             plan_input = plan_input._replace(busy=frozenset(busy))
         return plan_input
 
+    def _with_upstreams(self, job: Job, names: Sequence[str], plan_input: PlanInput) -> PlanInput:
+        """Add a job's several upstreams, and any skips of theirs that a planner failed to tell."""
+        skips = []
+        for name, due in awaited_windows(read_schedule_state(job.schedule_state), names):
+            if (upstream := self._read_job(name)) and upstream.cursor >= due:
+                records = self._node_state.store.runs(upstream.name, None, (due + 1, ""), 1)
+                skips += [skip for each in records if (skip := skip_of_window(each, due))]
+        upstreams = Upstreams(names, self._read_upstream)
+        return plan_input._replace(upstreams=upstreams, upstream_skips=tuple(skips))
+
     def _read_upstream(self, name: str) -> UpstreamJob | None:
-        name = self._node_state.controls.new_names.get(name, name)
-        # The job's own record comes before its dynamic schedules.
-        if not (records := self._node_state.store.schedules(name, "", 1)):
+        if not (job := self._read_job(name)):
             return None
-        effective = effective_definition_of(records[0].stored_definition)
+        effective = effective_definition_of(job.stored_definition)
         definition = effective.definition
-        return UpstreamJob((name, *definition.aliases), effective.schedule, definition.upstreams)
+        return UpstreamJob(
+            (job.name, *definition.aliases), effective.schedule, definition.upstreams
+        )
+
+    def _read_job(self, name: str) -> Job | None:
+        name = self._node_state.controls.new_names.get(name, name)
+        # A job's own record comes before its dynamic schedules.
+        return next(iter(self._node_state.store.schedules(name, "", 1)), None)
 
     def _recovered_at(self, lease: NodeLease, now: int) -> float:
         """Since when, by the store's clock, no live run can be a leftover of a crash or outage."""

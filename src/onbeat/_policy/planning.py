@@ -69,6 +69,8 @@ class PlanInput(NamedTuple):
     nodes: tuple[tuple[int, str], ...] = ()
     # For a job that has several.
     upstreams: Upstreams | None = None
+    # Their skipped windows that the job still waits for.
+    upstream_skips: tuple[UpstreamFailed, ...] = ()
 
 
 @dataclass
@@ -404,6 +406,7 @@ class _Planning:
             each for each in state.failures if each.request or not self._has_window(each.due)
         ]
         if self._inputs.upstreams:
+            state.failures += self._inputs.upstream_skips
             step.skip += join_windows(state, self._inputs.upstreams)
             return
         state.joins.clear()

@@ -5,7 +5,7 @@ window until all of them have succeeded, and records the window as skipped when 
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from itertools import takewhile
+from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -29,6 +29,8 @@ from onbeat.triggers.schedule import PacedSchedule, Schedule, UnionSchedule
 MOST_JOINS = 1000
 # Those of windows that not all upstreams have are kept only in case a schedule has just changed.
 _MOST_UNSHARED_JOINS = 20
+# For so many of the latest, the upstreams' history is searched for a skip that was never told.
+_MOST_LOOKED_UP = 5
 # How many of the schedules' times a search for shared windows looks at.
 _SEARCH_STEPS = 5000
 # In 2020. A fixed time, so that an application which starts today also starts next year.
@@ -91,7 +93,7 @@ class Upstreams:
         )
         if self._common and has_any_time:
             return [first]
-        return list(takewhile(lambda due: due <= last, self._shared_after(first - 1, last)))
+        return list(self._shared_after(first - 1, last))
 
     def _shared_after(self, time: int, until: int | None = None) -> Iterator[int]:
         """Each schedule leaps to where the furthest has got, until all stand on the same time."""
@@ -146,12 +148,14 @@ def _add_failure(state: ScheduleState, upstreams: Upstreams, failure: UpstreamFa
     last = failure.due if failure.last is None else failure.last
     shared = upstreams.shared(failure.due, last, is_requested=bool(failure.request))
     joins = [state.joins.get(due) or Join(due) for due in shared]
-    if not (joins := [join for join in joins if not join.is_recorded]):
-        return []
+    spans = [list(span) for is_new, span in groupby(joins, lambda j: not j.is_recorded) if is_new]
     for join in joins[-MOST_JOINS:]:
         state.joins[join.due] = replace(join, is_shared=True, is_recorded=True)
-    count = failure.windows if len(shared) == _SEARCH_STEPS else len(joins)
-    return [Skip(joins[0].due, count, f"its upstream {failure.job} {failure.outcome}")]
+    reason = f"its upstream {failure.job} {failure.outcome}"
+    if len(shared) == _SEARCH_STEPS and spans:
+        # The search has given up, and all that it saw were shared.
+        return [Skip(spans[0][0].due, failure.windows, reason)]
+    return [Skip(span[0].due, len(span), reason) for span in spans]
 
 
 def _drop_oldest(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
@@ -166,6 +170,25 @@ def _drop_oldest(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
         if not (join.is_recorded or join.request)
         and (missing := {*upstreams.names} - {*join.succeeded})
     ]
+
+
+def awaited_windows(state: ScheduleState, upstreams: Sequence[str]) -> list[tuple[str, int]]:
+    """The upstream and the time of the latest windows of which the job has not heard."""
+    joins = [join for join in state.joins.values() if join.is_shared and not join.is_recorded]
+    return [
+        (name, join.due)
+        for join in joins[-_MOST_LOOKED_UP:]
+        for name in upstreams
+        if name not in join.succeeded
+    ]
+
+
+def skip_of_window(record: Run, due: int) -> UpstreamFailed | None:
+    """A window's skip, from the upstream's latest record up to it, once it has been fired."""
+    is_skipped = record.state == "skipped" and record.reason != DISABLED
+    if is_skipped and (record.due == due or record.windows > 1):
+        return replace(failure_of(record), due=due)
+    return None
 
 
 def failures_to_tell(

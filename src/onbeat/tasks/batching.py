@@ -168,8 +168,8 @@ class BatchWriter:
         if not (stored and stored.state == "filling" and stored.total == self._position):
             return
         error.add_note(
-            f"Batch {stored.id} has the first {stored.total:,} calls, and will not end. "
-            "Make it again with the same key, or cancel it."
+            f"Batch {stored.id} had the first {stored.total:,} calls before this error. "
+            "To complete it, make it again with the same key; or else cancel it."
         )
         # The caller's transaction may be broken, and the batch is found out later anyway.
         with suppress(OnbeatError), self._producer.changing(self._connection) as store:

@@ -230,3 +230,47 @@ class DelaysWindows(SimulatedStore):
             )
 
         return super().fire(node, list(map(delayed, firings)), blocked_reason)
+
+
+class EnqueuesThenTwice(SimulatedStore):
+    def enqueue_if(self, guard, entries, inserts, connection=None):
+        if guard.text and inserts:
+            second = replace(inserts[0].run, id=inserts[0].run.id[:-1] + "x")
+            inserts = [*inserts, replace(inserts[0], run=second)]
+        return super().enqueue_if(guard, entries, inserts)
+
+
+class OverlooksRunningMembers(SimulatedStore):
+    def live_ids(self, first, end, limit):
+        return [each for each in super().live_ids(first, end, 99) if each not in self._data.running]
+
+
+class OverwritesResults(SimulatedStore):
+    def _append(self, entries):
+        self.write_kv(entries)
+
+
+class _ChangesMessages(SimulatedStore):
+    def append_messages(self, messages):
+        super().append_messages([replace(each, line=self.changed(each.line)) for each in messages])
+
+
+class DropsUpstreamFailures(_ChangesMessages):
+    def changed(self, line):
+        return "" if '"failure"' in line else line
+
+
+class TakesOneUpstreamForAll(_ChangesMessages):
+    def changed(self, line):
+        return line.replace('"job":"orders",', "") if '"upstream"' in line else line
+
+
+class StoresStaleSteps(SimulatedStore):
+    def _write_step(self, run, entries):
+        self.write_kv(entries)
+        return True
+
+
+class ForgetsSteps(SimulatedStore):
+    def _write_step(self, run, entries):
+        return super()._write_step(run, [])

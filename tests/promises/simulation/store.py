@@ -11,7 +11,7 @@ class SimulatedStore(MemoryStore):
     def __init__(self, clock):
         super().__init__(Data(), StoreOptions(clock=clock))
         self.effects = []
-        self.claims, self.holds = [], []
+        self.claims, self.holds, self.steps = [], [], []
 
     def claim(self, node, requests, survey=True):
         claimed = super().claim(node, requests, survey)
@@ -24,6 +24,15 @@ class SimulatedStore(MemoryStore):
             if each and run_id not in refused:
                 self.holds += [(len(self.claims), hold) for hold in each.holds]
         return refused
+
+    def write_kv_for(self, run, entries):
+        if is_written := self._write_step(run, entries):
+            holder = self._data.running.get(run.id)
+            self.steps += [(each.key, run.token, holder and holder.token) for each in entries]
+        return is_written
+
+    def _write_step(self, run, entries):
+        return super().write_kv_for(run, entries)
 
     def commit(self, rows, run, effects):
         accepted = not self.complete([run], {run.id: effects})

@@ -10,6 +10,7 @@ from unittest.mock import patch
 import msgspec
 
 from onbeat import Scheduler
+from onbeat._shared.batches import read_results
 from onbeat.admin import access, work
 from onbeat.tasks import enqueueing
 from onbeat.testing.simulation.driver import Simulation
@@ -132,6 +133,8 @@ class World(Simulation):
         evidence.history = self.store.runs(None, None, None, 10**6)
         evidence.effects = self.store.effects
         evidence.claims, evidence.holds = self.store.claims, self.store.holds
+        evidence.steps = self.store.steps
+        evidence.results = {each: list(read_results(self.store, each)) for each in evidence.batches}
         self.digest.update(msgspec.json.encode([evidence.history, evidence.ledger]))
         return evidence
 

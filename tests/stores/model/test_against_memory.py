@@ -28,8 +28,10 @@ NOT_MODELLED = {"migrate", "migration_script", "server_info", "namespaces", "lis
 OPERATIONS = {name for name, _ in inspect.getmembers(Store) if not name.startswith("_")}
 # These have their own test beside this one.
 FLOW_CONTROL = {"expire", "expired", "fronts", "limit_entries", "prune_limit_entries"}
+# The contract covers each case of these.
+BATCHES = {"count_live", "enqueue_if", "live_ids", "write_kv_for"}
 # A transaction is compared with `complete`.
-MODELLED = OPERATIONS - NOT_MODELLED - FLOW_CONTROL - {"transaction"}
+MODELLED = OPERATIONS - NOT_MODELLED - FLOW_CONTROL - BATCHES - {"transaction"}
 
 
 def compare(url, sequences=SEQUENCES):

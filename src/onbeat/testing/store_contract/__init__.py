@@ -4,6 +4,7 @@ Each module has the tests of one subject, and `rig` has what they share. They us
 through `onbeat.stores.protocols`.
 """
 
+from onbeat.testing.store_contract.batches import BatchesContract, StepsContract
 from onbeat.testing.store_contract.claims import ClaimsContract
 from onbeat.testing.store_contract.firing import FiringContract, ScheduleStateContract
 from onbeat.testing.store_contract.history import BrowsingContract, HistoryContract
@@ -40,6 +41,8 @@ class StoreContract(
     ExpiryContract,
     DebounceContract,
     UniqueKeysContract,
+    BatchesContract,
+    StepsContract,
 ):
     """The tests that a store must pass. Each works in a namespace of its own.
 

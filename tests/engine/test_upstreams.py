@@ -1,0 +1,211 @@
+"""A job with several upstreams runs a window once they have all succeeded for it."""
+
+from contextlib import nullcontext
+
+import pytest
+
+from onbeat import ConfigError, Scheduler, current_run
+from onbeat._jobfiles import read_toml
+from onbeat._policy import upstreams
+from onbeat.triggers import Cron, Every
+
+
+class Pipeline:
+    """`orders` and `refunds` lead to `reconcile`. Each fails for the seconds in `failing`."""
+
+    def __init__(self, cluster, orders=None, refunds=None):
+        self.cluster, self.failing = cluster, set()
+        self.app = app = cluster.app()
+        for name, takes, options in [("orders", 0, orders), ("refunds", 1, refunds)]:
+            options = {"interval": "4s"} | (options or {})
+            takes = options.pop("takes", takes)
+            app.every(options.pop("interval"), name=name, **options)(self.handler(takes))
+        app.job(name="reconcile", after=["refunds", "orders"])(cluster.handler())
+
+    def handler(self, takes=0):
+        def handle():
+            run = current_run()
+            run.sleep(takes)
+            if (run.job, self.cluster.seconds(run.due)) in self.failing:
+                raise ValueError("the secret is wrong")
+
+        return handle
+
+    def records(self, job="reconcile"):
+        runs = reversed(self.cluster.admin.runs(job=job))
+        return [(self.cluster.seconds(run.due), run.reason or run.state) for run in runs]
+
+
+def test_a_window_waits_for_every_shard_of_every_upstream(cluster):
+    pipeline = Pipeline(cluster, {"shards": 2}, {"shards": 2})
+    cluster.start(pipeline.app), cluster.start(pipeline.app)
+    cluster.advance("11s")
+    assert cluster.started("reconcile") == [4, 8]
+    assert all(each.at > each.due for each in cluster.ledger)
+    job = cluster.admin.job("reconcile")
+    assert (job.upstreams, job.in_words) == (
+        ["orders", "refunds"],
+        "after orders and refunds succeed",
+    )
+
+
+def test_a_failure_is_recorded_once_and_a_retry_starts_the_window(cluster):
+    pipeline = Pipeline(cluster)
+    pipeline.failing = {("orders", 4), ("refunds", 4)}
+    cluster.start(pipeline.app)
+    cluster.advance("11s")
+    assert pipeline.records() == [(4, "its upstream orders failed"), (8, "succeeded")]
+    graph = cluster.admin.graph("reconcile")
+    assert [(job.name, job.fates) for job in graph.jobs] == [
+        ("orders", ["failed", "succeeded"]),
+        ("refunds", ["failed", "succeeded"]),
+        ("reconcile", ["skipped", "succeeded"]),
+    ]
+    pipeline.failing = set()
+    cluster.admin.retry_failed("orders")
+    cluster.advance("4s")
+    assert cluster.started("reconcile") == [8, 12]
+    cluster.admin.retry_failed("refunds")
+    cluster.advance("1900ms")
+    assert cluster.started("reconcile") == [8, 12, 4]
+
+
+def test_a_window_that_an_upstream_skips_is_recorded(cluster):
+    pipeline = Pipeline(cluster, refunds={"takes": 5})
+    cluster.start(pipeline.app)
+    cluster.advance("11s")
+    reason = "its upstream refunds was skipped: overlap: the previous run had not finished"
+    assert pipeline.records() == [(4, "succeeded"), (8, reason)]
+
+
+def test_a_skip_is_recorded_although_its_planner_could_not_tell_of_it(memory_cluster):
+    pipeline = Pipeline(memory_cluster, refunds={"takes": 5})
+    lost = memory_cluster.start(pipeline.app).link.lose("request", "append_messages")
+    memory_cluster.advance("13s")
+    assert (len(lost), [due for due, _ in pipeline.records()]) == (1, [4, 8])
+
+
+def test_the_windows_of_a_pause_are_one_record(memory_cluster):
+    pipeline = Pipeline(memory_cluster, orders={"interval": "2s"}, refunds={"interval": "6s"})
+    memory_cluster.start(pipeline.app)
+    memory_cluster.admin.pause("orders")
+    memory_cluster.advance("19s")
+    memory_cluster.admin.resume("orders")
+    memory_cluster.advance("7s")
+    latest, skipped = memory_cluster.admin.runs(job="reconcile")
+    assert (memory_cluster.seconds(skipped.due), skipped.windows) == (6, 3)
+    assert (memory_cluster.seconds(latest.due), latest.state) == (24, "succeeded")
+
+
+def test_only_windows_that_all_upstreams_have_count(memory_cluster):
+    pipeline = Pipeline(memory_cluster, {"interval": "1s"}, {"interval": "1m", "takes": 50})
+    pipeline.failing = {("orders", 3)}
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("115s")
+    assert pipeline.records() == [(60, "succeeded")]
+    assert memory_cluster.store.schedules("reconcile", "", 1)[0].schedule_state.count("\n") <= 21
+
+
+def test_a_failure_further_up_reaches_the_job(memory_cluster):
+    pipeline = Pipeline(memory_cluster)
+    pipeline.app.job(name="clean", after="orders")(pipeline.handler())
+    pipeline.app.job(name="report", after=["clean", "reconcile"])(pipeline.handler())
+    pipeline.failing = {("orders", 4), ("refunds", 8)}
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("14s")
+    assert pipeline.records("clean") == [(8, "succeeded"), (12, "succeeded")]
+    assert pipeline.records("report") == [
+        (4, "its upstream clean did not run, as orders failed"),
+        (8, "its upstream reconcile was skipped: its upstream refunds failed"),
+        (12, "succeeded"),
+    ]
+
+
+def test_an_operator_starts_a_whole_diamond_from_its_top(memory_cluster):
+    app = memory_cluster.app()
+    for name, after in [
+        ("top", None),
+        ("left", "top"),
+        ("right", "top"),
+        ("end", ["left", "right"]),
+    ]:
+        app.job(name=name, after=after)(memory_cluster.handler())
+    memory_cluster.start(app)
+    memory_cluster.admin.run_now("top")
+    memory_cluster.advance("1s")
+    assert [each.job for each in memory_cluster.ledger][3:] == ["end"]
+
+
+def test_a_renamed_upstream_still_counts(memory_cluster):
+    app = memory_cluster.app()
+    app.every("4s", name="sales", aliases=["orders"])(lambda: None)
+    app.every("4s", name="refunds")(lambda: None)
+    app.job(name="reconcile", after=["orders", "refunds"])(memory_cluster.handler())
+    memory_cluster.start(app)
+    memory_cluster.advance("5s")
+    assert memory_cluster.started("reconcile") == [4]
+    assert "upstream-gone" not in [each.code for each in memory_cluster.admin.doctor()]
+
+
+def test_an_upstream_that_never_reports_leaves_records(memory_cluster, monkeypatch):
+    monkeypatch.setattr(upstreams, "MOST_JOINS", 2)
+    pipeline = Pipeline(memory_cluster)
+    memory_cluster.start(pipeline.app)
+    memory_cluster.admin.pause("refunds")
+    memory_cluster.advance("13s")
+    assert pipeline.records() == [(4, "its upstream refunds had not ended 2 windows later")]
+
+
+def test_an_upstream_that_is_gone_is_a_finding(memory_cluster):
+    app = memory_cluster.app()
+    app.every("1h", name="orders")(lambda: None)
+    app.job(name="reconcile", after=["orders", "refunds"])(lambda: None)
+    memory_cluster.start(app)
+    (finding,) = [each for each in memory_cluster.admin.doctor() if each.code == "upstream-gone"]
+    assert (finding.subject, finding.cause) == (
+        "reconcile",
+        "it runs after refunds, which no node declares",
+    )
+
+
+@pytest.mark.parametrize("is_declared_first", [True, False])
+@pytest.mark.parametrize(
+    ("one", "other", "can_share"),
+    [
+        (Cron("0 2 * * *"), Cron("0 3 * * *"), False),
+        (Cron("0 2 * * MON"), Cron("0 2 * * TUE"), False),
+        (Every("1h", mode="after-finish"), Every("1h"), False),
+        ([], [], False),
+        (Cron("0 * * * *"), Cron("0 2 29 2 *"), True),
+        (Cron("0 8 * * *", timezone="Europe/Berlin"), Cron("0 6 * * *"), True),
+        (Every("7s"), Every("11m"), True),
+    ],
+)
+def test_upstreams_that_never_share_a_window_are_refused(one, other, can_share, is_declared_first):
+    app = Scheduler("memory://")
+    jobs = [(one, {"name": "a"}), (other, {"name": "b"}), ([], {"name": "c", "after": ["a", "b"]})]
+    refusal = pytest.raises(ConfigError, match="'c' would never run after a and b")
+    with nullcontext() if can_share else refusal:
+        for trigger, options in jobs[:: -1 if is_declared_first else 1]:
+            app.job(trigger, **options)(lambda: None)
+
+
+def test_a_cycle_through_one_of_several_upstreams_is_refused():
+    app = Scheduler("memory://")
+    app.every("1h", name="a")(lambda: None)
+    app.job(name="c", after=["a", "b"])(lambda: None)
+    with pytest.raises(ConfigError, match="'b' after 'c' after 'b' is a cycle"):
+        app.job(name="b", after=["a", "c"])(lambda: None)
+    with pytest.raises(ConfigError, match="has 0 jobs"):
+        app.job(after=[])
+
+
+def test_a_jobs_file_takes_a_list(tmp_path):
+    upstream = 'every = "1h"\ncommand = "true"\n'
+    text = (
+        f'[jobs.a]\n{upstream}[jobs.b]\n{upstream}[jobs.c]\ncommand = "true"\nafter = ["a", "B"]\n'
+    )
+    (path := tmp_path / "jobs.toml").write_text(text)
+    assert "did you mean 'b'" in str(read_toml(path).mistakes)
+    path.write_text(text.replace('"B"', '"b"'))
+    assert read_toml(path).mistakes == []
