@@ -61,7 +61,8 @@ def count_sales(store: str) -> int:
 
 @app.task
 def send_report() -> None:
-    assert (batch := current_run().batch)
+    batch = current_run().batch
+    assert batch
     say(f"{batch.succeeded} of {batch.total} stores sold {sum(batch.results())} in all.")
 
 

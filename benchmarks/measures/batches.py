@@ -1,4 +1,4 @@
-"""The members of a batch beside the same calls without one, and the memory that a large one takes."""
+"""A batch's members beside the same calls without one, and the memory that a large one takes."""
 
 import tracemalloc
 from collections.abc import Iterator

@@ -67,6 +67,6 @@ class PipelineCase:
             if first_tokens.setdefault(key, token) != token:
                 yield f"the step {key} was stored, and yet ran again under token {token}"
         for run in self.evidence.history:
-            if (first := first_tokens.get(f"{run.id}/first")) and run.state == "succeeded":
-                if json.loads(run.result) != first:
-                    yield f"run {run.id} got {run.result} from a step that returned {first}"
+            first = first_tokens.get(f"{run.id}/first")
+            if first and run.state == "succeeded" and json.loads(run.result) != first:
+                yield f"run {run.id} got {run.result} from a step that returned {first}"

@@ -12,7 +12,7 @@ import msgspec
 from onbeat import Scheduler
 from onbeat._shared.batches import read_results
 from onbeat.admin import access, work
-from onbeat.tasks import enqueueing
+from onbeat.tasks import batching, enqueueing
 from onbeat.testing.simulation.driver import Simulation
 from onbeat.testing.simulation.timeline import FakeClock
 from tests.processes.ledger import Entry
@@ -63,6 +63,7 @@ class World(Simulation):
     def __enter__(self):
         ids, clock = Random(f"ids {self.seed}"), FakeClock(self)
         self._undo.enter_context(patch.multiple(enqueueing, _random=ids, _clock=clock))
+        self._undo.enter_context(patch.object(batching, "_random", ids))
         for module in (access, work):
             self._undo.enter_context(patch.object(module, "random", ids))
         listener = _LogListener(self)
@@ -70,6 +71,7 @@ class World(Simulation):
         self._undo.enter_context(patch.multiple(logger, handlers=[listener], propagate=False))
         app = Scheduler("memory://")
         self.clients_link = app._store_handle.opened = Link(self, "clients", deadline=1)
+        app._producer.clock = clock
         self.clients = Clients(app, self.evidence, self.random, lambda: self.store_now() / 1000)
         self.repeat(self._sight, lambda: SIGHTING_SECONDS, self.is_over)
         return self

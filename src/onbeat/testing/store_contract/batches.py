@@ -14,11 +14,17 @@ from onbeat.stores.protocols import Store
 from onbeat.testing.store_contract.rig import AWKWARD_TEXT, ContractBase, Rig
 
 
-def _add_members(rig: Rig, count: int, **fields: Any) -> tuple[str, list[str]]:
+def _add_members(
+    rig: Rig, count: int, expires: int | None = None, **fields: Any
+) -> tuple[str, list[str]]:
     batch = new_batch_id(rig.now, Random())
     ids = [member_id(batch, index) for index in range(count)]
     rig.store.enqueue(
-        [InsertParams(rig.run("task", id=each, **fields), When(0)) for each in ids], True
+        [
+            InsertParams(rig.run("task", id=each, **fields), When(0), expires=expires)
+            for each in ids
+        ],
+        True,
     )
     return batch, ids
 
@@ -85,7 +91,8 @@ class BatchesContract(ContractBase):
 
         replaced, _ = _add_members(rig, 1, key="key")
         rig.enqueue("task", "key")
-        expired, (run_id,) = _add_members(rig, 1, finished=rig.now - 1)
+        expired, (run_id,) = _add_members(rig, 1, expires=1)
+        rig.now += 2
         rig.store.expire(
             [rig.finished(run, "skipped") for run in rig.runs() if run.id == run_id], {}
         )
