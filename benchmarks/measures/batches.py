@@ -34,9 +34,10 @@ def _drain(store: str, entrant: str) -> dict[str, float]:
         app.admin.close()
         site.analyse()
         site.start(_work)
+        cost = site.cost_between(_CALLS // 5, _CALLS * 4 // 5)
         site.wait_for_calls(_CALLS)
         starts = site.ledger.starts(_CALLS)
-    return {_RATE: _CALLS / (max(starts) - min(starts))}
+    return {_RATE: _CALLS / (max(starts) - min(starts)), **cost}
 
 
 def _memory(size: int) -> dict[str, float]:

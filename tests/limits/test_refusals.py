@@ -76,6 +76,12 @@ def pause_partitions(count):
     with_admin(lambda admin: [admin.pause("echo", partition=n) for n in range(count)])
 
 
+def take_steps(*names):
+    with fake_run() as run:
+        for name in names:
+            run.step(name, int)
+
+
 def progress(done):
     with fake_run() as run:
         run.progress(done)
@@ -148,6 +154,22 @@ LIMITS = {
             lambda n: task().using(partition="p" * n).enqueue(),
             lambda n: with_admin(lambda admin: admin.pause("echo", partition="p" * n)),
         ],
+    ),
+    "Jobs in `after`": Limit(
+        "100", 100, "101 jobs; give 1 to 100", [lambda n: job(after=list(map(str, range(n))))]
+    ),
+    "A step's name": Limit(
+        "200 printable characters",
+        200,
+        "201 characters; use 200 or fewer",
+        [lambda n: take_steps("s" * n)],
+    ),
+    "Steps of one attempt": Limit(
+        "10,000",
+        10_000,
+        "one more than the 10,000 .* use a batch",
+        [lambda n: take_steps(*map(str, range(n)))],
+        slow=True,
     ),
     "A label, or its value": Limit(
         "200 printable characters",

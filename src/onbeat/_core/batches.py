@@ -64,10 +64,11 @@ def appends_for(outcomes: Iterable[Run]) -> list[KvEntry]:
     """The text that `Store.complete` appends to each entry, if it accepts these outcomes."""
     lines: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
     entries = []
-    for run in [each for each in outcomes if "-" in each.id]:
-        if run.state != "succeeded" or not (batch := batch_of(run.id)):
+    for run in [each for each in outcomes if "-" in each.id and each.state == "succeeded"]:
+        batch, _, digits = run.id.partition("-")
+        if len(batch) != BATCH_ID_LENGTH:
             continue
-        index, result = index_of(run.id), run.result or ""
+        index, result = int(digits, 16), run.result or ""
         if run.reason:
             result = NOT_KEPT + msgspec.json.encode(run.reason).decode()
         elif len(result) > _LONGEST_INLINE_RESULT or "\n" in result:

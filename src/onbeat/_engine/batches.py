@@ -13,7 +13,7 @@ from onbeat._shared.owned_entries import delete_some, is_run_gone, next_owner
 # How many batches, or owners of entries, one round looks at.
 _PAGE = 50
 # In seconds. While members keep ending, their batch is looked at no more often than this.
-_SHORTEST_PAUSE = 0.05
+_SHORTEST_PAUSE = 0.2
 # In seconds: between the pages of a sweep that finds little to delete, and between two sweeps.
 _PAUSE_IN_SWEEP, _PAUSE_AFTER_SWEEP = 5.0, 30.0
 
