@@ -226,7 +226,9 @@ def test_a_retry_gives_way_to_a_window_that_fires_at_that_moment(memory_sync, mo
     sync.start("a", shards=2, takes={1: 4}, fails={1})
     sync.until(19)
     retry = store.retry
-    monkeypatch.setattr(store, "retry", lambda runs: (runs and sync.until(20.5), retry(runs))[1])
+    monkeypatch.setattr(
+        store, "retry", lambda runs, keys=(): (runs and sync.until(20.5), retry(runs, keys))[1]
+    )
     assert not sync.cluster.admin.retry(sync.records(10)[1].id)
     sync.until(29)
     assert [call.due for call in sync.calls if call.shard == 1] == [10, 20]

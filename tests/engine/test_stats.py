@@ -98,8 +98,12 @@ def test_an_idle_node_writes_nothing(memory_cluster):
     memory_cluster.advance("3s")
     final_stats(memory_cluster)
     node.link.calls.clear()
+    # Maintenance reads other buckets.
+    read = node.link.lose(
+        "request", "kv_entries", lambda bucket, *_: bucket in (STATS_BUCKET, HOURLY_STATS_BUCKET)
+    )
     memory_cluster.advance("20s")
-    assert not {"kv_entries", "swap_kv"} & set(node.link.calls)
+    assert not (read or {"swap_kv", "write_kv"} & set(node.link.calls))
 
 
 def test_a_damaged_entry_starts_again(memory_cluster):

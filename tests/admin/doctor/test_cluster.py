@@ -274,5 +274,6 @@ def test_each_code_is_documented_and_provoked_by_a_test():
     manual = (here.parents[2] / "docs/doctor.md").read_text()
     assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == known
     others = [here.parents[1] / "cli/test_doctor.py", *here.parents[1].glob("topologies/test_*.py")]
+    others += [here.parents[1] / f"engine/test_{each}.py" for each in ("batches", "upstreams")]
     tests = "".join(path.read_text() for path in [*here.glob("*.py"), *others])
     assert {code for code in known if f'"{code}"' not in tests} == set()
