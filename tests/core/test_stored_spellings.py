@@ -49,7 +49,8 @@ OBJECTS = {
     operations.HistoryCut: "at runs memory",
     run_meta.RunMeta: (
         "turn downstream start_by request window parts began reports shard parameter hook failed "
-        "until attempts deaths trace key spare on_failure failure_depth expires unique_for batch"
+        "until attempts deaths trace key spare on_failure failure_depth expires unique_for "
+        "batch call"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",
@@ -63,7 +64,7 @@ OBJECTS = {
     cluster.ShardMap: "inputs tags owners",
     deploys.StoredJob: "table definition source",
     batches.StoredBatch: "id state changed key total checksum tasks then then_id",
-    steps.StoredStep: "name attempt number started finished arguments result",
+    steps.StoredStep: "name attempt number started finished call result",
     # A batch keeps these for its `then`.
     operations.InsertParams: "run when keep expires max_delay unique_for",
     operations.When: "millis is_delay",
@@ -94,6 +95,7 @@ TAGGED = {
     schedule_state.RunEnded: ("ended", "turn started finished"),
     schedule_state.UpstreamSucceeded: ("upstream", "due finished request job"),
     schedule_state.UpstreamFailed: ("failure", "job due outcome request windows last"),
+    schedule_state.UpstreamRepeats: ("repeat", "job after until"),
     schedule_state.Join: ("join", "due succeeded request is_shared is_recorded"),
     schedule_state.FanIn: ("tally", "window parts latest done"),
     schedule_state.RunNow: ("runnow", "id due request"),

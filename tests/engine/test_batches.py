@@ -3,12 +3,14 @@
 import asyncio
 from dataclasses import dataclass
 from itertools import islice
+from types import SimpleNamespace
 
 import pytest
 
 from onbeat import ConfigError, OnbeatError, RunFailed, current_run
 from onbeat._core.batches import RESULTS_BUCKET, VALUES_BUCKET
-from onbeat._shared.batches import KEYS_BUCKET, OPEN_BUCKET, RECORDS_BUCKET
+from onbeat._shared.batches import KEYS_BUCKET, OPEN_BUCKET, RECORDS_BUCKET, cancel_batch
+from onbeat.stores.transactional import DeferredStore
 from onbeat.tasks import enqueueing
 
 
@@ -109,6 +111,14 @@ def test_members_that_never_start_count_as_failed(cluster, album):
     failed = cluster.admin.failed_members(batch.id, limit=3)
     rest = cluster.admin.failed_members(batch.id, after=failed.next)
     assert [run.state for run in failed.items + rest.items] == ["cancelled"] * 3 + ["skipped"]
+
+
+def test_a_debounced_call_replaces_a_member_and_does_not_become_it(cluster, album):
+    batch = album.app.batch([album.resize.using(key=1, delay="1m").prepare(1)])
+    album.resize.using(key=1, max_delay="1m").enqueue(2)
+    cluster.start(album.app)
+    cluster.advance("1s")
+    assert (batch.status(), album.resized) == (("ended", 1, 0, 1), [2])
 
 
 @pytest.mark.parametrize("what", ["request", "reply"])
@@ -227,6 +237,12 @@ def test_a_killed_producer_is_reported_and_its_batch_can_be_given_up(memory_clus
     assert record.state == "filling"
     memory_cluster.elapsed += 601_000
     assert "batch-abandoned" in [each.code for each in admin.doctor()]
+    writes = []
+    transaction = SimpleNamespace(
+        add=writes.append, latest=lambda fact: next((w for w in writes if fact in w.facts), None)
+    )
+    for _ in "12":
+        assert cancel_batch(DeferredStore(memory_cluster.store, transaction), record.id, "", 0) == 3
     assert admin.cancel_batch(record.id) == 3
     assert "batch-abandoned" not in [each.code for each in admin.doctor()]
     assert memory_album.batch([5], key="album").id != record.id

@@ -93,17 +93,18 @@ def test_retries_skips_and_slow_and_lost_runs_are_told_apart(memory_cluster):
     assert "died" in jobs["long"].incidents["lost"].reason
 
 
+def stats_reads(node):
+    return sum(each in (STATS_BUCKET, HOURLY_STATS_BUCKET) for each in node.link.buckets_read)
+
+
 def test_an_idle_node_writes_nothing(memory_cluster):
     node = ticking(memory_cluster)
     memory_cluster.advance("3s")
     final_stats(memory_cluster)
     node.link.calls.clear()
-    # Maintenance reads other buckets.
-    read = node.link.lose(
-        "request", "kv_entries", lambda bucket, *_: bucket in (STATS_BUCKET, HOURLY_STATS_BUCKET)
-    )
+    reads = stats_reads(node)
     memory_cluster.advance("20s")
-    assert not (read or {"swap_kv", "write_kv"} & set(node.link.calls))
+    assert ("swap_kv" in node.link.calls, stats_reads(node)) == (False, reads)
 
 
 def test_a_damaged_entry_starts_again(memory_cluster):
@@ -126,10 +127,10 @@ def test_large_stats_are_read_in_parts(memory_cluster):
     for some in (tasks, tasks[:1], tasks[:1]):
         for task in some:
             task.enqueue()
-        node.link.calls.clear()
+        node.link.buckets_read.clear()
         memory_cluster.advance("6s")
     # The guard, one part, and the hour.
-    assert node.link.calls.count("kv_entries") == 3
+    assert stats_reads(node) == 3
     counts = [
         each.outcomes["succeeded"] for each in memory_cluster.admin._context.stats().jobs.values()
     ]

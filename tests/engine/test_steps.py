@@ -127,14 +127,14 @@ def test_steps_go_when_the_history_loses_their_runs(memory_cluster):
     assert [entry.key for entry in left] == [f"{dead_letter.id}/account"]
 
 
-def test_a_debounce_with_other_arguments_starts_from_the_top(memory_cluster):
+def test_a_debounced_call_does_not_inherit_the_steps_of_the_one_before(memory_cluster):
     onboarding = Onboarding(memory_cluster, first_raises(RetryLater("1h")))
     debounced = onboarding.task.using(key=1, max_delay="1m")
     first = debounced.enqueue(1)
     memory_cluster.start(onboarding.app)
-    assert debounced.enqueue(2).id == first.id
+    assert debounced.enqueue(1).id == first.id
     memory_cluster.advance("1s")
-    assert [account.opened.day for account in onboarding.accounts] == [1, 2]
+    assert onboarding.calls == ["account", "account", "mail"]
 
 
 def test_a_result_that_would_come_back_different_fails_the_run_for_good(memory_cluster):

@@ -1,6 +1,7 @@
 """A job with several upstreams runs a window once they have all succeeded for it."""
 
 from contextlib import nullcontext
+from datetime import timedelta
 
 import pytest
 
@@ -8,6 +9,7 @@ from onbeat import ConfigError, Scheduler, current_run
 from onbeat._jobfiles import read_toml
 from onbeat._policy import upstreams
 from onbeat.triggers import Cron, Every
+from tests.support.cluster import START
 
 
 class Pipeline:
@@ -119,6 +121,67 @@ def test_a_failure_further_up_reaches_the_job(memory_cluster):
         (8, "its upstream reconcile was skipped: its upstream refunds failed"),
         (12, "succeeded"),
     ]
+
+
+def test_a_backfill_waits_for_each_upstream_to_run_again(memory_cluster):
+    pipeline, admin = (
+        Pipeline(memory_cluster, {"interval": "20s"}, {"interval": "20s", "takes": 3}),
+        memory_cluster.admin,
+    )
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("24s")
+    admin.backfill("refunds", START + timedelta(seconds=1))
+    memory_cluster.advance("4s")
+    for job in ("refunds", "orders"):
+        admin.backfill(job, START + timedelta(seconds=1))
+    memory_cluster.advance("8s")
+    assert [memory_cluster.seconds(each.at) for each in memory_cluster.ledger] == [23, 31]
+
+
+def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, monkeypatch):
+    monkeypatch.setattr(upstreams, "MOST_JOINS", 3)
+    pipeline, admin = Pipeline(memory_cluster), memory_cluster.admin
+    memory_cluster.start(pipeline.app)
+    for change, seconds in ((admin.pause, 21), (admin.resume, 1)):
+        change("orders"), change("refunds")
+        memory_cluster.advance(seconds)
+    assert [run.windows for run in admin.runs(job="reconcile")] == [5]
+    for job in ("orders", "refunds"):
+        admin.backfill(job, START + timedelta(seconds=1), START + timedelta(seconds=9))
+    memory_cluster.advance("2500ms")
+    assert memory_cluster.started("reconcile") == [4, 8]
+
+
+def test_an_upstream_with_several_of_its_own_has_only_their_shared_windows(memory_cluster):
+    pipeline = Pipeline(memory_cluster, {"interval": "2s"}, {"interval": "10s"})
+    pipeline.app.job(name="report", after=["orders", "reconcile"])(pipeline.handler())
+    pipeline.app.cron("2 * * * * *", name="other")(pipeline.handler())
+    with pytest.raises(ConfigError, match="would never run"):
+        pipeline.app.job(name="never", after=["other", "reconcile"])(pipeline.handler())
+    pipeline.failing = {("orders", 4)}
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("12s")
+    assert pipeline.records("report") == [(10, "succeeded")]
+
+
+def test_a_skipped_span_is_passed_on_without_the_window_that_runs(memory_cluster):
+    pipeline = Pipeline(memory_cluster)
+    pipeline.app.job(name="report", after=["orders", "reconcile"])(pipeline.handler())
+    node = memory_cluster.start(pipeline.app)
+    node.frozen = True
+    memory_cluster.advance("17s")
+    node.frozen = False
+    memory_cluster.advance("2500ms")
+    runs = memory_cluster.admin.runs(job="report")
+    assert [(run.state, run.windows) for run in runs] == [("succeeded", 1), ("skipped", 3)]
+
+
+def test_a_window_of_the_jobs_own_trigger_runs_whatever_its_upstreams_do(memory_cluster):
+    pipeline = Pipeline(memory_cluster, refunds={"takes": 5})
+    pipeline.app.every("4s", name="report", after=["orders", "refunds"])(pipeline.handler())
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("17s")
+    assert pipeline.records("report") == [(due, "succeeded") for due in (4, 8, 12, 16)]
 
 
 def test_an_operator_starts_a_whole_diamond_from_its_top(memory_cluster):

@@ -24,6 +24,8 @@ class Link:
         self.store = store
         self.down = False
         self.calls = []
+        # The bucket of each call of `kv_entries`.
+        self.buckets_read = []
         # Each is called in place of the next call of its method that is accepted by `when`.
         self._faults = {}
 
@@ -46,6 +48,8 @@ class Link:
     def __getattr__(self, method):
         def call(*arguments):
             self.calls.append(method)
+            if method == "kv_entries":
+                self.buckets_read.append(arguments[0])
             if self.down:
                 raise StoreError("the link is down")
             fault, when = self._faults.get(method, (None, None))

@@ -22,7 +22,7 @@ RESULTS_BUCKET, VALUES_BUCKET = "results", "values"
 # How many members share an entry of results, which has a line for each success.
 MEMBERS_IN_A_CHUNK = 256
 # How many share a tally, which has a character for each success, and so is quick to count.
-_MEMBERS_IN_A_TALLY = 4096
+MEMBERS_IN_A_TALLY = 4096
 # A longer result has an entry of its own, or each append would rewrite megabytes.
 _LONGEST_INLINE_RESULT = 200
 # What a line has in place of a result: a pointer to that entry, or the start of why there is none.
@@ -55,6 +55,10 @@ def tally_prefix(batch: str) -> str:
     return f"{batch}/+"
 
 
+def tally_key(batch: str, index: int) -> str:
+    return f"{tally_prefix(batch)}{index // MEMBERS_IN_A_TALLY:04x}"
+
+
 def result_key(batch: str, index: int) -> str:
     """The key in `VALUES_BUCKET` of a result that is `STORED_APART`."""
     return f"{batch}/{index:07x}"
@@ -79,7 +83,7 @@ def appends_for(outcomes: Iterable[Run]) -> list[KvEntry]:
     for (batch, chunk), added in lines.items():
         first = chunk * MEMBERS_IN_A_CHUNK
         entries.append(KvEntry(RESULTS_BUCKET, chunk_key(batch, first), "".join(added)))
-        tallies[f"{tally_prefix(batch)}{first // _MEMBERS_IN_A_TALLY:04x}"] += "." * len(added)
+        tallies[tally_key(batch, first)] += "." * len(added)
     return entries + [KvEntry(RESULTS_BUCKET, key, text) for key, text in tallies.items()]
 
 

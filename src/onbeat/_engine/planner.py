@@ -27,13 +27,14 @@ from onbeat._policy.firing_throttle import FiringThrottle
 from onbeat._policy.misfire import OVERLAP, PAUSED
 from onbeat._policy.planning import PlanInput, PlanResult, firing_of, next_step, watched_slots
 from onbeat._policy.queues import with_affinity
-from onbeat._policy.schedule_state import HOOK_SLOT, read_schedule_state
+from onbeat._policy.schedule_state import HOOK_SLOT, UpstreamFailed, read_schedule_state
 from onbeat._policy.upstreams import (
     UpstreamJob,
     Upstreams,
     awaited_windows,
-    failures_to_tell,
     skip_of_window,
+    skips_to_tell,
+    to_each,
 )
 from onbeat._shared.catalog import awaits_old_names
 from onbeat._shared.cluster import ShardAssigner
@@ -221,9 +222,11 @@ class Planner(Service):
         """Add a job's several upstreams, and any skips of theirs that a planner failed to tell."""
         skips = []
         for name, due in awaited_windows(read_schedule_state(job.schedule_state), names):
-            if (upstream := self._read_job(name)) and upstream.cursor >= due:
+            if upstream := self._read_job(name):
                 records = self._node_state.store.runs(upstream.name, None, (due + 1, ""), 1)
-                skips += [skip for each in records if (skip := skip_of_window(each, due))]
+                skips += [
+                    skip for each in records if (skip := skip_of_window(each, due, upstream.cursor))
+                ]
         upstreams = Upstreams(names, self._read_upstream)
         return plan_input._replace(upstreams=upstreams, upstream_skips=tuple(skips))
 
@@ -280,6 +283,9 @@ class Planner(Service):
             self._leave_alone(firing.job, error)
 
     def _write(self, lease: NodeLease, firings: Sequence[Firing]) -> None:
+        if self._followed:
+            # First, because the firing forgets these, and telling of them twice does no harm.
+            self._tell_downstream(firings, lambda planned: planned.result.passed_on)
         fired = self._node_state.store.fire(lease.node, firings, OVERLAP)
         runs = _created_runs(firings, fired)
         self._on_fired(runs)
@@ -289,15 +295,17 @@ class Planner(Service):
                 due = from_epoch(run.due).isoformat()
                 log.warning("%s skipped its window at %s: %s", run.job, due, run.reason)
         if self._followed:
-            self._tell_downstream([firings[position].job for position in fired.applied], runs)
+            # Only the store knows which windows overlap, so this cannot be part of the firing.
+            self._tell_downstream(firings, lambda planned: _skips_of(planned, runs))
 
-    def _tell_downstream(self, fired_jobs: list[str], runs: list[Run]) -> None:
-        """Only the store knows which windows overlap, so this cannot be part of the firing."""
-        messages, now = [], self._node_state.time.now()
-        for effective, result, firing in filter(None, map(self._followed.get, fired_jobs)):
-            its_runs = [run for run in runs if run.job == firing.job]
-            downstream = effective.stored_definition.downstream
-            messages += failures_to_tell(downstream, its_runs, result.passed_on, now)
+    def _tell_downstream(
+        self, firings: Sequence[Firing], failures_of: Callable[[PlannedJob], list[UpstreamFailed]]
+    ) -> None:
+        messages = []
+        for planned in filter(None, (self._followed.get(each.job) for each in firings)):
+            messages += to_each(
+                planned.effective.stored_definition.downstream, failures_of(planned)
+            )
         if messages:
             self._node_state.store.append_messages(messages)
 
@@ -327,6 +335,11 @@ class Planner(Service):
 def _is_job_error(error: Exception) -> bool:
     """Whether one job is to blame for the error, and not an outage or a shortage."""
     return is_record_error(error) or not isinstance(error, StoreError | MemoryError)
+
+
+def _skips_of(planned: PlannedJob, created: list[Run]) -> list[UpstreamFailed]:
+    its_runs = [run for run in created if run.job == planned.firing.job]
+    return skips_to_tell(its_runs, planned.result.skip, planned.firing.cursor)
 
 
 def _created_runs(firings: Sequence[Firing], fired: FireResult) -> list[Run]:

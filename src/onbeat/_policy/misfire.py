@@ -31,6 +31,8 @@ class Skip(NamedTuple):
     first: int
     windows: int
     reason: str
+    # The last one's time, if they are not the windows of the job's own schedule.
+    last: int | None = None
 
 
 class DueWindows(NamedTuple):

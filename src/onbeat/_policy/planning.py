@@ -167,7 +167,7 @@ def firing_of(
         if new.skip_reason:
             run = replace(run, state="skipped", finished=now, reason=new.skip_reason)
         runs.append(run)
-    for first, count, reason in step.skip:
+    for first, count, reason, _ in step.skip:
         record = Run(new_run_id(now, random), job.name, first, queue, first, "skipped", key=key)
         runs.append(replace(record, finished=now, reason=reason, windows=count))
     return Firing(
@@ -401,12 +401,10 @@ class _Planning:
 
     def _hear_upstreams(self) -> None:
         step, state = self._step, self._state
-        # Its own trigger runs those, whatever became of the upstream's.
-        state.failures = [
-            each for each in state.failures if each.request or not self._has_window(each.due)
-        ]
+        failures = [*state.failures, *self._inputs.upstream_skips]
+        state.failures = [each for each in failures if not self._is_own(each)]
         if self._inputs.upstreams:
-            state.failures += self._inputs.upstream_skips
+            state.upstream = [each for each in state.upstream if not self._is_own(each)]
             step.skip += join_windows(state, self._inputs.upstreams)
             return
         state.joins.clear()
@@ -415,8 +413,10 @@ class _Planning:
             for each in state.failures
         ]
 
-    def _has_window(self, due: int) -> bool:
-        return self._schedule is not None and self._schedule.next_after(due - 1) == due
+    def _is_own(self, report: UpstreamSucceeded | UpstreamFailed) -> bool:
+        """Whether the job's own trigger runs that window, whatever became of the upstream's."""
+        schedule, due = self._schedule, report.due
+        return not report.request and schedule is not None and schedule.next_after(due - 1) == due
 
     def _follow_upstream(self) -> None:
         """Go through the upstream's successes, until one of them starts a run."""
@@ -424,8 +424,8 @@ class _Planning:
         while waiting and not step.start:
             success = waiting.pop(0)
             due = success.due
-            if not success.request and self._has_window(due):
-                continue  # Its own trigger has that window.
+            if self._is_own(success):
+                continue
             if reason := self._upstream_skip_reason(success, waiting):
                 step.skip.append(Skip(due, 1, reason))
             elif success.request:

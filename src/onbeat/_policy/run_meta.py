@@ -86,6 +86,8 @@ class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "t
     unique_for: int | None = None
     # The batch whose `then` it is.
     batch: str | None = None
+    # Tells apart the debounced calls that have had the run's id, so that none gets another's steps.
+    call: str | None = None
 
 
 _NO_META = RunMeta()

@@ -131,6 +131,14 @@ class UpstreamFailed(Message, frozen=True, tag="failure"):
     last: int | None = None
 
 
+class UpstreamRepeats(Message, frozen=True, tag="repeat"):
+    """An upstream's windows are being backfilled, so their earlier successes no longer count."""
+
+    job: str
+    after: int
+    until: int
+
+
 class Join(Message, frozen=True, tag="join"):
     """A window that waits for the success of several upstreams."""
 
@@ -185,6 +193,7 @@ AnyMessage: TypeAlias = (
     | RunEnded
     | UpstreamSucceeded
     | UpstreamFailed
+    | UpstreamRepeats
     | Join
     | FanIn
     | RunNow
@@ -205,7 +214,8 @@ class ScheduleState:
     windows: list[OpenWindow] = field(default_factory=list)
     upstream: list[UpstreamSucceeded] = field(default_factory=list)
     failures: list[UpstreamFailed] = field(default_factory=list)
-    # By `due`.
+    repeats: list[UpstreamRepeats] = field(default_factory=list)
+    # By `due`, and in the order in which they last changed.
     joins: dict[int, Join] = field(default_factory=dict)
     # By the id of the upstream window.
     fan_ins: dict[str, FanIn] = field(default_factory=dict)
@@ -216,7 +226,7 @@ class ScheduleState:
     inherited_window: int | None = None
 
     def text(self) -> str:
-        """Encode it, without `ended` and `failures`, which the step has dealt with."""
+        """Encode it, without `ended`, `failures` and `repeats`, which the step has dealt with."""
         bookmarks = [] if self.bookmark == Bookmark() else [self.bookmark]
         fan_ins = list(self.fan_ins.values())[-_MOST_FAN_INS:]
         kept: list[AnyMessage] = [
@@ -260,6 +270,8 @@ def read_schedule_state(text: str) -> ScheduleState:
                 state.upstream.append(message)
             case UpstreamFailed():
                 state.failures.append(message)
+            case UpstreamRepeats():
+                state.repeats.append(message)
             case Join():
                 state.joins[message.due] = message
             case ClearRequests():

@@ -23,16 +23,17 @@ from onbeat._policy.schedule_state import (
     failure_of,
 )
 from onbeat._policy.window_runs import DISABLED
-from onbeat.triggers.schedule import PacedSchedule, Schedule, UnionSchedule
+from onbeat.triggers.base import LATEST
+from onbeat.triggers.schedule import PacedSchedule, Schedule
 
-# A join stays open while a failed upstream may be retried. Beyond this many, the oldest go.
+# A join stays open while a failed upstream may be retried. Beyond this many, the stalest go.
 MOST_JOINS = 1000
 # Those of windows that not all upstreams have are kept only in case a schedule has just changed.
 _MOST_UNSHARED_JOINS = 20
 # For so many of the latest, the upstreams' history is searched for a skip that was never told.
 _MOST_LOOKED_UP = 5
 # How many of the schedules' times a search for shared windows looks at.
-_SEARCH_STEPS = 5000
+_SEARCH_STEPS = 10_000
 # In 2020. A fixed time, so that an application which starts today also starts next year.
 _SEARCH_FROM = 1_577_836_800_000
 
@@ -47,65 +48,84 @@ class UpstreamJob(NamedTuple):
 
 
 class Upstreams:
-    """A job's upstreams, with the schedules of all the jobs from which they get windows."""
+    """A job's upstreams, with all the jobs from which they get windows."""
 
     def __init__(self, names: Sequence[str], find: Callable[[str], UpstreamJob | None]) -> None:
         self.names = names
-        self.are_all_known = True
         self._find = find
         self._found: dict[str, UpstreamJob | None] = {}
         sources = [self._sources_of(name) for name in names]
-        self._schedules = [
-            UnionSchedule(each for job in jobs.values() if (each := _fixed_schedule(job)))
-            for jobs in sources
-        ]
         # The jobs from which all of them get windows.
         self._common = [job for name, job in sources[0].items() if all(name in s for s in sources)]
+        # One of those has no fixed times, so any window may be shared.
+        self._share_any_time = any(not (_fixed_schedule(job) or job.after) for job in self._common)
+        self._steps_left = 0
+
+    @property
+    def are_all_known(self) -> bool:
+        return None not in self._found.values()
+
+    @property
+    def has_given_up(self) -> bool:
+        """Whether the last search ended before it had looked at all the time that it was to."""
+        return self._steps_left < 0
 
     def _sources_of(self, name: str) -> dict[str, UpstreamJob]:
         sources, unvisited = {}, [name]
         while unvisited:
             if (name := unvisited.pop()) not in self._found:
                 self._found[name] = self._find(name)
-            if not (job := self._found[name]):
-                self.are_all_known = False
-            elif job.names[0] not in sources:
+            if (job := self._found[name]) and job.names[0] not in sources:
                 sources[job.names[0]] = job
                 unvisited += job.after
         return sources
 
-    def declared_as(self, job: str) -> list[str]:
+    def declared_as(self, job: str) -> set[str]:
         """The names under which `after` has this job, which may have been renamed since."""
-        return [
+        return {
             name
             for name in self.names
             if job == name or job in getattr(self._found[name], "names", ())
-        ]
+        }
 
     def can_share(self) -> bool:
         """Whether there can be a window that all of them have."""
-        return bool(self._common) or any(self._shared_after(_SEARCH_FROM))
+        return self._share_any_time or any(self._search(_SEARCH_FROM, LATEST))
 
     def shared(self, first: int, last: int, *, is_requested: bool) -> list[int]:
         """Those windows of one upstream, from `first` to `last`, that all the others have too."""
-        has_any_time = is_requested or any(
-            not (_fixed_schedule(job) or job.after) for job in self._common
-        )
-        if self._common and has_any_time:
+        self._steps_left = 0
+        if self._share_any_time or (self._common and is_requested):
             return [first]
-        return list(self._shared_after(first - 1, last))
+        return list(self._search(first - 1, last))
 
-    def _shared_after(self, time: int, until: int | None = None) -> Iterator[int]:
-        """Each schedule leaps to where the furthest has got, until all stand on the same time."""
-        for _ in range(_SEARCH_STEPS):
-            times = [schedule.next_after(time) for schedule in self._schedules]
-            found = [each for each in times if each is not None]
-            if len(found) < len(times) or (until is not None and max(found) > until):
-                return
-            if min(found) == (time := max(found)):
-                yield time
-            else:
-                time -= 1
+    def _search(self, time: int, until: int) -> Iterator[int]:
+        self._steps_left = _SEARCH_STEPS
+        while due := self._next_shared(self.names, time, until, ()):
+            yield (time := due)
+
+    def _next_shared(
+        self, names: Sequence[str], time: int, until: int, path: tuple[str, ...]
+    ) -> int | None:
+        """Each job leaps to where the furthest has got, until all stand on the same time."""
+        while names:
+            self._steps_left -= 1
+            if self.has_given_up:
+                break
+            times = {self._next_window(name, time, until, path) or until + 1 for name in names}
+            if max(times) > until:
+                break
+            if len(times) == 1:
+                return max(times)
+            time = max(times) - 1
+        return None
+
+    def _next_window(self, name: str, time: int, until: int, path: tuple[str, ...]) -> int | None:
+        # Two applications can close a cycle that neither sees.
+        if name in path or not (job := self._found.get(name)):
+            return None
+        own = schedule.next_after(time) if (schedule := _fixed_schedule(job)) else None
+        return self._next_shared(job.after, time, min(own or until, until), (*path, name)) or own
 
 
 def _fixed_schedule(job: UpstreamJob) -> Schedule | None:
@@ -122,53 +142,58 @@ def join_windows(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
 
     `state.upstream` is left with the windows for which all the upstreams have succeeded.
     """
+    for repeat in state.repeats:
+        for join in state.joins.values():
+            if repeat.after < join.due <= repeat.until:
+                state.joins[join.due] = _without(join, upstreams.declared_as(repeat.job))
     skips = [skip for each in state.failures for skip in _add_failure(state, upstreams, each)]
     reports, state.upstream = state.upstream, []
     for success in reports:
         if not success.job:
             state.upstream.append(success)
             continue
-        join = _join_at(state, upstreams, success.due, success.request)
-        succeeded = tuple(sorted({*join.succeeded, *upstreams.declared_as(success.job)}))
-        join = replace(join, succeeded=succeeded, request=success.request or join.request)
-        state.joins[join.due] = join
-        if set(succeeded) >= set(upstreams.names):
-            del state.joins[join.due]
-            state.upstream.append(UpstreamSucceeded(join.due, success.finished, join.request))
-    return skips + _drop_oldest(state, upstreams)
+        due, request = success.due, success.request
+        is_shared = due in state.joins or upstreams.shared(due, due, is_requested=bool(request))
+        join = state.joins.pop(due, Join(due, is_shared=bool(is_shared)))
+        succeeded = {*join.succeeded, *upstreams.declared_as(success.job)}
+        join = replace(join, succeeded=tuple(sorted(succeeded)), request=request or join.request)
+        if succeeded >= set(upstreams.names):
+            state.upstream.append(UpstreamSucceeded(due, success.finished, join.request))
+        else:
+            state.joins[due] = join
+    return skips + _drop_stalest(state, upstreams)
 
 
-def _join_at(state: ScheduleState, upstreams: Upstreams, due: int, request: str | None) -> Join:
-    if join := state.joins.get(due):
-        return join
-    return Join(due, is_shared=bool(upstreams.shared(due, due, is_requested=bool(request))))
+def _without(join: Join, names: set[str]) -> Join:
+    return replace(join, succeeded=tuple(each for each in join.succeeded if each not in names))
 
 
 def _add_failure(state: ScheduleState, upstreams: Upstreams, failure: UpstreamFailed) -> list[Skip]:
     last = failure.due if failure.last is None else failure.last
     shared = upstreams.shared(failure.due, last, is_requested=bool(failure.request))
-    joins = [state.joins.get(due) or Join(due) for due in shared]
-    spans = [list(span) for is_new, span in groupby(joins, lambda j: not j.is_recorded) if is_new]
+    joins = [state.joins.pop(due, Join(due)) for due in shared]
+    if len(joins) > MOST_JOINS and joins[-1].is_recorded:
+        # Another upstream has told of the same long span, of which only the end is remembered.
+        joins = joins[-MOST_JOINS:]
     for join in joins[-MOST_JOINS:]:
-        state.joins[join.due] = replace(join, is_shared=True, is_recorded=True)
+        failed = _without(join, upstreams.declared_as(failure.job))
+        state.joins[join.due] = replace(failed, is_shared=True, is_recorded=True)
+    spans = [list(span) for is_new, span in groupby(joins, lambda j: not j.is_recorded) if is_new]
     reason = f"its upstream {failure.job} {failure.outcome}"
-    if len(shared) == _SEARCH_STEPS and spans:
-        # The search has given up, and all that it saw were shared.
-        return [Skip(spans[0][0].due, failure.windows, reason)]
-    return [Skip(span[0].due, len(span), reason) for span in spans]
+    if upstreams.has_given_up and len(spans) == 1:
+        return [Skip(spans[0][0].due, failure.windows, reason, last)]
+    return [Skip(span[0].due, len(span), reason, span[-1].due) for span in spans]
 
 
-def _drop_oldest(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
-    joins = [join for _, join in sorted(state.joins.items())]
-    shared = [join for join in joins if join.is_shared]
-    unshared = [join for join in joins if not join.is_shared]
+def _drop_stalest(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
+    shared = [join for join in state.joins.values() if join.is_shared]
+    unshared = [join for join in state.joins.values() if not join.is_shared]
     kept = shared[-MOST_JOINS:] + unshared[-_MOST_UNSHARED_JOINS:]
     state.joins = {join.due: join for join in kept}
     return [
         Skip(join.due, 1, f"its upstream {min(missing)} had not ended {MOST_JOINS:,} windows later")
         for join in shared[:-MOST_JOINS]
-        if not (join.is_recorded or join.request)
-        and (missing := {*upstreams.names} - {*join.succeeded})
+        if not join.is_recorded and (missing := {*upstreams.names} - {*join.succeeded})
     ]
 
 
@@ -183,23 +208,26 @@ def awaited_windows(state: ScheduleState, upstreams: Sequence[str]) -> list[tupl
     ]
 
 
-def skip_of_window(record: Run, due: int) -> UpstreamFailed | None:
-    """A window's skip, from the upstream's latest record up to it, once it has been fired."""
+def skip_of_window(record: Run, due: int, cursor: int) -> UpstreamFailed | None:
+    """A window's skip, from the upstream's latest record up to it, and from that job's cursor."""
     is_skipped = record.state == "skipped" and record.reason != DISABLED
-    if is_skipped and (record.due == due or record.windows > 1):
+    if is_skipped and (record.due == due or (record.windows > 1 and due <= cursor)):
         return replace(failure_of(record), due=due)
     return None
 
 
-def failures_to_tell(
-    downstream: Iterable[str], fired: Sequence[Run], passed_on: Iterable[UpstreamFailed], now: int
-) -> list[Envelope]:
-    """What a firing tells the downstream jobs: its skipped windows, and those it never got."""
-    failures = {each.due: each for each in passed_on}
+def skips_to_tell(fired: Sequence[Run], skips: Iterable[Skip], cursor: int) -> list[UpstreamFailed]:
+    """What a firing tells the downstream jobs of the windows that it has skipped."""
+    ends = {skip.first: skip.last for skip in skips}
+    failures = {}
     for run in fired:
         if run.state == "skipped" and run.reason != DISABLED:
-            following = min((each.due for each in fired if each.due > run.due), default=now + 1)
-            last = following - 1 if run.windows > 1 else None
+            following = min((each.due for each in fired if each.due > run.due), default=cursor + 1)
+            last = (ends.get(run.due) or following - 1) if run.windows > 1 else None
             failures[run.due] = replace(failure_of(run), windows=run.windows, last=last)
-    text = encode_messages(failures.values())
-    return [Envelope(job, text) for job in downstream if text]
+    return list(failures.values())
+
+
+def to_each(jobs: Iterable[str], failures: Iterable[UpstreamFailed]) -> list[Envelope]:
+    text = encode_messages(failures)
+    return [Envelope(job, text) for job in jobs if text]

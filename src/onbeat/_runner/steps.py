@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 from msgspec import Raw
 
-from onbeat._core.definitions import fingerprint
 from onbeat._core.errors import (
     ConfigError,
     FormatTooNew,
@@ -20,6 +19,7 @@ from onbeat._core.records import Run
 from onbeat._core.time import Clock
 from onbeat._core.validation import checked_name
 from onbeat._core.verdicts import FailForGood
+from onbeat._policy.run_meta import read_meta
 from onbeat._runner.arguments import Codec
 from onbeat._shared.steps import StoredStep, read_step
 from onbeat.stores.protocols import Store
@@ -41,7 +41,7 @@ class Steps:
         """`limit` is the size of a result. `check` raises if the run is told to stop."""
         self.run, self.store, self.clock = run, store, clock
         self.limit, self.check = limit, check
-        self.arguments = fingerprint(run.payload or "")
+        self.call = read_meta(run.meta).call
         self._lock = Lock()
         self._names: set[str] = set()
         self._count = 0
@@ -100,7 +100,7 @@ class Step:
         """Set `result` to that of an earlier attempt, and return whether there was one."""
         steps = self._steps
         stored = steps.keep_trying(lambda: read_step(steps.store, steps.run.id, self._name))
-        if not stored or stored.arguments != steps.arguments:
+        if not stored or stored.call != steps.call:
             # Between two steps is the place where stopping loses nothing.
             steps.check()
             self._started = steps.clock.wall()
@@ -117,9 +117,7 @@ class Step:
         try:
             text = "null" if result is None else self._codec.encode_result(result)
             times = self._started, steps.clock.wall()
-            step = StoredStep(
-                self._name, run.attempt, self._number, *times, steps.arguments, Raw(text)
-            )
+            step = StoredStep(self._name, run.attempt, self._number, *times, steps.call, Raw(text))
             is_held = steps.keep_trying(lambda: steps.store.write_kv_for(run, [step.entry(run.id)]))
         except (ConfigError, Unstorable) as error:
             # Its work is done, so this must not be a reason to do it again.

@@ -118,12 +118,15 @@ def read_results(store: Reader, batch_id: str) -> Iterator[tuple[int, str, str]]
 
 def failed_members(store: Reader, batch: StoredBatch, first: int) -> Iterator[str]:
     """The ids of the members that have ended without success, from the index `first` on."""
-    # So that a long run of good members costs few calls.
-    span = 16 * MEMBERS_IN_A_CHUNK
+    span = batches.MEMBERS_IN_A_TALLY
     for start in range(first - first % span, batch.total, span):
         end = min(start + span, batch.total)
-        live = store.live_ids(member_id(batch.id, start), member_id(batch.id, end), span)
-        others = set(map(batches.index_of, live))
+        ids = member_id(batch.id, start), member_id(batch.id, end)
+        live = store.count_live(*ids)
+        tally = read_entry(store, RESULTS_BUCKET, batches.tally_key(batch.id, start)) or ""
+        if live + len(tally) >= end - start:
+            continue
+        others = set(map(batches.index_of, store.live_ids(*ids, span)))
         chunks = entries_under(
             store, RESULTS_BUCKET, f"{batch.id}/", batches.chunk_key(batch.id, start)
         )
@@ -167,15 +170,17 @@ def as_ended(
 
 def cancel_batch(store: Store, batch_id: str, reason: str, now: int) -> int:
     """Cancel the live members, and return how many. An incomplete batch takes no more calls."""
-    while (batch := read_batch(store, batch_id)) and batch.is_incomplete:
+    batch = read_batch(store, batch_id)
+    while batch and batch.is_incomplete:
         entries = [
             replace(batch, state="cancelled", changed=now).entry,
             KvEntry(OPEN_BUCKET, batch_id, None),
         ]
         if batch.key is not None:
             entries.append(KvEntry(KEYS_BUCKET, batch.key, None))
-        if store.enqueue_if(batch.entry, entries, []) is None:
-            break
+        # A second read might show the same old snapshot for ever.
+        found = store.enqueue_if(batch.entry, entries, [])
+        batch = decode(found.text, StoredBatch) if found and found.text else None
     # From the last member down, which is away from those that nodes are claiming.
     count, end = 0, member_id(batch_id, batches.MOST_MEMBERS)
     while live := store.live_ids(member_id(batch_id, 0), end, _CANCEL_PAGE):

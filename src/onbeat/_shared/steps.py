@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 
 from msgspec import Raw, Struct
+from msgspec.structs import replace
 
 from onbeat._core.batches import VALUES_BUCKET
 from onbeat._core.definitions import decode, encode
@@ -16,6 +17,9 @@ from onbeat._shared.owned_entries import (
 )
 from onbeat.stores.protocols import Reader, Store
 
+# In bytes.
+_LONGEST_LISTED = 4096
+
 
 class StoredStep(Struct, frozen=True):
     """A step that has finished. This is a stored format."""
@@ -26,8 +30,8 @@ class StoredStep(Struct, frozen=True):
     number: int
     started: int
     finished: int
-    # The fingerprint of the run's arguments. A debounce can give a run others.
-    arguments: str
+    # As in `RunMeta`.
+    call: str | None
     result: Raw
 
     def entry(self, run_id: str) -> KvEntry:
@@ -40,9 +44,10 @@ def read_step(store: Reader, run_id: str, name: str) -> StoredStep | None:
 
 
 def list_steps(store: Reader, run_id: str) -> list[StoredStep]:
-    """A run's steps, in the order in which they began."""
+    """A run's steps, in the order in which they began. A long result is left empty."""
     entries = entries_under(store, VALUES_BUCKET, f"{run_id}/")
     steps = (decode(each.text or "", StoredStep) for each in entries)
+    steps = (replace(s, result=Raw()) if len(s.result) > _LONGEST_LISTED else s for s in steps)
     return sorted(steps, key=lambda step: (step.attempt, step.number))
 
 

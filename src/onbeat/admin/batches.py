@@ -34,11 +34,12 @@ def failed_members(
     context: AdminContext, batch_id: str, after: str | None, limit: int
 ) -> Page[RunRecord]:
     store, batch, position = context.store, _get_batch(context, batch_id), read_page_token(after)
-    ids = batches.failed_members(store, batch, position[0] + 1 if position else 0)
+    total = batches.count_members(store, batch).failed
+    ids = batches.failed_members(store, batch, position[0] + 1 if position else 0) if total else ()
     found = list(islice(ids, checked_limit(limit) + 1))
     page, token = cut_page(found, limit, lambda run_id: (index_of(run_id), ""))
     items = [views.run_record(run, None) for run in filter(None, map(store.run, page))]
-    return Page(items=items, next=token, total=batches.count_members(store, batch).failed)
+    return Page(items=items, next=token, total=total)
 
 
 def cancel_batch(context: AdminContext, batch_id: str) -> int:

@@ -279,7 +279,7 @@ class StepRecord(Struct, frozen=True, kw_only=True):
     finished: datetime
     """When it returned."""
     result: str | None
-    """What it returned, as JSON."""
+    """What it returned, as JSON, or None if that is over 4 KiB."""
 
 
 class BatchRecord(Struct, frozen=True, kw_only=True):

@@ -39,7 +39,7 @@ def list_steps(context: AdminContext, run_id: str) -> list[StepRecord]:
             attempt=step.attempt,
             started=from_epoch(step.started),
             finished=from_epoch(step.finished),
-            result=bytes(step.result).decode(),
+            result=bytes(step.result).decode() or None,
         )
         for step in steps.list_steps(context.store, context.get_run(run_id).id)
     ]

@@ -5,7 +5,7 @@ The functions without a docstring are described by the methods of `Admin` that c
 
 import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from itertools import islice
 
@@ -32,6 +32,7 @@ from onbeat._policy.schedule_state import (
     Backfill,
     ClearRequests,
     RunNow,
+    UpstreamRepeats,
     effects_of,
     encode_messages,
     read_schedule_state,
@@ -148,7 +149,10 @@ def backfill(context: AdminContext, name: str, start: datetime, end: datetime | 
         )
     if count:
         request = Backfill(after, until, f"backfill by {audit.by}", schedule.data, stored.paused)
-        _send_to_planner(context, job, request)
+        repeats = encode_messages([UpstreamRepeats(job.name, after, until)])
+        _send_to_planner(
+            context, job, request, [Envelope(each, repeats) for each in stored.downstream]
+        )
         context.log_change(audit, "backfill", job.name, f"{count:,} from {start.isoformat()}")
     return count
 
@@ -175,13 +179,15 @@ def _get_scheduled_job(
     return job, effective, effective.schedule
 
 
-def _send_to_planner(context: AdminContext, job: Job, request: AnyMessage) -> None:
+def _send_to_planner(
+    context: AdminContext, job: Job, request: AnyMessage, others: Sequence[Envelope] = ()
+) -> None:
     if len(read_schedule_state(job.schedule_state).requests) >= _MOST_REQUESTS:
         raise ConfigError(
             f"job {job.name!r} already has {_MOST_REQUESTS} requests waiting; "
             "let them run, or clear them"
         )
-    context.store.append_messages([Envelope(job.name, encode_messages([request]))])
+    context.store.append_messages([Envelope(job.name, encode_messages([request])), *others])
 
 
 # Cancelling and discarding

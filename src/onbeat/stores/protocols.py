@@ -271,9 +271,10 @@ class QueueOperations(Protocol):
         either kept or ended as `REPLACED`. Without `wake`, listeners need not be woken.
 
         `stores.inserts` has the rules for times and positions. With `max_delay`, a run takes the
-        place and the id of its key's pending run, which leaves no record. With `unique_for`, it is
-        not added while its key has an entry in `unique_keys`, and otherwise the key gets one. Any
-        operation that ends a run without success deletes the entry that names it.
+        place and the id of its key's pending run, which leaves no record, unless that is a batch's
+        member. With `unique_for`, it is not added while its key has an entry in `unique_keys`, and
+        otherwise the key gets one. Any operation that ends a run without success deletes the entry
+        that names it.
         """
 
     def enqueue_if(

@@ -174,7 +174,15 @@ class DeferredStore:
         facts |= {
             ("run", each.run.job, each.run.key): each.run.id for each in inserts if each.run.key
         }
-        self.defer(lambda: self.underlying.enqueue_if(guard, entries, inserts), facts)
+
+        def write() -> None:
+            if self.underlying.enqueue_if(guard, entries, inserts):
+                log.warning(
+                    "a change of a batch was dropped: another process had made or changed that "
+                    "batch by the time that the transaction committed"
+                )
+
+        self.defer(write, facts)
         return None
 
     def pending_id(self, job: str, key: str, _: object = None) -> str | None:

@@ -169,8 +169,9 @@ def insert_params(
     run = Run(
         run_id, task, 0, queue, 0, key=options.key, failover=definition.failover, payload=payload
     )
-    if options.expires or options.unique_for:
-        meta = RunMeta(expires=options.expires, unique_for=options.unique_for)
+    call = None if options.max_delay is None else run_id
+    if options.expires or options.unique_for or call:
+        meta = RunMeta(expires=options.expires, unique_for=options.unique_for, call=call)
         run = replace(run, meta=encode_meta(meta))
     expires = options.expires or definition.expires
     return InsertParams(

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 from msgspec.structs import replace
 
-from onbeat._core.batches import appends_for
+from onbeat._core.batches import appends_for, batch_of
 from onbeat._core.definitions import Manifest
 from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import (
@@ -528,7 +528,7 @@ class MemoryStore:
         if pending and insert.keep:
             return pending.id
         insert = replace(insert, run=self._queues.placed(insert.run, now))
-        if pending and insert.max_delay is None:
+        if pending and (insert.max_delay is None or batch_of(pending.id)):
             self._cancel_pending(pending, REPLACED)
             pending = None
         elif pending:

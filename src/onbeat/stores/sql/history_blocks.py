@@ -235,12 +235,14 @@ class HistoryBlocks:
     def _holder_query(self) -> Query:
         # The blocks of jobs that were enqueued in turns all overlap, so their bounds do not tell.
         has_id = func.replace(blocks.c.ids, bindparam("quoted"), "") != blocks.c.ids
-        return using_index(self._all(), blocks, "PRIMARY").where(
+        query = using_index(self._all(), blocks, "PRIMARY").where(
             blocks.c.id_prefix == bindparam("prefix"),
             blocks.c.last_id >= bindparam("id"),
             blocks.c.first_id <= bindparam("id"),
             has_id,
         )
+        # All the members of a batch share one prefix.
+        return query.order_by(blocks.c.last_id).limit(literal_column("1"))
 
     def page(
         self, connection: Connection, job: str | None, before: RunPosition | None, limit: int

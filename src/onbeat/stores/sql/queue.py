@@ -22,6 +22,7 @@ from sqlalchemy import (
 )
 from sqlalchemy.exc import DBAPIError
 
+from onbeat._core.batches import batch_of
 from onbeat._core.errors import OnbeatError
 from onbeat._core.operations import (
     CancelResult,
@@ -257,6 +258,9 @@ class SqlQueue:
         if not (rows := session.execute(query.with_for_update()).rows):
             return {}
         pending = Run(*rows[0])
+        if batch_of(pending.id):
+            self._cancel(session, job, [key], REPLACED)
+            return {}
         run = timed(insert, now, pending)
         update = using_index(runs.update(), runs, "PRIMARY").where(runs.c.id == run.id)
         # On a connection in autocommit, it may have been claimed since.

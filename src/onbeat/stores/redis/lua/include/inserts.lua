@@ -52,13 +52,15 @@ local function add(insert, replaced_reason)
   if waiting and insert[KEEP] then return waiting end
   local due = insert[IS_DELAY] and now + insert[MILLIS] or insert[MILLIS]
   local expires_from = due
+  if waiting and (not max_delay or is_member(waiting)) then
+    put(ended(take_pending(waiting), 'cancelled', replaced_reason))
+    waiting = nil
+  end
   if max_delay then
     local first_enqueued = waiting and take_place_of(run, waiting) or now
     due = math.min(due, first_enqueued + max_delay)
     expires_from = waiting and math.max(due, now) or due
     change(run, string.format(',"started":%.0f', first_enqueued))
-  elseif waiting then
-    put(ended(take_pending(waiting), 'cancelled', replaced_reason))
   end
   if insert[EXPIRES_AFTER] then
     run[EXPIRES] = expires_from + insert[EXPIRES_AFTER]
