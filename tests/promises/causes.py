@@ -100,7 +100,7 @@ class Causes:
         )
 
     def _was_displaced(self, run):
-        """By a later call for its key. A call that raised may arrive after later ones."""
+        """By a call for its key that ended after its own began. One that raised may arrive later."""
         if run.key is None:
             return False
         evidence, subject = self._evidence, (run.job, run.key)
@@ -108,7 +108,7 @@ class Causes:
         return any(
             (each.task, each.key) == subject
             and each is not own
-            and (each.number > own.number or not each.run or not own.run)
+            and (each.calls_before_reply > own.number or not each.run or not own.run)
             for each in evidence.enqueues
         ) or any(
             (each.task, each.key) == subject
