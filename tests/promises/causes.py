@@ -100,7 +100,7 @@ class Causes:
         )
 
     def _was_displaced(self, run):
-        """By a call for its key that ended after its own began. One that raised may arrive later."""
+        """By a call for its key that ended after its own began, or raised and may arrive later."""
         if run.key is None:
             return False
         evidence, subject = self._evidence, (run.job, run.key)

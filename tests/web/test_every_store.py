@@ -45,13 +45,13 @@ def test_reading_and_steering(url, shop, console, operator, viewer, namespace):
         *("import", "drain", "force open"),
     ]
 
-    password = urlsplit(url).password
+    password, batch = urlsplit(url).password, shop.app.batch([shop.charge.prepare(1)])
     for method, route in routes_of(console):
         if method == "GET" and route.startswith((API, "/metrics", "/readyz")):
             name = (
                 "%C3%A9%2Fx" if "stored" in route else "charge" if "schedules" in route else "sync"
             )
-            path = route.format(name=name, run_id=failed[2])
+            path = route.format(name=name, batch_id=batch.id, run_id=failed[2])
             response = operator.get(re.sub("preview$", "preview?schedule=@daily", path))
             assert response.status_code == 200, (path, response.text)
             assert not password or f":{password}@" not in response.text

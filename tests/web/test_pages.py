@@ -52,24 +52,35 @@ def test_every_link_leads_to_a_page_on_every_store(any_store_url, namespace, web
             shop = Shop(cluster)
             shop.failures(1)
             shop.admin.run_now("sync")
+            shop.app.batch([shop.charge.prepare(1)], then=shop.charge.prepare(2))
             shop.advance("2s")
             web.console(cluster.admin, namespaces=[namespace])
             pages = crawl(web.client(TOKEN))
     assert {path.partition("?")[0] for path in pages} == {
         *("/", "/jobs", "/job", "/editor", "/runs", "/run", "/queue", "/dead-letters"),
-        *("/nodes", "/locks", "/audit"),
+        *("/batches", "/batch", "/nodes", "/locks", "/audit"),
     }
 
 
 def test_an_empty_store_says_what_to_do(operator):
     pages = crawl(operator)
     assert "onbeat run app.py" in pages["/jobs"]
-    for path in ("/jobs", "/runs", "/queue", "/dead-letters", "/nodes", "/locks", "/audit"):
+    for path in (
+        "/jobs",
+        "/runs",
+        "/queue",
+        "/batches",
+        "/dead-letters",
+        "/nodes",
+        "/locks",
+        "/audit",
+    ):
         assert 'class="empty"' in pages[path], path
 
 
 def test_users_text_stays_text_and_nothing_is_inline(cluster, operator):
     def fail(text: str = ""):
+        current_run().step(HOSTILE, lambda: HOSTILE)
         raise ValueError(HOSTILE)
 
     app = cluster.app(node_name=HOSTILE, labels={HOSTILE: HOSTILE, "zone": HOSTILE})
@@ -80,6 +91,7 @@ def test_users_text_stays_text_and_nothing_is_inline(cluster, operator):
     cluster.start(app)
     task.using(key=HOSTILE).enqueue(HOSTILE)
     task.using(key=f"{HOSTILE}2", delay="1h").enqueue(HOSTILE)
+    app.batch([task.prepare(HOSTILE)], then=task.prepare(), key=HOSTILE)
     table = {"every": "1h", "command": HOSTILE, "env": {"A": HOSTILE}, **options}
     cluster.admin.acting_as(HOSTILE).put_job(f"{HOSTILE}4", table)
     cluster.advance("15s")
