@@ -32,7 +32,7 @@ class Causes:
             return False
         if run.state == "cancelled":
             return run.id in self._evidence.cancels or self._was_displaced(run)
-        if run.reason == transitions.EXPIRED:
+        if run.reason.startswith(transitions.EXPIRED):
             has_stepped = any(each.kind.startswith("step") for each in self._evidence.faults)
             is_late = has_stepped or run.finished >= run.due + EXPIRES * 1000
             return is_late and self._shape_of(run.job).calls == "expiring"

@@ -253,7 +253,8 @@ def orphaned(run: Run, now: int, retry_in: int | None, assessment: DeathAssessme
 
 def is_retriable(run: Run) -> bool:
     """Whether an operator may make the finished run pending again."""
-    is_expired = (run.state, run.reason) == ("skipped", EXPIRED)
+    # A fallback may have added to the reason.
+    is_expired = run.state == "skipped" and (run.reason or "").startswith(EXPIRED)
     return is_expired or run.state in ("failed", "lost", "cancelled")
 
 
