@@ -42,7 +42,7 @@ def _drain(store: str, entrant: str) -> dict[str, float]:
 
 def _memory(size: int) -> dict[str, float]:
     """The most that Python allocates in the producer, and then in a reader of every result."""
-    with Site("sqlite") as site:
+    with Site("SQLite") as site:
         app, task = _declare(site.url)
         app.batch([task.prepare(0)]).cancel()
         tracemalloc.start()
@@ -74,7 +74,7 @@ def _drain_targets(figures: Figures) -> Iterator[Target]:
 
 
 def _memory_trials() -> Iterator[Trial]:
-    return (Trial("sqlite", f"onbeat, {size:,} members", partial(_memory, size)) for size in _SIZES)
+    return (Trial("SQLite", f"onbeat, {size:,} members", partial(_memory, size)) for size in _SIZES)
 
 
 def _memory_targets(figures: Figures) -> Iterator[Target]:
