@@ -291,9 +291,13 @@ class _Case:
         ]
         if run.token == attempt.start.token:
             ends.append((run.reason, run.finished))
-        return bool(attempt.end) and any(
-            "shutting down" in (reason or "")
-            and self.evidence.store_clock(attempt.end.at) * 1000 > given_up + 1
+        if not attempt.end:
+            return False
+        # A node that is cut off goes by the store's clock as it last saw it, before any step back.
+        start, end, store_clock = attempt.start.at, attempt.end.at, self.evidence.store_clock
+        ended = max(store_clock(end), store_clock(start) + end - start)
+        return any(
+            "shutting down" in (reason or "") and ended * 1000 > given_up + 1
             for reason, given_up in ends
         )
 
