@@ -24,7 +24,7 @@ from onbeat._policy.schedule_state import effects_of
 from onbeat._runner.arguments import Codec
 from onbeat._runner.context import RunContext, attempt_of
 from onbeat._runner.function import codec_of
-from onbeat.stores.protocols import Store
+from onbeat.stores.protocols import Store, read_entry
 
 # Seconds between a waiting handler's checks of whether it is told to stop.
 _STOP_CHECK_INTERVAL = 0.1
@@ -60,10 +60,8 @@ class RunServices:
         if passes_state_on(attempt.run):
             key = state_key(attempt.run.key, attempt.run.shard)
             for name in attempt.names:
-                for entry in self._node_state.store.kv_entries(state_bucket(name), key, 1):
-                    if entry.key == key and entry.text:
-                        stored_text = entry.text if name == context.job else ""
-                        return msgspec.json.decode(entry.text), stored_text
+                if text := read_entry(self.store, state_bucket(name), key):
+                    return msgspec.json.decode(text), text if name == context.job else ""
         return {}, "{}"
 
     @contextmanager

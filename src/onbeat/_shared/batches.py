@@ -18,8 +18,8 @@ from onbeat._core.operations import CancelResult, InsertParams
 from onbeat._core.records import KvEntry, derived_run_id
 from onbeat._core.time import MINUTE
 from onbeat._policy.retention import KEPT_AT_LEAST
-from onbeat._shared.owned_entries import entries_under, is_run_gone, read_entry
-from onbeat.stores.protocols import Reader, Store
+from onbeat._shared.owned_entries import entries_under, is_run_gone
+from onbeat.stores.protocols import Reader, Store, read_entry
 
 BatchState: TypeAlias = Literal["filling", "abandoned", "running", "ended", "cancelled"]
 

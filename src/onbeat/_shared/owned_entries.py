@@ -13,10 +13,6 @@ from onbeat.stores.protocols import Reader, Store
 _PAGE = 16
 
 
-def read_entry(store: Reader, bucket: str, key: str) -> str | None:
-    return next((each.text for each in store.kv_entries(bucket, key, 1) if each.key == key), None)
-
-
 def entries_under(store: Reader, bucket: str, prefix: str, first: str = "") -> Iterator[KvEntry]:
     """Read the entries whose keys begin with `prefix`, from the key `first` on."""
     first = first or prefix

@@ -13,9 +13,8 @@ from onbeat._shared.owned_entries import (
     entries_under,
     is_run_gone,
     next_owner,
-    read_entry,
 )
-from onbeat.stores.protocols import Reader, Store
+from onbeat.stores.protocols import Reader, Store, read_entry
 
 # In bytes.
 _LONGEST_LISTED = 4096

@@ -510,6 +510,11 @@ class Reader(Protocol):
     def kv_entries(self, bucket: str, first: str, limit: int) -> list[KvEntry]: ...
 
 
+def read_entry(store: Reader, bucket: str, key: str) -> str | None:
+    """Return the text of one key-value entry, or None if there is no such entry."""
+    return next((each.text for each in store.kv_entries(bucket, key, 1) if each.key == key), None)
+
+
 def operation_names(protocol: type) -> frozenset[str]:
     """Return the names of a protocol's operations, for wrappers that pass calls on by name."""
     return frozenset(name for name in dir(protocol) if not name.startswith("_"))

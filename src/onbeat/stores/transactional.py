@@ -23,7 +23,7 @@ from onbeat._core.operations import (
 from onbeat._core.records import LIVE_STATES, KvEntry, Run, RunState
 from onbeat._core.runtime import cached_property
 from onbeat._policy.queues import task_queue
-from onbeat.stores.protocols import Reader, Store, operation_names
+from onbeat.stores.protocols import Reader, Store, operation_names, read_entry
 
 T = TypeVar("T")
 
@@ -163,8 +163,7 @@ class DeferredStore:
         _: object = None,
     ) -> KvEntry | None:
         def stored() -> str | None:
-            found = self.underlying.kv_entries(guard.bucket, guard.key, 1)
-            return found[0].text if found and found[0].key == guard.key else None
+            return read_entry(self.underlying, guard.bucket, guard.key)
 
         if (text := self._known(("entry", guard.bucket, guard.key), stored)) != guard.text:
             return replace(guard, text=text)

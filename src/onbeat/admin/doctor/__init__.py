@@ -18,7 +18,7 @@ from onbeat.admin.access import AdminContext
 from onbeat.admin.directory import Survey
 from onbeat.admin.doctor import checks, findings
 from onbeat.admin.records import FindingRecord
-from onbeat.stores.protocols import Reader
+from onbeat.stores.protocols import Reader, read_entry
 
 _MOST_LOCKS = 10_000
 # The oldest are looked at, and an abandoned batch becomes one of those.
@@ -62,10 +62,8 @@ def _run_checks(context: AdminContext) -> Iterator[FindingRecord]:
 
 def _read_last_cut(store: Reader) -> HistoryCut | None:
     """Read when the store last deleted history early to make room, if it ever has."""
-    for entry in store.kv_entries(HISTORY_BUCKET, LAST_CUT_KEY, 1):
-        if entry.key == LAST_CUT_KEY and entry.text:
-            return decode(entry.text, HistoryCut)
-    return None
+    text = read_entry(store, HISTORY_BUCKET, LAST_CUT_KEY)
+    return decode(text, HistoryCut) if text else None
 
 
 def _read_failing(store: Reader, survey: Survey, stats: ClusterStats) -> dict[str, Incident]:
