@@ -19,6 +19,7 @@ Then `onbeat run app.py`, or `app.run()`, runs them.
 `onbeat.testing` runs an application under a fake clock.
 """
 
+from onbeat._app.jobs import Jobs
 from onbeat._app.scheduler import Scheduler
 from onbeat._core.errors import (
     Cancelled,
@@ -35,6 +36,7 @@ from onbeat._core.verdicts import FailForGood, RetryLater
 from onbeat._runner.context import RunContext, current_run
 from onbeat.admin import Admin
 from onbeat.locks import Lease, Locks, assert_locked, current_lease
+from onbeat.tasks import Handle, Task
 from onbeat.timers import ScheduledExecutor
 
 __version__ = "0.2.0"
@@ -46,6 +48,8 @@ __all__ = [
     "Candidate",
     "ConfigError",
     "FailForGood",
+    "Handle",
+    "Jobs",
     "Lease",
     "LeaseLost",
     "LockHeld",
@@ -57,6 +61,7 @@ __all__ = [
     "ScheduledExecutor",
     "Scheduler",
     "StoreError",
+    "Task",
     "__version__",
     "assert_locked",
     "current_lease",

@@ -25,6 +25,7 @@ OBJECTS = {
         "schedule failover missed overlap group description priority concurrency retries backoff "
         "parameters grace after timeout warn_after expect_success_every isolate aliases alias_of "
         "placement hooks continuous stored command timezone retry_on fail_on on_failure jitter "
+        "keep_logs "
         "rate partition partition_concurrency partition_rate ordered expires"
     ),
     definitions.DefinitionHeader: (
@@ -50,7 +51,8 @@ OBJECTS = {
     run_meta.RunMeta: (
         "turn downstream start_by request window parts began reports shard parameter hook failed "
         "until attempts deaths trace key spare on_failure failure_depth expires unique_for "
-        "batch call"
+        "batch call "
+        "user_meta carried"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",
@@ -101,6 +103,8 @@ TAGGED = {
     schedule_state.RunNow: ("runnow", "id due request"),
     schedule_state.Backfill: ("backfill", "after until request schedule despite"),
     schedule_state.ClearRequests: ("retraction", ""),
+    schedule_state.Paused: ("paused", ""),
+    schedule_state.Resumed: ("resumed", "at"),
 }
 
 # These are stored without keys, so it is the order of their fields that must stay.
@@ -108,6 +112,7 @@ ARRAYS = {
     limits.Rate: "starts period",
     run_meta.PastAttempt: "number node started finished reason",
     run_meta.NodeDeath: "lasted alone",
+    run_meta.CarriedValue: "name text is_uuid",
     stats.Histogram: "counts total",
     stats.Incident: "count at run reason",
     stats.MinuteStats: "succeeded failed retried skipped timed lateness worst_lateness",

@@ -1,13 +1,14 @@
-"""The methods of `Scheduler` that declare jobs and tasks."""
+"""The methods of `Scheduler` and `Jobs` that declare jobs and tasks."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from functools import partial
-from typing import Any, ParamSpec, TypeVar, Unpack, overload
+from functools import cache
+from typing import Any, ParamSpec, TypeVar, Unpack, cast, overload
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
 
 from onbeat._core.actions import Action, Command, Http
+from onbeat._core.definitions import Definition
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.time import Duration
 from onbeat._core.validation import checked_name
@@ -28,7 +29,7 @@ from onbeat._declarations.options import (
     split_trigger,
     task_definition,
 )
-from onbeat._declarations.registry import Registry
+from onbeat._declarations.registry import BuiltJob, DeclarationSettings, Registry
 from onbeat._runner.actions import action_handler
 from onbeat._runner.arguments import Codec
 from onbeat._runner.dataflow.workers import dataflow_handler
@@ -43,24 +44,22 @@ from onbeat._runner.function import (
 from onbeat._runner.retry_rules import RetryRules
 from onbeat.locks.guards import without_locks
 from onbeat.tasks import Task
-from onbeat.tasks.enqueueing import Producer, partition_function
+from onbeat.tasks.enqueueing import TaskOwner, partition_function
 from onbeat.tasks.task import TaskDecorator
 from onbeat.triggers import Cron, Every, Trigger
 from onbeat.triggers.cron.fields import CronDialect
 from onbeat.triggers.every import EveryMode
-from onbeat.triggers.schedule import schedule_of
+from onbeat.triggers.schedule import Schedule, schedule_of
 
 P = ParamSpec("P")
 R = TypeVar("R")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class JobDecorators:
-    """The half of `Scheduler` that declares jobs and tasks. `Scheduler` sets these attributes."""
+class JobDecorators(TaskOwner):
+    """What `Scheduler` and `Jobs` have in common: the methods that declare jobs and tasks."""
 
-    _timezone: str
-    _max_payload: int
-    _producer: Producer
+    _prefix = ""
     _registry: Registry
 
     def job(
@@ -118,6 +117,7 @@ class JobDecorators:
             warn_after: How long an attempt may last before a warning and the event `RunSlow`.
             expect_success_every: Alert when no run has succeeded for this long.
             isolate: Run each attempt in a child process, which can be killed.
+            keep_logs: Keep the last 8,192 characters of what each run logs, as its output.
             priority: Higher goes first, among due runs. The default is 0.
             concurrency: The most runs of this job at once in the whole cluster.
             lock: A lock from `app.lock(...)` to hold while running. A window that finds it held
@@ -138,7 +138,11 @@ class JobDecorators:
             ConfigError: An option is unknown or wrong, or the others leave it without effect; the
                 triggers never fire; or another job has the name.
         """
-        return self._job_decorator(_flattened(triggers), options, function_handler)
+        return self._job_decorator(
+            _flattened(triggers),
+            options,
+            lambda function, name, _: function_handler(function, name),
+        )
 
     def cron(
         self,
@@ -256,10 +260,13 @@ class JobDecorators:
             ConfigError: As for `job`.
         """
         flat = _flattened(triggers)
-        zones = (getattr(each, "timezone", None) for each in flat)
-        timezone = next(filter(None, zones), self._timezone)
-        settings, job_options = split_dataflow(options, timezone)
-        make_handler = partial(dataflow_handler, fetch=fetch, settings=settings)
+        own_zone = next(filter(None, (getattr(each, "timezone", None) for each in flat)), None)
+        settings, job_options = split_dataflow(options, own_zone or "UTC")
+
+        def make_handler(function: Callable[..., Any], name: str, timezone: str) -> Handler:
+            in_zone, _ = split_dataflow(options, own_zone or timezone)
+            return dataflow_handler(function, name, fetch=fetch, settings=in_zone)
+
         return self._job_decorator(
             flat, job_options, make_handler, continuous=settings.mode == "continuous"
         )
@@ -383,8 +390,8 @@ class JobDecorators:
             expires: A run or a retry that has not started this long after it was due is skipped.
             **options: As for `job`: `name`, `aliases`, `group`, `description`, `retries`,
                 `backoff`, `retry_on`, `fail_on`, `on_failure`, `timeout`, `warn_after`,
-                `expect_success_every`, `isolate`, `priority`, `concurrency`, `prefer` and
-                `require`.
+                `expect_success_every`, `isolate`, `keep_logs`, `priority`, `concurrency`, `prefer`
+                and `require`.
 
         Raises:
             ConfigError: An option is unknown or wrong, or the others leave it without effect; or
@@ -394,14 +401,19 @@ class JobDecorators:
 
         def declare(function: Callable[..., Any]) -> Task[..., Any, Any]:
             pool = pool_of(body_of(function, "@app.task"))
-            name = name_of(function, options)
-            codec = Codec(without_locks(function), name, self._max_payload)
+            name = self._name_of(function, options)
+            codec = Codec(without_locks(function), name, self._registry.settings.max_payload)
             definition = replace(declared, parameters=codec.parameters())
             partition_of = partition_function(declared.partition, without_locks(function))
             rules = RetryRules.read(options)
-            handler = Handler(function, pool, codec, retry_rules=rules, partition_of=partition_of)
-            self._registry.add(name, handler, definition, options.get("lock"))
-            return Task(function, name, definition, codec, self._producer, partition_of)
+            handler = Handler(function, pool, retry_rules=rules, partition_of=partition_of)
+
+            def build(settings: DeclarationSettings) -> BuiltJob:
+                limited = codec.limited_to(settings.max_payload)
+                return BuiltJob(handler._replace(codec=limited), definition)
+
+            self._registry.add(name, build, options.get("lock"))
+            return Task(function, name, definition, codec, self, partition_of)
 
         return declare if function is None else declare(function)
 
@@ -414,7 +426,12 @@ class JobDecorators:
                     f"{option}= has no effect on a command or an HTTP call, which raises no "
                     "exceptions; remove it"
                 )
-        handler = action_handler(action, checked_name(name, "name"))
+        if options.get("keep_logs"):
+            raise ConfigError(
+                "keep_logs= has no effect on a command or an HTTP call, whose output is always "
+                "kept; remove it"
+            )
+        handler = action_handler(action, self._prefix + checked_name(name, "name"))
         declare = self._job_decorator(triggers, {**options, "name": name}, lambda *_: handler)
         declare(handler.call)
 
@@ -422,20 +439,33 @@ class JobDecorators:
         self,
         triggers: list[Trigger],
         options: JobOptions,
-        make_handler: Callable[[Callable[..., Any], str], Handler],
+        make_handler: Callable[[Callable[..., Any], str, str], Handler],
         continuous: bool = False,
     ) -> Callable[[F], F]:
-        schedule = schedule_of(triggers, self._timezone)
+        """`make_handler` takes the function, the job's name and the scheduler's zone."""
         after = checked_after(options.get("after"), self._registry.upstream_name)
-        definition = job_definition(schedule, self._naming_on_failure(options), after)
-        definition = replace(definition, continuous=continuous)
+        named_options = self._naming_on_failure(options)
+
+        @cache
+        def timing_in(timezone: str) -> tuple[Definition, Schedule]:
+            schedule = schedule_of(triggers, timezone)
+            definition = job_definition(schedule, named_options, after)
+            return replace(definition, continuous=continuous), schedule
+
+        # So that a wrong option is refused where it is written.
+        timing_in(self._registry.settings.timezone)
 
         def declare(function: F) -> F:
-            name = name_of(function, options)
-            handler = with_hooks(make_handler(function, name), hooks_of(options), name)
-            handler = with_strategy(handler, options.get("strategy"))
-            handler = handler._replace(retry_rules=RetryRules.read(options))
-            self._registry.add(name, handler, definition, options.get("lock"), schedule)
+            name = self._name_of(function, options)
+
+            def build(settings: DeclarationSettings) -> BuiltJob:
+                handler = make_handler(function, name, settings.timezone)
+                handler = with_hooks(handler, hooks_of(options), name)
+                handler = with_strategy(handler, options.get("strategy"))
+                handler = handler._replace(retry_rules=RetryRules.read(options))
+                return BuiltJob(handler, *timing_in(settings.timezone))
+
+            self._registry.add(name, build, options.get("lock"))
             return function
 
         return declare
@@ -445,12 +475,19 @@ class JobDecorators:
         task = options.get("on_failure")
         if not callable(task):
             return options
-        if not isinstance(task, Task) or task._producer is not self._producer:
+        if not (isinstance(task, Task) and self._may_share_a_scheduler_with(task._owner)):
             raise ConfigError(
                 f"on_failure={short_repr(task)} is not a task of this scheduler; "
                 "declare it with @app.task"
             )
         return {**options, "on_failure": task.name}
+
+    def _may_share_a_scheduler_with(self, other: object) -> bool:
+        registries = (self._registry, cast(JobDecorators, other)._registry)
+        return other is self or any(each.is_includable for each in registries)
+
+    def _name_of(self, function: Callable[..., Any], options: CommonOptions) -> str:
+        return checked_name(self._prefix + name_of(function, options), "name")
 
 
 def _flattened(triggers: Iterable[Any]) -> list[Trigger]:

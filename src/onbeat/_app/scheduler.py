@@ -5,22 +5,25 @@ import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager
+from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import Any, Self, TypeVar, Unpack
 from zoneinfo import ZoneInfo
 
 from onbeat._alerts import Channels, add_alert_service
 from onbeat._app.application import Application, Origin, require_real_threads
 from onbeat._app.decorators import JobDecorators
-from onbeat._core.errors import ConfigError
+from onbeat._app.jobs import Jobs
+from onbeat._app.settings import SchedulerOptions, node_settings, refuse_changes
+from onbeat._core.errors import Cancelled, ConfigError, short_repr
 from onbeat._core.forks import reset_after_fork, watched
-from onbeat._core.placement import checked_labels
-from onbeat._core.runtime import NO_FRAMEWORK, cached_property
-from onbeat._core.time import SECOND, Duration, to_millis
-from onbeat._core.validation import checked_count, checked_name, checked_positive
+from onbeat._core.runtime import NO_FRAMEWORK
+from onbeat._core.time import Duration
+from onbeat._core.validation import checked_name, refuse_unknown
 from onbeat._core.values import DEFAULT_MAX_PAYLOAD
-from onbeat._declarations.registry import Declaration, Registry
+from onbeat._declarations.registry import Declaration, DeclarationSettings, Registry
+from onbeat._engine.lifespan import Lifespan, LifespanFunction, checked_lifespan
 from onbeat._engine.node import EngineNode, NodeThreads
 from onbeat._engine.pools import real_pools
 from onbeat._engine.service import log
@@ -28,7 +31,6 @@ from onbeat._engine.state import (
     DEFAULT_HISTORY_BYTES,
     DEFAULT_MAX_TRANSACTIONS,
     LeaseKeeper,
-    NodeSettings,
 )
 from onbeat._jobfiles.stored import AllowList, StoredJobBuilder
 from onbeat._runner.context import RunContext, active_run, batch_source
@@ -41,12 +43,13 @@ from onbeat.locks import Lock, Locks
 from onbeat.stores import NamespaceHandle, StoreTarget
 from onbeat.stores.protocols import Store
 from onbeat.stores.sidecar import relayed, route_of
-from onbeat.tasks import Prepared, task
+from onbeat.tasks import Prepared, RemoteTask, task
 from onbeat.tasks.enqueueing import Key, Producer
 from onbeat.triggers.inputs import read_zone
 
 E = TypeVar("E", bound=Event)
 M = TypeVar("M", bound=Callable[[RunContext], Iterator[object] | AbstractContextManager[object]])
+L = TypeVar("L", bound=Callable[[], object])
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
@@ -73,6 +76,7 @@ class Scheduler(JobDecorators):
 
     A duration is a `timedelta`, a number of seconds, or text such as "500ms" or "1h30m". The
     environment variables are read at the first use, so they may be set after this is built.
+    So may any option, with `configure`.
 
     Args:
         store: A URL, such as "postgresql://db/shop", "redis://cache" or "sqlite:///jobs.db", or an
@@ -89,6 +93,7 @@ class Scheduler(JobDecorators):
             recovers sooner from a crash, but a pause or an outage that long interrupts live runs.
         node_name: Shown in runs and listings. The default is "host:pid".
         labels: What a job's `prefer` and `require` match, such as `{"zone": "a"}`.
+        exclusive: Whether this node takes only the work that `require`s its labels or its name.
         capacity: This node's share of the shards, relative to other nodes'; by default 1.
         shutdown_grace: How long running handlers get when the node stops; by default 25 s. Keep it
             a few seconds under the time after which your platform kills the process.
@@ -101,6 +106,8 @@ class Scheduler(JobDecorators):
         max_transactions: How many handlers may be in `current_run().transaction()` at once; by
             default 5. Each holds a database connection, and the others wait.
         max_payload: The most bytes of JSON in arguments or a result; by default 1 MiB.
+        carry: Context variables, such as a request's id or its tenant, whose values travel from
+            each enqueue to its run. A value must be JSON data or a UUID.
         locks: A `Locks` or a URL, for `lock`. By default the locks are in the store.
         alerts: Where alerts go: one URL or several. The default is `$ONBEAT_ALERTS`.
         allow_commands: Whether this node runs the command jobs that are imported into the store;
@@ -125,6 +132,7 @@ class Scheduler(JobDecorators):
         node_timeout: Duration = "10s",
         node_name: str | None = None,
         labels: Mapping[str, str] | None = None,
+        exclusive: bool = False,
         capacity: float = 1,
         shutdown_grace: Duration = "25s",
         retire_after: Duration = "2m",
@@ -133,53 +141,65 @@ class Scheduler(JobDecorators):
         history_bytes: int = DEFAULT_HISTORY_BYTES,
         max_transactions: int = DEFAULT_MAX_TRANSACTIONS,
         max_payload: int = DEFAULT_MAX_PAYLOAD,
+        carry: Iterable[ContextVar[Any]] = (),
         locks: "Locks | StoreTarget | None" = None,
         alerts: str | Iterable[str] | None = None,
         allow_commands: bool = False,
         allow_http: str | Iterable[str] = (),
         allow_env: str | Iterable[str] = (),
     ) -> None:
-        self._allow_list = AllowList.checked(allow_commands, allow_http, allow_env)
-        self._timezone = read_zone(timezone).key
-        self._max_payload = checked_count(max_payload, "max_payload", most=4 * DEFAULT_MAX_PAYLOAD)
-        self._settings = NodeSettings(
-            workers=checked_count(workers, "workers", most=10_000),
-            async_workers=checked_count(async_workers, "async_workers", most=100_000),
-            node_timeout=to_millis(node_timeout, "node_timeout", at_least=SECOND),
-            shutdown_grace=to_millis(shutdown_grace, "shutdown_grace"),
-            retire_after=to_millis(retire_after, "retire_after"),
-            history=to_millis(history, "history"),
-            history_limit=checked_count(history_limit, "history_limit", most=10**9),
-            history_bytes=checked_count(history_bytes, "history_bytes", most=10**15),
-            max_transactions=checked_count(max_transactions, "max_transactions", most=10_000),
-            max_payload=self._max_payload,
-            capacity=checked_positive(capacity, "capacity"),
-            labels=checked_labels({} if labels is None else labels),
-            node_name=None if node_name is None else checked_name(node_name, "node_name"),
-        )
-        self._store_handle = NamespaceHandle(store, namespace, self._settings.deadline)
         self._origin = Origin.of(self)
         self._application = Application(self._origin.top_level_package(), self._origin.project())
-        if alerts is not None:
-            self._alerts = Channels.checked(alerts)
-        self._producer = Producer(self._store, self._wake_node, self._check_owner, self._timezone)
-        self._registry = Registry(lease_margin=self._settings.beat, new_lock=self.lock)
+        self._registry = Registry(DeclarationSettings(), self.lock)
+        self._producer = Producer(
+            self._store, self._wake_node, self._check_owner, self._registry.aliases
+        )
+        self._remote_tasks: dict[str, RemoteTask] = {}
         self._events = Emitter()
+        self._lifespans: list[LifespanFunction] = []
         self._framework = NO_FRAMEWORK
         # Whether a test harness stands in for the store.
         self._in_harness = False
         # Whether this process was forked from one in which the scheduler was started.
         self._parent_has_node = False
-        self._locks_are_in_the_store = locks is None
+        self._locks_are_in_the_store = True
         self._locks: Locks | None = None
-        if locks is not None:
-            self._use_locks(locks if isinstance(locks, Locks) else Locks(locks))
         # The running node, and the last one that was told to stop.
         self._threads: NodeThreads | None = None
         self._stopping: NodeThreads | None = None
+        # Whether `run()` has had a signal, which a lifespan that hangs must not outlast.
+        self._is_told_to_stop: Callable[[], bool] = lambda: False
         self._previous_signal_handlers: dict[signal.Signals, Any] = {}
         self._lifecycle_mutex = threading.Lock()
         self._locks_mutex = threading.Lock()
+        self._options: SchedulerOptions = {}
+        self._configure(
+            {
+                "store": store,
+                "namespace": namespace,
+                "timezone": timezone,
+                "workers": workers,
+                "async_workers": async_workers,
+                "node_timeout": node_timeout,
+                "node_name": node_name,
+                "labels": labels,
+                "exclusive": exclusive,
+                "capacity": capacity,
+                "shutdown_grace": shutdown_grace,
+                "retire_after": retire_after,
+                "history": history,
+                "history_limit": history_limit,
+                "history_bytes": history_bytes,
+                "max_transactions": max_transactions,
+                "max_payload": max_payload,
+                "carry": carry,
+                "locks": locks,
+                "alerts": alerts,
+                "allow_commands": allow_commands,
+                "allow_http": allow_http,
+                "allow_env": allow_env,
+            }
+        )
         reset_after_fork(self)
 
     def __repr__(self) -> str:
@@ -197,6 +217,43 @@ class Scheduler(JobDecorators):
         """This application's `Locks`: those that were given, or else ones in its store."""
         with self._locks_mutex:
             return self._locks or self._use_locks(self._locks_on_the_store())
+
+    def configure(self, **options: Unpack[SchedulerOptions]) -> None:
+        """Change any of the options that `Scheduler` takes, once the settings are known.
+
+        Jobs and tasks that are already declared follow.
+
+        >>> from onbeat import Scheduler
+        >>> app = Scheduler()
+        >>> app.configure(store="memory://", timezone="Europe/Berlin")
+
+        Raises:
+            ConfigError: An option is wrong, and none was changed; or the scheduler has already
+                used its store or been started, and an option differs from what it was then.
+        """
+        refuse_unknown(options, SchedulerOptions.__annotations__)
+        locks_were_used = self._locks and self._locks._store_handle.was_used
+        if self._store_handle.was_used or self._in_harness or locks_were_used:
+            refuse_changes(self._options, options)
+        else:
+            self._configure(options)
+
+    def include(self, *jobs: Jobs) -> None:
+        """Add the jobs and tasks of each `Jobs`, and any that are declared on it later.
+
+        Raises:
+            ConfigError: One of them does not fit with this scheduler's, as when two share a name.
+        """
+        for each in jobs:
+            if not isinstance(each, Jobs):
+                raise ConfigError(f"include() got {short_repr(each)}; give a Jobs object")
+            each._add_to(self)
+
+    def remote(self, name: str) -> RemoteTask:
+        """Return a task that another program declares, by its name. See `RemoteTask`."""
+        if checked_name(name, "name") not in self._remote_tasks:
+            self._remote_tasks[name] = RemoteTask(name, self)
+        return self._remote_tasks[name]
 
     def lock(
         self,
@@ -267,6 +324,36 @@ class Scheduler(JobDecorators):
             ConfigError: The function is async. A plain one wraps coroutine handlers too.
         """
         self._events.add_middleware(function)
+        return function
+
+    def lifespan(self, function: L) -> L:
+        """Have each node open its shared clients and pools with this generator, plain or async.
+
+        It runs up to its `yield` before the node's first claim, and the rest after its last run.
+        It may yield a dict, which handlers find in `current_run().resources`. An async one runs on
+        the handlers' loop. If it raises before the `yield`, the node does not start. Several
+        lifespans open in the order of their declaring, and close in reverse.
+
+        >>> from onbeat import Scheduler, current_run
+        >>> app = Scheduler("memory://")
+        >>> @app.lifespan
+        ... async def resources():
+        ...     yield {"greeting": "hello"}
+        ...     print("closed")
+        >>> @app.task
+        ... def greet() -> str:
+        ...     return current_run().resources["greeting"]
+        >>> with app:
+        ...     print(greet.enqueue().result(timeout="30s"))
+        hello
+        closed
+
+        Raises:
+            ConfigError: The function does not yield or takes arguments, or a node is running.
+        """
+        if self._threads:
+            raise ConfigError("this scheduler is already started; declare its lifespan first")
+        self._lifespans.append(checked_lifespan(function))
         return function
 
     def enqueue_many(self, calls: Iterable[Prepared], *, connection: object = None) -> int:
@@ -347,6 +434,7 @@ class Scheduler(JobDecorators):
             ConfigError: The scheduler is already started or has no store, a task could never be
                 enqueued, or the default namespace belongs to another application.
             StoreError: The store answers, but onbeat cannot keep its promises on it.
+            Exception: Whatever a lifespan raises as it opens.
         """
         self._start(None)
 
@@ -391,12 +479,17 @@ class Scheduler(JobDecorators):
             for number in _STOP_SIGNALS
         }
         try:
+            self._is_told_to_stop = lambda: not signals.empty()
             threads = self._start(None)
             try:
                 threads.serve(signals)
             finally:
                 self.stop()
+        except Cancelled:
+            if signals.empty():
+                raise
         finally:
+            self._is_told_to_stop = lambda: False
             self._restore_signals()
 
     def __enter__(self) -> Self:
@@ -415,10 +508,66 @@ class Scheduler(JobDecorators):
     async def __aexit__(self, *_: object) -> None:
         await asyncio.to_thread(self.stop)
 
-    @cached_property
+    @property
     def _alerts(self) -> Channels:
-        """The channels in `$ONBEAT_ALERTS`, which may be set after the scheduler is built."""
-        return Channels.checked(None)
+        """Those that were given, or else those in `$ONBEAT_ALERTS` as it is now."""
+        return Channels.checked(self._options["alerts"])
+
+    def _configure(self, changes: SchedulerOptions) -> None:
+        """Apply these options on top of the earlier ones. An error leaves everything as it was."""
+        # An iterator could not be read a second time.
+        given: Any = {k: tuple(v) if isinstance(v, Iterator) else v for k, v in changes.items()}
+        options: SchedulerOptions = self._options | given
+        settings, timezone = node_settings(options), read_zone(options["timezone"]).key
+        allow_list = AllowList.checked(
+            options["allow_commands"], options["allow_http"], options["allow_env"]
+        )
+        if options["alerts"] is not None:
+            Channels.checked(options["alerts"])
+        handle = NamespaceHandle(options["store"], options["namespace"], settings.deadline)
+        own_locks = self._checked_locks(options["locks"]) if "locks" in changes else None
+        self._registry.configure(DeclarationSettings(timezone, settings.max_payload, settings.beat))
+
+        if not self._options:
+            self._store_handle = handle
+        elif changes.keys() & {"store", "namespace", "node_timeout"}:
+            self._store_handle.become(handle)
+        if "locks" in changes:
+            self._locks_are_in_the_store = own_locks is None
+        if own_locks and not self._locks:
+            self._use_locks(own_locks)
+        elif self._locks and own_locks and own_locks is not self._locks:
+            self._locks._redirect(own_locks._store_handle.given)
+        elif self._locks and self._locks_are_in_the_store and changes.keys() & {"store", "locks"}:
+            self._locks._redirect(options["store"])
+        self._options, self._settings, self._allow_list = options, settings, allow_list
+        producer = self._producer
+        producer.timezone, producer.max_payload = timezone, settings.max_payload
+        producer.carry = settings.carry
+
+    def _checked_locks(self, locks: "Locks | StoreTarget | None") -> Locks | None:
+        if not isinstance(locks, Locks):
+            return None if locks is None else Locks(locks)
+        if self._locks and locks is not self._locks:
+            raise ConfigError(
+                "locks= is a Locks, whose settings cannot reach the locks that this scheduler has "
+                "already described; give it before the first app.lock(), or give a URL"
+            )
+        return locks
+
+    def _current_producer(self) -> Producer:
+        return self._producer
+
+    def _has_producer(self, producer: Producer) -> bool:
+        return producer is self._producer
+
+    def _is_running(self) -> bool:
+        """Whether handlers may be running, here or in the process that this was forked from."""
+        threads = self._threads or self._stopping
+        return self._parent_has_node or bool(threads and not threads.has_ended)
+
+    def _location(self) -> object:
+        return self._store_handle.target, self._store_handle.namespace
 
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> NodeThreads:
         """Start a node. Coroutine handlers run on `loop`, or else on a loop of the node's own."""
@@ -441,7 +590,9 @@ class Scheduler(JobDecorators):
             node.node_state.lease_keeper = LeaseKeeper(route_of(store))
             if alerts:
                 add_alert_service(node, self.admin, alerts)
-            threads = self._threads = NodeThreads(node)
+            threads = NodeThreads(node, Lifespan(list(self._lifespans), self._framework))
+            threads.open_lifespan(self._is_told_to_stop)
+            self._threads = threads
             threads.start()
         if node.heartbeat.refusal:
             self.stop()
@@ -479,7 +630,8 @@ class Scheduler(JobDecorators):
 
     def _check_owner(self, store: Store) -> None:
         """Raise `ConfigError` if the default namespace belongs to another application."""
-        if not self._in_harness:
+        # A scheduler with no jobs can only enqueue another application's, and means to.
+        if not (self._in_harness or self._registry.is_empty):
             self._application.check(self._store_handle, store)
 
     def _stop_now(self) -> None:
@@ -514,6 +666,10 @@ class Scheduler(JobDecorators):
     def _redirect(self, store: str | None, namespace: str | None) -> None:
         """Change the store or the namespace, as the command line's flags and Django's tests do."""
         current = self._store_handle
+        if store is not None:
+            self._options["store"] = store
+        if namespace is not None:
+            self._options["namespace"] = namespace
         if store is not None or namespace is not None:
             self._store_handle = NamespaceHandle(
                 current.given if store is None else store,

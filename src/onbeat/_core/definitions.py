@@ -101,6 +101,8 @@ class Definition(Struct, frozen=True, omit_defaults=True):
     on_failure: str | None = None
     # The most by which a window starts after its time.
     jitter: int = 0
+    # Whether the end of what a run logs is kept as its output.
+    keep_logs: bool = False
     # The rest are a task's. The most starts in any period, on all nodes together.
     rate: Rate | None = None
     # The template that makes a run's partition from its arguments, and each partition's limits.

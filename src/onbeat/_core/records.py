@@ -108,7 +108,7 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False, rename=STORED_NAMES
     progress: str | None = None
     # Set while it is running, once an operator has cancelled it.
     cancel_reason: str | None = None
-    # The end of a command's output, or the beginning of an HTTP reply.
+    # The end of a command's output or of a function's logs, or the beginning of an HTTP reply.
     output: str | None = None
 
 

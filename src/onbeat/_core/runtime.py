@@ -9,6 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from onbeat._core.errors import ConfigError
 
+if TYPE_CHECKING:
+    from asyncio import Future
+
 # Whether there are forks, process groups and POSIX signals.
 IS_POSIX = hasattr(os, "fork")
 
@@ -61,6 +64,10 @@ class FrameworkHooks:
     def of_coroutine(self) -> AbstractAsyncContextManager[object]:
         """Wrap a run's code on an event loop."""
         return _NOTHING
+
+    def start_blocking(self, call: Callable[[], Any]) -> "Future[Any] | None":
+        """Start a call on the framework's thread for a coroutine's blocking code, if it has one."""
+        return None
 
     def transaction(self, store: Any, limit: float) -> AbstractContextManager[Any]:
         """The store's transaction for a run. A framework extends it to its own connection."""

@@ -10,6 +10,11 @@ from collections.abc import Iterator
 
 MASK = "***"
 
+_PASSWORDS = [
+    # A message may have cut a long URL short, before its @.
+    re.compile(r"(://[^\s/:]{0,256}:)(?:\S{1,1024}(?=@)|[^\s/]{1,1024}(?=\.\.\.))"),
+    re.compile(r"((?:password|passwd|pwd|secret|token)=)[^\s&]+", re.IGNORECASE),
+]
 
 # In a name whose words are joined by `_`. The first may end a word, as in PGPASSWORD.
 _SECRET_WORDS = (
@@ -144,6 +149,13 @@ def listed_url(url: str) -> str:
     # A reference may stand for the scheme and the host.
     origin, path = re.split(r"(?<![:/])(?=/)|$", address, maxsplit=1)
     return origin + _listed_path(origin, path)
+
+
+def without_passwords(text: str) -> str:
+    """Replace the passwords in URLs, and in pairs such as `token=...`, with `***`."""
+    for pattern in _PASSWORDS:
+        text = pattern.sub(r"\1***", text)
+    return text
 
 
 def without_addresses(text: str) -> str:

@@ -3,19 +3,26 @@
 A `DeadlineWatcher` acts on deadlines as they pass, such as those of store calls and leases.
 
 An `Offloader` makes blocking calls for coroutines, so that a cancellation leaks no lock.
+
+`BlockingCalls` makes one coroutine's on a single thread, for code that is tied to its thread.
 """
 
 import asyncio
 import math
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import AbstractContextManager, asynccontextmanager, suppress
+from contextvars import copy_context
+from functools import partial
+from queue import SimpleQueue
 from threading import Condition, Lock, Thread
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol, Self, TypeVar
 
 from onbeat._core.forks import reset_after_fork
+from onbeat._core.runtime import FrameworkHooks
+from onbeat._core.time import Clock
 
 _LONGEST_WAIT = 3600.0
 
@@ -136,17 +143,7 @@ class Offloader:
         result. A lock that the call has taken is thus released.
         """
         # Not a task, which a loop that is shutting down would cancel too.
-        outcome = asyncio.wrap_future(self._submit(call))
-        try:
-            return await asyncio.shield(outcome)
-        except asyncio.CancelledError:
-            # The call has a deadline, so this wait is short.
-            while not outcome.done():
-                with suppress(asyncio.CancelledError):
-                    await asyncio.wait([outcome])
-            if not outcome.exception() and undo:
-                await self.run(lambda: undo(outcome.result()))
-            raise
+        return await _to_its_end(lambda each: asyncio.wrap_future(self._submit(each)), call, undo)
 
     def _submit(self, call: Callable[[], T]) -> Future[T]:
         future: Future[T] = Future()
@@ -169,12 +166,95 @@ class Offloader:
                     self._threads -= 1
                     return
                 call, future = self._calls.popleft()
-            try:
-                future.set_result(call())
-            except BaseException as error:
-                future.set_exception(error)
+            _settle(future, call)
 
     def _after_fork(self) -> None:
         self._mutex = Lock()
         self._calls: deque[tuple[Callable[[], Any], Future[Any]]] = deque()
         self._threads = 0
+
+
+class BlockingCalls:
+    """Makes a coroutine's blocking calls in order, all on one thread. Use it in a `with` block.
+
+    The thread is its own, unless the framework has one for the purpose. The loop's default
+    executor would not do, since calls that wait for their turn could fill it.
+    """
+
+    def __init__(self, framework: FrameworkHooks, clock: Clock) -> None:
+        self._framework = framework
+        self._clock = clock
+        self._calls: SimpleQueue[tuple[Future[Any], Callable[[], Any]] | None] | None = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._calls:
+            self._calls.put(None)
+
+    async def run(self, call: Callable[[], T]) -> T:
+        """Make the call in the caller's context. A cancellation takes effect once it has ended."""
+        return await _to_its_end(self._start, partial(copy_context().run, call))
+
+    @asynccontextmanager
+    async def entered(self, manager: AbstractContextManager[T]) -> AsyncIterator[T]:
+        """Enter and leave a blocking context manager."""
+        # The same for both, so that the manager can reset a variable that it has set.
+        context = copy_context()
+
+        def leave(error: BaseException | None) -> bool | None:
+            kind, trace = (type(error), error.__traceback__) if error else (None, None)
+            return context.run(manager.__exit__, kind, error, trace)
+
+        enter = partial(context.run, manager.__enter__)
+        value = await _to_its_end(self._start, enter, lambda _: leave(asyncio.CancelledError()))
+        try:
+            yield value
+        except BaseException as error:
+            if not await _to_its_end(self._start, partial(leave, error)):
+                raise
+        else:
+            await _to_its_end(self._start, partial(leave, None))
+
+    def _start(self, call: Callable[[], T]) -> asyncio.Future[T]:
+        if not self._clock.is_real:
+            # A test harness knows only of the threads that its loop starts.
+            return asyncio.get_running_loop().run_in_executor(None, call)
+        if started := self._framework.start_blocking(call):
+            return started
+        if not self._calls:
+            self._calls = SimpleQueue()
+            Thread(target=self._work, name="onbeat-blocking", daemon=True).start()
+        future: Future[T] = Future()
+        self._calls.put((future, call))
+        return asyncio.wrap_future(future)
+
+    def _work(self) -> None:
+        while self._calls and (item := self._calls.get()):
+            _settle(*item)
+
+
+def _settle(future: Future[T], call: Callable[[], T]) -> None:
+    try:
+        future.set_result(call())
+    except BaseException as error:
+        future.set_exception(error)
+
+
+async def _to_its_end(
+    start: Callable[[Callable[[], Any]], asyncio.Future[Any]],
+    call: Callable[[], T],
+    undo: Callable[[T], object] | None = None,
+) -> T:
+    """Await a call on a thread. If cancelled, wait for it all the same, and `undo` its result."""
+    outcome: asyncio.Future[T] = start(call)
+    try:
+        return await asyncio.shield(outcome)
+    except asyncio.CancelledError:
+        while not outcome.done():
+            with suppress(asyncio.CancelledError):
+                await asyncio.wait([outcome])
+        if not (outcome.cancelled() or outcome.exception()) and undo:
+            await _to_its_end(start, lambda: undo(outcome.result()))
+        raise

@@ -75,6 +75,7 @@ class CommonOptions(TypedDict, total=False):
     warn_after: Duration | None
     expect_success_every: Duration | None
     isolate: bool
+    keep_logs: bool
     priority: int
     concurrency: int | None
     lock: Lock
@@ -332,6 +333,7 @@ def _common_definition(
             options.get("expect_success_every"), "expect_success_every", SECOND
         ),
         isolate=checked_switch(options.get("isolate", False), "isolate"),
+        keep_logs=checked_switch(options.get("keep_logs", False), "keep_logs"),
         aliases=_checked_aliases(options.get("aliases", ())),
         placement=_placement(options),
     )

@@ -1,9 +1,10 @@
 """The jobs that an application has declared."""
 
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from random import Random
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from msgspec.structs import replace
 
@@ -13,6 +14,7 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.forks import reset_after_fork
 from onbeat._core.records import new_run_id
 from onbeat._core.signatures import layers_of
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._declarations.options import lock_warning
 from onbeat._engine.state import LocalJobs
 from onbeat._policy.effective_definition import after_text
@@ -41,6 +43,33 @@ class Declaration(NamedTuple):
     hooks: tuple[Action, ...] = ()
 
 
+class DeclarationSettings(NamedTuple):
+    """Those of a scheduler's options that go into its jobs."""
+
+    timezone: str = "UTC"
+    max_payload: int = DEFAULT_MAX_PAYLOAD
+    # Seconds from a lapse of a node's lease until its runs pass on.
+    lease_margin: float = 0
+
+
+class BuiltJob(NamedTuple):
+    """What a declaration in Python comes to, under some `DeclarationSettings`."""
+
+    handler: Handler
+    definition: Definition
+    # None for a task.
+    schedule: Schedule | None = None
+
+
+class _Recipe(NamedTuple):
+    """A declaration in Python, from which its job is built again under other settings."""
+
+    build: Callable[[DeclarationSettings], BuiltJob]
+    lock: Lock | None
+    # The locks whose decorators stand above the declaration's.
+    locks_above: tuple[guards.Decorator, ...] = ()
+
+
 class _RegisteredJob(NamedTuple):
     # What the application declared, before any lock or isolation was put around it.
     function: Callable[..., Any]
@@ -51,15 +80,27 @@ class _RegisteredJob(NamedTuple):
 
 
 class Registry:
-    """The jobs and tasks of one scheduler, each with its definition and its handler.
+    """The jobs and tasks of one scheduler or `Jobs`, each with its definition and its handler.
 
     Jobs may be added or replaced while a node runs, which declares them at its next heartbeat.
     """
 
-    def __init__(self, lease_margin: float, new_lock: Callable[..., Lock]) -> None:
-        """`lease_margin` is the seconds from a lapse of a node's lease until its runs pass on."""
-        self._lease_margin = lease_margin
+    def __init__(
+        self,
+        settings: DeclarationSettings,
+        new_lock: Callable[..., Lock],
+        *,
+        is_includable: bool = False,
+    ) -> None:
+        """A registry that `is_includable` belongs to `Jobs`, and no node runs it directly."""
+        self.settings = settings
         self._new_lock = new_lock
+        self.is_includable = is_includable
+        # The registries that have included this one, and so get its later jobs too.
+        self._includers: WeakSet[Registry] = WeakSet()
+        # Each task's old names.
+        self.aliases: dict[str, tuple[str, ...]] = {}
+        self._recipes: dict[str, _Recipe] = {}
         self._jobs: dict[str, _RegisteredJob] = {}
         # From each name and alias to the name of its job.
         self._owners: dict[str, str] = {}
@@ -76,15 +117,56 @@ class Registry:
         self._after_fork()
         reset_after_fork(self)
 
+    @property
+    def is_empty(self) -> bool:
+        return not self._jobs
+
     def add(
+        self, name: str, build: Callable[[DeclarationSettings], BuiltJob], lock: Lock | None
+    ) -> None:
+        """Declare one job or task. A `ConfigError` says why it does not fit with the others."""
+        recipe = _Recipe(build, lock)
+        self._build(name, recipe)
+        guards.remember_job(self._jobs[name].function, self, name)
+        for includer in self._includers:
+            includer._build(name, recipe)
+
+    def include(self, other: "Registry") -> None:
+        """Add the jobs of `other`, and those that it gets later. On an error, change nothing."""
+        if self not in other._includers:
+            self._build_all(self._without(()), other._recipes)
+            other._includers.add(self)
+
+    def configure(self, settings: DeclarationSettings) -> None:
+        """Build the jobs again under these settings or, on an error, change nothing."""
+        if settings != self.settings:
+            staged = self._without(self._recipes)
+            staged.settings = settings
+            self._build_all(staged, self._recipes)
+
+    def _build_all(self, staged: "Registry", recipes: Mapping[str, _Recipe]) -> None:
+        for name, recipe in recipes.items():
+            staged._build(name, recipe)
+        with self._mutex:
+            self._adopt(staged)
+
+    def _build(self, name: str, recipe: _Recipe) -> None:
+        handler, definition, schedule = recipe.build(self.settings)
+        self._add(name, handler, definition, recipe.lock, schedule)
+        self._recipes[name] = recipe._replace(locks_above=())
+        if not schedule:
+            self.aliases[name] = definition.aliases
+        for decorate in recipe.locks_above:
+            self.add_lock(name, decorate)
+
+    def _add(
         self,
         name: str,
         handler: Handler,
         definition: Definition,
         lock: Lock | None,
-        schedule: Schedule | None = None,
+        schedule: Schedule | None,
     ) -> None:
-        """Declare one job or task. A `ConfigError` says why it does not fit with the others."""
         function = handler.function or handler.call
         if lock is not None and not isinstance(lock, Lock):
             raise ConfigError(
@@ -111,28 +193,22 @@ class Registry:
             if definition.on_failure:
                 self._failure_tasks[definition.on_failure] = name
             self._local_jobs = None
-        guards.remember_job(function, self, name)
         self._attach_guards(name)
 
     def replace(self, source: str, declarations: Iterable[Declaration]) -> None:
         """Swap all the jobs of `source` for these or, on an error, change nothing."""
         declarations = list(declarations)
         with self._mutex:
-            staged = self._without(source)
+            staged = self._without(self._sources.get(source, ()))
             for each in declarations:
                 staged._declare(each)
-            self._jobs = staged._jobs
-            self._owners = staged._owners
-            self._upstreams = staged._upstreams
-            self._unchecked = staged._unchecked
-            self._failure_tasks = staged._failure_tasks
+            self._adopt(staged)
             self._sources[source] = {each.name for each in declarations}
-            self._local_jobs = None
 
     def clashes(self, source: str, declarations: Iterable[Declaration]) -> dict[str, str]:
         """The jobs to leave out for `replace` to succeed, each with the reason."""
         with self._mutex:
-            staged = self._without(source)
+            staged = self._without(self._sources.get(source, ()))
         reasons = {}
         for each in declarations:
             try:
@@ -145,6 +221,8 @@ class Registry:
         """The name of the job that `after` gives by its function."""
         layers = list(layers_of(after))
         names = [name for name, job in self._jobs.items() if job.function in layers]
+        # Another module's `Jobs` may be included after this one, or never.
+        names = names or guards.includable_jobs_of(after)
         if len(names) != 1:
             raise ConfigError(
                 f"after={short_repr(after)} is the function of {len(names)} jobs; "
@@ -183,8 +261,12 @@ class Registry:
             job = self._jobs[name]
             locked = job.handler._replace(call=decorate(job.handler.call))
             self._jobs[name] = job._replace(handler=locked)
+            recipe = self._recipes[name]
+            self._recipes[name] = recipe._replace(locks_above=(*recipe.locks_above, decorate))
             self._local_jobs = None
         self._attach_guards(name)
+        for includer in self._includers:
+            includer.add_lock(name, decorate)
 
     def local_jobs(self) -> LocalJobs:
         """A snapshot of the jobs for the engine. It is the same object until they change."""
@@ -192,10 +274,21 @@ class Registry:
             self._local_jobs = self._local_jobs or self._new_local_jobs()
             return self._local_jobs
 
-    def _without(self, source: str) -> "Registry":
-        """A copy that lacks the jobs of `source`, on which a change can be tried."""
-        removed = self._sources.get(source, ())
-        copy = Registry(self._lease_margin, self._new_lock)
+    def _adopt(self, staged: "Registry") -> None:
+        """Under the mutex: take over a copy on which a change has succeeded."""
+        self.settings = staged.settings
+        self._jobs = staged._jobs
+        self._owners = staged._owners
+        self._upstreams = staged._upstreams
+        self._unchecked = staged._unchecked
+        self._failure_tasks = staged._failure_tasks
+        self._recipes = self._recipes | staged._recipes
+        self.aliases |= staged.aliases
+        self._local_jobs = None
+
+    def _without(self, removed: Container[str]) -> "Registry":
+        """A copy that lacks these jobs, on which a change can be tried."""
+        copy = Registry(self.settings, self._new_lock)
         copy._jobs = {name: job for name, job in self._jobs.items() if name not in removed}
         copy._owners = {name: owner for name, owner in self._owners.items() if owner not in removed}
         copy._upstreams = {name: up for name, up in self._upstreams.items() if name not in removed}
@@ -203,13 +296,13 @@ class Registry:
         copy._failure_tasks = {
             task: name for name, job in copy._jobs.items() if (task := job.definition.on_failure)
         }
-        # Whoever read the declarations has given the warnings, and knows their place in the file.
+        # The warnings were given where the jobs were declared or read.
         copy._warn = lambda _: None
         return copy
 
     def _declare(self, job: Declaration) -> None:
         lock = self._new_lock(**job.lock) if job.lock else None
-        self.add(job.name, job.handler, job.definition, lock, job.schedule)
+        self._add(job.name, job.handler, job.definition, lock, job.schedule)
 
     def _wrapped(
         self, name: str, handler: Handler, definition: Definition, lock: Lock | None
@@ -233,7 +326,7 @@ class Registry:
 
     def _isolated(self, handler: Handler, name: str) -> Handler:
         def in_a_child(inner: Handler) -> Handler:
-            return isolated(inner, name, self._lease_margin, tracing.flush)
+            return isolated(inner, name, self.settings.lease_margin, tracing.flush)
 
         hooks = {
             hook: in_a_child(handler._replace(call=call)).call

@@ -18,7 +18,7 @@ from onbeat._core.operations import Arrival, Channel, WakeUp
 from onbeat._core.partitions import partition_queue
 from onbeat._core.records import Run
 from onbeat._core.time import SECOND
-from onbeat._engine.completer import Completer, Completion
+from onbeat._engine.completer import Completer, Completion, bisect_failures
 from onbeat._engine.crashes import Quarantine
 from onbeat._engine.executor import Executor
 from onbeat._engine.heartbeat import StoredJobLoader
@@ -372,16 +372,19 @@ class Dispatcher(Service):
         self._progress_at = self._clock.monotonic() + _PROGRESS_INTERVAL
         changed = {}
         for execution in self._executor.active():
-            run, status = execution.run, (execution.remark, execution.attempt.progress)
-            if status != (execution.stored_status or (run.reason, run.progress)):
+            run, attempt = execution.run, execution.attempt
+            output = (attempt.output or None) if attempt.keeps_logs else run.output
+            status = execution.remark, attempt.progress, output
+            if status != (execution.stored_status or (run.reason, run.progress, run.output)):
                 changed[execution] = status
         if not changed:
             return
         runs = [
-            replace(execution.run, reason=remark, progress=progress)
-            for execution, (remark, progress) in changed.items()
+            replace(execution.run, reason=remark, progress=progress, output=output)
+            for execution, (remark, progress, output) in changed.items()
         ]
-        self._node_state.store.set_progress(runs)
+        # One that the store cannot hold is left to the run's outcome, which has plainer forms.
+        bisect_failures(runs, self._node_state.store.set_progress)
         for execution, status in changed.items():
             execution.stored_status = status
 

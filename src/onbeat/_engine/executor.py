@@ -19,6 +19,7 @@ from msgspec.structs import replace
 from onbeat._core.errors import Cancelled, pluralize
 from onbeat._core.limits import LimitEntry
 from onbeat._core.records import Node, Run, has_expired
+from onbeat._engine import observers
 from onbeat._engine.completer import Completer, Completion
 from onbeat._engine.crashes import CircuitBreakers
 from onbeat._engine.listeners import EventDispatcher, run_event_fields
@@ -36,7 +37,7 @@ from onbeat._policy.prefetch import can_prefetch
 from onbeat._policy.queues import PoolName, for_pool
 from onbeat._policy.run_meta import read_meta
 from onbeat._policy.transitions import StopCause, pre_start_check
-from onbeat._runner import tracing
+from onbeat._runner import carry, kept_logs, tracing
 from onbeat._runner.context import Attempt, RunContext, StopSignal
 from onbeat._runner.failures import describe, sanitize
 from onbeat.events import RunStarted, RunStarting
@@ -265,7 +266,13 @@ class Executor:
         return True
 
     def around(self, execution: Execution) -> AbstractContextManager[None]:
-        """What the handler is called in: the attempt's span, and the application's middleware."""
+        """Set up the run's context. Return its span and middleware, to call the handler in."""
+        if execution.run.meta and (variables := self._node_state.settings.carry):
+            carry.restore(variables, read_meta(execution.run.meta).carried)
+        if execution.definition.keep_logs:
+            kept_logs.begin(execution.attempt)
+        if observers.observers:
+            execution.endings = observers.begin(execution.context, execution.definition)
         emitter = self._event_dispatcher.emitter
         middleware = emitter.around(execution.context) if emitter.is_used else _NO_MIDDLEWARE
         return with_span(self._spans, execution, middleware) if self._spans else middleware
@@ -296,6 +303,8 @@ class Executor:
         # First, so that a node which has stopped has no span left to end.
         if execution.span:
             end_span(execution, completion, error)
+        if execution.endings:
+            observers.end(execution.endings, completion.outcome if completion else None, error)
         self._free_slot(execution, completion, handler_ended=True)
 
     def has_prefetched(self, pool: PoolName) -> bool:

@@ -260,7 +260,11 @@ class Reaper:
         definition = _definition_in(manifest, run.job) or Definition({})
         run = transitions.as_declared(run, partial(_definition_in, manifest))
         retry_in = transitions.delay_after_interruption(definition, run, node_state.random.random())
-        return Completion(run, transitions.orphaned(run, node_state.time.now(), retry_in, blame))
+        outcome = transitions.orphaned(run, node_state.time.now(), retry_in, blame)
+        # Its last log lines may tell why. Any other output would be that of an earlier attempt.
+        return Completion(
+            run, replace(outcome, output=run.output if definition.keep_logs else None)
+        )
 
 
 def _definition_in(manifest: Manifest, job: str) -> Definition | None:

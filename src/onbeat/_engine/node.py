@@ -9,8 +9,9 @@ from contextlib import suppress
 from queue import Empty, SimpleQueue
 from random import Random
 from threading import Event, Thread
+from typing import cast
 
-from onbeat._core.errors import ConfigError, pluralize
+from onbeat._core.errors import ConfigError, OnbeatError, pluralize
 from onbeat._core.operations import Arrival, WakeUp
 from onbeat._core.records import Run
 from onbeat._core.time import Clock, format_millis
@@ -21,16 +22,18 @@ from onbeat._engine.dispatcher import Dispatcher, Notifier
 from onbeat._engine.executor import Executor
 from onbeat._engine.expiry import Expirer
 from onbeat._engine.heartbeat import BuildStoredJob, Heartbeat, StoredJobLoader
+from onbeat._engine.lifespan import Lifespan
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher, events_for_outcome
 from onbeat._engine.maintenance import Maintenance, Pruner, Reaper
 from onbeat._engine.planner import Placer, Planner
-from onbeat._engine.pools import PoolFactory, real_pools
+from onbeat._engine.pools import CoroutinePool, PoolFactory, real_pools
 from onbeat._engine.run_services import RunServices
 from onbeat._engine.service import Service, log
 from onbeat._engine.state import LocalJobs, NodeSettings, NodeState
 from onbeat._engine.stats import StatsFlusher
 from onbeat._engine.watchdog import HealthCheck, Watchdog
 from onbeat._policy.schedule_state import effects_of
+from onbeat._runner.failures import describe
 from onbeat._shared.emitter import Emitter
 from onbeat.stores.protocols import Store
 
@@ -228,8 +231,10 @@ class NodeThreads:
     If the program ends while the node is running, the node is stopped first.
     """
 
-    def __init__(self, node: EngineNode) -> None:
+    def __init__(self, node: EngineNode, lifespan: Lifespan) -> None:
         self._node = node
+        self._lifespan = lifespan
+        self._has_abandoned_runs = False
         self._node_state = node.node_state
         self._pid = os.getpid()
         self._tried_to_join = Event()
@@ -240,6 +245,17 @@ class NodeThreads:
             Thread(target=self._drive, args=[service], name=f"onbeat-{service.name}", daemon=True)
             for service in node.services
         ]
+
+    def open_lifespan(self, give_up: Callable[[], bool]) -> None:
+        """Call this before `start`. If it raises, there is nothing to stop."""
+        if not self._lifespan:
+            return
+        pool = cast(CoroutinePool, self._node.executor.pools["coroutines"])
+        try:
+            self._node_state.resources = self._lifespan.open(pool.loop(), give_up, self.end_grace)
+        except BaseException:
+            self._node.executor.close()
+            raise
 
     def start(self) -> None:
         """Start the threads, and return after the first try at joining.
@@ -258,7 +274,7 @@ class NodeThreads:
     def serve(self, signals: SimpleQueue[int]) -> None:
         """Block until a signal, or a `stop` in another thread, has stopped the node.
 
-        A second signal ends the grace. If the node was refused, raise that `ConfigError`.
+        A second signal ends the grace. If the node was refused, or its lifespan failed, raise why.
         """
         was_frozen = gc.get_freeze_count() > 0
         # Or each full collection walks every module and job, and halts the node for tens of ms.
@@ -275,6 +291,8 @@ class NodeThreads:
         self.stop(cut_grace=lambda: signals.qsize() > 1)
         if isinstance(refusal := self._node.heartbeat.refusal, ConfigError):
             raise refusal
+        if failure := self._lifespan.failure:
+            raise OnbeatError(f"the lifespan ended too soon: {describe(failure).summary}")
 
     def stop(self, *, wait: bool = True, cut_grace: Callable[[], bool] = lambda: False) -> None:
         """Begin to stop, and `wait` for the node to leave, but not for long after the grace.
@@ -305,6 +323,11 @@ class NodeThreads:
         else:
             self._finish_stopping()
 
+    @property
+    def has_ended(self) -> bool:
+        """Whether the node has left the cluster, or has given up on that."""
+        return self._halted.is_set()
+
     def end_grace(self) -> None:
         """Begin to stop, and tell handlers to stop at once."""
         self._node.begin_stop(0)
@@ -312,11 +335,11 @@ class NodeThreads:
     def longest_stop(self) -> float:
         """The seconds within which a stop that began now would be over."""
         grace = self._node_state.settings.shutdown_grace / 1000
-        return grace + self._time_to_unwind() + 2 * _LAST_WRITES
+        return grace + self._time_to_unwind() + (3 if self._lifespan else 2) * _LAST_WRITES
 
     def stalled(self) -> tuple[str, ...]:
-        """See `EngineNode.stalled`."""
-        return self._node.stalled()
+        """See `EngineNode.stalled`. A lifespan that has ended too soon counts too."""
+        return ("lifespan",) if self._lifespan.failure else self._node.stalled()
 
     def nudge(self, planned: bool) -> None:
         """Tell the node that this process has added a run, or a schedule if `planned`.
@@ -349,6 +372,9 @@ class NodeThreads:
         if service is node.notifier:
             node.notifier.close()
         elif service is node.dispatcher:
+            # Abandoned handlers may still be using the resources.
+            if not self._has_abandoned_runs:
+                self._lifespan.close(self._time_to_close())
             node.executor.close()
         elif service in (node.event_dispatcher, node.stats_flusher):
             # For the last events and counts.
@@ -381,6 +407,11 @@ class NodeThreads:
         active = self._node.executor.active()
         return max((each.handler.time_to_stop for each in active), default=0) + _UNWIND
 
+    def _time_to_close(self) -> float:
+        """The lifespan gets what is left of the grace, or else a moment."""
+        left = (self._node_state.grace_ends or 0) - time.monotonic()
+        return max(left, _LAST_WRITES) if self._lifespan else 0
+
     def _finish_stopping(self) -> None:
         """Give the last writes a moment, then end the threads and close the store."""
         node = self._node
@@ -392,6 +423,8 @@ class NodeThreads:
             )
         self._halt()
         end = time.monotonic() + _LAST_WRITES
+        if not self._has_abandoned_runs:
+            end += self._time_to_close()
         for thread in self._threads:
             thread.join(max(end - time.monotonic(), 0))
         self._node_state.store.close()
@@ -417,6 +450,7 @@ class NodeThreads:
             # The abandoned runs start elsewhere in a second, by when this process must be gone.
             # The interpreter's last collections could take longer than that.
             _freeze_old_objects()
+            self._has_abandoned_runs = True
             self._node.executor.abandon(self._node.health.suspects())
             self._finish_stopping()
 

@@ -60,10 +60,8 @@ def completion_of(
             outcome = _failed(execution, FailForGood(str(unstorable)), now, random)
         else:
             outcome = _succeeded(execution, result, now)
-    if attempt.output is not None:
-        outcome = replace(outcome, output=attempt.output or None, result=attempt.result)
-    if attempt.progress:
-        outcome = with_progress(outcome, attempt)
+    if attempt.progress or attempt.output is not None:
+        outcome = with_report(outcome, attempt)
     if error is None or not isinstance(error, RetryLater):
         return Completion(run, outcome, state)
     return Completion(run, outcome, state, hold_for(run, error.hold, now + error._millis_from(now)))
@@ -80,8 +78,12 @@ def changed_state(attempt: Attempt) -> KvEntry | None:
     return KvEntry(state_bucket(job), state_key(run.key, run.shard), text)
 
 
-def with_progress(outcome: Run, attempt: Attempt) -> Run:
-    """A final outcome with the progress that the handler last reported."""
+def with_report(outcome: Run, attempt: Attempt) -> Run:
+    """The outcome with the attempt's output and, if it is final, with its last progress."""
+    if attempt.keeps_logs:
+        outcome = replace(outcome, output=attempt.output or None)
+    elif attempt.output is not None:
+        outcome = replace(outcome, output=attempt.output or None, result=attempt.result)
     if attempt.progress is None or outcome.state == "pending":
         return outcome
     return replace(outcome, progress=attempt.progress)

@@ -21,6 +21,7 @@ from onbeat._core.records import Run
 from onbeat._core.runtime import NO_FRAMEWORK, FrameworkHooks
 from onbeat._core.threads import Offloader
 from onbeat._engine.host import OutlastingExecutor
+from onbeat._engine.observers import OnEnd
 from onbeat._policy.queues import PoolName
 from onbeat._runner.context import (
     Attempt,
@@ -58,11 +59,12 @@ class Execution(Struct, eq=False):
     began: float
     # What operators should read about it.
     remark: str | None
-    # The remark and progress that the store has, once they have been written.
-    stored_status: tuple[str | None, str | None] | None = None
+    # The remark, progress and output that the store has, once they have been written.
+    stored_status: tuple[str | None, str | None, str | None] | None = None
     # Whether it has outlasted `warn_after`.
     is_slow: bool = False
     span: "OpenSpan | None" = None
+    endings: list[OnEnd] | None = None
 
 
 class ExecutionHooks(Protocol):
@@ -72,7 +74,7 @@ class ExecutionHooks(Protocol):
         """Whether the handler may be called. If not, the execution is over."""
 
     def around(self, execution: Execution) -> AbstractContextManager[None]:
-        """What the handler is called in: the attempt's span, and the application's middleware."""
+        """Set up the run's context. Return its span and middleware, to call the handler in."""
 
     def conclude(
         self, execution: Execution, error: BaseException | None, result: object = None
@@ -244,7 +246,7 @@ class CoroutinePool:
         self._lost_an_outcome = False
 
     def submit(self, executions: Sequence[Execution], busy: int) -> None:
-        loop = self._loop or self._start_loop()
+        loop = self.loop()
         self._unstarted.update(dict.fromkeys(executions, True))
         if self._context is None:
             self._context = copy_context()
@@ -252,8 +254,11 @@ class CoroutinePool:
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
         """From another thread: run it on the loop, in that thread's context, and wait for it."""
-        loop = self._loop or self._start_loop()
-        return asyncio.run_coroutine_threadsafe(coroutine, loop).result()
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop()).result()
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The handlers' loop. A private one is started when it is first needed."""
+        return self._loop or self._start_loop()
 
     def check(self) -> str | None:
         # A loop that has never had a run is no concern of the node's.

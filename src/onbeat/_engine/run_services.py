@@ -1,21 +1,30 @@
 """What a handler's node gives it through `current_run()`, such as `state` and `transaction()`."""
 
+import asyncio
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    asynccontextmanager,
+    contextmanager,
+    nullcontext,
+)
 from contextvars import ContextVar
 from dataclasses import dataclass
+from importlib.util import find_spec
 from threading import Event, Lock, get_ident
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from onbeat._core.errors import ConfigError, FormatTooNew, LeaseLost, StoreError
 from onbeat._core.records import state_bucket, state_key
+from onbeat._core.threads import BlockingCalls
 from onbeat._core.time import Clock
 from onbeat._engine.completer import Completion, OnCompleted
-from onbeat._engine.outcomes import changed_state, label, run_log, with_progress
+from onbeat._engine.outcomes import changed_state, label, run_log, with_report
 from onbeat._engine.service import LogThrottle
 from onbeat._engine.state import NodeState
 from onbeat._policy import transitions
@@ -25,6 +34,8 @@ from onbeat._runner.arguments import Codec
 from onbeat._runner.context import RunContext, attempt_of
 from onbeat._runner.function import codec_of
 from onbeat.stores.protocols import Store, read_entry
+
+T = TypeVar("T")
 
 # Seconds between a waiting handler's checks of whether it is told to stop.
 _STOP_CHECK_INTERVAL = 0.1
@@ -45,6 +56,10 @@ class RunServices:
         self._throttle = LogThrottle(node_state.clock)
         # Set by the executor, which is built after this.
         self.lend_slot: Callable[[RunContext, tuple[str, ...]], AbstractContextManager[object]]
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        return self._node_state.resources
 
     def codec_of(self, task: str) -> Codec | None:
         lease = self._node_state.lease
@@ -79,13 +94,44 @@ class RunServices:
     @contextmanager
     def transaction(self, context: RunContext) -> Iterator[Any]:
         """Yield a connection, and then commit the handler's writes with the run's success."""
+        # Not at the top, because a node that never gets here need not load SQLAlchemy's ORM.
+        from onbeat.stores.sql.orm_sessions import flushing_sessions
+
+        with (
+            self._completing(context) as connection,
+            _joinable(_RunTransaction(self.store, connection, {get_ident()})),
+            flushing_sessions(connection),
+        ):
+            yield connection
+            attempt_of(context).completing = True
+
+    @asynccontextmanager
+    async def atransaction(self, context: RunContext) -> AsyncIterator[Any]:
+        """The same transaction, whose blocking calls are made on a thread."""
+        if not find_spec("greenlet"):
+            raise ConfigError("atransaction() needs greenlet; install the extra onbeat[asyncio]")
+        from onbeat.stores.sql.awaiting import awaiting
+        from onbeat.stores.sql.orm_sessions import flushing_sessions
+
+        attempt = attempt_of(context)
+        with BlockingCalls(attempt.framework, attempt.clock) as calls:
+            async with calls.entered(self._completing(context)) as connection:
+                with (
+                    awaiting(connection, calls) as awaitable,
+                    _joinable(_RunTransaction(self.store, connection, {get_ident()}, calls)),
+                    flushing_sessions(connection) as flush,
+                ):
+                    yield awaitable
+                    attempt.completing = True
+                    await awaitable.run_sync(lambda _: flush())
+
+    @contextmanager
+    def _completing(self, context: RunContext) -> Iterator[Any]:
+        """Begin a transaction, yield its connection, and complete the run in it."""
         node_state, attempt = self._node_state, attempt_of(context)
         if attempt.transacted:
             raise ConfigError("transaction() completes the run, so an attempt can use it only once")
         attempt.transacted = True
-        # Not at the top, because a node that never gets here need not load SQLAlchemy's ORM.
-        from onbeat.stores.sql.orm_sessions import flushing_sessions
-
         # A framework's hooks run as its transaction ends, and may raise after the commit.
         with ExitStack() as once_committed, ExitStack() as until_commit:
             wait_began = node_state.clock.monotonic()
@@ -95,11 +141,9 @@ class RunServices:
                 sql = self._begin(context, until_commit)
             finally:
                 attempt.wait = wait_began, node_state.clock.monotonic()
-            with _joinable(node_state.store, sql.connection), flushing_sessions(sql.connection):
-                yield sql.connection
-                attempt.completing = True
+            yield sql.connection
             run = attempt.run
-            outcome = with_progress(transitions.succeeded(run, node_state.time.now()), attempt)
+            outcome = with_report(transitions.succeeded(run, node_state.time.now()), attempt)
             if not sql.complete(outcome, effects_of(outcome, changed_state(attempt))):
                 raise LeaseLost(f"{label(run)} no longer belongs to this node; nothing was written")
             attempt.completed = True
@@ -181,7 +225,10 @@ class _RunTransaction:
 
     store: Store
     connection: object
-    thread: int
+    # Another thread may have been given the context, but must not share the connection.
+    threads: set[int]
+    # Where `atransaction()` makes its blocking calls.
+    calls: BlockingCalls | None = None
 
 
 _run_transaction: ContextVar[_RunTransaction | None] = ContextVar(
@@ -192,16 +239,27 @@ _run_transaction: ContextVar[_RunTransaction | None] = ContextVar(
 def run_connection(store: Store) -> object:
     """The connection of the `transaction()` on this store that the caller is inside, or None."""
     current = _run_transaction.get()
-    # Another thread may have been given the context, but must not share the connection.
-    if current and (current.store, current.thread) == (store, get_ident()):
+    if current and current.store == store and get_ident() in current.threads:
         return current.connection
     return None
 
 
+async def off_the_loop(call: Callable[[], T]) -> T:
+    """Make a store call on a thread, which inside `atransaction()` joins that transaction."""
+    current = _run_transaction.get()
+    if not (current and current.calls and current.connection):
+        return await asyncio.to_thread(call)
+
+    def joining() -> T:
+        current.threads.add(get_ident())
+        return call()
+
+    return await current.calls.run(joining)
+
+
 @contextmanager
-def _joinable(store: Store, connection: object) -> Iterator[None]:
-    """Inside the block, `run_connection` returns this connection."""
-    current = _RunTransaction(store, connection, get_ident())
+def _joinable(current: _RunTransaction) -> Iterator[None]:
+    """Inside the block, `run_connection` returns this transaction's connection."""
     outer = _run_transaction.set(current)
     try:
         yield

@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from random import Random
 from threading import Lock
+from typing import Any
 
 from msgspec import structs
 
@@ -24,6 +25,7 @@ from onbeat._policy.dispatch import JobRouting
 from onbeat._policy.firing_throttle import FiringThrottle
 from onbeat._policy.flow_control import partitioning_of
 from onbeat._policy.queues import Partitioning, PoolName
+from onbeat._runner.carry import Carry
 from onbeat._runner.function import Handler
 from onbeat._shared.cluster import ClusterViewCache
 from onbeat.stores.protocols import Store
@@ -54,7 +56,9 @@ class NodeSettings:
     max_payload: int = DEFAULT_MAX_PAYLOAD
     capacity: float = 1
     labels: dict[str, str] = field(default_factory=dict)
+    exclusive: bool = False
     node_name: str | None = None
+    carry: Carry = ()
 
     @property
     def beat(self) -> float:
@@ -274,6 +278,8 @@ class NodeState:
     cluster_view: ClusterViewCache = field(init=False)
     lease_keeper: LeaseKeeper = field(default_factory=LeaseKeeper)
     reserve: Reserve = field(default_factory=Reserve)
+    # What the lifespans have yielded. It is set before the node joins.
+    resources: Mapping[str, Any] = field(default_factory=dict)
 
     # Written by the heartbeat alone, like the rest of this group. None until the node has joined.
     lease: NodeLease | None = None

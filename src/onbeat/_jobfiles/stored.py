@@ -20,7 +20,7 @@ from onbeat._core.actions import Action, Command, Http, expand_references, refer
 from onbeat._core.definitions import decode, encode
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.validation import checked_switch
-from onbeat._declarations.registry import Declaration, Registry
+from onbeat._declarations.registry import Declaration, DeclarationSettings, Registry
 from onbeat._engine.state import LocalJobs
 from onbeat._jobfiles.reading import Table
 from onbeat._jobfiles.tables import stored_declaration
@@ -163,7 +163,9 @@ class StoredJobBuilder:
             self.allow_list.check(action)
         if job.lock and not (self.locks_are_in_the_store or self.allow_list.commands):
             raise ConfigError("it takes a lock outside the store, which needs --allow-commands")
-        return _local_jobs(job, table, Registry(self.lease_margin, self.new_lock))
+        return _local_jobs(
+            job, table, Registry(DeclarationSettings(lease_margin=self.lease_margin), self.new_lock)
+        )
 
 
 def encode_stored_job(job: Declaration, table: Table) -> str:
@@ -208,7 +210,7 @@ def _local_jobs(job: Declaration, table: Table, registry: Registry) -> LocalJobs
 
 def _scratch_registry() -> Registry:
     """A registry for checking jobs that are never run."""
-    return Registry(0, Locks("memory://").lock)
+    return Registry(DeclarationSettings(), Locks("memory://").lock)
 
 
 def _variable_value(name: str) -> str:

@@ -29,7 +29,7 @@ from onbeat._declarations.options import (
     job_definition,
     lock_warning,
 )
-from onbeat._declarations.registry import Declaration, Registry
+from onbeat._declarations.registry import Declaration, DeclarationSettings, Registry
 from onbeat._jobfiles.reading import (
     Finding,
     Mistakes,
@@ -46,8 +46,9 @@ from onbeat.triggers.schedule import Schedule, schedule_of
 
 _COMMAND_KEYS = tuple(CommandOptions.__annotations__)
 _ACTION_KEYS = ("command", *_COMMAND_KEYS, "http")
-# A command is a process of its own already, so there is nothing to isolate. Nor has it exceptions.
-_PYTHON_ONLY = ("name", "isolate", "retry_on", "fail_on")
+# A command is a process of its own already, so there is nothing to isolate. Nor has it exceptions,
+# and its output is always kept.
+_PYTHON_ONLY = ("name", "isolate", "keep_logs", "retry_on", "fail_on")
 _OPTION_KEYS = tuple(key for key in JobOptions.__annotations__ if key not in _PYTHON_ONLY)
 KEYS = (*TIMING_KEYS, *_ACTION_KEYS, *_OPTION_KEYS)
 _HOOK_KEYS = ("before_window", "after_window")
@@ -87,7 +88,7 @@ def stored_declaration(name: str, table: Table, within: UrlCheck | None = None) 
 def add_tables(parsed: ParsedFile, tables: Mapping[str, Table]) -> None:
     """Check a file's tables, and add each to `parsed`, or else its mistakes."""
     jobs = _checked_jobs(parsed, tables)
-    clashes = Registry(0, _scratch_lock).clashes(parsed.source, jobs)
+    clashes = Registry(DeclarationSettings(), _scratch_lock).clashes(parsed.source, jobs)
     for name, reason in clashes.items():
         parsed.mistakes.append(Finding(reason, name, line=parsed.lines.get(name)))
     parsed.tables |= {job.name: tables[job.name] for job in jobs if job.name not in clashes}

@@ -203,8 +203,14 @@ class _Planning:
         self._job = job
         self._inputs = inputs
         self._now = inputs.now
-        self._is_active = not (stored.paused or stored.retired or stored.alias_of)
-        self._state = read_schedule_state(job.schedule_state)
+        self._state = state = read_schedule_state(job.schedule_state)
+        self._is_active = not (
+            stored.paused or stored.retired or stored.alias_of or state.is_paused
+        )
+        # For a dynamic schedule: the latest pause, its own or its task's.
+        self._pause = inputs.last_pause
+        if state.resumed_at and not (self._pause and self._pause.until > state.resumed_at):
+            self._pause = PausePeriod(0, state.resumed_at, misfire.PAUSED)
         self._step = PlanResult(job.cursor)
         # A window within the skipped range that is still to run.
         self._owed: int | None = None
@@ -234,7 +240,8 @@ class _Planning:
         if not schedule or not self._is_active:
             return None
         if not isinstance(schedule, PacedSchedule):
-            return self._continuation(schedule).schedule.next_after(self._step.cursor)
+            after = max(self._step.cursor, self._state.resumed_at or 0)
+            return self._continuation(schedule).schedule.next_after(after)
         if bookmark.due is None or (schedule.times and bookmark.fired >= schedule.times):
             return None
         return schedule.earliest_from(max(bookmark.due, self._step.cursor))
@@ -259,7 +266,9 @@ class _Planning:
         if self._definition.jitter:
             step.start_times = {due: self._start_of(due) for due in {run.due for run in step.start}}
         step.rotation = state.bookmark.rotation
-        if self._job.key and step.wake_at is None:
+        if state.resumed_at and step.cursor >= state.resumed_at:
+            state.resumed_at = None
+        if self._job.key and step.wake_at is None and not state.is_paused:
             step.last = True
             # There is no later window to make up for a skip.
             step.only_if_idle = bool(step.start)
@@ -335,7 +344,7 @@ class _Planning:
                 self._follow_fixed(self._continuation(schedule).schedule)
 
     def _follow_fixed(self, schedule: Schedule) -> None:
-        step, definition, pause = self._step, self._definition, self._inputs.last_pause
+        step, definition, pause = self._step, self._definition, self._pause
         start_of = self._start_of
         if pause and step.cursor < pause.until:
             until = max(misfire.started_until(schedule, start_of, pause.until), step.cursor)
@@ -374,7 +383,7 @@ class _Planning:
         step.wake_at = self.upcoming()
 
     def _paced_skip_reason(self, due: int) -> str | None:
-        pause = self._inputs.last_pause
+        pause = self._pause
         if pause and due <= pause.until:
             return pause.reason
         if misfire.is_too_late(self._definition, due, self._now):

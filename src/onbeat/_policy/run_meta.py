@@ -39,6 +39,14 @@ class NodeDeath(Struct, frozen=True, array_like=True):
     alone: bool
 
 
+class CarriedValue(Struct, frozen=True, array_like=True, omit_defaults=True):
+    """The value that a context variable had at an enqueue, as JSON."""
+
+    name: str
+    text: str
+    is_uuid: bool = False
+
+
 class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "turn"}):
     """What a run carries beside its own fields. Stores keep it as text, in `Run.meta`."""
 
@@ -88,6 +96,9 @@ class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "t
     batch: str | None = None
     # Tells apart the debounced calls that have had the run's id, so that none gets another's steps.
     call: str | None = None
+    # The `meta=` of its call, as JSON, and the values of the scheduler's `carry=`.
+    user_meta: str | None = None
+    carried: tuple[CarriedValue, ...] = ()
 
 
 _NO_META = RunMeta()

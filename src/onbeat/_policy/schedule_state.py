@@ -186,6 +186,16 @@ class ClearRequests(Message, frozen=True, tag="retraction"):
     """Drops the `RunNow` and `Backfill` messages above it."""
 
 
+class Paused(Message, frozen=True, tag="paused"):
+    """A dynamic schedule fires nothing, until a `Resumed` follows."""
+
+
+class Resumed(Message, frozen=True, tag="resumed"):
+    """Ends a `Paused`. The windows up to this time are skipped."""
+
+    at: int
+
+
 AnyMessage: TypeAlias = (
     Bookmark
     | OpenWindow
@@ -199,6 +209,8 @@ AnyMessage: TypeAlias = (
     | RunNow
     | Backfill
     | ClearRequests
+    | Paused
+    | Resumed
 )
 
 
@@ -220,6 +232,9 @@ class ScheduleState:
     # By the id of the upstream window.
     fan_ins: dict[str, FanIn] = field(default_factory=dict)
     requests: list[RunNow | Backfill] = field(default_factory=list)
+    is_paused: bool = False
+    # When the last pause ended, until the cursor has passed that time.
+    resumed_at: int | None = None
     # Messages of a later release, which are left for its nodes.
     unknown: list[str] = field(default_factory=list)
     # The `next_window` of the dynamic schedule that this one has just replaced. It is not kept.
@@ -237,6 +252,10 @@ class ScheduleState:
             *fan_ins,
             *self.requests,
         ]
+        if self.resumed_at is not None:
+            kept += [Paused(), Resumed(self.resumed_at)]
+        if self.is_paused:
+            kept.append(Paused())
         return encode_messages(kept) + "".join(self.unknown)
 
 
@@ -247,7 +266,7 @@ def read_schedule_state(text: str) -> ScheduleState:
     for line in filter(None, text.split("\n")):
         if line == RESTARTED:
             window = state.bookmark.next_window or state.inherited_window
-            state = ScheduleState(inherited_window=window)
+            state = ScheduleState(is_paused=state.is_paused, inherited_window=window)
             continue
         try:
             message = _MESSAGE_DECODER.decode(line)
@@ -274,6 +293,11 @@ def read_schedule_state(text: str) -> ScheduleState:
                 state.repeats.append(message)
             case Join():
                 state.joins[message.due] = message
+            case Paused():
+                state.is_paused = True
+            case Resumed():
+                if state.is_paused:
+                    state.is_paused, state.resumed_at = False, message.at
             case ClearRequests():
                 state.requests.clear()
             case _:
@@ -330,7 +354,7 @@ def _runs_at_end(run: Run) -> tuple[Run, ...]:
     # A run that an operator retries can fail again, but under another token.
     run_id = derived_run_id(now, f"{run.id} {run.token}")
     queue = task_queue(task, priority, payload)
-    its_meta = encode_meta(RunMeta(failure_depth=meta.failure_depth + 1))
+    its_meta = encode_meta(RunMeta(failure_depth=meta.failure_depth + 1, carried=meta.carried))
     return (Run(run_id, task, now, queue, now, failover=True, payload=payload, meta=its_meta),)
 
 

@@ -230,7 +230,7 @@ def orphaned(run: Run, now: int, retry_in: int | None, assessment: DeathAssessme
 
     Without `failover` it uses a retry, if it has one.
     """
-    run = replace(run, deaths=run.deaths + 1, output=None, result=None)
+    run = replace(run, deaths=run.deaths + 1, result=None)
     if run.cancel_reason:
         return cancelled(run, now, run.cancel_reason)
     died = f"node {node_name(run.node or '')} died during the run"

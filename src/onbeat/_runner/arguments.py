@@ -7,7 +7,7 @@ that came by position. To every other reader of the payload, those spaces mean n
 
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from inspect import Parameter
-from typing import Any, NamedTuple, get_args, get_origin
+from typing import Any, NamedTuple, Self, get_args, get_origin
 
 import msgspec
 from msgspec.structs import asdict
@@ -54,6 +54,7 @@ class Codec:
         self._function = function
         self._task = task
         self._limit = limit
+        self._by_limit: dict[int, Self] = {}
         self._is_decorated = is_decorated(function)
         self._signature = accepted_by(function)
         self._most_positional = most_positional(function)
@@ -68,6 +69,14 @@ class Codec:
             each.name for each in parameters if is_required(each) and not self._is_decorated
         }
         self._optional = tuple(each.name for each in parameters if each.name not in self._required)
+
+    def limited_to(self, limit: int) -> Self:
+        """The same codec, with this limit on the bytes of a call or a result."""
+        if limit == self._limit:
+            return self
+        if limit not in self._by_limit:
+            self._by_limit[limit] = type(self)(self._function, self._task, limit)
+        return self._by_limit[limit]
 
     def parameters(self) -> tuple[tuple[str, bool], ...] | None:
         """Each parameter's name and whether it is required, or None if it takes any arguments."""
@@ -101,21 +110,22 @@ class Codec:
 
     def decode(self, payload: str) -> tuple[tuple[Any, ...], dict[str, Any]]:
         """The positional and keyword arguments in a payload. A misfit raises `FailForGood`."""
-        by_position = None
-        try:
-            if payload[:1] == "[":
-                positional = msgspec.json.decode(payload, type=list[msgspec.Raw])
-                payload = self._payload_of(tuple(positional), {}, raw=True).decode()
-                by_position = len(positional)
-            given = self._decode_arguments(payload)
-        except values.FAULTS as error:
-            raise FailForGood(f"its stored arguments no longer decode: {error}") from None
+        given, by_position = self._decode_by_name(payload)
         if self._takes_names_only and not self._is_decorated:
             return (), given
         if by_position is None:
             # The spaces after the opening brace.
             by_position = len(payload) - len(payload[1:].lstrip(" ")) - 1
         return self._as_call(given, min(by_position, self._most_positional))
+
+    def arguments(self, payload: str) -> dict[str, Any]:
+        """The arguments in a payload by parameter name, and the defaults of the others."""
+        given, _ = self._decode_by_name(payload)
+        return {
+            name: given.get(name, each.default)
+            for name, each in self._signature.parameters.items()
+            if name in given or each.default is not Parameter.empty
+        }
 
     def encode_result(self, value: object) -> str:
         """A result as JSON. It raises `ConfigError` unless the caller would get the same back."""
@@ -143,6 +153,17 @@ class Codec:
             return self._types.result.decode(text)
         except values.FAULTS as error:
             raise RunFailed(f"the result does not fit the task's annotation: {error}") from None
+
+    def _decode_by_name(self, payload: str) -> tuple[dict[str, Any], int | None]:
+        """With the arguments comes their number, if the payload is an array."""
+        try:
+            if payload[:1] != "[":
+                return self._decode_arguments(payload), None
+            positional = msgspec.json.decode(payload, type=list[msgspec.Raw])
+            named = self._payload_of(tuple(positional), {}, raw=True)
+            return self._decode_arguments(named), len(positional)
+        except values.FAULTS as error:
+            raise FailForGood(f"its stored arguments no longer decode: {error}") from None
 
     def _payload_of(
         self, args: tuple[Any, ...], kwargs: Mapping[str, Any], *, raw: bool = False

@@ -8,8 +8,14 @@ import asyncio
 import inspect
 import json
 import math
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Mapping
+from contextlib import (
+    AbstractAsyncContextManager,
+    AbstractContextManager,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
 from contextvars import ContextVar
 from datetime import datetime
 from functools import partial
@@ -35,6 +41,7 @@ from onbeat.stores.protocols import Store
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,12 +63,13 @@ class StopSignal(Struct, eq=False):
     # The task that a stop cancels, while the handler is a coroutine that it awaits.
     task: asyncio.Task[Any] | None = None
     _event: Event | None = None
-    _lock: Lock = field(default_factory=Lock)
+    # It also guards the rest of the attempt, since a lock is costly to make for each run.
+    lock: Lock = field(default_factory=Lock)
     _is_final: bool = False
 
     def send(self, cause: StopCause, reason: str | None = None) -> bool:
         """Tell the handler to stop. It returns False if an earlier cause still holds."""
-        with self._lock:
+        with self.lock:
             # A lapsed lease may yet be renewed, so if unnoticed it must not hide a real cause.
             is_unnoticed_lapse = self.cause is StopCause.LEASE and not self.noticed
             if self.cause and not (
@@ -90,19 +98,19 @@ class StopSignal(Struct, eq=False):
         """Whether there is a request to stop. If so, the handler now counts as having noticed."""
         if self.cause is None:
             return False
-        with self._lock:
+        with self.lock:
             self.noticed = self.cause is not None
             return self.noticed
 
     def withdraw_lease_stop(self) -> None:
         """Withdraw an unnoticed stop for a lapsed lease, which has now been renewed."""
-        with self._lock:
+        with self.lock:
             if self.cause is StopCause.LEASE and not (self.noticed or self._is_final):
                 self.cause, self.reason = None, ""
 
     def make_final(self) -> None:
         """Keep stops from being withdrawn, for a caller that acts on them at once."""
-        with self._lock:
+        with self.lock:
             self._is_final = True
 
     def event(self) -> Event:
@@ -110,7 +118,7 @@ class StopSignal(Struct, eq=False):
 
         It is made on demand: few handlers sleep, and an event costs more than the rest of a run.
         """
-        with self._lock:
+        with self.lock:
             self._is_final = True
             self._event = self._event or Event()
             if self.cause:
@@ -125,6 +133,10 @@ class NodeServices(Protocol):
     store: Store
     max_payload: int
 
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """What the node's lifespans have yielded."""
+
     def codec_of(self, task: str, /) -> Codec | None:
         """The codec of a task that the node declares."""
 
@@ -133,6 +145,11 @@ class NodeServices(Protocol):
 
     def transaction(self, context: "RunContext", /) -> AbstractContextManager["Connection"]:
         """Open the transaction of `RunContext.transaction`."""
+
+    def atransaction(
+        self, context: "RunContext", /
+    ) -> AbstractAsyncContextManager["AsyncConnection"]:
+        """Open the transaction of `RunContext.atransaction`."""
 
     def waiting_for(
         self, context: "RunContext", task: tuple[str, ...], /
@@ -192,6 +209,8 @@ class Attempt(Struct, eq=False):
     # The output and the result of a command or an HTTP call, which are kept however it ends.
     output: str | None = None
     result: str | None = None
+    # Whether its log records are being added to `output`.
+    keeps_logs: bool = False
     # Why the handler did nothing: its lock was held, or a dataflow job's hours were over.
     skip_reason: str | None = None
 
@@ -272,6 +291,23 @@ class RunContext:
     def partition(self) -> str | None:
         """The partition of a task's run, or None."""
         return partition_of(self._attempt.run)
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """A task's arguments by parameter name, with any defaults. A scheduled job has none."""
+        run = self._attempt.run
+        codec = self._attempt.services.codec_of(run.job)
+        return codec.arguments(run.payload) if codec and run.payload else {}
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        """What the call was given as `using(meta=...)`, or an empty dict."""
+        return msgspec.json.decode(read_meta(self._attempt.run.meta).user_meta or "{}", type=dict)
+
+    @property
+    def resources(self) -> Mapping[str, Any]:
+        """What the scheduler's `lifespan` has yielded on this node."""
+        return self._attempt.services.resources
 
     @property
     def shard(self) -> int:
@@ -376,7 +412,7 @@ class RunContext:
         if attempt.transacted:
             raise ConfigError("transaction() completes the run, so put every step before it")
         # Its handler's threads may begin their first steps together.
-        with attempt.stop._lock:
+        with attempt.stop.lock:
             store, limit = attempt.services.store, attempt.services.max_payload
             attempt.steps = attempt.steps or Steps(
                 attempt.run, store, attempt.clock, limit, self.check
@@ -412,20 +448,37 @@ class RunContext:
         """Open a transaction on the store's database that also completes the run.
 
         The `with` block gets an SQLAlchemy connection. Leaving it commits the handler's writes and
-        the run's success together, so use it once in an attempt, and last. It blocks, so a
-        coroutine should call it in `asyncio.to_thread`.
+        the run's success together, so use it once in an attempt, and last.
 
         Raises:
             LeaseLost: The run has passed to another node, and nothing was written.
-            ConfigError: The store is not an SQL one, the attempt has used it already, or the run is
-                isolated or a dataflow.
+            ConfigError: The store is not an SQL one, the attempt has used it already, the run is
+                isolated or a dataflow, or the caller is a coroutine, which needs `atransaction`.
         """
+        self._refuse_dataflow()
+        # At an `await` in the block, another run would block the loop and wait for this one.
+        if self._attempt.stop.task and _on_event_loop():
+            raise ConfigError(
+                "transaction() would block the event loop, and an await inside it can deadlock; "
+                "use `async with current_run().atransaction()`"
+            )
+        return self._attempt.services.transaction(self)
+
+    def atransaction(self) -> AbstractAsyncContextManager["AsyncConnection"]:
+        """The same as `transaction`, for a coroutine. It needs the extra `onbeat[asyncio]`.
+
+        The `async with` block gets an SQLAlchemy `AsyncConnection`, to which an `AsyncSession` can
+        be bound. It is one of onbeat's own connections, so it needs no async driver.
+        """
+        self._refuse_dataflow()
+        return self._attempt.services.atransaction(self)
+
+    def _refuse_dataflow(self) -> None:
         if self._attempt.is_dataflow:
             raise ConfigError(
                 "transaction() completes the run, and a dataflow run has many batches; "
                 "use a transaction of your own for each"
             )
-        return self._attempt.services.transaction(self)
 
     def sleep(self, duration: Duration) -> None:
         """Wait for a `timedelta`, a number of seconds, or text such as "5m".

@@ -80,9 +80,10 @@ class DrainChanged(Struct, tag=True):
 
 
 class ProgressChanged(Struct, tag=True):
-    """From the child: the run's latest progress."""
+    """From the child: the run's latest progress, and the logs that it keeps."""
 
-    text: str
+    text: str | None = None
+    output: str | None = None
 
 
 class WaitingChanged(Struct, tag=True):
@@ -121,6 +122,7 @@ class ChildReport(Struct, tag=True, kw_only=True):
     # As JSON, if the handler looked at it.
     state: str | None = None
     progress: str | None = None
+    output: str | None = None
     skip_reason: str | None = None
     noticed_stop: bool = False
 
@@ -238,7 +240,8 @@ def _watch(
             if isinstance(message, ChildReport):
                 return message
             if isinstance(message, ProgressChanged):
-                attempt.progress = message.text
+                attempt.progress = message.text or attempt.progress
+                attempt.output = message.output
             elif isinstance(message, StoreCall):
                 # On a thread, so that this one can still kill the child on time.
                 arguments = attempt.services.store, message, peer
@@ -296,6 +299,7 @@ def _apply_report(report: ChildReport, child: "IsolatedChild", context: RunConte
     attempt = attempt_of(context)
     attempt.stop.noticed |= report.noticed_stop
     attempt.progress = report.progress or attempt.progress
+    attempt.output = report.output or attempt.output
     attempt.skip_reason = report.skip_reason
     if report.raised:
         raise remote_error(_rebuilt_error(report.raised), report.raised.failure)
@@ -334,6 +338,7 @@ class IsolatedChild:
         self._flush = flush
         self.store = self._attempt.services.store
         self.max_payload = self._attempt.services.max_payload
+        self.resources = self._attempt.services.resources
         self._node = self._attempt.services
         self._draining = False
         self._awaited_tasks: list[tuple[str, ...]] = []
@@ -369,6 +374,8 @@ class IsolatedChild:
             "or make the writes safe to repeat with current_run().id"
         )
 
+    atransaction = transaction
+
     def serve(self, connection: socket.socket) -> None:
         """Call the handler, and send the report. This is the child's whole life."""
         mark_as_isolated()
@@ -395,7 +402,7 @@ class IsolatedChild:
     def _listen(self, peer: MessageSocket, store: _NodesStore) -> None:
         """Exchange messages with the node on a thread, and kill the child if the node dies."""
         attempt = self._attempt
-        sent_progress: str | None = None
+        sent_progress = ProgressChanged()
         sent_waiting = WaitingChanged(())
         while not peer.ended:
             for message in peer.receive(_PROGRESS_EVERY):
@@ -405,9 +412,9 @@ class IsolatedChild:
                     self._draining = message.on
                 elif isinstance(message, StoreReply):
                     store.replies.put(message.reply)
-            if (progress := attempt.progress) and progress != sent_progress:
+            if (progress := ProgressChanged(attempt.progress, attempt.output)) != sent_progress:
                 sent_progress = progress
-                peer.send(ProgressChanged(progress))
+                peer.send(progress)
             # A copy, because the handler's threads change the list.
             awaited = list(self._awaited_tasks)
             waiting = WaitingChanged(tuple(name for task in awaited for name in task))
@@ -423,6 +430,7 @@ class IsolatedChild:
         result, error = self._outcome()
         report = ChildReport(
             progress=attempt.progress,
+            output=attempt.output,
             skip_reason=attempt.skip_reason and sanitize(attempt.skip_reason),
             noticed_stop=attempt.stop.noticed,
         )

@@ -224,6 +224,10 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     """The end of a command's output, or the status and beginning of an HTTP reply."""
     arguments: str | None
     """A task's arguments, as JSON text."""
+    meta: str | None = None
+    """The `meta` of its call, as JSON text."""
+    carried: str | None = None
+    """The context variables that it carries, as JSON text."""
     result: str | None
     """What a task returned, as JSON text. A command may have a result too."""
     done: int | None

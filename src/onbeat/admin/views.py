@@ -6,9 +6,18 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import datetime
 from typing import Literal, get_args
 
+import msgspec
 from msgspec.structs import replace
 
-from onbeat._core.definitions import AuditStamp, Backoff, Controls, Definition, decode, read_header
+from onbeat._core.definitions import (
+    AuditStamp,
+    Backoff,
+    Controls,
+    Definition,
+    decode,
+    encode,
+    read_header,
+)
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.placement import ANYWHERE, PER_NODE, Placement, Selector
 from onbeat._core.records import (
@@ -33,7 +42,7 @@ from onbeat._policy.effective_definition import (
 )
 from onbeat._policy.flow_control import partition_of
 from onbeat._policy.planning import next_window
-from onbeat._policy.run_meta import batch_id_of, parameter_of, read_meta, shard_of
+from onbeat._policy.run_meta import RunMeta, batch_id_of, parameter_of, read_meta, shard_of
 from onbeat._policy.schedule_state import Backfill, RunNow, read_schedule_state
 from onbeat._policy.stats import HourStats, MinuteStats, add_minute, top_scores
 from onbeat.admin.access import StoredChange
@@ -185,6 +194,7 @@ def _options(definition: Definition) -> dict[str, str]:
         "partition": definition.partition,
         "ordered": definition.ordered,
         "isolate": definition.isolate,
+        "keep_logs": definition.keep_logs,
         "backoff": _backoff_text(definition.backoff),
         "retry_on": ", ".join(definition.retry_on),
         "fail_on": ", ".join(definition.fail_on),
@@ -258,6 +268,11 @@ def _problems(
 # Runs and nodes
 
 
+def _carried_text(meta: RunMeta) -> str | None:
+    values = {each.name: msgspec.Raw(each.text) for each in meta.carried}
+    return encode(values) if values else None
+
+
 def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
     """Describe a run. `obstacle` is what a pending one waits for, beyond its time and a slot."""
     progress = Progress.read(run.progress)
@@ -289,6 +304,8 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         error=run.error,
         output=run.output,
         arguments=run.payload,
+        meta=meta.user_meta,
+        carried=_carried_text(meta),
         result=run.result,
         done=progress.done,
         total=progress.total,

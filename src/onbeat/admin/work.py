@@ -43,6 +43,7 @@ from onbeat.admin.access import BATCH, LARGEST_PAGE, AdminContext, random
 from onbeat.admin.controls import handled_until
 from onbeat.tasks import enqueueing
 from onbeat.tasks.enqueueing import EnqueueOptions, Key
+from onbeat.tasks.remote import check_names, insert_without_code
 from onbeat.triggers.schedule import Schedule
 
 _FAILED_STATES: tuple[RunState, ...] = ("failed", "lost")
@@ -62,18 +63,7 @@ def enqueue(context: AdminContext, task: str, arguments: str, options: EnqueueOp
     if definition.schedule:
         raise ConfigError(f"{task!r} is a scheduled job; only a task can be enqueued")
     payload = _checked_payload(arguments, task, definition)
-    if definition.partition and options.partition is None and definition.ordered:
-        # A node could work it out, but later runs might start meanwhile.
-        raise ConfigError(
-            f"task {task!r} goes in order within the partition {definition.partition!r}, "
-            "which only its code can fill in; give the partition"
-        )
-    if definition.partition and options.partition is None:
-        # So the run waits outside the partitions, until a node has worked out its own.
-        definition = replace(
-            definition, partition=None, partition_concurrency=None, partition_rate=None
-        )
-    params = enqueueing.insert_params(job.name, definition, payload, options)
+    params = insert_without_code(job.name, definition, payload, options)
     return enqueueing.submit(context.store, [params], {job.name: definition.aliases}, None)[0]
 
 
@@ -86,25 +76,8 @@ def _checked_payload(text: str, task: str, definition: Definition) -> str:
         given = msgspec.json.decode(text, type=dict[str, msgspec.Raw] | list[msgspec.Raw])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise ConfigError(f"the arguments cannot be read ({error}); {_ARGUMENTS_HINT}") from None
-    if definition.parameters is not None:
-        _check_names(given, task, dict(definition.parameters))
+    check_names(given, task, definition)
     return msgspec.json.encode(given).decode()
-
-
-def _check_names(
-    given: dict[str, msgspec.Raw] | list[msgspec.Raw], task: str, parameters: dict[str, bool]
-) -> None:
-    """Refuse unknown or missing arguments. `parameters` says of each whether it is required."""
-    takes = f"task {task!r} takes {', '.join(parameters) or 'no arguments'}"
-    if isinstance(given, list) and len(given) > len(parameters):
-        raise ConfigError(f"{len(given)} arguments are too many: {takes}")
-    names = list(given) if isinstance(given, dict) else list(parameters)[: len(given)]
-    for name in names:
-        if name not in parameters:
-            raise ConfigError(f"the argument {short_repr(name)} is unknown: {takes}")
-    for name, is_required in parameters.items():
-        if is_required and name not in names:
-            raise ConfigError(f"the argument {name!r} is missing: {takes}")
 
 
 # Requests for windows that the schedule does not call for

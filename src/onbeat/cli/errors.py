@@ -9,7 +9,8 @@ from typing import Any, Protocol, runtime_checkable
 
 import onbeat
 from onbeat._core.errors import ConfigError, OnbeatError
-from onbeat.cli.output import printable, without_passwords
+from onbeat._core.secrets import without_passwords
+from onbeat.cli.output import printable
 
 FAILED = 1
 BAD_USAGE = 2

@@ -17,11 +17,12 @@ from datetime import UTC, date, datetime
 from enum import StrEnum, auto
 
 from onbeat._app.scheduler import Scheduler
+from onbeat._core.secrets import without_passwords
 from onbeat._engine.outcomes import RUN_ATTRIBUTE, run_fields
 from onbeat._runner.context import active_run, attempt_of
 from onbeat.cli import errors
 from onbeat.cli.errors import notice
-from onbeat.cli.output import printable_lines, without_passwords
+from onbeat.cli.output import printable_lines
 
 log = logging.getLogger("onbeat")
 

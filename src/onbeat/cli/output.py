@@ -21,11 +21,6 @@ from rich.text import Text
 
 from onbeat.admin import RunRecord, ScheduleRecord, StepRecord
 
-_PASSWORDS = [
-    # A message may have cut a long URL short, before its @.
-    re.compile(r"(://[^\s/:]{0,256}:)(?:\S{1,1024}(?=@)|[^\s/]{1,1024}(?=\.\.\.))"),
-    re.compile(r"((?:password|passwd|pwd|secret|token)=)[^\s&]+", re.IGNORECASE),
-]
 _WEEKDAYS = ("Monday", "Tuesday", "Wednesday", "Thursday", "Friday", "Saturday", "Sunday")
 
 _COLUMN_GAP = "  "
@@ -38,15 +33,8 @@ _STATE_STYLES = {
     **dict.fromkeys(["free", "left", "retired"], "dim"),
 }
 
-_FIELDS_WITH_JSON = ("arguments", "result")
+_FIELDS_WITH_JSON = ("arguments", "meta", "carried", "result")
 _NOT_PRINTABLE_ASCII = re.compile(r"[^ -~]+")
-
-
-def without_passwords(text: str) -> str:
-    """Replace the passwords in URLs, and in pairs such as `token=...`, with `***`."""
-    for pattern in _PASSWORDS:
-        text = pattern.sub(r"\1***", text)
-    return text
 
 
 def printable(text: str) -> str:

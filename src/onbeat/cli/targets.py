@@ -142,7 +142,9 @@ class StoredJobFlags(Struct, frozen=True):
 
     def apply(self, scheduler: Scheduler) -> None:
         """Put these flags in the place of what the application's code allows."""
-        scheduler._allow_list = self._checked()
+        scheduler._configure(
+            {"allow_commands": self.commands, "allow_http": self.urls, "allow_env": self.variables}
+        )
 
     def _checked(self) -> AllowList:
         return AllowList.checked(self.commands, self.urls, self.variables)

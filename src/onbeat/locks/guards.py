@@ -48,6 +48,8 @@ class Guard:
 class JobRegistry(Protocol):
     """What this module needs of a scheduler's `Registry`, which is in a layer above it."""
 
+    is_includable: bool
+
     def call_of(self, name: str) -> Function: ...
 
     def add_lock(self, name: str, decorate: Decorator) -> None: ...
@@ -144,6 +146,12 @@ def lock_declared_jobs(function: Function, guard: Guard, decorate: Decorator) ->
                 f"job {job.name!r} is already declared, so this lock guards direct calls and not "
                 "the job's runs; give the job lock=, or use `with` around a direct call"
             )
+
+
+def includable_jobs_of(function: Function) -> list[str]:
+    """The names under which any `Jobs` has declared this function."""
+    jobs = _jobs_of(list(layers_of(function)))
+    return [job.name for job in jobs if (registry := job.registry()) and registry.is_includable]
 
 
 def warn_caller(message: str) -> None:

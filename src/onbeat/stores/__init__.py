@@ -86,6 +86,7 @@ class StoreHandle(Generic[T]):
     def __init__(self, given: StoreTarget | None, opener: Callable[[StoreTarget], T]) -> None:
         self.given: StoreTarget | None = given
         self._opener: Callable[[StoreTarget], T] = opener
+        self.was_used: bool = False
         if given is not None:
             self._check(given)
             self.target = _anchored(given)
@@ -131,6 +132,7 @@ class StoreHandle(Generic[T]):
     def use(self) -> T:
         """Return the store, ready for calls from this process as it is now."""
         reset_if_fork_was_missed()
+        self.was_used = True
         if is_isolated() and self.url.scheme == "memory":
             raise ConfigError(
                 "a run with isolate=True has only a copy of memory://, which ends with its "
@@ -171,6 +173,10 @@ class NamespaceHandle(StoreHandle[Store]):
     def is_named(self) -> bool:
         """Whether somebody chose the namespace, even if they chose "default"."""
         return self._name is not None
+
+    def become(self, other: NamespaceHandle) -> None:
+        """Lead to the store and namespace of `other`, so that whoever holds this one follows."""
+        self.__dict__ = vars(other)
 
     def use_without_creating(self) -> Store:
         """Return the store, but so that reading it does not create or upgrade it.

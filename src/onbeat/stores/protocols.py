@@ -330,7 +330,7 @@ class QueueOperations(Protocol):
         """
 
     def set_progress(self, runs: Sequence[Run], /) -> None:
-        """Copy `reason` and `progress` to each run that is running under the same id and token."""
+        """Copy `reason`, `progress` and `output` to each run that runs under its id and token."""
 
     def complete(
         self, runs: Sequence[Run], effects: Mapping[str, Effects] | None = None, /

@@ -20,7 +20,7 @@ from onbeat._core.operations import (
     RunPosition,
     When,
 )
-from onbeat._core.records import LIVE_STATES, KvEntry, Run, RunState
+from onbeat._core.records import LIVE_STATES, RESTARTED, Job, KvEntry, Run, RunState
 from onbeat._core.runtime import cached_property
 from onbeat._policy.queues import task_queue
 from onbeat.stores.protocols import Reader, Store, operation_names, read_entry
@@ -89,8 +89,8 @@ class DeferredWrite(NamedTuple):
     make: Callable[[], object]
     # What will be true after it, so that later calls in the transaction get the right answers:
     # ("run", job, key) is the id of the key's pending run or None, ("unique", job, key) that of the
-    # run which a unique key stands for, ("schedule", job, key) is whether that schedule exists, and
-    # ("entry", bucket, key) is an entry's text.
+    # run which a unique key stands for, ("schedule", job, key) is that schedule or None,
+    # ("messages", job, key) is what is appended to it, and ("entry", bucket, key) is that text.
     facts: Mapping[Hashable, Any]
 
 
@@ -215,22 +215,34 @@ class DeferredStore:
         return CancelResult.CANCELLED if run.state == "pending" else CancelResult.STARTED
 
     def put_schedules(self, schedules: Sequence[DynamicSchedule]) -> None:
-        facts: dict[Hashable, Any] = {("schedule", each.job, each.key): True for each in schedules}
+        facts: dict[Hashable, Any] = {("schedule", each.job, each.key): each for each in schedules}
         self.defer(lambda: self.underlying.put_schedules(schedules), facts)
 
     def drop_schedule(self, job: str, key: str) -> bool:
-        fact = "schedule", job, key
-
-        def is_stored() -> bool:
-            return any(each.key == key for each in self.underlying.schedules(job, key, 1))
-
-        if not self._known(fact, is_stored):
+        if not any(each.key == key for each in self.schedules(job, key, 1)):
             return False
-        self.defer(lambda: self.underlying.drop_schedule(job, key), {fact: False})
+        facts: dict[Hashable, Any] = {("schedule", job, key): None, ("messages", job, key): ""}
+        self.defer(lambda: self.underlying.drop_schedule(job, key), facts)
         return True
 
+    def schedules(self, job: str, first: str, limit: int) -> list[Job]:
+        """List schedules. That of the key `first` is as the waiting writes will leave it."""
+        listed = self.underlying.schedules(job, first, limit)
+        stored = next((each for each in listed if each.key == first), None)
+        if change := self._transaction.latest(("schedule", job, first)):
+            stored = _replaced(stored, change.facts["schedule", job, first], self.members().now)
+        others = [each for each in listed if each.key != first]
+        if not stored:
+            return others
+        state = stored.schedule_state + self._known(("messages", job, first), str)
+        return [replace(stored, schedule_state=state), *others][:limit]
+
     def append_messages(self, messages: Sequence[Envelope]) -> None:
-        self.defer(lambda: self.underlying.append_messages(messages))
+        facts: dict[Hashable, Any] = {}
+        for each in messages:
+            fact = "messages", each.job, each.key
+            facts[fact] = facts.get(fact, self._known(fact, str)) + each.line
+        self.defer(lambda: self.underlying.append_messages(messages), facts)
 
     def write_kv(self, entries: Sequence[KvEntry]) -> None:
         self.defer(lambda: self.underlying.write_kv(entries))
@@ -261,6 +273,16 @@ class DeferredStore:
                 far_off = InsertParams(replace(run, key=None, queue=queue), _FAR_OFF)
                 self.underlying.enqueue([far_off], False)
                 self.underlying.cancel(run.id, f"its key's pending run {stored_id} was kept")
+
+
+def _replaced(stored: Job | None, new: DynamicSchedule | None, now: int) -> Job | None:
+    """A schedule's record after `put_schedules`, as far as a reader can tell."""
+    if not new:
+        return None
+    stored = stored or Job(new.job, "", now, now, now, key=new.key)
+    if stored.stored_definition != new.stored_definition:
+        stored = replace(stored, cursor=now, schedule_state=f"{stored.schedule_state}{RESTARTED}\n")
+    return replace(stored, stored_definition=new.stored_definition, payload=new.payload)
 
 
 def _warn_unless(done: object, action: str, job: str, run_id: str) -> None:

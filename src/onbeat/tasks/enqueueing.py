@@ -5,12 +5,11 @@ it. `Admin` calls those directly. A scheduler's tasks go through its `Producer`,
 the caller's transaction and wakes the local node.
 """
 
-import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from random import SystemRandom
-from typing import Any, Literal, NamedTuple, TypeAlias, TypeVar, cast, get_args
+from typing import Any, Literal, NamedTuple, Protocol, TypeAlias, TypeVar, cast, get_args
 from uuid import UUID
 
 from msgspec.structs import replace
@@ -23,12 +22,14 @@ from onbeat._core.partitions import LONGEST_PARTITION
 from onbeat._core.records import Run, next_run_id
 from onbeat._core.time import Clock, Duration, format_millis, to_epoch, to_millis
 from onbeat._core.validation import LONGEST_NAME, checked_choice, checked_name, checked_priority
-from onbeat._engine.run_services import run_connection
+from onbeat._core.values import DEFAULT_MAX_PAYLOAD
+from onbeat._engine.run_services import off_the_loop, run_connection
 from onbeat._policy.flow_control import partitioning_of, queue_in_partition
 from onbeat._policy.keys import spare_key
 from onbeat._policy.queues import task_queue
-from onbeat._policy.run_meta import RunMeta, encode_meta
+from onbeat._policy.run_meta import CarriedValue, RunMeta, encode_meta
 from onbeat._runner import tracing
+from onbeat._runner.carry import Carry, checked_meta
 from onbeat.locks.names import NameTemplate
 from onbeat.stores.protocols import Store
 from onbeat.stores.transactional import DeferredStore, JoinedStore
@@ -67,6 +68,9 @@ class EnqueueOptions(NamedTuple):
     expires: int | None = None
     max_delay: int | None = None
     unique_for: int | None = None
+    # As JSON.
+    meta: str | None = None
+    carried: tuple[CarriedValue, ...] = ()
 
 
 def enqueue_options(
@@ -80,6 +84,7 @@ def enqueue_options(
     expires: Duration | None = None,
     max_delay: Duration | None = None,
     unique_for: Duration | None = None,
+    meta: Mapping[str, Any] | None = None,
 ) -> EnqueueOptions:
     """Check the arguments of `Task.using`."""
     if on_conflict == "keep" and key is None:
@@ -96,6 +101,7 @@ def enqueue_options(
         None if expires is None else to_millis(expires, "expires", at_least=1),
         None if max_delay is None else to_millis(max_delay, "max_delay"),
         None if unique_for is None else to_millis(unique_for, "unique_for", at_least=1),
+        checked_meta(meta),
     )
     for option, value in (("max_delay", max_delay), ("unique_for", unique_for)):
         if value is not None and key is None:
@@ -170,8 +176,14 @@ def insert_params(
         run_id, task, 0, queue, 0, key=options.key, failover=definition.failover, payload=payload
     )
     call = None if options.max_delay is None else run_id
-    if options.expires or options.unique_for or call:
-        meta = RunMeta(expires=options.expires, unique_for=options.unique_for, call=call)
+    if options.expires or options.unique_for or call or options.meta or options.carried:
+        meta = RunMeta(
+            expires=options.expires,
+            unique_for=options.unique_for,
+            call=call,
+            user_meta=options.meta,
+            carried=options.carried,
+        )
         run = replace(run, meta=encode_meta(meta))
     expires = options.expires or definition.expires
     return InsertParams(
@@ -264,19 +276,22 @@ class Producer:
         store: Callable[[], Store],
         wake_node: Callable[[bool], None],
         check_owner: Callable[[Store], None],
-        timezone: str,
+        aliases: dict[str, tuple[str, ...]],
     ) -> None:
         """`wake_node` wakes this process's own node, which not every store can do.
 
         `check_owner` raises `ConfigError` if the namespace belongs to another application.
+        `aliases` has each task's old names.
         """
         self._check_owner = check_owner
         self.store = store
         self._wake_node = wake_node
-        self.timezone = timezone
+        self.aliases = aliases
         self.clock = Clock()
-        # Each task's old names.
-        self.aliases: dict[str, tuple[str, ...]] = {}
+        # The scheduler sets these three from its options.
+        self.timezone = "UTC"
+        self.max_payload = DEFAULT_MAX_PAYLOAD
+        self.carry: Carry = ()
         # Django and the test harness replace this, as they know of more kinds of transaction.
         self.joined: Callable[[Store, object], AbstractContextManager[Store]] = joined
         # Django replaces this too, as it knows on which thread its transaction is.
@@ -321,6 +336,16 @@ class Producer:
             self._wake_node(planned)
 
 
+class TaskOwner(Protocol):
+    """What a task was declared on: a `Scheduler`, or `Jobs` that schedulers include."""
+
+    def _current_producer(self) -> Producer:
+        """The producer that the task's own methods use."""
+
+    def _has_producer(self, producer: Producer, /) -> bool:
+        """Whether this producer's scheduler has the task."""
+
+
 def joined(store: Store, connection: object) -> AbstractContextManager[Store]:
     """The store within the transaction of `connection=`, or else of the run's `transaction()`."""
     if connection is None:
@@ -331,7 +356,7 @@ def joined(store: Store, connection: object) -> AbstractContextManager[Store]:
 async def awaited(call: Callable[[Any], T], connection: Any) -> T:
     """Make a store call from a coroutine. `call` takes the connection to use."""
     if connection is None:
-        return await asyncio.to_thread(call, None)
+        return await off_the_loop(lambda: call(None))
     if hasattr(connection, "run_sync"):  # SQLAlchemy's AsyncSession or AsyncConnection.
         result: T = await connection.run_sync(call)
         return result

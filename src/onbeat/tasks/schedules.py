@@ -4,7 +4,7 @@ Each is stored as a job record with a key, so the planner fires it as it does an
 """
 
 import heapq
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 from typing import Any, TypeAlias
@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from onbeat._core.definitions import Definition, StoredDefinition, encode
 from onbeat._core.errors import ConfigError, short_repr
-from onbeat._core.operations import DynamicSchedule, batched_by_size
+from onbeat._core.operations import DynamicSchedule, Envelope, batched_by_size
 from onbeat._core.records import Job, KvEntry, state_bucket, state_key
 from onbeat._core.time import from_epoch
 from onbeat._core.validation import checked_count, refuse_unknown
@@ -26,6 +26,7 @@ from onbeat._policy.effective_definition import (
     schedule_text,
 )
 from onbeat._policy.planning import next_window
+from onbeat._policy.schedule_state import Paused, Resumed, encode_messages, read_schedule_state
 from onbeat._runner.arguments import Codec
 from onbeat._shared.unscheduling import end_runs, has_unfinished_window
 from onbeat.stores.protocols import Store
@@ -58,7 +59,8 @@ class ScheduleRecord(Struct, frozen=True, kw_only=True):
         schedule: Its triggers, in short.
         in_words: Its triggers, in plain English.
         timezone: The zone that the triggers are read in.
-        next: Its next window, or None if it has none.
+        next: Its next window, or None if it has none or is paused.
+        paused: Whether `Task.pause_schedule` has paused it.
         arguments: The arguments of its runs, as JSON text.
     """
 
@@ -68,14 +70,25 @@ class ScheduleRecord(Struct, frozen=True, kw_only=True):
     in_words: str
     timezone: str
     next: datetime | None
+    paused: bool
     # As JSON text.
     arguments: str
 
 
 class TaskSchedules:
-    """Stores and deletes the dynamic schedules of one task."""
+    """Reads and changes the dynamic schedules of one task."""
 
-    def __init__(self, names: tuple[str, ...], codec: Codec, producer: Producer) -> None:
+    def __init__(
+        self,
+        names: tuple[str, ...],
+        codec: Codec,
+        producer: Producer,
+        connection: object,
+        check_payload: Callable[[str, object], None],
+    ) -> None:
+        """`connection` is the caller's transaction, if any."""
+        self._connection = connection
+        self._check_payload = check_payload
         self._names = names
         self._codec = codec
         self._producer = producer
@@ -92,7 +105,7 @@ class TaskSchedules:
 
     def drop(self, key: str) -> bool:
         """Do the work of `Task.unschedule`."""
-        with self._producer.changing() as store:
+        with self._producer.changing(self._connection) as store:
             names = self._names_in(store)
             # The present name last, where a planner may be moving the schedule.
             dropped = [store.drop_schedule(name, key) for name in reversed(names)]
@@ -104,6 +117,18 @@ class TaskSchedules:
                 store.defer(lambda: end_runs(store.underlying, names, key))
             store.write_kv([KvEntry(state_bucket(name), state_key(key), None) for name in names])
         return True
+
+    def get(self, key: str) -> ScheduleRecord | None:
+        with self._producer.changing(self._connection) as store:
+            names = self._names_in(store)
+            job = find_schedule(store, names, key)
+        return _schedule_record(job, names[0]) if job else None
+
+    def set_paused(self, key: str, paused: bool) -> bool:
+        with self._producer.changing(self._connection) as store:
+            is_found = set_paused(store, self._names_in(store), key, paused)
+        self._producer.wake(store, planned=True)
+        return is_found
 
     def names(self) -> tuple[str, ...]:
         """The task's name in the store, which a later release may have changed, and its others."""
@@ -117,7 +142,7 @@ class TaskSchedules:
         return tuple(dict.fromkeys(filter(None, names)))
 
     def _put_batch(self, batch: list[DynamicSchedule]) -> int:
-        with self._producer.changing() as store:
+        with self._producer.changing(self._connection) as store:
             name, *others = self._names_in(store)
             latest_by_key = {each.key: replace(each, job=name) for each in batch}
             # First, because two schedules for one key would fire each window twice.
@@ -143,9 +168,9 @@ class TaskSchedules:
             if triggers is not last_triggers or not isinstance(triggers, Trigger):
                 stored = self._stored_definition(triggers, options)
                 last_triggers = triggers
-            yield DynamicSchedule(
-                self._names[0], checked_key(key), stored, self._payload(arguments)
-            )
+            payload = self._payload(arguments)
+            self._check_payload(payload, self._connection)
+            yield DynamicSchedule(self._names[0], checked_key(key), stored, payload)
 
     def _stored_definition(self, triggers: Triggers, options: WindowOptions) -> str:
         schedule = schedule_of(triggers, self._producer.timezone)
@@ -179,6 +204,26 @@ def list_schedules(
     return [_schedule_record(job, names[0]) for job in islice(merged, count)]
 
 
+def find_schedule(store: Store, names: tuple[str, ...], key: str) -> Job | None:
+    """The key's schedule, under any of a task's names."""
+    # The present name last, where a planner may be moving the schedule.
+    for name in reversed(names):
+        for job in store.schedules(name, key, 1):
+            if job.key == key:
+                return job
+    return None
+
+
+def set_paused(store: Store, names: tuple[str, ...], key: str, paused: bool) -> bool:
+    """Pause or resume the key's schedule, and return whether it has one."""
+    if not find_schedule(store, names, key):
+        return False
+    # A message, and no new record, so that it undoes no other change of the schedule.
+    line = encode_messages([Paused() if paused else Resumed(store.members().now)])
+    store.append_messages([Envelope(name, line, key) for name in names])
+    return True
+
+
 def _schedules_after(store: Store, name: str, key: str) -> Iterator[Job]:
     while page := [job for job in store.schedules(name, key, _PAGE_SIZE) if job.key != key]:
         yield from page
@@ -195,6 +240,7 @@ def _schedule_record(job: Job, task: str) -> ScheduleRecord:
         in_words=schedule_in_words(effective),
         timezone=effective.schedule.timezone if effective.schedule else "UTC",
         next=None if following is None else from_epoch(following),
+        paused=read_schedule_state(job.schedule_state).is_paused,
         arguments=job.payload or "{}",
     )
 

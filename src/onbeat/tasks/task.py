@@ -1,6 +1,6 @@
 """`Task`, which `@app.task` makes of a function, and the objects that its methods return."""
 
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
 from functools import update_wrapper
@@ -13,10 +13,18 @@ from onbeat._core.operations import CancelResult, InsertParams
 from onbeat._core.time import Duration
 from onbeat._core.validation import checked_name
 from onbeat._declarations.options import WindowOptions
+from onbeat._runner import carry
 from onbeat._runner.arguments import Codec
 from onbeat.tasks import enqueueing
 from onbeat.tasks.batching import BatchWriter, checked_member
-from onbeat.tasks.enqueueing import EnqueueOptions, Key, OnConflict, PartitionFunction, Producer
+from onbeat.tasks.enqueueing import (
+    EnqueueOptions,
+    Key,
+    OnConflict,
+    PartitionFunction,
+    Producer,
+    TaskOwner,
+)
 from onbeat.tasks.handle import Handle
 from onbeat.tasks.schedules import (
     Arguments,
@@ -55,10 +63,9 @@ class Prepared:
     def __repr__(self) -> str:
         return f"<prepared call of {self._task.name!r}>"
 
-    def _insert_params(self) -> InsertParams:
+    def _insert_params(self, connection: object = None) -> InsertParams:
         """Build a new run for this call."""
-        task = self._task
-        return enqueueing.insert_params(task.name, task._definition, self._payload, self._options)
+        return self._task._insert_params(self._payload, self._options, connection)
 
 
 class TaskOptions(Generic[P, R]):
@@ -74,12 +81,17 @@ class TaskOptions(Generic[P, R]):
     def prepare(self, /, *args: P.args, **kwargs: P.kwargs) -> Prepared:
         """Check and encode a call with these arguments, for `Scheduler.enqueue_many`.
 
+        The call carries the values that the scheduler's `carry` variables have now.
+
         Raises:
             ConfigError: The arguments do not fit the function, or would not come back the same
                 from JSON.
         """
         task, options = self._task, self._options
-        payload = task._codec.encode(args, kwargs)
+        producer = task._producer
+        payload = task._codec.limited_to(producer.max_payload).encode(args, kwargs)
+        if producer.carry:
+            options = options._replace(carried=carry.capture(producer.carry))
         if task._partition_of and options.partition is None:
             options = options._replace(partition=task._partition_of(args, kwargs))
         return Prepared(task, payload, options, self._connection)
@@ -109,9 +121,9 @@ class TaskOptions(Generic[P, R]):
         )
 
     def _submit(self, prepared: Prepared, connection: object) -> Handle[R]:
-        task = self._task
-        (run_id,) = task._producer.enqueue([prepared._insert_params()], connection)
-        return Handle(run_id, task._names, task._producer, task._codec)
+        task, producer = self._task, self._task._producer
+        (run_id,) = producer.enqueue([prepared._insert_params(connection)], connection)
+        return Handle(run_id, task._names, producer, task._codec)
 
 
 class Task(TaskOptions[P, R], Generic[P, C, R]):
@@ -147,7 +159,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         name: str,
         definition: Definition,
         codec: Codec,
-        producer: Producer,
+        owner: TaskOwner,
         partition_of: PartitionFunction | None = None,
     ) -> None:
         update_wrapper(self, function, updated=())
@@ -156,11 +168,9 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         self._function = function
         self._definition = definition
         self._codec = codec
-        self._producer = producer
+        self._owner = owner
         self._partition_of = partition_of
         self._names = name, *definition.aliases
-        self._schedules = TaskSchedules(self._names, codec, producer)
-        producer.aliases[name] = definition.aliases
 
     def __repr__(self) -> str:
         return f"<task {self.name!r}>"
@@ -190,6 +200,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         expires: Duration | None = None,
         max_delay: Duration | None = None,
         unique_for: Duration | None = None,
+        meta: Mapping[str, Any] | None = None,
         connection: object = None,
     ) -> TaskOptions[P, R]:
         """Choose when and how a call is to run, as in `task.using(delay="5m").enqueue(42)`.
@@ -209,6 +220,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
                 new `delay`, but never moves it further than this from the first call.
             unique_for: For this long, another such call with the key returns the handle of this
                 one, unless this one has ended without success.
+            meta: A small dict of JSON data, which the run finds in `current_run().meta`.
             connection: Your own SQLAlchemy connection or session, or DB-API connection, to an SQL
                 store's database. The run then exists only if you commit.
 
@@ -225,6 +237,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             expires=expires,
             max_delay=max_delay,
             unique_for=unique_for,
+            meta=meta,
         )
         return TaskOptions(self, options, connection)
 
@@ -243,6 +256,7 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             `CancelResult.CANCELLED` if the run will never start, and otherwise `STARTED` or
             `NOT_FOUND`. Only the first is truthy.
         """
+        self._refresh(connection)
         return self._producer.cancel_by_key(self._names, enqueueing.checked_key(key), connection)
 
     def reschedule(
@@ -267,16 +281,23 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         if delay is None and at is None:
             raise ConfigError("reschedule needs delay= or at=; use delay=0 for now")
         when = enqueueing.checked_when(delay, at)
+        self._refresh(connection)
         return self._producer.reschedule(self._names, enqueueing.checked_key(key), when, connection)
 
     def schedule(
-        self, trigger: Triggers, *, key: Key, args: Arguments = (), **options: Unpack[WindowOptions]
+        self,
+        trigger: Triggers,
+        *,
+        key: Key,
+        args: Arguments = (),
+        connection: object = None,
+        **options: Unpack[WindowOptions],
     ) -> None:
         """Run this task at each of a trigger's windows, until `unschedule(key)`.
 
         The schedule is kept in the store, and outlasts restarts and deploys. It replaces any that
         the key has. If the trigger and options are the same, it keeps its place and takes the new
-        arguments; otherwise it starts from the present.
+        arguments; otherwise it starts from the present. A paused schedule stays paused.
 
         >>> from onbeat import Scheduler
         >>> from onbeat.triggers import Cron
@@ -293,25 +314,30 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             trigger: One from `onbeat.triggers`, or a list of them.
             key: Text, an integer or a UUID. It names the schedule, and is the key of its runs.
             args: The function's arguments: a list or tuple, or a mapping by parameter name.
+            connection: Your own transaction, as in `using`.
             **options: `missed`, `grace`, `overlap` and `jitter`, as in `Scheduler.job`. Each key
                 has its own offset and its own `overlap`, which cannot be "allow".
 
         Raises:
             ConfigError: The trigger will never fire, or an argument or option is wrong.
         """
-        self._schedules.put([(trigger, key, args)], options)
+        self._schedules(connection).put([(trigger, key, args)], options)
 
     def schedule_many(
-        self, entries: Iterable[tuple[Triggers, Key, Arguments]], **options: Unpack[WindowOptions]
+        self,
+        entries: Iterable[tuple[Triggers, Key, Arguments]],
+        *,
+        connection: object = None,
+        **options: Unpack[WindowOptions],
     ) -> int:
         """Do as `schedule` does for each `(trigger, key, args)` of a stream, and return how many.
 
         Of two entries with one key, the later holds. They are stored in batches of up to 1,000, and
         an error has a note of how many were stored before it.
         """
-        return self._schedules.put(entries, options)
+        return self._schedules(connection).put(entries, options)
 
-    def unschedule(self, key: Key) -> bool:
+    def unschedule(self, key: Key, *, connection: object = None) -> bool:
         """Delete the key's schedule and state, and cancel its pending run.
 
         An attempt in progress may finish, but no other follows it.
@@ -319,7 +345,37 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         Returns:
             Whether the key had a schedule, or an unfinished window of one.
         """
-        return self._schedules.drop(enqueueing.checked_key(key))
+        return self._schedules(connection).drop(enqueueing.checked_key(key))
+
+    def get_schedule(self, key: Key, *, connection: object = None) -> ScheduleRecord | None:
+        """Return the key's run-time schedule, or None if it has none.
+
+        With `connection`, the answer includes what that transaction has changed.
+        """
+        return self._schedules(connection).get(enqueueing.checked_key(key))
+
+    def pause_schedule(self, key: Key, *, connection: object = None) -> bool:
+        """Keep the key's schedule from firing until `resume_schedule`. False if it has none.
+
+        A window that has already fired still runs, and so do calls that are enqueued with the key.
+
+        >>> from onbeat import Scheduler
+        >>> from onbeat.triggers import Cron
+        >>> app = Scheduler("memory://")
+        >>> @app.task
+        ... def digest(customer_id: int) -> None: ...
+        >>> digest.schedule(Cron("0 8 * * *"), key=42, args=[42])
+        >>> digest.pause_schedule(42), digest.get_schedule(42).paused
+        (True, True)
+        """
+        return self._schedules(connection).set_paused(enqueueing.checked_key(key), True)
+
+    def resume_schedule(self, key: Key, *, connection: object = None) -> bool:
+        """Let the key's schedule fire again, from now on. False if it has none.
+
+        The windows that passed during the pause are recorded as skipped.
+        """
+        return self._schedules(connection).set_paused(enqueueing.checked_key(key), False)
 
     def schedules(
         self, *, after: Key | None = None, limit: int | None = None
@@ -330,19 +386,66 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             after: Only keys beyond this one are listed. Give a page's last key to get the next.
             limit: The most schedules to return. The default is all.
         """
-        return list_schedules(self._producer.store(), self._schedules.names(), after, limit)
+        return list_schedules(self._producer.store(), self._schedules(None).names(), after, limit)
 
     async def aschedule(
-        self, trigger: Triggers, *, key: Key, args: Arguments = (), **options: Unpack[WindowOptions]
+        self,
+        trigger: Triggers,
+        *,
+        key: Key,
+        args: Arguments = (),
+        connection: object = None,
+        **options: Unpack[WindowOptions],
     ) -> None:
         """The same as `schedule`, for a coroutine."""
         await self._producer.awaited(
-            lambda _: self.schedule(trigger, key=key, args=args, **options), None
+            lambda chosen: self.schedule(trigger, key=key, args=args, connection=chosen, **options),
+            connection,
         )
 
-    async def aunschedule(self, key: Key) -> bool:
+    async def aschedule_many(
+        self,
+        entries: Iterable[tuple[Triggers, Key, Arguments]],
+        *,
+        connection: object = None,
+        **options: Unpack[WindowOptions],
+    ) -> int:
+        """The same as `schedule_many`, for a coroutine."""
+        return await self._producer.awaited(
+            lambda chosen: self.schedule_many(entries, connection=chosen, **options), connection
+        )
+
+    async def aunschedule(self, key: Key, *, connection: object = None) -> bool:
         """The same as `unschedule`, for a coroutine."""
-        return await self._producer.awaited(lambda _: self.unschedule(key), None)
+        return await self._producer.awaited(
+            lambda chosen: self.unschedule(key, connection=chosen), connection
+        )
+
+    async def aget_schedule(self, key: Key, *, connection: object = None) -> ScheduleRecord | None:
+        """The same as `get_schedule`, for a coroutine."""
+        return await self._producer.awaited(
+            lambda chosen: self.get_schedule(key, connection=chosen), connection
+        )
+
+    async def apause_schedule(self, key: Key, *, connection: object = None) -> bool:
+        """The same as `pause_schedule`, for a coroutine."""
+        return await self._producer.awaited(
+            lambda chosen: self.pause_schedule(key, connection=chosen), connection
+        )
+
+    async def aresume_schedule(self, key: Key, *, connection: object = None) -> bool:
+        """The same as `resume_schedule`, for a coroutine."""
+        return await self._producer.awaited(
+            lambda chosen: self.resume_schedule(key, connection=chosen), connection
+        )
+
+    async def aschedules(
+        self, *, after: Key | None = None, limit: int | None = None
+    ) -> list[ScheduleRecord]:
+        """The same as `schedules`, for a coroutine."""
+        return await self._producer.awaited(
+            lambda _: self.schedules(after=after, limit=limit), None
+        )
 
     async def acancel(self, key: Key, *, connection: object = None) -> CancelResult:
         """The same as `cancel`, for a coroutine."""
@@ -363,6 +466,27 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             lambda connection: self.reschedule(key, delay=delay, at=at, connection=connection),
             connection,
         )
+
+    @property
+    def _producer(self) -> Producer:
+        return self._owner._current_producer()
+
+    def _schedules(self, connection: object) -> TaskSchedules:
+        self._refresh(connection)
+        producer = self._producer
+        codec = self._codec.limited_to(producer.max_payload)
+        return TaskSchedules(self._names, codec, producer, connection, self._check_payload)
+
+    def _insert_params(
+        self, payload: str, options: EnqueueOptions, connection: object
+    ) -> InsertParams:
+        return enqueueing.insert_params(self.name, self._definition, payload, options)
+
+    def _refresh(self, connection: object) -> None:
+        """Bring the definition and the names up to date. Only a remote task's can change."""
+
+    def _check_payload(self, payload: str, connection: object) -> None:
+        """Make those checks of a call's arguments that the codec cannot."""
 
 
 class TaskDecorator(Protocol):
@@ -386,7 +510,8 @@ def enqueue_many(producer: Producer, calls: Iterable[Prepared], connection: obje
 
     def store_batches() -> Iterator[int]:
         for group_connection, group in groupby(enqueueing.checked_stream(calls), key=connection_of):
-            for batch in enqueueing.batches(call._insert_params() for call in group):
+            inserts = (call._insert_params(group_connection) for call in group)
+            for batch in enqueueing.batches(inserts):
                 producer.enqueue(batch, group_connection)
                 yield len(batch)
 
@@ -406,7 +531,7 @@ def make_batch(
         _check_prepared(call, producer)
         if call._connection is not None and call._connection is not connection:
             raise ConfigError("a call in a batch has its own connection=; give it to the batch")
-        return checked_member(call._insert_params())
+        return checked_member(call._insert_params(connection))
 
     inserts = map(insert_of, enqueueing.checked_stream(calls))
     key = None if key is None else enqueueing.checked_key(key)
@@ -418,5 +543,5 @@ def make_batch(
 def _check_prepared(call: object, producer: Producer) -> None:
     if not isinstance(call, Prepared):
         raise ConfigError(f"{short_repr(call)} is not a prepared call; give task.prepare(...)")
-    if call._task._producer is not producer:
+    if not call._task._owner._has_producer(producer):
         raise ConfigError(f"task {call._task.name!r} belongs to another scheduler; use that one")

@@ -1,6 +1,6 @@
 """`fake_run`: a `current_run()` for calling a handler as a plain function."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
 from random import SystemRandom
@@ -13,7 +13,9 @@ from onbeat._core.time import Clock, to_epoch
 from onbeat._core.validation import checked_count, checked_name, checked_switch
 from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._policy.flow_control import queue_in_partition
+from onbeat._policy.run_meta import RunMeta, encode_meta
 from onbeat._policy.transitions import StopCause
+from onbeat._runner.carry import checked_meta
 from onbeat._runner.context import Attempt, RunContext, StopSignal, active_run
 from onbeat.stores.memory.data import Data
 from onbeat.stores.memory.store import MemoryStore
@@ -22,6 +24,7 @@ from onbeat.tasks import enqueueing
 
 if TYPE_CHECKING:
     from sqlalchemy import Connection
+    from sqlalchemy.ext.asyncio import AsyncConnection
 
 _MOST = 10**9
 
@@ -40,7 +43,10 @@ class _FakeServices:
 
     max_payload = DEFAULT_MAX_PAYLOAD
 
-    def __init__(self, run: Run, state: dict[str, Any], connection: "Connection | None") -> None:
+    def __init__(
+        self, run: Run, state: dict[str, Any], resources: Mapping[str, Any], connection: Any
+    ) -> None:
+        self.resources = resources
         # It holds the run, so that steps can be stored.
         data = Data()
         data.put(run)
@@ -60,17 +66,24 @@ class _FakeServices:
     def is_draining(self) -> bool:
         return False
 
-    def transaction(self, context: RunContext) -> AbstractContextManager["Connection"]:
+    def transaction(self, context: RunContext) -> nullcontext[Any]:
         if self._connection is None:
             raise ConfigError("transaction() has no database here; give fake_run a connection=")
         return nullcontext(self._connection)
 
+    atransaction = transaction
+
 
 class _FakeRun(RunContext):
-    """A run whose `parameter` and `batch` are the objects that the test gave."""
+    """A run whose `parameter`, `batch` and `arguments` are the objects that the test gave."""
 
     given_parameter: Any = None
     given_batch: Any = None
+    given_arguments: Mapping[str, Any] | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        return dict(self.given_arguments or {})
 
     @property
     def batch(self) -> Any:
@@ -94,9 +107,12 @@ def fake_run(
     shards: int | None = None,
     parameter: object = None,
     batch: object = None,
+    arguments: Mapping[str, Any] | None = None,
+    meta: Mapping[str, Any] | None = None,
+    resources: Mapping[str, Any] | None = None,
     state: dict[str, Any] | None = None,
     cancelled: bool = False,
-    connection: "Connection | None" = None,
+    connection: "Connection | AsyncConnection | None" = None,
 ) -> Iterator[RunContext]:
     """Make `current_run()` work inside a `with` block, with no scheduler, store or node.
 
@@ -114,10 +130,13 @@ def fake_run(
         shards: How many shards its window has. The default is `shard + 1`.
         parameter: The shard's entry in `shards=[...]`.
         batch: Any object with what the handler reads of `current_run().batch`.
+        arguments: The run's `arguments`, by parameter name.
+        meta: The `meta` of its call.
+        resources: What a lifespan would have yielded.
         state: The job's `state`, which the handler changes in place. The default is empty.
         cancelled: Whether the run was told to stop, so that `check` and `sleep` raise `Cancelled`.
-        connection: What `transaction()` yields. Nothing is committed. Without one, `transaction()`
-            raises `ConfigError`.
+        connection: What `transaction()` or `atransaction()` yields. Nothing is committed. Without
+            one, they raise `ConfigError`.
 
     Raises:
         ConfigError: An argument is not valid. It is raised as the block is entered.
@@ -157,11 +176,13 @@ def fake_run(
         attempt=checked_count(attempt, "attempt", most=_MOST),
         token=1,
         node="node-1/0",
+        meta=encode_meta(RunMeta(user_meta=checked_meta(meta))),
     )
-    services = _FakeServices(run, {} if state is None else state, connection)
+    services = _FakeServices(run, {} if state is None else state, resources or {}, connection)
     retries = 0 if checked_switch(last_attempt, "last_attempt") else 1
     context = _FakeRun(Attempt(run, (job,), stop, clock, services, retries=retries))
     context.given_parameter, context.given_batch = parameter, batch
+    context.given_arguments = arguments
     previous = active_run.set(context)
     try:
         yield context

@@ -193,6 +193,8 @@ def _redact_run(run: RunRecord, visitor: Visitor) -> RunRecord:
     run = replace(
         run,
         arguments=None,
+        meta=None,
+        carried=None,
         result=None,
         output=None,
         reason=reason,

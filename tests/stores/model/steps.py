@@ -323,9 +323,8 @@ def take_key(world):
 @step(2)
 def set_progress(world):
     reason, progress = world.one(None, *TEXTS), world.one(None, *TEXTS)
-    world.call(
-        "set_progress", [replace(run, reason=reason, progress=progress) for run in world.held()]
-    )
+    report = {"reason": reason, "progress": progress, "output": world.one(None, *TEXTS)}
+    world.call("set_progress", [replace(run, **report) for run in world.held()])
 
 
 @step(3)

@@ -12,6 +12,7 @@ import typer
 from rich.text import Text
 
 from onbeat._core.errors import ConfigError, OnbeatError, StoreError, pluralize
+from onbeat._core.secrets import without_passwords
 from onbeat.admin import Admin, FindingRecord
 from onbeat.admin.doctor.findings import STORE_AWAY
 from onbeat.cli import errors
@@ -26,7 +27,7 @@ from onbeat.cli.options import (
     missing_file_message,
     with_locks,
 )
-from onbeat.cli.output import printable, without_passwords, write, write_lines
+from onbeat.cli.output import printable, write, write_lines
 from onbeat.locks import Locks
 from onbeat.stores.lock_protocol import LockTable
 

@@ -38,7 +38,8 @@ class WorkerFlags(Struct):
         if self.allowed:
             self.allowed.apply(scheduler)
         if self.alerts:
-            scheduler._alerts = Channels.checked(self.alerts, "--alert")
+            Channels.checked(self.alerts, "--alert")
+            scheduler._configure({"alerts": self.alerts})
 
     def descriptors(self) -> list[int]:
         descriptors = (self.contents_descriptor, self.health_descriptor)

@@ -1,6 +1,5 @@
 """`current_run().transaction()` in Django, which covers the ORM's writes or refuses them."""
 
-import asyncio
 import re
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -134,13 +133,7 @@ def _on_memory_store(store: Store, connection: BaseDatabaseWrapper) -> Iterator[
 
 
 def _require_idle(connection: BaseDatabaseWrapper) -> None:
-    """Refuse a coroutine, or a connection that is already inside an `atomic()` block."""
-    with suppress(RuntimeError):
-        asyncio.get_running_loop()
-        raise ConfigError(
-            "transaction() uses the ORM's connection, which a coroutine cannot; "
-            "put the block in a plain function, and await it with sync_to_async"
-        )
+    """Refuse a connection that is already inside an `atomic()` block."""
     if connection in OpenBlocks().connections:
         raise ConfigError(
             f"transaction() is inside an atomic() block on {connection.alias!r}, so it could not "

@@ -1,5 +1,6 @@
 """The ORM's connections around a run. Django itself looks after them only around a request."""
 
+import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import (
     AbstractContextManager,
@@ -8,6 +9,7 @@ from contextlib import (
     contextmanager,
     suppress,
 )
+from typing import Any
 
 from asgiref.sync import ThreadSensitiveContext, sync_to_async
 from django.db import Error, connections, reset_queries
@@ -65,6 +67,10 @@ class OrmConnections(FrameworkHooks):
                 yield
             finally:
                 await sync_to_async(_close_all)()
+
+    def start_blocking(self, call: Callable[[], Any]) -> asyncio.Future[Any]:
+        """On the thread of the ORM's own async calls, so that a transaction covers those."""
+        return asyncio.ensure_future(sync_to_async(call)())
 
     def after_isolation(self) -> None:
         """In a forked child, drop the parent's connections and pools without closing them."""

@@ -434,7 +434,8 @@ class MemoryStore:
             for run in runs:
                 if held := self._held(run):
                     self._data.remove(held)
-                    self._data.put(replace(held, reason=run.reason, progress=run.progress))
+                    report = replace(held, reason=run.reason, progress=run.progress)
+                    self._data.put(replace(report, output=run.output))
 
     def complete(
         self, runs: Sequence[Run], effects: Mapping[str, Effects] | None = None, /

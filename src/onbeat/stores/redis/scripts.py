@@ -188,7 +188,7 @@ def encode_firing(firing: Firing) -> tuple[object, ...]:
 
 def encode_progress(run: Run) -> tuple[str, str, str]:
     """Return the row that `lua/set_progress.lua` takes."""
-    return run.id, f"{run.token} ", _to_json((run.reason, run.progress)).decode()
+    return run.id, f"{run.token} ", _to_json((run.reason, run.progress, run.output)).decode()
 
 
 def encode_messages(messages: Iterable[Envelope]) -> list[tuple[str, str]]:
@@ -252,6 +252,7 @@ def _with_claim(run: Run, claim: str) -> Run:
     if cancel_reason:
         run = replace(run, cancel_reason=msgspec.json.decode(cancel_reason))
     if reported:
-        reason, progress = msgspec.json.decode(reported)
-        run = replace(run, reason=reason, progress=progress)
+        # Format 1 has no output there.
+        fields = zip(("reason", "progress", "output"), msgspec.json.decode(reported), strict=False)
+        run = replace(run, **dict(fields))
     return as_running(run, int(token), int(started), node)

@@ -291,6 +291,7 @@ class SqlAttempts:
                     .values(
                         reason=case({run.id: run.reason for run in chunk}, value=runs.c.id),
                         progress=case({run.id: run.progress for run in chunk}, value=runs.c.id),
+                        output=case({run.id: run.output for run in chunk}, value=runs.c.id),
                     )
                 )
 

@@ -4,9 +4,10 @@ Importing this module loads SQLAlchemy's ORM, so it is imported only when a hand
 """
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
 
 from sqlalchemy import Connection, event
 from sqlalchemy.orm import Session
@@ -15,17 +16,19 @@ _block: ContextVar["_Block | None"] = ContextVar("onbeat_sessions", default=None
 
 
 @contextmanager
-def flushing_sessions(connection: Connection) -> Iterator[None]:
-    """Flush each session on the connection when it is closed, or else when the block ends."""
+def flushing_sessions(connection: Connection) -> Iterator[Callable[[], None]]:
+    """Flush each session on the connection when it is closed, or else when the block ends.
+
+    It yields the function that flushes them, which a coroutine must call in `run_sync` first.
+    """
     block = _Block(connection)
     outer = _block.set(block)
     try:
-        yield
-        for session in list(block.sessions):
-            _flush(session)
+        yield block.flush
+        block.flush()
     finally:
         _block.reset(outer)
-        for session in block.sessions:
+        for session in block.patched:
             vars(session).pop("close", None)
 
 
@@ -35,25 +38,40 @@ class _Block:
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
         self.sessions: list[Session] = []
+        # Those whose `close` is replaced, which for an `AsyncSession` is not the one above.
+        self.patched: list[object] = []
+
+    def flush(self) -> None:
+        for session in list(self.sessions):
+            _flush(session)
 
     def add(self, session: Session) -> None:
         """Remember the session, and make its `close` flush it first."""
         if session in self.sessions:
             return
         self.sessions.append(session)
+        # Nobody has an `AsyncSession` without having imported its module.
+        extension = sys.modules.get("sqlalchemy.ext.asyncio")
+        proxy = extension.async_session(session) if extension else None
         close = session.close
         being_handled = sys.exception()
 
-        def flush_and_close() -> None:
+        def flush_and_close(_: object = None) -> None:
             try:
-                # A `with Session()` that ends in an exception means to drop its changes.
-                if sys.exception() in (None, being_handled):
-                    _flush(session)
+                _flush(session)
             finally:
                 close()
 
+        def close_instead() -> Any:
+            # A `with Session()` that ends in an exception means to drop its changes. An async one
+            # awaits this in a task of its own, where that exception can no longer be seen.
+            drops_changes = sys.exception() not in (None, being_handled)
+            chosen = (lambda _=None: close()) if drops_changes else flush_and_close
+            return proxy.run_sync(chosen) if proxy else chosen()
+
         # There is no event before a session forgets its changes.
-        vars(session)["close"] = flush_and_close
+        self.patched.append(proxy or session)
+        vars(proxy or session)["close"] = close_instead
 
 
 def _flush(session: Session) -> None:

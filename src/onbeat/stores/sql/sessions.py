@@ -174,7 +174,9 @@ def core_connection(connection: Any) -> Connection | None:
     """The SQLAlchemy connection behind a `connection=`, or None if it is of another kind."""
     kind = type(connection).__name__
     if hasattr(connection, "run_sync"):
-        raise ConfigError(f"connection= is an {kind}; await aenqueue, acancel or areschedule")
+        raise ConfigError(
+            f"connection= is an {kind}; await the call's async form, such as aenqueue"
+        )
     if inspect.iscoroutinefunction(getattr(type(connection), "connection", None)):
         raise ConfigError(
             f"connection= is an {kind}; call it, and give the session that it returns"

@@ -155,7 +155,7 @@ class ClaimsContract(ContractBase):
         rig.store.complete(outcomes)
         assert rig.runs() == outcomes
 
-    def test_set_progress_copies_only_reason_and_progress_under_the_token(self, rig: Rig) -> None:
+    def test_set_progress_copies_only_its_three_fields_under_the_token(self, rig: Rig) -> None:
         node = rig.node("job")
         rig.fire(node, *(rig.run("job", due, reason="old", progress="0") for due in (1, 2, 3, 4)))
         held, stale, returned, ended = rig.claim(node)
@@ -163,10 +163,9 @@ class ClaimsContract(ContractBase):
         rig.store.complete(others[:2])
         batch = [held, replace(stale, token=stale.token + 1), returned, ended, rig.run("job")]
         for reason, progress in ((AWKWARD_TEXT, AWKWARD_TEXT * 2), ("", None), (None, None)):
-            rig.store.set_progress(
-                [replace(run, reason=reason, progress=progress, error="no") for run in batch]
-            )
-            expected = replace(held, reason=reason, progress=progress)
+            report = partial(replace, reason=reason, progress=progress, output=progress)
+            rig.store.set_progress([report(run, error="no") for run in batch])
+            expected = report(held)
             assert rig.runs() == [*others, expected]
             assert rig.store.run(held.id) == expected
             assert set(rig.store.running([node.id])) == {stale, expected}

@@ -398,7 +398,12 @@ class PostgresAttempts(SqlAttempts):
 
     def set_progress(self, records: Sequence[Run]) -> None:
         changes = {
-            run.id: {"token": run.token, "reason": run.reason, "progress": run.progress}
+            run.id: {
+                "token": run.token,
+                "reason": run.reason,
+                "progress": run.progress,
+                "output": run.output,
+            }
             for run in records
         }
         _call(self._context, "set_progress", int, runs=as_json(changes))

@@ -1,6 +1,6 @@
 -- A value of `claims` is "token started node", the job, the cancel reason and the progress, joined
--- by tabs. The last two are JSON or empty; the progress is the pair of a run's `reason` and
--- `progress`. Kept there, they end with the claim at no cost. For a run with a partition, the job
+-- by tabs. The last two are JSON or empty; the progress lists a run's `reason`, `progress` and
+-- `output`. Kept there, they end with the claim at no cost. For a run with a partition, the job
 -- is followed by the byte 30, a "k" if the run has a key or else a "-", an "o" if it is ordered or
 -- else a "-", and the partition.
 
