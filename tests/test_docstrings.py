@@ -16,7 +16,7 @@ PUBLIC_MODULES = [
     "onbeat",
     *("onbeat.admin", "onbeat.events", "onbeat.locks", "onbeat.metrics", "onbeat.tasks"),
     *("onbeat.testing", "onbeat.timers", "onbeat.triggers", "onbeat.web"),
-    "onbeat.integrations.gunicorn",
+    *("onbeat.integrations.gunicorn", "onbeat.integrations.sentry"),
 ]
 
 

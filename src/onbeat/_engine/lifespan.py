@@ -38,7 +38,9 @@ def checked_lifespan(function: Any) -> LifespanFunction:
             "open its resources, yield a dict of them, and then close them"
         )
     try:
-        inspect.signature(function, follow_wrapped=False).bind()
+        # Any other decorator may supply the arguments.
+        is_contextlibs = getattr(function, "__globals__", {}).get("__name__") == "contextlib"
+        inspect.signature(function, follow_wrapped=is_contextlibs).bind()
     except TypeError as error:
         raise ConfigError(f"a lifespan is called with no arguments, but is {error}") from None
     if inspect.isasyncgenfunction(function):

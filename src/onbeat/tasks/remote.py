@@ -13,7 +13,7 @@ import msgspec
 from msgspec.structs import replace
 
 from onbeat._core import values
-from onbeat._core.definitions import Definition
+from onbeat._core.definitions import Controls, Definition, decode
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.operations import InsertParams
 from onbeat._policy.effective_definition import effective_definition_of
@@ -100,12 +100,10 @@ class _UntypedCodec(Codec):
 
 def _declaration_of(store: Store, name: str) -> tuple[str, Definition | None]:
     """The present name of a job, and its definition if any node has declared one."""
+    name = decode(store.controls() or "{}", Controls).new_names.get(name, name)
     for job in store.schedules(name, "", 1):
         if not job.key:
-            effective = effective_definition_of(job.stored_definition)
-            if new_name := effective.stored_definition.alias_of:
-                return _declaration_of(store, new_name)
-            return name, effective.definition
+            return name, effective_definition_of(job.stored_definition).definition
     return name, None
 
 

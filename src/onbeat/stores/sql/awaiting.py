@@ -47,8 +47,14 @@ def _async_dialect(dialect: Any) -> Dialect:
             cursor = super().create_cursor()
             return _Cursor(cursor, vars(self.root_connection)[_DRIVER], self._is_server_side)
 
+        def create_server_side_cursor(self) -> Any:
+            # SQLite's ordinary cursor already reads its rows as they are fetched.
+            has_them = dialect.supports_server_side_cursors
+            return super().create_server_side_cursor() if has_them else self.create_default_cursor()
+
     changed = copy.copy(dialect)
-    changed.is_async, changed.execution_ctx_cls = True, ExecutionContext
+    changed.is_async = changed.supports_server_side_cursors = True
+    changed.execution_ctx_cls = ExecutionContext
     return changed  # type: ignore[no-any-return]
 
 

@@ -15,7 +15,7 @@ from onbeat._core.errors import OnbeatError, StoreError
 from onbeat.stores.protocols import Store
 from onbeat.stores.sidecar import unrelayed
 from onbeat.stores.sql.database import Database
-from onbeat.stores.sql.sessions import callers_session, qualifying
+from onbeat.stores.sql.sessions import callers_session, core_connection, plain_row, qualifying
 from onbeat.stores.sql.store import SqlStore
 from onbeat.stores.sql.transactions import HandlerTransaction
 
@@ -25,11 +25,12 @@ T = TypeVar("T")
 def store_on(store: Store, connection: Any) -> Store:
     """The same store, with its statements in the transaction of this connection.
 
-    That is an SQLAlchemy connection, or a DB-API one.
+    That is an SQLAlchemy connection or session, or a DB-API connection.
     """
     own = cast(SqlStore, unrelayed(store))
     # Checks that the connection leads to the store, and that the tables exist.
     own.queue.produce(lambda _: None, connection)
+    connection = core_connection(connection) or connection
     database = cast(Database, _BorrowedDatabase(own.context.database, connection))
     return SqlStore(own.context.borrowing(database), own.parts)
 
@@ -74,6 +75,27 @@ class NonCommittingConnection(_Unclosed):
         pass
 
 
+class _WithPlainRows(NonCommittingConnection):
+    """A caller's DB-API connection, whose rows are tuples even if it asks for dictionaries."""
+
+    def cursor(self, *args: Any, **kwargs: Any) -> Any:
+        return _PlainCursor(self._driver.cursor(*args, **kwargs))
+
+
+class _PlainCursor:
+    def __init__(self, cursor: Any) -> None:
+        self._cursor = cursor
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def fetchone(self) -> tuple[Any, ...] | None:
+        return None if (row := self._cursor.fetchone()) is None else plain_row(row)
+
+    def fetchall(self) -> list[tuple[Any, ...]]:
+        return list(map(plain_row, self._cursor.fetchall()))
+
+
 def as_sqlalchemy(engine: Any, driver: _Unclosed) -> Connection:
     """Make an SQLAlchemy connection of a DB-API one.
 
@@ -99,9 +121,7 @@ class _BorrowedDatabase:
     def call(self, work: Callable[[Connection], T], **_: object) -> T:
         with self.guarding(None), ExitStack() as stack:
             if not isinstance(connection := self._connection, Connection):
-                connection = as_sqlalchemy(
-                    self._database.engine, NonCommittingConnection(connection)
-                )
+                connection = as_sqlalchemy(self._database.engine, _WithPlainRows(connection))
                 stack.callback(connection.close)
             stack.enter_context(qualifying(connection, self._database.schema()))
             return work(connection)

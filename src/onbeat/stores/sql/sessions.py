@@ -160,14 +160,17 @@ class _DriverSession:
                 in_schema(str(compiled), self._schema), {**(compiled.params or {}), **values}
             )
             rows = cursor.fetchall() if cursor.description else []
-            # The caller may have asked its driver for dictionaries.
-            tuples = [tuple(row.values() if isinstance(row, Mapping) else row) for row in rows]
-            return StatementResult(tuples, cursor.rowcount)
+            return StatementResult(list(map(plain_row, rows)), cursor.rowcount)
 
     def execute_many(self, statement: ClauseElement, rows: Sequence[Mapping[str, object]]) -> None:
         sql = in_schema(str(statement.compile(dialect=self._dialect)), self._schema)
         with closing(self._connection.cursor()) as cursor:
             cursor.executemany(sql, rows)
+
+
+def plain_row(row: Any) -> tuple[Any, ...]:
+    """A row from a caller's driver, which the caller may have asked for dictionaries."""
+    return tuple(row.values() if isinstance(row, Mapping) else row)
 
 
 def core_connection(connection: Any) -> Connection | None:

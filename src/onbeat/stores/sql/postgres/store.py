@@ -154,6 +154,9 @@ _ADD_TURNS = text(
 SELECT CAST(:namespace AS text), turn ->> 0, turn ->> 1, CAST(turn ->> 2 AS bigint)
 FROM jsonb_array_elements(CAST(CAST(:turns AS text) AS jsonb)) AS turn"""
 )
+# Through text, which a caller's driver of any kind passes on as it is.
+_BATCH = "CAST(:batch AS text)"
+_as_text = cache(text)
 # Autovacuum comes once a minute at best, and by then every claim has to pass dead rows.
 _VACUUM = "VACUUM (SKIP_LOCKED, INDEX_CLEANUP true) onbeat_jobs, onbeat_runs, onbeat_turns"
 
@@ -198,7 +201,8 @@ class PostgresBatches(Batches):
     ) -> None:
         statement = (
             f"{self.insert_into(table)} SELECT {', '.join(map(self._quote, table.c.keys()))} "
-            f"FROM json_populate_recordset(NULL::{table.name}, %(batch)s::json) {on_conflict}"
+            f"FROM json_populate_recordset(NULL::{table.name}, CAST({_BATCH} AS json)) "
+            f"{on_conflict}"
         )
         for chunk in chunks(rows, ROWS_AT_ONCE):
             self._execute(connection, statement, chunk)
@@ -207,17 +211,17 @@ class PostgresBatches(Batches):
         self, connection: Connection, statement: str, batch: object
     ) -> "CursorResult[*tuple[Any, ...]]":
         arguments = {"namespace": self._namespace, "batch": as_json(batch)}
-        return connection.exec_driver_sql(statement, arguments)
+        return connection.execute(_as_text(statement), arguments)
 
 
 def _lock_query(table: TableClause, *columns: str) -> str:
-    """SQL that locks and reads the rows whose keys are in `%(batch)s`.
+    """SQL that locks and reads the rows whose keys are in `:batch`.
 
     The lock also keeps the query planner from turning the look-ups into a join.
     """
     return (
-        "SELECT found.* FROM jsonb_array_elements(%(batch)s::jsonb) AS row_key, LATERAL ("
-        f"SELECT {', '.join(columns)} FROM {table.name} WHERE namespace = %(namespace)s "
+        f"SELECT found.* FROM jsonb_array_elements(CAST({_BATCH} AS jsonb)) AS row_key, LATERAL ("
+        f"SELECT {', '.join(columns)} FROM {table.name} WHERE namespace = :namespace "
         f"AND {table.c[1].name} = row_key ->> 0 AND key = row_key ->> 1 FOR UPDATE) AS found"
     )
 

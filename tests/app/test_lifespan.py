@@ -1,0 +1,157 @@
+"""`@app.lifespan`, on nodes in this process. `tests/cli` has it under `onbeat run`."""
+
+import asyncio
+import threading
+from contextlib import asynccontextmanager
+
+import pytest
+
+from onbeat import ConfigError, Scheduler, current_run
+from tests.support.waiting import wait_for
+
+
+@pytest.fixture
+def app(namespace):
+    return Scheduler("memory://", namespace=namespace)
+
+
+def test_they_open_before_the_first_claim_and_close_after_the_last_run(app):
+    events, began = [], threading.Event()
+
+    @app.lifespan
+    def plain():
+        thread = threading.current_thread()
+        events.append(("plain opens", handle.status()))
+        yield {"a": 1}
+        events.append(("plain closes", threading.current_thread() is thread))
+
+    @app.lifespan
+    @asynccontextmanager
+    async def awaited():
+        task = asyncio.current_task()
+        yield {"loop": asyncio.get_running_loop()}
+        await asyncio.sleep(0)
+        events.append(("async closes", asyncio.current_task() is task, handle.status()))
+
+    @app.task
+    async def work():
+        began.set()
+        while not app._stopping:
+            await asyncio.sleep(0.01)
+        resources = current_run().resources
+        events.append((resources["a"], resources["loop"] is asyncio.get_running_loop()))
+
+    for _ in range(2):
+        app._stopping, handle = None, work.enqueue()
+        with app:
+            assert began.wait(30)
+        assert events == [
+            ("plain opens", "pending"),
+            (1, True),
+            ("async closes", True, "succeeded"),
+            ("plain closes", True),
+        ]
+        events.clear()
+        began.clear()
+
+
+def test_with_the_applications_loop_it_runs_there(app):
+    @app.lifespan
+    async def resources():
+        yield {"loop": asyncio.get_running_loop()}
+        closed.append(True)
+
+    @app.task
+    def plain() -> int:
+        return id(current_run().resources["loop"])
+
+    async def main():
+        async with app:
+            assert await (await plain.aenqueue()).aresult("30s") == id(asyncio.get_running_loop())
+        assert closed
+
+    closed = []
+    asyncio.run(main())
+
+
+@pytest.mark.parametrize("error", [OSError("no database"), SystemExit(3)])
+def test_if_one_fails_the_earlier_ones_close_and_no_node_starts(app, error):
+    events, errors = [], [error]
+
+    @app.lifespan
+    async def first():
+        yield
+        events.append("closed")
+
+    @app.lifespan
+    def second():
+        if errors:
+            raise errors.pop()
+        yield
+
+    handle = app.task(lambda: None, name="work").enqueue()
+    with pytest.raises(type(error)):
+        app.start()
+    assert (events, handle.status(), app.admin.nodes()) == (["closed"], "pending", [])
+    with app:
+        handle.result("30s")
+
+
+def test_a_node_does_not_go_on_without_its_resources(app, caplog):
+    fails = threading.Event()
+
+    @app.lifespan
+    async def resources():
+        async def consume():
+            await asyncio.to_thread(fails.wait)
+            raise OSError("the broker has gone")
+
+        async with asyncio.TaskGroup() as group:
+            group.create_task(consume())
+            yield
+
+    app.task(lambda: None, name="work")
+    with app:
+        fails.set()
+        wait_for(lambda: app._threads.has_ended, "the node to leave")
+        assert app.stalled() == ["lifespan"]
+    assert "the broker has gone" in caplog.text
+
+
+def test_a_failure_as_it_closes_is_logged(app, caplog):
+    @app.lifespan
+    def resources():
+        yield
+        raise OSError("not flushed")
+
+    with app:
+        pass
+    assert "not flushed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("yielded", "message"), [([[1]], "yielded a list"), ([{"a": 1}, {"a": 2}], "resource 'a'")]
+)
+def test_what_is_yielded_is_checked(app, yielded, message):
+    for each in yielded:
+
+        @app.lifespan
+        def resources(each=each):
+            yield each
+
+    with pytest.raises(ConfigError, match=message):
+        app.start()
+
+
+def test_a_function_that_could_not_serve_is_refused_at_once(app):
+    async def returns():
+        return {}
+
+    async def as_in_fastapi(site):
+        yield
+
+    with pytest.raises(ConfigError, match="yields once"):
+        app.lifespan(returns)
+    for function in (as_in_fastapi, asynccontextmanager(as_in_fastapi)):
+        with pytest.raises(ConfigError, match="no arguments"):
+            app.lifespan(function)
