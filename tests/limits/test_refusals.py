@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
 from datetime import UTC, date, datetime, timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -50,6 +51,11 @@ def task(app=None):
         pass
 
     return echo
+
+
+def carrying(size):
+    (variable := ContextVar("tenant")).set("x" * (size - 2))
+    task(scheduler(carry=[variable])).prepare()
 
 
 def with_admin(action):
@@ -379,6 +385,15 @@ LIMITS = {
     ),
     "`history_bytes`": Limit(
         "10¹⁵", 10**15, "1000000000000001 .* to 1,000,", [lambda n: scheduler(history_bytes=n)]
+    ),
+    "A call's `meta`, or the value of a carried variable": Limit(
+        "4 KiB",
+        4096,
+        "4,097 bytes .* keep only an id",
+        [lambda n: task().using(meta={"a": "x" * (n - 8)}), carrying],
+    ),
+    "Variables in `carry`": Limit(
+        "32", 32, "up to 32", [lambda n: scheduler(carry=[ContextVar(str(i)) for i in range(n)])]
     ),
     "`max_transactions`": Limit(
         "10,000", 10_000, "10001 .* to 10,000", [lambda n: scheduler(max_transactions=n)]

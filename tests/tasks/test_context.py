@@ -131,18 +131,11 @@ def test_what_would_not_arrive_the_same_is_refused_at_the_enqueue(app):
             as_tenant(value, task.enqueue)
         with pytest.raises(ConfigError, match="meta cannot be kept as JSON"):
             task.using(meta={"a": value})
-    as_tenant("x" * 4094, task.using(meta={"a": "x" * 4088}).enqueue)
-    with pytest.raises(ConfigError, match="over the limit of 4,096"):
-        as_tenant("x" * 4095, task.enqueue)
-    with pytest.raises(ConfigError, match="over the limit of 4,096"):
-        task.using(meta={"a": "x" * 4089})
     with pytest.raises(ConfigError, match="give a dict"):
         task.using(meta="api")
     with pytest.raises(ConfigError, match="are named 'tenant'"):
         Scheduler("memory://", carry=[tenant, ContextVar("tenant")])
-    with pytest.raises(ConfigError, match="up to 32"):
-        Scheduler("memory://", carry=[ContextVar(str(n)) for n in range(33)])
-    assert len(app.admin.runs()) == 1
+    assert app.admin.runs() == []
 
 
 def test_a_fake_run_has_them_too():

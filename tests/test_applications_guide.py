@@ -1,0 +1,26 @@
+"""The program that the guide to applications builds does what the guide says."""
+
+import re
+import sys
+from contextvars import Context
+from pathlib import Path
+from types import ModuleType
+
+from onbeat import Scheduler
+
+GUIDE = Path(__file__).parents[1] / "docs/applications.md"
+
+
+def test_its_code_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setitem(sys.modules, "guide", guide := ModuleType("guide"))
+    code = "\n".join(re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL))
+    Context().run(exec, code, vars(guide))
+    with guide.app as app, guide.site.admin:
+        assert guide.handle.result("30s") == "acme exports 2029 for ada"
+        assert guide.charge.enqueue(8).result("30s") == "charged invoice 8"
+        reindexing = guide.reindex.enqueue()
+        reindexing.result("30s")
+        assert "the index was missing" in app.admin.run(reindexing.id).output
+        assert [run.arguments for run in app.admin.runs(state="pending")] == ['{"invoice":7}']
+    assert isinstance(guide.create_app(), Scheduler)
