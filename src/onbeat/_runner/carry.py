@@ -25,11 +25,10 @@ _UNSET = object()
 def checked_carry(carry: object) -> Carry:
     """Read a scheduler's `carry=`, or raise `ConfigError`."""
     given = tuple(carry) if isinstance(carry, Iterable) else (carry,)
-    if not all(isinstance(each, ContextVar) for each in given) or len(given) > _MOST_VARIABLES:
-        raise ConfigError(
-            f"carry={short_repr(carry)} is not allowed; "
-            f"give a list of up to {_MOST_VARIABLES} ContextVars"
-        )
+    if len(given) > _MOST_VARIABLES:
+        raise ConfigError(f"carry= has {len(given):,} variables; give up to {_MOST_VARIABLES}")
+    if wrong := [each for each in given if not isinstance(each, ContextVar)]:
+        raise ConfigError(f"carry= has {short_repr(wrong[0])}; give a list of ContextVars")
     by_name: dict[str, ContextVar[Any]] = {}
     for variable in given:
         if by_name.setdefault(variable.name, variable) is not variable:
