@@ -1,8 +1,10 @@
-"""A shop that cancels unpaid orders, and reports each morning.
+"""A shop that sends receipts, cancels unpaid orders, and reports each morning. It needs Django 6.
 
 python manage.py migrate
+python manage.py createsuperuser   # for the console, at http://localhost:8000/jobs/
 gunicorn shop.wsgi --workers 3     # or `manage.py runserver`, beside `manage.py onbeat run`
 curl -X POST localhost:8000/orders
+curl -X POST localhost:8000/orders/1/pay
 python manage.py onbeat runs
 """
 

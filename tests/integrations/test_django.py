@@ -220,7 +220,14 @@ def test_djangos_error_reports_show_no_url(project, sqlite_url):
 def test_check_lists_the_discovered_jobs_and_opens_no_store(project, sqlite_url, tmp_path):
     manage = project(sqlite_url)
     jobs = json.loads(manage("onbeat", "check", "--json").finished())
-    assert {job["name"] for job in jobs} == {"write", "awrite", "here", "apart", "flow"}
+    assert {job["name"] for job in jobs} == {
+        "write",
+        "awrite",
+        "here",
+        "apart",
+        "flow",
+        "books.tenant",
+    }
     assert not (tmp_path / "shop.db").exists()
 
 
@@ -229,6 +236,7 @@ def test_check_lists_the_discovered_jobs_and_opens_no_store(project, sqlite_url,
     [
         ({"WORKER": 8}, "did you mean WORKERS?"),
         ({"DATABASE": "jobs"}, "DATABASES has no 'jobs'"),
+        ({"CARRY": ["ledger.tasks.absent"]}, "give the dotted paths of ContextVars"),
         ({"DATABASE": "default", "STORE": "memory://"}, "remove one"),
     ],
 )
@@ -360,3 +368,15 @@ def test_migrate_creates_every_table_as_the_assumed_role_through_a_pooler(
         project(pooler.before(url), OPTIONS={"assume_role": namespace})("migrate").finished()
     owners = dict(sql(url, "SELECT tablename, tableowner FROM pg_tables"))
     assert owners["onbeat_runs"] == owners["shedlock"] == namespace
+
+
+@pytest.mark.parametrize(
+    ("first_line", "status"), [("", 0), ("from onbeat.integrations.django import app", 1)]
+)
+def test_only_another_queues_tasks_py_may_fail_to_import(
+    project, sqlite_url, tmp_path, first_line, status
+):
+    (tmp_path / "older").mkdir()
+    (tmp_path / "older/tasks.py").write_text(f"{first_line}\nfrom absent_queue import shared_task")
+    manage = project(sqlite_url, {"INSTALLED_APPS": ["onbeat.integrations.django", "older"]})
+    assert "absent_queue" in manage("check", f"--pythonpath={tmp_path}").finished(status)

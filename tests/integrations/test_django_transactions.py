@@ -129,3 +129,23 @@ def test_an_applications_tests_roll_back_and_touch_nothing_real(
 def test_a_harness_in_a_test_case_on_postgresql(start, postgres):
     url = postgres.create_database()
     assert "\nOK" in start(MANAGE, "test", "--noinput", "scenarios.in_tests", default=url)
+
+
+def test_modules_lifespans_and_carried_variables(passes):
+    passes("application", onbeat={"CARRY": ["ledger.tasks.tenant"]})
+
+
+@pytest.mark.matrix
+def test_tests_leave_a_store_from_configure_alone(start, local, tmp_path):
+    (tmp_path / "late").mkdir()
+    (tmp_path / "late/jobs.py").write_text(
+        f"from onbeat.integrations.django import app\napp.configure(store={local('store')!r})"
+    )
+    apps = ["onbeat.integrations.django", "ledger", "late"]
+    command = "-m", "django", "test", "scenarios.in_tests"
+    assert "\nOK" in start(*command, INSTALLED_APPS=apps)
+    assert list(tmp_path.glob("*.db")) == []
+    code = "from ledger.jobs import write; write.enqueue('')"
+    start("-m", "django", "shell", "-c", code, INSTALLED_APPS=apps)
+    with Admin(local("store")) as admin:
+        assert [run.job for run in admin.runs()] == ["write"]

@@ -1,16 +1,21 @@
-"""The two shops in examples/, run as their docstrings say."""
+"""The Django shop in examples/, run as its docstring says."""
 
 import shutil
 from pathlib import Path
 
+import django
 import pytest
 
 from onbeat import Admin
 from tests.support.waiting import wait_for
 
-pytestmark = pytest.mark.slow
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.skipif(django.VERSION < (6,), reason="django.tasks needs Django 6"),
+]
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
+PASSWORD = "for the test alone"
 
 
 @pytest.fixture
@@ -28,24 +33,20 @@ def check_the_shop(server, folder):
         assert admin.job("send_daily_report").in_words == "at 08:00 every day, Europe/Berlin"
         admin.run_now("send_daily_report")
         server.wait_for_log("paid orders: 1")
-
-
-@pytest.mark.matrix
-def test_the_fastapi_shop(launch, copy_of):
-    folder = copy_of("fastapi_shop")
-    server = launch(
-        *("-m", "uvicorn", "shop:site", "--port=0", "--workers=2"), folder=folder, TIME_TO_PAY="3s"
-    )
-    server.wait_for_log("startup complete", times=2)
-    check_the_shop(server, folder)
-    with server.client() as client:
-        assert client.get("/onbeat/healthz").status_code == 200
+        server.wait_for_log(f"receipt for order {paid}")
+        login = client.get("/jobs/jobs", follow_redirects=True)
+        form = {"username": "ada", "password": PASSWORD, "next": "/jobs/jobs"}
+        form["csrfmiddlewaretoken"] = client.cookies["csrftoken"]
+        page = client.post(login.url, data=form, follow_redirects=True)
+        assert "shop.tasks.send_receipt" in page.text
 
 
 @pytest.mark.matrix
 def test_the_django_shop_under_gunicorn(launch, copy_of):
     folder = copy_of("django_shop")
     launch("manage.py", "migrate", folder=folder).finished()
+    user = "createsuperuser", "--noinput", "--username=ada", "--email=ada@example.com"
+    launch("manage.py", *user, folder=folder, DJANGO_SUPERUSER_PASSWORD=PASSWORD).finished()
     flags = "--bind=127.0.0.1:0", "--no-control-socket", "--workers=2", "--preload"
     server = launch("-m", "gunicorn", "shop.wsgi", *flags, folder=folder, TIME_TO_PAY="3s")
     check_the_shop(server, folder)
@@ -53,5 +54,5 @@ def test_the_django_shop_under_gunicorn(launch, copy_of):
 
 def test_the_django_shops_own_test(launch, copy_of):
     folder = copy_of("django_shop")
-    assert "Ran 1 test" in launch("manage.py", "test", folder=folder).finished()
+    assert "Ran 3 tests" in launch("manage.py", "test", folder=folder).finished()
     assert not (folder / "shop.db").exists()

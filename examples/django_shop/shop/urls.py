@@ -1,4 +1,5 @@
-from django.urls import path
+from django.contrib.auth.views import LoginView
+from django.urls import include, path
 
 from shop import views
 
@@ -6,4 +7,6 @@ urlpatterns = [
     path("orders", views.place),
     path("orders/<int:order_id>", views.show),
     path("orders/<int:order_id>/pay", views.pay),
+    path("login", LoginView.as_view()),
+    path("jobs/", include("onbeat.integrations.django.urls")),
 ]

@@ -6,6 +6,7 @@ from django.views.decorators.http import require_POST
 
 from shop.jobs import cancel_unpaid
 from shop.models import Order
+from shop.tasks import send_receipt
 
 
 @require_POST
@@ -19,7 +20,8 @@ def place(request: HttpRequest) -> JsonResponse:
 @require_POST
 @transaction.atomic
 def pay(request: HttpRequest, order_id: int) -> JsonResponse:
-    Order.objects.filter(id=order_id, status="unpaid").update(status="paid")
+    if Order.objects.filter(id=order_id, status="unpaid").update(status="paid"):
+        send_receipt.enqueue(order_id)
     cancel_unpaid.cancel(order_id)
     return show(request, order_id)
 

@@ -90,7 +90,8 @@ class DeferredWrite(NamedTuple):
     # What will be true after it, so that later calls in the transaction get the right answers:
     # ("run", job, key) is the id of the key's pending run or None, ("unique", job, key) that of the
     # run which a unique key stands for, ("schedule", job, key) is that schedule or None,
-    # ("messages", job, key) is what is appended to it, and ("entry", bucket, key) is that text.
+    # ("messages", job, key) is what is appended to it, ("entry", bucket, key) is that text, and
+    # ("new", id) is a run that it enqueues.
     facts: Mapping[Hashable, Any]
 
 
@@ -151,6 +152,7 @@ class DeferredStore:
             # transaction's writes. So only one that itself waits for the commit can stand in.
             if not (insert.keep and kept_id and self._transaction.latest(fact)):
                 deferred.append(insert)
+                facts["new", run.id] = run
         if deferred:
             self.defer(lambda: self._enqueue_now(deferred, wake, set(ids)), facts)
         return ids
@@ -247,6 +249,15 @@ class DeferredStore:
     def write_kv(self, entries: Sequence[KvEntry]) -> None:
         self.defer(lambda: self.underlying.write_kv(entries))
 
+    def waiting_run(self, run_id: str) -> Run | None:
+        """Return a run whose enqueue waits for the commit. Its times are not set yet."""
+        if not (change := self._transaction.latest(("new", run_id))):
+            return None
+        run: Run = change.facts["new", run_id]
+        if run.key and self.pending_id(run.job, run.key) != run.id:
+            return replace(run, state="cancelled", reason="its key was cancelled or enqueued again")
+        return run
+
     def _unique_id(self, job: str, key: str) -> str | None:
         def stored() -> str | None:
             entries = self.underlying.limit_entries([(unique_keys(job), key)])
@@ -273,6 +284,13 @@ class DeferredStore:
                 far_off = InsertParams(replace(run, key=None, queue=queue), _FAR_OFF)
                 self.underlying.enqueue([far_off], False)
                 self.underlying.cancel(run.id, f"its key's pending run {stored_id} was kept")
+
+
+def uncommitted_run(store: object, run_id: str) -> Run | None:
+    """Return a run that the caller's transaction has enqueued, if `store` stands for one."""
+    if isinstance(store, DeferredStore):
+        return store.waiting_run(run_id) or uncommitted_run(store.underlying, run_id)
+    return cast(Store, store).run(run_id) if isinstance(store, JoinedStore) else None
 
 
 def _replaced(stored: Job | None, new: DynamicSchedule | None, now: int) -> Job | None:

@@ -10,6 +10,7 @@ from onbeat._core.records import LIVE_STATES, Run, RunState
 from onbeat._core.time import Duration
 from onbeat._runner.arguments import Codec
 from onbeat._runner.context import active_run, attempt_of
+from onbeat.stores.transactional import uncommitted_run
 from onbeat.tasks.enqueueing import Producer
 
 R = TypeVar("R")
@@ -53,14 +54,17 @@ class Handle(Generic[R]):
     def status(self) -> RunState | None:
         """Read the run's state from the store, such as "pending", "running" or "succeeded".
 
+        Inside Django's `atomic()` or a run's `transaction()`, it also finds a run that was enqueued
+        in that transaction.
+
         Returns:
             None if the store has no such run: it is not committed, or its record was pruned.
 
         Raises:
             StoreError: The store did not answer.
         """
-        run = self._read()
-        return run.state if run else None
+        run = visible_run(self._producer, self.id)
+        return run.state if run and run.job in self._names else None
 
     def result(self, timeout: Duration | None = None) -> R:
         """Wait for the run to end, through any retries, and return what its function returned.
@@ -88,7 +92,7 @@ class Handle(Generic[R]):
 
     async def astatus(self) -> RunState | None:
         """The same as `status`, for a coroutine."""
-        return await asyncio.to_thread(self.status)
+        return await self._producer.awaited(lambda _: self.status(), None)
 
     async def aresult(self, timeout: Duration | None = None) -> R:
         """The same as `result`, for a coroutine."""
@@ -115,7 +119,7 @@ class Handle(Generic[R]):
     def _advance_fake_clock(self, timeout: Duration | None) -> None:
         """In a test harness, move time on until the run ends. A real clock does nothing."""
         self._producer.clock.skip_until(
-            lambda: self.status() not in LIVE_STATES, seconds_in(timeout)
+            lambda: not (run := self._read()) or run.state not in LIVE_STATES, seconds_in(timeout)
         )
 
     def _value(self, run: Run | None) -> R:
@@ -125,3 +129,13 @@ class Handle(Generic[R]):
         if run.state != "succeeded" or run.reason:
             raise RunFailed(f"{label} ended as {run.state}: {run.reason}")
         return cast(R, None if run.result is None else self._codec.decode_result(run.result))
+
+
+def visible_run(producer: Producer, run_id: str) -> Run | None:
+    """Read a run that has been committed, or that the caller's open transaction has enqueued."""
+    store = producer.store()
+    # The store first, since the transaction's snapshot may show an earlier state.
+    if run := store.run(run_id):
+        return run
+    with producer.joined(store, None) as joined:
+        return uncommitted_run(joined, run_id)

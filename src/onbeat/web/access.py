@@ -1,14 +1,14 @@
 """Works out who sent a request and what they may do, and logs people in and out.
 
 A program sends a bearer token. A browser exchanges the token for a session's cookie. Every route
-that is not public begins with `admit`.
+that is not public begins with `admit`. A framework with a login of its own names a `HostUser`.
 """
 
 import hashlib
 import hmac
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 from msgspec import Struct
 from starlette.requests import Request
@@ -33,6 +33,8 @@ from onbeat.web.namespaces import CachedCall, Namespaces, OpenNamespace
 from onbeat.web.tokens import LIFETIME, LoginSession, Logouts, Role, Sessions, TokenThrottle, log
 
 CSRF_HEADER = "X-CSRF-Token"
+# The key of a `HostUser` in the ASGI scope, which no client can set.
+HOST_USER = "onbeat.user"
 _CHALLENGE = {"WWW-Authenticate": 'Bearer realm="onbeat"'}
 _ONLY_METRICS = "the metrics token reads only /metrics; use $ONBEAT_TOKEN or $ONBEAT_VIEWER_TOKEN"
 _NO_TOKEN = "this needs a token; log in, or send the header `Authorization: Bearer TOKEN`"
@@ -59,6 +61,15 @@ def state_of(request: Request) -> ConsoleState:
     return cast(ConsoleState, request.app.state.console)
 
 
+class HostUser(NamedTuple):
+    """Somebody whom the hosting application has logged in, and whose CSRF token it has checked."""
+
+    role: Role
+    name: str
+    # What the pages are to send back with each write.
+    csrf: str
+
+
 @dataclass(frozen=True)
 class Visitor:
     """The sender of one request, once their token or session has been verified."""
@@ -72,6 +83,8 @@ class Visitor:
     _recorded_as: str
     _console: ConsoleState = field(repr=False)
     _namespace: OpenNamespace = field(repr=False)
+    # Whether the login is the hosting application's, which the console cannot end.
+    is_hosted: bool = False
 
     @cached_property
     def admin(self) -> Admin:
@@ -106,11 +119,16 @@ async def admit(request: Request, needed: Role) -> Visitor:
     Raise an `HttpError` unless the visitor has the `needed` role or a higher one.
     """
     console = state_of(request)
-    visitor = _bearer_visitor(request) or await _session_visitor(request)
+    visitor = (
+        _hosted_visitor(request) or _bearer_visitor(request) or await _session_visitor(request)
+    )
     if visitor.role == "metrics" and needed != "metrics":
         raise HttpError(403, _ONLY_METRICS)
     if needed == "operator" and visitor.role != "operator":
-        raise HttpError(403, "a viewer may not do this; use the operator's token")
+        remedy = (
+            "ask for permission to operate" if visitor.is_hosted else "use the operator's token"
+        )
+        raise HttpError(403, f"a viewer may not do this; {remedy}")
     requested = request.query_params.get("namespace", "")
     namespace = console.namespaces.get_if_open(requested) or await run_in_thread(
         lambda: console.namespaces.open(requested)
@@ -118,6 +136,14 @@ async def admit(request: Request, needed: Role) -> Visitor:
     # For the page that tells of an error.
     request.state.visitor = visitor = replace(visitor, _namespace=namespace)
     return visitor
+
+
+def _hosted_visitor(request: Request) -> Visitor | None:
+    if not (user := request.scope.get(HOST_USER)):
+        return None
+    console, recorded_as = state_of(request), f"{user.name} (console)"
+    home = console.namespaces.home
+    return Visitor(user.role, user.name, user.csrf, recorded_as, console, home, is_hosted=True)
 
 
 async def _session_visitor(request: Request) -> Visitor:

@@ -4,7 +4,7 @@
     INSTALLED_APPS = ["onbeat.integrations.django", ...]
     ONBEAT = {"WORKERS": 8}  # Optional: the options of `Scheduler`, in upper case.
 
-    # shop/jobs.py, which is imported at start-up
+    # shop/jobs.py or shop/tasks.py, which are imported at start-up
     from onbeat.integrations.django import app
 
     @app.task(retries=5)
@@ -15,23 +15,37 @@ the "default" database, unless `ONBEAT` names another `DATABASE` or a `STORE`. A
 other change, inside `transaction.atomic()` happens only if the block commits. Under Django's test
 runner, `app` never uses the real store.
 
+`Backend` runs the tasks of `django.tasks`, and `onbeat.integrations.django.urls` is the console.
+
 In this package, settings.py reads the settings, and scheduler.py builds `app` from them. blocks.py
 and operating.py make changes wait for a commit, completing.py is `current_run().transaction()`, and
-connections.py looks after the ORM's connections. It may import any other part of onbeat.
+connections.py looks after the ORM's connections. discovery.py imports the apps' modules, results.py
+reads runs for backend.py, and rollbacks.py undoes a `TestCase`'s changes to a store in memory. It
+may import any other part of onbeat.
 """
 
 from typing import TYPE_CHECKING
 
+import django
+
 from onbeat._app.scheduler import Scheduler
 
-__all__ = ["app"]
+__all__ = ["Backend", "app"]
+if django.VERSION < (6,):
+    __all__.remove("Backend")
 
 if TYPE_CHECKING:
+    from onbeat.integrations.django.backend import Backend
+
     app: Scheduler
 else:
 
-    def __getattr__(name: str) -> Scheduler:
-        """`app` is built on first use, because it needs the settings."""
+    def __getattr__(name: str) -> object:
+        """`app` is built on first use, because it needs the settings. `Backend` needs Django 6."""
+        if name == "Backend":
+            from onbeat.integrations.django.backend import Backend
+
+            return Backend
         if name != "app":
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         from onbeat.integrations.django.scheduler import project_scheduler

@@ -101,6 +101,11 @@ def _may_roll_back(connection: BaseDatabaseWrapper) -> bool:
     )
 
 
+def test_case_blocks(connection: BaseDatabaseWrapper) -> list[object]:
+    """The open blocks that a `TestCase` will roll back, the outermost first."""
+    return list(filter(_is_test_case_block, connection.atomic_blocks))
+
+
 def _in_test_case(connection: BaseDatabaseWrapper) -> bool:
     return any(map(_is_test_case_block, connection.atomic_blocks))
 

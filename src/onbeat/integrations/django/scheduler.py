@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cache
+from importlib import import_module
 from threading import RLock
 from typing import Any, TypeVar, cast
 
@@ -15,12 +16,15 @@ from django.db.backends.signals import connection_created
 from django.utils.connection import ConnectionProxy
 
 from onbeat._app.scheduler import Scheduler
+from onbeat._app.settings import SchedulerOptions
 from onbeat._engine.node import NodeThreads
+from onbeat._engine.run_services import run_connection
 from onbeat._runner.context import active_run
 from onbeat.admin import Admin
 from onbeat.integrations.django.blocks import OpenBlocks
 from onbeat.integrations.django.connections import OrmConnections
 from onbeat.integrations.django.operating import DjangoAdmin
+from onbeat.integrations.django.rollbacks import MemoryRollbacks
 from onbeat.integrations.django.settings import project_name, read_options, url_of_backend
 from onbeat.locks import Locks
 from onbeat.stores.protocols import Store
@@ -44,6 +48,9 @@ class DjangoScheduler(Scheduler):
         self._settings_mutex = RLock()
         self._test_store: str | None = options.pop("test_store", "memory://")
         self._testing = False
+        self._rollbacks = MemoryRollbacks()
+        # What a node imports before it starts, for the tasks that are declared on the way.
+        self._node_imports: list[str] = []
         if alias:
             self._read_database(alias)
             options = options | {"store": self._url}
@@ -68,6 +75,15 @@ class DjangoScheduler(Scheduler):
         self._follow_settings()
         return super().locks
 
+    def _configure(self, changes: SchedulerOptions) -> None:
+        is_change = bool(self._options)
+        super()._configure(changes)
+        if is_change and changes.keys() & {"store", "locks"}:
+            # They count as a `STORE` and `LOCKS`, which tests must replace anew.
+            self._testing = False
+            if "store" in changes:
+                self._alias = None
+
     def _store(self) -> Store:
         self._follow_settings()
         return super()._store()
@@ -78,8 +94,13 @@ class DjangoScheduler(Scheduler):
         return super()._use_locks(locks)
 
     def _start(self, loop: asyncio.AbstractEventLoop | None) -> NodeThreads:
+        self._import_for_node()
         self._follow_settings()
         return super()._start(loop)
+
+    def _import_for_node(self) -> None:
+        for module in self._node_imports:
+            import_module(module)
 
     def _store_alias(self) -> str | None:
         """Django's name for the store's database, even while a test's store stands in for it."""
@@ -111,6 +132,9 @@ class DjangoScheduler(Scheduler):
                 self._begin_testing(self._test_store)
             if self._alias:
                 self._follow_database(self._alias)
+            # A node that is running must not find its own record gone.
+            if self._testing and not self._threads and self._store_handle.url.scheme == "memory":
+                self._rollbacks.follow(self._store_handle.opened)
 
     def _begin_testing(self, test_store: str) -> None:
         """Replace a `STORE` and `LOCKS`, of which Django makes no test copy."""
@@ -175,8 +199,9 @@ class DjangoScheduler(Scheduler):
         """Make the call on the thread of the ORM's own async calls, which has any transaction."""
         if connection is not None and not isinstance(connection, _DJANGO_CONNECTIONS):
             return await awaited(call, connection)
-        # A harness's handlers use only its own threads, which have the test's connections.
-        if self._in_harness and active_run.get(None) is not None:
+        # A harness's handlers use only its own threads, which have the test's connections, and
+        # `atransaction()` lets in only the calls that it makes itself.
+        if active_run.get(None) and (self._in_harness or run_connection(self._store())):
             return await awaited(call, None)
         return await sync_to_async(call)(connection)
 

@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote, urlencode, urlsplit
 from django.conf import settings
 from django.db import DEFAULT_DB_ALIAS
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.utils.module_loading import import_string
 
 from onbeat._app.scheduler import Scheduler
 from onbeat._core.errors import ConfigError, short_repr
@@ -62,6 +63,8 @@ def read_options() -> tuple[str | None, dict[str, Any]]:
         given |= {
             key: _hidden(value) for key, value in given.items() if key.lower() in _OPTIONS_WITH_URLS
         }
+    # It waits for `carried_variables`, since its modules may import models, or `app` itself.
+    options.pop("carry", None)
     options.setdefault("async_workers", _ASYNC_WORKERS)
     # Django's own default is Chicago, which nobody has chosen.
     if settings.is_overridden("TIME_ZONE") and settings.TIME_ZONE:
@@ -77,6 +80,19 @@ def read_options() -> tuple[str | None, dict[str, Any]]:
             "alias or its STORE to a URL"
         )
     return alias, options
+
+
+def carried_variables() -> list[Any]:
+    """What `ONBEAT["CARRY"]` lists, with each dotted path imported."""
+    given = _checked_options(getattr(settings, "ONBEAT", {})).get("carry") or ()
+    entries = given if isinstance(given, list | tuple | set) else [given]
+    try:
+        return [import_string(each) if isinstance(each, str) else each for each in entries]
+    except ImportError as error:
+        raise ConfigError(
+            f"ONBEAT's CARRY cannot be imported: {error}; "
+            'give the dotted paths of ContextVars, as in ["shop.context.request_id"]'
+        ) from error
 
 
 def project_name() -> str | None:

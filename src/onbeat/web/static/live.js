@@ -41,15 +41,17 @@ function schedule() {
 }
 
 async function fetchPage(signal) {
-  const response = await fetch(location.href, { headers: { Accept: "text/html" }, signal });
+  const response = await fetch(location.href, { headers: { Accept: "text/html" }, redirect: "manual", signal });
+  // Only a login leads away from a page. It may be the hosting application's, and on another host.
+  if (response.type === "opaqueredirect") return { needsLogin: true };
   const copy = new DOMParser().parseFromString(await response.text(), "text/html");
   return { status: response.status, copy };
 }
 
 function show(answer, asked) {
   const page = byId("page");
-  const fresh = answer?.copy.getElementById("page");
-  if (answer?.copy.getElementById("login")) {
+  const fresh = answer?.copy?.getElementById("page");
+  if (answer?.needsLogin) {
     const next = new URLSearchParams({ next: location.pathname + location.search });
     warn("Your session has ended.", element("a", { href: `${page.dataset.login}?${next}` }, "Sign in again"));
   } else if (!fresh) {

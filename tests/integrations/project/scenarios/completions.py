@@ -32,6 +32,11 @@ async def aperform():
     await bodies[-1]()
 
 
+@app.task(retries=2, backoff="1ms")
+async def aretry():
+    await bodies[-1]()
+
+
 def add(using="default"):
     Entry.objects.using(using).create(text=str(current_run().attempt))
 
@@ -155,10 +160,40 @@ class Covered(Case):
         async def on_the_loop():
             block()
 
-        self.fails(on_the_loop, "sync_to_async", aperform)
+        self.fails(on_the_loop, "atransaction", aperform)
         self.succeeds(sync_to_async(block), aperform)
         self.succeeds(lambda: asyncio.to_thread(block), aperform)
         assert entries() == ["1", "1"]
+
+    def test_a_coroutines_writes_land_once_in_three_attempts(self):
+        async def body():
+            attempt = current_run().attempt
+            async with current_run().atransaction() as sql:
+                await Entry.objects.acreate(text=str(attempt))
+                await sql.execute(text("INSERT INTO ledger_entry (text) VALUES ('sql')"))
+                assert await Entry.objects.acount() == 2
+                handle = await write.using(key=f"async {attempt}", at=SOON).aenqueue("")
+                assert await handle.astatus() == "pending"
+                if attempt < 3:
+                    raise OSError("declined")
+
+        self.succeeds(body, aretry)
+        assert entries() == ["3", "sql"]
+        assert [bool(write.cancel(f"async {n}")) for n in (1, 2, 3)] == [False, False, True]
+
+    def test_coroutines_that_interleave_keep_their_transactions_apart(self):
+        async def body():
+            async with current_run().atransaction():
+                entry = await Entry.objects.acreate(text=str(current_run().attempt))
+                await asyncio.sleep(0)
+                await entry.arefresh_from_db()
+                if current_run().attempt == 1:
+                    raise OSError("declined")
+
+        bodies.append(body)
+        for handle in [aretry.enqueue() for _ in range(8)]:
+            handle.result("60s")
+        assert entries() == ["2"] * 8
 
     def test_sqlites_write_lock_is_bounded_and_the_connection_serves_again(self):
         if connection.vendor != "sqlite":
@@ -183,4 +218,13 @@ class Elsewhere(Case):
                 add()
 
         self.fails(body, r"DATABASES\['default'\] would not commit with the run")
+        assert app.admin.runs(state="pending") == []
+
+    def test_a_coroutines_enqueue_is_undone_with_the_refused_write(self):
+        async def body():
+            async with current_run().atransaction():
+                await write.using(at=SOON).aenqueue("")
+                await Entry.objects.acreate(text="refused")
+
+        self.fails(body, r"DATABASES\['default'\] would not commit with the run", aperform)
         assert app.admin.runs(state="pending") == []

@@ -23,6 +23,15 @@ def pay():
             raise OSError("declined")
 
 
+@app.task(retries=2)
+async def apay():
+    async with current_run().atransaction():
+        await Entry.objects.acreate(text="paid")
+        await write.aenqueue("implied")
+        if current_run().attempt < 3:
+            raise OSError("declined")
+
+
 def entries():
     return list(Entry.objects.order_by("id").values_list("text", flat=True))
 
@@ -40,7 +49,8 @@ class WithAHarness:
                 with transaction.atomic():
                     write.enqueue("marked")
                     transaction.set_rollback(True)
-                assert handles[0].status() is None
+                assert handles[0].status() == "pending"
+                assert len(cluster.runs()) == 1
             cluster.advance("5s")
             assert {each.status() for each in handles} == {"succeeded"}
         assert entries() == ["outside", *"abcde"]
@@ -52,6 +62,48 @@ class WithAHarness:
             pay.enqueue().result()
             write.using(delay="1s").enqueue("last").result()
         assert entries() == ["paid", "implied", "given", "last"]
+
+    def test_a_coroutines_transaction(self):
+        if not app._alias:
+            self.skipTest("it needs the store to be the ORM's database")
+        with Harness(app):
+            apay.enqueue().result()
+            write.using(delay="1s").enqueue("last").result()
+        assert entries() == ["paid", "implied", "last"]
+
+
+class WithoutAHarness:
+    """Whichever of the two tests comes second would find what the first has left."""
+
+    def test_one(self):
+        assert write.get_schedule("own") is None
+        write.schedule(Every("1h"), key="own", args=[""])
+        assert write.get_schedule("own").key == "own"
+        assert write.using(delay="1h").enqueue("").status() == "pending"
+
+    test_another = test_one
+
+
+class RolledBack(WithoutAHarness, TestCase):
+    @classmethod
+    def setUpTestData(cls):
+        assert write.get_schedule("shared") is None
+        write.schedule(Every("1h"), key="shared", args=[""])
+
+    def test_the_classes_schedule_comes_back(self):
+        assert write.unschedule("shared")
+        assert not write.cancel("run")
+        write.using(key="run", delay="1h").enqueue("")
+
+    test_the_classes_schedule_comes_back_again = test_the_classes_schedule_comes_back
+
+
+class AlsoRolledBack(RolledBack):
+    pass
+
+
+class Flushed(WithoutAHarness, TransactionTestCase):
+    pass
 
 
 class InATestCase(WithAHarness, TestCase):

@@ -7,8 +7,8 @@ from unittest import TestCase
 import pytest
 from asgiref.sync import async_to_sync
 from django.conf import settings
-from django.db import transaction
-from ledger.jobs import app, write
+from django.db import connection, transaction
+from ledger.jobs import app, awrite, write
 from ledger.models import Entry
 
 from onbeat import CancelResult, RunFailed, Scheduler
@@ -109,6 +109,59 @@ class Tasks(Case):
             last = enqueue("s")
         assert (first.status(), last.status()) == ("pending", "pending")
         assert stored() == ({"old": SOON, "a": LATER, "s": SOON}, [])
+
+    def test_a_handle_sees_the_blocks_own_enqueue(self):
+        with transaction.atomic():
+            kept, cancelled = enqueue("kept"), enqueue("cancelled")
+            with rolled_back():
+                undone = enqueue("undone")
+                assert undone.status() == "pending"
+            assert write.cancel("cancelled")
+            expected = ["pending", "cancelled", None]
+            assert [each.status() for each in (kept, cancelled, undone)] == expected
+            assert async_to_sync(write.handle(kept.id).astatus)() == "pending"
+            with pytest.raises(RunFailed, match="not committed"):
+                kept.result()
+        assert [each.status() for each in (kept, cancelled, undone)] == expected
+
+    def test_one_schedule_by_its_key(self):
+        write.schedule(YEARLY, key="old", args=[""])
+        for given in (None, connection) if app._alias == "default" else (None,):
+            with rolled_back():
+                write.schedule(YEARLY, key="new", args=[""], connection=given)
+                assert not write.get_schedule("new", connection=given).paused
+                for key in ("old", "new"):
+                    assert write.pause_schedule(key, connection=given)
+                    assert write.get_schedule(key, connection=given).paused
+                assert async_to_sync(write.aresume_schedule)("new", connection=given)
+                assert not write.get_schedule("new").paused
+            assert write.get_schedule("new") is None
+            assert not write.get_schedule("old").paused
+        with transaction.atomic():
+            assert write.pause_schedule("old")
+        assert write.get_schedule("old").paused
+
+    def test_a_batch(self):
+        def make():
+            calls = (write.using(at=SOON).prepare(text) for text in "ab")
+            return app.batch(calls, then=awrite.prepare("then"), key="batch")
+
+        with rolled_back():
+            make()
+        assert stored() == ({}, [])
+        with transaction.atomic():
+            Entry.objects.create(text="holds SQLite's write lock")
+            batch = make()
+            assert make().id == batch.id
+            assert stored() == ({}, [])
+        assert batch.total == 2
+        with rolled_back():
+            assert batch.cancel() == 2
+        assert batch.failed == 0
+        assert batch.cancel() == 2
+        with app:
+            batch.wait("30s")
+            wait_for(Entry.objects.filter(text="then").exists, "the batch's end")
 
     def test_a_failing_hook_of_the_applications_loses_nothing(self):
         with suppress(ZeroDivisionError), transaction.atomic():
