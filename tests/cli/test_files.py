@@ -136,7 +136,7 @@ def test_check_only_warns_of_a_user_that_this_host_lacks(onbeat, write):
         (["check", "jobs.toml", "--system"], "--crontab"),
         (["check", "jobs.toml"], "No such file"),
         (["check", "--crontab", "."], "Is a directory"),
-        (["run", "app.py", "--label", "a=b"], "--label is for jobs files"),
+        (["run", "app.py", "--timezone", "UTC"], "--timezone is for jobs files"),
         (["run", "jobs.toml", "--label", "a"], "zone=a"),
     ],
 )

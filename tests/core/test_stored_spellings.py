@@ -20,7 +20,7 @@ OBJECTS = {
     records.Job: "name plan version cursor wake_at memo key payload",
     records.KvEntry: "topic key text",
     records.Node: "id manifest timeout details skew state started seen",
-    records.NodeDetails: "host pid labels capacity workers async_workers leaving stalled",
+    records.NodeDetails: "host pid labels capacity workers async_workers leaving stalled exclusive",
     definitions.Definition: (
         "schedule failover missed overlap group description priority concurrency retries backoff "
         "parameters grace after timeout warn_after expect_success_every isolate aliases alias_of "

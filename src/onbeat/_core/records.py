@@ -205,6 +205,8 @@ class NodeDetails(Struct, frozen=True, omit_defaults=True):
     leaving: bool = False
     # Those of its services that have stopped making progress.
     stalled: tuple[str, ...] = ()
+    # It takes only the work whose `require` it matches.
+    exclusive: bool = False
 
 
 class Progress(NamedTuple):

@@ -14,7 +14,7 @@ from onbeat._core.records import BREAKERS_BUCKET, KvEntry, Node, Run
 from onbeat._engine.service import log
 from onbeat._engine.state import NodeLease, NodeState
 from onbeat._policy import crashes
-from onbeat._policy.cluster import ClusterView
+from onbeat._policy.cluster import ClusterView, member_of
 from onbeat._policy.crashes import CircuitBreaker
 from onbeat._policy.dispatch import Capacity, SuspectQueue
 from onbeat._policy.run_meta import read_meta
@@ -256,9 +256,10 @@ class Quarantine:
         return self._peers(lease)[-1].id == lease.node.id
 
     def _peers(self, lease: NodeLease) -> list[Node]:
-        """The working nodes that declare the same jobs as this one, oldest first."""
+        """The working nodes that take the same jobs as this one, oldest first."""
         view = self._cluster_view()
-        ids = {member.node.id for member in view.eligible if member.manifest == lease.node.manifest}
+        own = member_of(lease.node)
+        ids = {member.node.id for member in view.eligible if member.is_peer_of(own)}
         peers = [
             node
             for node in view.members.nodes

@@ -128,6 +128,8 @@ class Dispatcher(Service):
         if not (lease and (spec := parse_queue_name(arrival.queue))):
             self.poll_now()
             return
+        if self._affinity_policy(lease).ignores(spec):
+            return
         is_own = spec.node == short_id(lease.node.id)
         if spec.kind == "window":
             heard = self._announcements[bool(spec.node)].after(node_state.time.now())
@@ -223,17 +225,18 @@ class Dispatcher(Service):
         free = self._executor.free_slots()
         closed = frozenset(pool for pool in free if not node_state.may_claim_for(pool))
         controls = node_state.controls
-        policy = AffinityPolicy(member_of(lease.node), controls, node_state.cluster_view.latest)
         lent, awaited = self._executor.lent_slots()
         capacity = Capacity(
             free | dict.fromkeys(closed, 0),
             controls.paused_jobs,
-            policy,
+            self._affinity_policy(lease),
             lent={pool: slots for pool, slots in lent.items() if pool not in closed},
             awaited=awaited,
             tripped=self._breakers.tripped,
             closed=closed,
         )
+        if most := node_state.settings.max_runs:
+            capacity = capacity._replace(tasks_left=max(most - node_state.runs_taken, 0))
         local_jobs, routed_by = self._routed
         if local_jobs is not lease.local_jobs or routed_by is not controls:
             self._routings = routings_in_force(lease.local_jobs.routings, controls)
@@ -241,6 +244,10 @@ class Dispatcher(Service):
         shortlist = self._queues.shortlist(node_state.time.now(), self._routings, capacity)
         suspects = shortlist.suspects(capacity)
         return shortlist, self.quarantine.restrict(lease, capacity, suspects, is_idle)
+
+    def _affinity_policy(self, lease: NodeLease) -> AffinityPolicy:
+        state = self._node_state
+        return AffinityPolicy(member_of(lease.node), state.controls, state.cluster_view.latest)
 
     def _with_task_limits(self, shortlist: Shortlist, capacity: Capacity) -> Capacity:
         """Add the room for prefetched tasks, and the limit on tasks around a window."""
@@ -287,6 +294,7 @@ class Dispatcher(Service):
         self.quarantine.on_claimed(capacity, requests, runs)
         passed_over = self._queues.waiting(claim, claimed.now)
         self._executor.start(runs, lease.local_jobs, capacity.prefetch_limits, passed_over)
+        node_state.runs_taken += len(runs)
         self._queues.observe(claim, claimed)
         if node_state.backup_turn() and were_left_waiting(requests, claimed):
             node_state.step_in()
@@ -442,6 +450,11 @@ class Dispatcher(Service):
         node_state = self._node_state
         self._executor.release_prefetched()
         self._completer.flush()
+        if node_state.is_retiring and self._executor.active():
+            # Its runs may go on for hours.
+            if self._clock.monotonic() >= self._progress_at:
+                self._write_progress()
+            return _PROGRESS_INTERVAL
         if node_state.drained or self._executor.active():
             return IDLE
         has_had_failed_claim = self._claims_in_doubt_until > -math.inf

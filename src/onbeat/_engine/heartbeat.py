@@ -19,7 +19,8 @@ from onbeat._core.records import Node, NodeDetails, Run, new_node_id, node_name
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import LocalJobs, NodeLease, NodeState
-from onbeat._policy.deploys import StoredJob
+from onbeat._policy.cluster import member_of
+from onbeat._policy.deploys import StoredJob, lapsed_manifests
 from onbeat._shared import catalog
 from onbeat.events import NodeJoined
 
@@ -65,6 +66,7 @@ class Heartbeat(Service):
         self._stalled_at_last_beat: tuple[str, ...] = ()
         self._node = self._new_identity()
         self._is_skewed = False
+        self._is_unrequired = False
         self._has_joined = False
         # Why the node cannot run on this store, for whoever started it to raise.
         self.refusal: UnfitStore | ConfigError | None = None
@@ -164,6 +166,8 @@ class Heartbeat(Service):
         # Before declaring, so that listeners hear of what this node's own deploy changes.
         self._catalog_watcher.check()
         catalog.declare(store, local_jobs.id, local_jobs.manifest)
+        if is_new and (predecessors := self._node_state.settings.supersedes) is not None:
+            self._supersede(predecessors)
         # Declaring thousands of jobs takes a while, so the lease counts from after it.
         alive = self._renew(local_jobs)
         if alive and is_new:
@@ -171,6 +175,15 @@ class Heartbeat(Service):
             log.info("node %s joined, with %s", node_id, pluralize(len(local_jobs.jobs), "job"))
             self._event_dispatcher.publish([NodeJoined(node=node_name(node_id), node_id=node_id)])
         return alive
+
+    def _supersede(self, predecessors: Iterable[str]) -> None:
+        """Put this node's definitions in force, with no wait for a lease or for `retire_after`."""
+        store = self._node_state.store
+        for node_id in predecessors:
+            store.end_node(node_id, "left", None)
+        # A lost race means that another node got further, so this ends.
+        while lapsed := lapsed_manifests(store.members(), 0):
+            catalog.drop(store, lapsed)
 
     def _renew(self, local_jobs: LocalJobs) -> bool:
         node_state, settings = self._node_state, self._node_state.settings
@@ -192,8 +205,21 @@ class Heartbeat(Service):
         node_state.lease_keeper.follow(self._node, asked_at + settings.beat, settings.beat)
         is_routine = old and old.local_jobs is local_jobs and old.steady_since < math.inf
         if catalog_changed or not is_routine:
+            self._report_unrequired(local_jobs)
             self._on_change()
         return True
+
+    def _report_unrequired(self, local_jobs: LocalJobs) -> None:
+        member, was_unrequired = member_of(self._node), self._is_unrequired
+        self._is_unrequired = member.exclusive and not member.required_by(
+            local_jobs.manifest, self._node_state.controls
+        )
+        if self._is_unrequired and not was_unrequired:
+            log.warning(
+                "node %s is exclusive, but none of its jobs requires its labels or its name, so "
+                "it runs nothing; give a job `require`, or correct the node's labels",
+                self._node.id,
+            )
 
     def _read_controls(self, revision: int) -> None:
         node_state = self._node_state
@@ -236,7 +262,13 @@ class Heartbeat(Service):
         settings = self._node_state.settings
         host, pid = socket.gethostname(), os.getpid()
         details = NodeDetails(
-            host, pid, settings.labels, settings.capacity, settings.workers, settings.async_workers
+            host,
+            pid,
+            settings.labels,
+            settings.capacity,
+            settings.workers,
+            settings.async_workers,
+            exclusive=settings.exclusive,
         )
         node_id = new_node_id(settings.node_name or f"{host}:{pid}", self._node_state.random)
         return Node(node_id, "", settings.node_timeout, encode(details))

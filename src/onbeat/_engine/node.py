@@ -2,14 +2,17 @@
 
 import atexit
 import gc
+import math
 import os
 import time
+import traceback
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from queue import Empty, SimpleQueue
 from random import Random
 from threading import Event, Thread
-from typing import cast
+from typing import NamedTuple, cast
 
 from onbeat._core.errors import ConfigError, OnbeatError, pluralize
 from onbeat._core.operations import Arrival, WakeUp
@@ -225,6 +228,16 @@ class EngineNode:
             self.maintenance.wakeup.set()
 
 
+class NodeUsage(NamedTuple):
+    """Whether a node has joined, and how much it has done and is doing."""
+
+    # None until it has joined.
+    node_id: str | None = None
+    runs: int = 0
+    # The share of its fuller pool's slots that are in use.
+    load: float = 0
+
+
 class NodeThreads:
     """Runs a node in real time, with a thread for each service that only takes turns and waits.
 
@@ -332,6 +345,29 @@ class NodeThreads:
         """Begin to stop, and tell handlers to stop at once."""
         self._node.begin_stop(0)
 
+    def retire(self) -> None:
+        """Take no more work, and leave after the last run, however long that lasts.
+
+        A later `stop`, or a signal, sets a limit to that.
+        """
+        self._node.begin_stop(math.inf)
+
+    def lift_run_limit(self) -> None:
+        """Go on taking tasks in spite of `max_runs`, because no successor is near."""
+        self._node_state.settings = replace(self._node_state.settings, max_runs=None)
+        self._node.dispatcher.poll_now()
+
+    def usage(self) -> NodeUsage:
+        """What a supervisor needs to know of the node. Any thread may ask."""
+        state, settings = self._node_state, self._node_state.settings
+        pools = [each.handler.pool for each in self._node.executor.active()]
+        load = max(
+            pools.count("threads") / settings.workers,
+            pools.count("coroutines") / settings.async_workers,
+        )
+        lease = state.lease
+        return NodeUsage(lease.node.id if lease else None, state.runs_taken, load)
+
     def longest_stop(self) -> float:
         """The seconds within which a stop that began now would be over."""
         grace = self._node_state.settings.shutdown_grace / 1000
@@ -401,7 +437,8 @@ class NodeThreads:
         self._tried_to_join.set()
 
     def _is_stopping(self) -> bool:
-        return self._node_state.grace_ends is not None or self._halted.is_set()
+        state = self._node_state
+        return (state.grace_ends is not None and not state.is_retiring) or self._halted.is_set()
 
     def _time_to_unwind(self) -> float:
         active = self._node.executor.active()
@@ -410,6 +447,7 @@ class NodeThreads:
     def _time_to_close(self) -> float:
         """The lifespan gets what is left of the grace, or else a moment."""
         left = (self._node_state.grace_ends or 0) - time.monotonic()
+        left = min(left, self._node_state.settings.shutdown_grace / 1000)
         return max(left, _LAST_WRITES) if self._lifespan else 0
 
     def _finish_stopping(self) -> None:
@@ -453,6 +491,12 @@ class NodeThreads:
             self._has_abandoned_runs = True
             self._node.executor.abandon(self._node.health.suspects())
             self._finish_stopping()
+
+
+def is_from_lifespan(error: BaseException) -> bool:
+    """Whether a node's start raised this because a lifespan did not open."""
+    frames = traceback.walk_tb(error.__traceback__)
+    return any(frame.f_code is NodeThreads.open_lifespan.__code__ for frame, _ in frames)
 
 
 def _freeze_old_objects() -> None:

@@ -200,9 +200,21 @@ class Planner(Service):
         definition = local_jobs.definitions[job.name] if job.key else effective.definition
         # With no pool, the runs go into the job's own queue. Only there can other nodes apply its
         # `prefer` or `require`.
-        pool = None if effective.placement.has_selectors else local_jobs.handlers[job.name].pool
+        has_own_queue = effective.placement.has_selectors or self._lacks_nodes(job, effective)
+        pool = None if has_own_queue else local_jobs.handlers[job.name].pool
         firing = firing_of(job, result, definition, pool, now, node_state.random)
         return PlannedJob(effective, result, firing)
+
+    def _lacks_nodes(self, job: Job, effective: EffectiveDefinition) -> bool:
+        """Whether this node is exclusive, and no other can take the job.
+
+        An operator may then have it `require` this node, which reads no shared queue.
+        """
+        state = self._node_state
+        if not state.settings.exclusive:
+            return False
+        view = state.cluster_view.since(state.time.now() - _VIEW_AGE_FOR_OFFERS, state.controls)
+        return not view.able(job.name, effective.placement)
 
     def _with_shards(
         self, effective: EffectiveDefinition, job: Job, plan_input: PlanInput

@@ -59,6 +59,11 @@ class NodeSettings:
     exclusive: bool = False
     node_name: str | None = None
     carry: Carry = ()
+    # From `--max-runs`: after so many runs, the node takes only windows until it is replaced.
+    max_runs: int | None = None
+    # From `--reload`: the ids of this node's predecessors, whose processes are known to be gone.
+    # Unless it is None, the definitions that no live node has lapse as soon as this one joins.
+    supersedes: tuple[str, ...] | None = None
 
     @property
     def beat(self) -> float:
@@ -297,6 +302,8 @@ class NodeState:
     grace_ends: float | None = None
     # From the dispatcher: the node is stopping, holds no run any more, and will claim none.
     drained: bool = False
+    # From the dispatcher: how many runs it has given to the executor.
+    runs_taken: int = 0
     # From the notifier: whether the store's wake-ups are reaching this node.
     listening: bool = False
     # From the reaper: whether another node's lease has run out, or may have, and its runs are not
@@ -319,6 +326,11 @@ class NodeState:
         self.time = StoreTime(self.clock, tolerance=self.settings.beat)
         self.outages = OutageLog(self.clock)
         self.cluster_view = ClusterViewCache(self.store)
+
+    @property
+    def is_retiring(self) -> bool:
+        """Whether the node is stopping, but lets its runs take as long as they need."""
+        return self.grace_ends == math.inf
 
     def trusted_lease(self) -> NodeLease | None:
         """The lease, if the heartbeat or the sidecar has renewed it recently enough."""

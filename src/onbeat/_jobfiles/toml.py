@@ -25,6 +25,7 @@ from onbeat.triggers.inputs import zone_name
 # The options of `Scheduler` that a file may set, under [node].
 NODE_KEYS = (
     "labels",
+    "exclusive",
     "capacity",
     "workers",
     "async_workers",
@@ -45,7 +46,7 @@ _TEXT_KEYS = ("env", "headers", "labels", "prefer", "require", "command")
 # These hold a number or a switch, which people put in quotes.
 _UNQUOTED_KEYS = (
     *("retries", "priority", "concurrency", "times", "weight", "shards", "failover"),
-    *("sharding_context", "redirects", "keep_alive"),
+    *("sharding_context", "redirects", "keep_alive", "exclusive"),
     *("capacity", "workers", "async_workers", "history_limit", "history_bytes"),
     *("years", "months", "weeks", "days", "hours", "minutes", "seconds"),
 )

@@ -74,7 +74,8 @@ def _groups_of_alike_nodes(members: Membership, controls: Controls) -> Iterable[
             details = read_details(node.details)
             if not (details.leaving or details.stalled):
                 labels = frozenset(details.labels.items())
-                groups[node.manifest, labels, name if name in named else None].append(node)
+                own_name = name if name in named else None
+                groups[node.manifest, labels, details.exclusive, own_name].append(node)
     return groups.values()
 
 

@@ -7,7 +7,7 @@ how long the others hold back.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 from zlib import crc32
@@ -48,6 +48,25 @@ class Member(NamedTuple):
     short_id: str
     # The id of its manifest.
     manifest: str
+    exclusive: bool = False
+
+    def accepts(self, require: Selector | None) -> bool:
+        """Whether it takes work that has this `require`. An exclusive node takes none without."""
+        return matches(self.node, require) if require else not self.exclusive
+
+    def is_peer_of(self, other: "Member") -> bool:
+        """Whether both declare the same jobs, and neither is kept for other work than the other."""
+        if (self.manifest, self.exclusive) != (other.manifest, other.exclusive):
+            return False
+        return not self.exclusive or self.node.labels == other.node.labels
+
+    def required_by(self, jobs: Container[str], controls: Controls) -> list[str]:
+        """Those of these jobs that have a `require` in force which this node matches."""
+        return [
+            job
+            for job, placement in controls.placements.items()
+            if job in jobs and placement.require and self.accepts(placement.require)
+        ]
 
 
 class ClusterView:
@@ -100,13 +119,27 @@ class ClusterView:
         """
         return node not in self._staying and (node in self._known or self.at > since)
 
+    def declaring(self, job: str) -> list[Member]:
+        """The nodes that take work and have the job's code, wherever it is meant to run."""
+        return [each for each in self.eligible if job in self._manifests.get(each.manifest, ())]
+
+    def unrequired(self) -> list[Member]:
+        """The exclusive nodes that none of their jobs requires, and that so run nothing."""
+        return [
+            each
+            for each in self.eligible
+            if each.exclusive
+            and each.manifest in self._manifests
+            and not each.required_by(self._manifests[each.manifest], self.controls)
+        ]
+
     def able(self, job: str, placement: Placement) -> tuple[int, ...]:
-        """The nodes that have the job's code, and meet its `require`."""
-        return self._select(job, placement, (placement.require,))
+        """The nodes that have the job's code, and accept its `require`."""
+        return self._select(job, placement, None)
 
     def preferred(self, job: str, placement: Placement) -> tuple[int, ...]:
         """The nodes that are able to run the job, and meet its `prefer` too."""
-        return self._select(job, placement, (placement.require, placement.prefer))
+        return self._select(job, placement, placement.prefer)
 
     def candidates(self, job: str, placement: Placement) -> tuple[int, ...]:
         """The nodes to place the job on: the preferred ones, or else all that are able."""
@@ -123,9 +156,20 @@ class ClusterView:
             return None
         if not declared:
             return "no live node has a handler for it"
-        if placement.require and self.able(job, ANYWHERE):
+        declaring = self.declaring(job)
+        if placement.require and declaring:
             return f"no node that takes work has {selector_text(placement.require)}, as it requires"
+        if declaring and all(each.exclusive for each in declaring):
+            return "it has no `require`, and only exclusive nodes are there to take it"
         return "every node that could take it is on standby, or shutting down"
+
+    def queue_obstacle(self, job: str, queue: QueueSpec | None) -> str | None:
+        """Why no node takes a run from this queue, though one could take the job's newer runs."""
+        if not queue or not queue.pool or queue.affinity == "pinned":
+            return None
+        if (declaring := self.declaring(job)) and all(each.exclusive for each in declaring):
+            return "it is older than its job's `require`, so it needs a node that is not exclusive"
+        return None
 
     def slots(self, job: str, placement: Placement) -> tuple[tuple[int, str], ...]:
         """For a per-node job: a number that follows each node's name, and its short id.
@@ -143,9 +187,8 @@ class ClusterView:
             slots[slot] = member.short_id
         return tuple(slots.items())
 
-    def _select(
-        self, job: str, placement: Placement, selectors: tuple[Selector | None, ...]
-    ) -> tuple[int, ...]:
+    def _select(self, job: str, placement: Placement, prefer: Selector | None) -> tuple[int, ...]:
+        selectors = placement.require, prefer
         declaring = tuple(
             each
             for each in self._live_manifests
@@ -158,7 +201,8 @@ class ClusterView:
                 index
                 for index, member in enumerate(self.eligible)
                 if member.manifest in declaring
-                and all(matches(member.node, selector) for selector in selectors)
+                and member.accepts(placement.require)
+                and matches(member.node, prefer)
             )
         return self._selections[cache_key]
 
@@ -179,7 +223,7 @@ def has_lease(node: Node, now: int) -> bool:
 def member_of(node: Node) -> Member:
     details = read_details(node.details)
     candidate = Candidate(node.id, node_name(node.id), details.labels, details.capacity)
-    return Member(candidate, short_id(node.id), node.manifest)
+    return Member(candidate, short_id(node.id), node.manifest, details.exclusive)
 
 
 @lru_cache(maxsize=4096)
@@ -264,6 +308,18 @@ class AffinityPolicy(NamedTuple):
     member: Member
     controls: Controls
     cluster_view: ClusterView | None
+
+    def ignores(self, queue: QueueSpec) -> bool:
+        """Whether the queue is no concern of this node, which is exclusive.
+
+        The runs of a job with `require` have queues of their own, so it ignores all shared ones.
+        A run that was pinned to it before a change of `require` can go nowhere else.
+        """
+        member, job = self.member, queue.job or ""
+        if not member.exclusive or (queue.affinity == "pinned" and queue.node == member.short_id):
+            return False
+        placement = self.controls.placements.get(self.controls.new_names.get(job, job), ANYWHERE)
+        return not member.accepts(placement.require)
 
     def wait(self, queue: QueueSpec, job: str | None, known_since: int) -> float:
         """For how many milliseconds this node leaves a queue's ready runs to others.

@@ -6,6 +6,7 @@ The dispatcher describes the node as a `Capacity`, and gets a `Shortlist` of rea
 """
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -94,6 +95,8 @@ class Capacity(NamedTuple):
     takes: Literal["all", "windows", "nothing"] = "all"
     # The pools that have no free slots because they are unfit, or the node is drained.
     closed: frozenset[PoolName] = frozenset()
+    # How many more tasks the node may take in its life, if there is a limit.
+    tasks_left: int = sys.maxsize
 
 
 class TopQueues(NamedTuple):
@@ -434,7 +437,7 @@ class Shortlist:
 
     def _requests(self, capacity: Capacity) -> list[ClaimRequest]:
         """Share out the free slots among the open queues."""
-        free = dict(capacity.free)
+        free, tasks_left = dict(capacity.free), capacity.tasks_left
         requests = []
         limited_jobs = set()
         in_order = self._open_in_order(capacity)
@@ -449,6 +452,8 @@ class Shortlist:
                 share = math.ceil(room / (len(equals) - index))
                 limit = _claim_limit(name, spec, routing, share, capacity)
                 is_too_soon = spec.partitioning == "ordered" and routing.names in unsorted
+                if spec.kind == "task":
+                    limit = min(limit, tasks_left)
                 if limit <= 0 or job in limited_jobs or is_too_soon:
                     continue
                 # This comes before the throttle below: what a queue leaves for the next round must
@@ -456,6 +461,7 @@ class Shortlist:
                 free[routing.pool] -= min(limit, share)
                 if spec.kind == "task":
                     limit = min(limit, capacity.most_tasks)
+                    tasks_left -= limit
                 requests.append(request := _request(known, routing, job, limit))
                 # A job with a limit is asked for once in each claim.
                 if routing.is_limited or request.is_limited:
@@ -498,6 +504,8 @@ def _ready_queue(
     if not (routing := _routing(known.spec, routings, capacity)):
         return None
     policy, job = capacity.affinity_policy, _job_of(known.spec, routing)
+    if policy and policy.ignores(known.spec):
+        return None
     wait = policy.wait(known.spec, job, known.known_since) if policy else 0
     if not wait:
         return _ReadyQueue(known, routing, wait, known.ask_at)
@@ -577,7 +585,9 @@ def _may_wait(spec: QueueSpec, routing: JobRouting) -> bool:
 
 
 def _may_take(name: str, spec: QueueSpec, capacity: Capacity) -> bool:
-    """Whether the trying of suspects leaves this queue open."""
+    """Whether the trying of suspects and the node's limit on runs leave this queue open."""
+    if spec.kind == "task" and not capacity.tasks_left:
+        return False
     if capacity.suspects and capacity.suspects.queue == name:
         return capacity.suspects.here < capacity.suspects.most
     if (spec.suspicion or capacity.tripped) and _most_suspects(spec, capacity):

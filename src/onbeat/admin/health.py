@@ -7,7 +7,6 @@ from collections.abc import Iterator, Mapping
 from typing import Literal, NamedTuple, TypeAlias
 
 from onbeat._core.definitions import decode
-from onbeat._core.placement import ANYWHERE
 from onbeat._core.records import BREAKERS_BUCKET, Node, NodeDetails, RunState
 from onbeat._core.time import DAY, HOUR, MINUTE, SECOND, format_millis
 from onbeat._policy import crashes
@@ -213,7 +212,7 @@ def _may_pass(
         return bool(departing)
     if not is_declared:
         return is_recent and not effective.stored_definition.retired
-    if required and cluster_view.able(job, ANYWHERE):  # No node has its labels.
+    if required and cluster_view.declaring(job):  # No node has its labels.
         return any(matches(member_of(node).node, required) for node in departing)
     return is_recent  # Its nodes are on standby.
 

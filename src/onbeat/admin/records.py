@@ -378,6 +378,8 @@ class NodeRecord(Struct, frozen=True, kw_only=True):
     """Its process id."""
     labels: dict[str, str]
     """Its labels, which jobs can `prefer` or `require`."""
+    exclusive: bool
+    """Whether it takes only the work that `require`s its labels or its name."""
     capacity: float
     """Its share of balanced shards, relative to other nodes."""
     started: datetime

@@ -257,4 +257,8 @@ def _run_records(context: AdminContext, runs: list[Run]) -> list[RunRecord]:
         cluster_view = context.cluster_view()
         obstacles = {name: cluster_view.obstacle(name) for name in waiting}
         reasons = reasons_to_wait(context, runs, cluster_view.controls, cluster_view.at)
+        for run in runs:
+            queue = parse_queue_name(run.queue) if run.state == "pending" else None
+            if obstacle := cluster_view.queue_obstacle(run.job, queue):
+                reasons[run.id] = obstacle
     return [views.run_record(run, obstacles.get(run.job) or reasons.get(run.id)) for run in runs]

@@ -338,6 +338,7 @@ def node_record(node: Node, running: int, controls: Controls, now: int) -> NodeR
         host=details.host,
         pid=details.pid,
         labels=details.labels,
+        exclusive=details.exclusive,
         capacity=details.capacity,
         started=from_epoch(node.started),
         last_seen=from_epoch(node.seen),

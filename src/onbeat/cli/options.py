@@ -9,6 +9,7 @@ import inspect
 import io
 import json
 import os
+import re
 import sys
 from collections.abc import Callable
 from datetime import datetime, tzinfo
@@ -26,6 +27,7 @@ from onbeat.stores import StoreHandle
 from onbeat.stores.lock_protocol import LockOptions
 
 _CHUNK_BYTES = 4096
+_SIZE = re.compile(r"(\d{1,15}(?:\.\d{1,6})?) ?(?:([kmgt])(?:i?b|i)?|b)", re.ASCII | re.IGNORECASE)
 _LOCK_DEFAULTS = LockOptions()
 _DEFAULT_COLUMNS = ",".join(_LOCK_DEFAULTS.columns)
 
@@ -115,21 +117,45 @@ AnyUserFlag = Annotated[
 TimezoneFlag = Annotated[
     str | None, _file_option("--timezone", "ZONE", "For jobs whose file names no zone.")
 ]
-LabelFlags = Annotated[
-    list[str] | None, _file_option("--label", "KEY=VALUE", "A label. Repeatable.")
+FactoryFlag = Annotated[
+    bool, typer.Option("--factory", help="TARGET names a function that returns the Scheduler.")
 ]
-NodeNameFlag = Annotated[str | None, _file_option("--node-name", "NAME", "In place of host:pid.")]
+
+
+def _node_option(name: str, metavar: str | None, text: str) -> Any:
+    return typer.Option(
+        name, metavar=metavar, help=text, show_default=False, rich_help_panel="For each node"
+    )
+
+
+ExclusiveFlag = Annotated[
+    bool | None,
+    _node_option("--exclusive/--no-exclusive", None, "Take only work that requires its labels."),
+]
+AsyncWorkersFlag = Annotated[
+    int | None, _node_option("--async-workers", "N", "How many coroutines at once; else 256.")
+]
+MaxRunsFlag = Annotated[
+    int | None, _node_option("--max-runs", "N", "Replace its process after this many runs.")
+]
+MaxMemoryFlag = Annotated[
+    str | None, _node_option("--max-memory", "SIZE", "Replace its process above, say, 512MB.")
+]
+LabelFlags = Annotated[
+    list[str] | None, _node_option("--label", "KEY=VALUE", "A label. Repeatable.")
+]
+NodeNameFlag = Annotated[str | None, _node_option("--node-name", "NAME", "In place of host:pid.")]
 WorkersFlag = Annotated[
-    int | None, _file_option("--workers", "N", "How many runs at once; else 16.")
+    int | None, _node_option("--workers", "N", "How many runs at once; else 16.")
 ]
 CapacityFlag = Annotated[
-    float | None, _file_option("--capacity", "N", "Its share of the shards; else 1.")
+    float | None, _node_option("--capacity", "N", "Its share of the shards; else 1.")
 ]
 NodeTimeoutFlag = Annotated[
-    str | None, _file_option("--node-timeout", "DURATION", "When a silent node is dead; else 10s.")
+    str | None, _node_option("--node-timeout", "DURATION", "When a silent node is dead; else 10s.")
 ]
 ShutdownGraceFlag = Annotated[
-    str | None, _file_option("--shutdown-grace", "DURATION", "How long a stop waits; else 25s.")
+    str | None, _node_option("--shutdown-grace", "DURATION", "How long a stop waits; else 25s.")
 ]
 
 
@@ -163,6 +189,18 @@ def node_settings(labels: list[str] | None = None, **flags: object) -> dict[str,
             )
     flags["labels"] = dict(label.split("=", 1) for label in labels) if labels else None
     return {name: value for name, value in flags.items() if value is not None}
+
+
+def read_size(text: str, flag: str) -> int:
+    """Parse a size such as 512MB into bytes. Units are powers of 1,024, however they are spelt."""
+    match = _SIZE.fullmatch(text.strip())
+    size = match and int(float(match[1]) * 1024 ** " kmgt".index((match[2] or " ").lower()))
+    if not size:
+        raise ConfigError(
+            f"{flag} {short_repr(text)} is not a size above 0 with a unit; "
+            "write it like 512MB or 1.5GB"
+        )
+    return size
 
 
 def read_instant(text: str, flag: str, zone: tzinfo) -> datetime:

@@ -156,9 +156,10 @@ def node_row(node: NodeRecord) -> Row:
         "CLOCK": f"{node.clock_offset:+z.1f}s",
     }
     labels = ", ".join(f"{key}={value}" for key, value in node.labels.items())
+    exclusive = "exclusive" if node.exclusive else None
     drained = f"drained {_by_whom(node.standby)}" if node.standby else None
     stall = f"no progress in its {', '.join(stalled)}" if stalled else None
-    return Row(cells, "; ".join(filter(None, [stall, drained, labels])))
+    return Row(cells, "; ".join(filter(None, [stall, drained, exclusive, labels])))
 
 
 def schedule_row(schedule: ScheduleRecord) -> Row:

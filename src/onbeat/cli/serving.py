@@ -1,6 +1,8 @@
-"""Serves the web console on a port, for `onbeat console`, `run --console` and `demo --console`."""
+"""Serves the web console on a port, or only its probes and metrics for `run --health`."""
 
+import os
 import re
+import secrets
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from ipaddress import IPv6Address, ip_address
@@ -12,6 +14,7 @@ from onbeat.cli.logs import log
 from onbeat.cli.output import write
 
 _LOOPBACK = "127.0.0.1"
+_TOKEN_VARIABLES = ("ONBEAT_METRICS_TOKEN", "ONBEAT_VIEWER_TOKEN", "ONBEAT_TOKEN")
 _HIGHEST_PORT = 65_535
 _ADDRESS = re.compile(r"(?:(?:\[(?P<v6>[^\]]+)\]|(?P<host>[\w.-]*)):)?(?P<port>\d{1,9})", re.ASCII)
 
@@ -111,3 +114,33 @@ class ConsoleServer(NamedTuple):
                 # Not through logging, which may ship it elsewhere.
                 write(f"$ONBEAT_TOKEN is not set, so log in at {url} with {token}\n")
             yield
+
+
+@contextmanager
+def serve_probes(
+    address: BindAddress,
+    admin: Admin,
+    stalled: Callable[[], Sequence[str]],
+    has_joined: Callable[[], bool],
+) -> Iterator[None]:
+    """Serve the probes, and the metrics of `admin`'s namespace, for the time of the block."""
+    # Imported here, because the web libraries are an extra, and slow to import.
+    from onbeat.web import Console
+    from onbeat.web.serving import ProbesOnly, serve
+
+    token = None if any(map(os.environ.get, _TOKEN_VARIABLES)) else secrets.token_hex(24)
+    console = Console(admin, metrics_token=token, namespaces=[admin.namespace], stalled=stalled)
+    # Read, or the console would print an operator's token that is of no use here.
+    _ = console.generated_token
+    with serve(ProbesOnly(console, has_joined), *address) as served:
+        if not address.is_loopback:
+            log.warning(
+                "--health listens on %s, beyond this host, and has no TLS, so a scraper's token "
+                "crosses the network in the clear; give it only $ONBEAT_METRICS_TOKEN",
+                address.host,
+            )
+        log.info("the probes and metrics are at %s", served.url)
+        if token:
+            # Not through logging, which may ship it elsewhere.
+            write(f"$ONBEAT_METRICS_TOKEN is not set, so read {served.url}/metrics with {token}\n")
+        yield

@@ -4,6 +4,7 @@ A target is either a file of jobs, which `FileTarget` reads, or a Python applica
 `load_scheduler` imports. `choose_target` tells them apart.
 """
 
+import inspect
 import os
 import sys
 import time
@@ -11,6 +12,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
@@ -35,6 +37,10 @@ _WEEK_SECONDS = 7 * 24 * 3600
 _TARGET_FORMS = (
     "write app.py, app.py:name, pkg.module, pkg.module:name, jobs.toml or --crontab FILE"
 )
+
+
+class BrokenTarget(ConfigError):
+    """The application's own code failed while it was loaded, which an edit of it can mend."""
 
 
 class FileContents(Struct, frozen=True):
@@ -151,7 +157,12 @@ class StoredJobFlags(Struct, frozen=True):
 
 
 def choose_target(
-    target: str | None, crontab: str | None, system: bool, any_user: bool, flags: dict[str, Any]
+    target: str | None,
+    crontab: str | None,
+    system: bool,
+    any_user: bool,
+    flags: dict[str, Any],
+    factory: bool = False,
 ) -> FileTarget | str:
     """Return the jobs file or the crontab that the flags name, or else the Python target's text."""
     if (target is None) == (crontab is None):
@@ -160,11 +171,13 @@ def choose_target(
         raise ConfigError("--system says how to read a crontab; give it with --crontab FILE")
     if target is None or target.lower().endswith(".toml"):
         path = target or crontab or ""
+        if factory:
+            raise ConfigError(f"--factory is for a Python application, and {path} is a jobs file")
         return FileTarget(
             path, is_crontab=target is None, system=system, any_user=any_user, flags=flags
         )
-    if flags or any_user:
-        flag = next(iter(flags), "any_user").replace("_", "-").replace("labels", "label")
+    if "timezone" in flags or any_user:
+        flag = "any-user" if any_user else "timezone"
         raise ConfigError(
             f"--{flag} is for jobs files and crontabs; an application sets up its own Scheduler"
         )
@@ -203,9 +216,17 @@ def _check_node(reading: ParsedFile) -> None:
 
 
 def load_scheduler(
-    target: str, store: str | None, namespace: str | None, *, show_warnings: bool = True
+    target: str,
+    store: str | None,
+    namespace: str | None,
+    *,
+    factory: bool = False,
+    show_warnings: bool = True,
 ) -> Scheduler:
-    """Import the target, and return its scheduler. `store` and `namespace` win over its code."""
+    """Import the target, and return its scheduler. `store` and `namespace` win over its code.
+
+    With `factory`, the target names a function that returns the scheduler.
+    """
     source, colon, name = target.rpartition(":")
     if not colon:
         source, name = target, ""
@@ -214,10 +235,17 @@ def load_scheduler(
         raise ConfigError(f"{target!r} is not a target; {_TARGET_FORMS}")
     if is_file and not Path(source).is_file():
         raise ConfigError(f"there is no file {Path(source).absolute()}")
+    if factory and not name:
+        raise ConfigError(f"--factory needs the function's name, as in {source}:create_scheduler")
     _export_flags(store, namespace)
     with _warnings_as_notices(show_warnings):
         module = _import(source, is_file)
-    scheduler = _scheduler_named(module, source, name) if name else _only_scheduler(module, source)
+        if factory:
+            scheduler = _scheduler_from_factory(module, source, name)
+        elif name:
+            scheduler = _scheduler_named(module, source, name)
+        else:
+            scheduler = _only_scheduler(module, source)
     scheduler._redirect(store, namespace)
     return scheduler
 
@@ -251,7 +279,7 @@ def _import(source: str, is_file: bool) -> ModuleType:
             return _import_file(Path(source).resolve()) if is_file else import_module(source)
     except (Exception, SystemExit) as error:
         if is_file or not _says_module_is_missing(error, source):
-            raise ConfigError(f"importing {source} raised {describe(error)}") from None
+            raise BrokenTarget(f"importing {source} raised {describe(error)}") from None
         if Path(source).is_file():
             raise ConfigError(f"{source} is not a Python file; {_TARGET_FORMS}") from None
         raise ConfigError(
@@ -341,6 +369,30 @@ def _warnings_as_notices(show: bool) -> Iterator[None]:
             warnings.showwarning = original
 
 
+def _scheduler_from_factory(module: ModuleType, source: str, name: str) -> Scheduler:
+    target = f"{source}:{name}"
+    try:
+        factory = attrgetter(name)(module)
+    except AttributeError:
+        raise ConfigError(f"{source} has nothing named {name!r}") from None
+    if isinstance(factory, Scheduler):
+        raise ConfigError(f"{target} is a Scheduler already; leave out --factory")
+    if not callable(factory) or inspect.iscoroutinefunction(factory):
+        raise ConfigError(
+            f"{target} is not a plain function; --factory needs one that takes no arguments and "
+            "returns the Scheduler. Open async resources in an @app.lifespan"
+        )
+    try:
+        with _starting_refused():
+            built = factory()
+    except (Exception, SystemExit) as error:
+        raise BrokenTarget(f"calling {target}() raised {describe(error)}") from None
+    if not isinstance(built, Scheduler):
+        what = "None" if built is None else f"a {type(built).__name__}"
+        raise BrokenTarget(f"{target}() returned {what}; it must return the Scheduler")
+    return built
+
+
 def _scheduler_named(module: ModuleType, source: str, name: str) -> Scheduler:
     try:
         found = attrgetter(name)(module)
@@ -350,6 +402,8 @@ def _scheduler_named(module: ModuleType, source: str, name: str) -> Scheduler:
         if isinstance(found, Scheduler):
             return found
         problem = f"{source}:{name} is a {type(found).__name__}, not a Scheduler"
+        if inspect.isroutine(found) or isinstance(found, partial):
+            problem += "; add --factory if it returns one"
     choices = " or ".join(f"{source}:{other}" for other in _schedulers_in(module).values())
     raise ConfigError(f"{problem}; use {choices}" if choices else problem)
 
@@ -359,7 +413,8 @@ def _only_scheduler(module: ModuleType, source: str) -> Scheduler:
     if not schedulers:
         raise ConfigError(
             f"{getattr(module, '__file__', None) or source} has no Scheduler; "
-            "create one at its top level: app = Scheduler(...)"
+            "create one at its top level: app = Scheduler(...), or name a function that returns "
+            f"one: --factory {source}:create_scheduler"
         )
     if len(schedulers) > 1:
         choices = " or ".join(f"{source}:{name}" for name in schedulers.values())

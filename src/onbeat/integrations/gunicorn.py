@@ -11,14 +11,17 @@ import math
 import pkgutil
 import signal
 import sys
+import traceback
 from collections.abc import Callable
 from threading import Event, Thread
 from typing import Any
 
 from onbeat._app.scheduler import Scheduler
-from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.errors import Cancelled, ConfigError, OnbeatError, short_repr
 from onbeat._core.forks import watched
+from onbeat._core.secrets import without_passwords
 from onbeat._core.time import format_millis
+from onbeat._engine.node import is_from_lifespan
 
 __all__ = ["hook", "post_worker_init"]
 
@@ -81,7 +84,8 @@ def hook(target: str) -> Callable[[Any], None]:
 
 def _start_in_worker(app: Scheduler, worker: Any) -> None:
     _check_setup(app, worker)
-    app.start()
+    if not _start_node(app, worker):
+        return
     # Uvicorn's worker resets these, and raises them again when it has done, which would kill it.
     for number, handler in (
         (signal.SIGTERM, worker.handle_exit),
@@ -91,6 +95,30 @@ def _start_in_worker(app: Scheduler, worker: Any) -> None:
             signal.signal(number, handler)
     serve = worker.run
     worker.run = lambda: _serve_and_drain(app, worker, serve)
+
+
+def _start_node(app: Scheduler, worker: Any) -> bool:
+    """Return False if the worker was told to stop while the lifespan was opening."""
+
+    def is_told_to_stop() -> bool:
+        # Or the master would take a slow opening for a hung worker, and abort it.
+        worker.notify()
+        return not worker.alive
+
+    before, app._is_told_to_stop = app._is_told_to_stop, is_told_to_stop
+    try:
+        app.start()
+    except (Exception, Cancelled) as error:
+        if isinstance(error, Cancelled) and not worker.alive:
+            return False
+        if not is_from_lifespan(error):
+            raise
+        # gunicorn logs what is raised as it is.
+        details = without_passwords("".join(traceback.format_exception(error)))
+        raise OnbeatError(f"the node did not start, as its lifespan raised:\n{details}") from None
+    finally:
+        app._is_told_to_stop = before
+    return True
 
 
 def _check_setup(app: Scheduler, worker: Any) -> None:

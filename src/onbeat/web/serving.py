@@ -3,18 +3,43 @@
 import os
 import socket
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 
 import uvicorn
+from starlette.types import Receive, Scope, Send
 
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.forks import reset_after_fork
 from onbeat._core.validation import checked_count
+from onbeat.web import probes
 from onbeat.web.console import Console
+from onbeat.web.http import json_reply
 
 # How long requests that are in progress at the end may go on.
 _GRACE_SECONDS = 2
+
+
+class ProbesOnly:
+    """An ASGI application that has a console's probes and metrics, and none of its other routes."""
+
+    def __init__(self, console: Console, has_joined: Callable[[], bool]) -> None:
+        """`/readyz` also fails until `has_joined`, as while a lifespan opens."""
+        self._console = console
+        self._has_joined = has_joined
+        self._paths = [route.path for route in probes.ROUTES]
+
+    def close(self) -> None:
+        self._console.close()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["path"] not in self._paths:
+            problem = {"error": f"this port serves only {', '.join(self._paths)}"}
+            await json_reply(problem, 404)(scope, receive, send)
+        elif scope["path"] == "/readyz" and not self._has_joined():
+            await json_reply({"status": "no node has joined"}, 503)(scope, receive, send)
+        else:
+            await self._console(scope, receive, send)
 
 
 class RunningServer:
@@ -34,12 +59,13 @@ class RunningServer:
 
 
 @contextmanager
-def serve(console: Console, host: str, port: int) -> Iterator[RunningServer]:
+def serve(console: Console | ProbesOnly, host: str, port: int) -> Iterator[RunningServer]:
     """Serve `console` for the time of the block, and then close it.
 
     Port 0 takes any free one. Signals stay the caller's to handle.
     """
-    with _listen(host, port) as listener, closing(console):
+    name = "the console" if isinstance(console, Console) else "--health"
+    with _listen(host, port, name) as listener, closing(console):
         served = RunningServer(listener)
         server = uvicorn.Server(_config(console))
         thread = threading.Thread(
@@ -51,14 +77,14 @@ def serve(console: Console, host: str, port: int) -> Iterator[RunningServer]:
             while not server.started:
                 thread.join(0.005)
                 if not thread.is_alive():
-                    raise ConfigError(f"the console did not start on {served.url}; see the log")
+                    raise ConfigError(f"{name} did not start on {served.url}; see the log")
             yield served
         finally:
             server.should_exit = True
             thread.join(2 * _GRACE_SECONDS)
 
 
-def _config(console: Console) -> uvicorn.Config:
+def _config(console: Console | ProbesOnly) -> uvicorn.Config:
     return uvicorn.Config(
         console,
         loop="asyncio",
@@ -76,7 +102,7 @@ def _config(console: Console) -> uvicorn.Config:
     )
 
 
-def _listen(host: str, port: int) -> socket.socket:
+def _listen(host: str, port: int, name: str) -> socket.socket:
     checked_count(port, "port", least=0, most=65535)
     try:
         found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
@@ -86,7 +112,7 @@ def _listen(host: str, port: int) -> socket.socket:
     except (OSError, UnicodeError) as error:
         why = str(getattr(error, "strerror", error)).partition(" (while")[0]
         raise ConfigError(
-            f"the console cannot listen on {short_repr(f'{host}:{port}')}: {why}; "
+            f"{name} cannot listen on {short_repr(f'{host}:{port}')}: {why}; "
             "choose another address or port"
         ) from None
     # Its connections inherit this. Without it, a body waits 40 ms behind its headers.

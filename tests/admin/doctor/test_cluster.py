@@ -266,6 +266,17 @@ def test_a_task_that_kills_its_nodes_is_named_until_it_is_paused(memory_cluster)
     assert (codes(memory_cluster), len(fleet.crashes)) == ([], 3)
 
 
+def test_an_exclusive_node_that_no_job_requires(cluster, found):
+    app = cluster.app(node_name="big", labels={"gpu": "yes"}, exclusive=True)
+    app.task(name="transcode", require={"gpu": "true"})(cluster.handler())
+    cluster.start(app)
+    finding = found(cluster.admin, "node-unrequired")
+    assert (finding.severity, finding.subject) == ("warning", "big")
+    assert "gpu=true" in found(cluster.admin, "job-orphaned").cause
+    cluster.admin.override("transcode", require={"gpu": "yes"})
+    assert not found(cluster.admin, "node-unrequired")
+
+
 def test_each_code_is_documented_and_provoked_by_a_test():
     here = Path(__file__).parent
     known = {

@@ -204,6 +204,12 @@ def check_nodes(survey: Survey, ready_times: ReadyTimes) -> Iterator[FindingReco
                 f"Node {name} has been silent for {format_span(survey.now - node.seen)}",
                 "it has crashed, is frozen, or cannot reach the store",
             )
+    for member in survey.cluster_view.unrequired():
+        yield findings.NODE_UNREQUIRED.found(
+            member.node.name,
+            f"Node {member.node.name} runs nothing",
+            "it is exclusive, and none of its jobs requires its labels or its name",
+        )
 
 
 def _no_nodes(survey: Survey, ready_times: ReadyTimes) -> FindingRecord:

@@ -90,6 +90,9 @@ CLOCK_SKEW = FindingKind("clock-skew", "node", "run NTP on the node's host and o
 NODE_STALLED = FindingKind(
     "node-stalled", "node", "read its log and restart it; /healthz as a liveness probe does that"
 )
+NODE_UNREQUIRED = FindingKind(
+    "node-unrequired", "node", "give a job `require`, correct the node's labels, or stop the node"
+)
 NODE_SILENT = FindingKind(
     "node-silent", "node", "check its process and its log; another node will take its runs"
 )

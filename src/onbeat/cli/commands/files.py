@@ -286,17 +286,18 @@ def check(
     system: options.SystemFlag = False,
     any_user: options.AnyUserFlag = False,
     timezone: options.TimezoneFlag = None,
+    factory: options.FactoryFlag = False,
 ) -> None:
     """Validate an application, a jobs file or a crontab, and show each job with its next run."""
     settings = options.node_settings(timezone=timezone)
-    chosen = choose_target(target, crontab, system, any_user, settings)
+    chosen = choose_target(target, crontab, system, any_user, settings, factory)
     if isinstance(chosen, FileTarget):
         contents = chosen.read(lambda warning: notice(f"warning: {warning}"), to_run=False)
         scheduler = contents.scheduler(store, namespace)
     else:
         sys.dont_write_bytecode = True
         with _stdout_to_stderr():
-            scheduler = load_scheduler(chosen, store, namespace)
+            scheduler = load_scheduler(chosen, store, namespace, factory=factory)
     scheduler._registry.check()
     local_jobs = scheduler._registry.local_jobs()
     now = Clock().wall()

@@ -24,10 +24,16 @@ from msgspec import Struct
 import onbeat
 from onbeat._app.scheduler import Scheduler
 from onbeat._core.definitions import decode, encode
+from onbeat._engine.node import NodeThreads, NodeUsage
 from onbeat.cli.errors import FAILED
 from onbeat.cli.logs import log
 from onbeat.stores.sidecar.program import LONGEST_SILENCE, is_computing
 
+# The exit status of a child whose lifespan failed. Unlike a bad definition, that may pass.
+NOT_STARTED = 3
+
+# Sent to a child in place of a signal's number.
+_RETIRE, _LIFT_RUN_LIMIT = 254, 255
 _STDIN = 0
 _MAX_REASON_BYTES = 65_536
 _MAX_REASON_LENGTH = 4000
@@ -39,6 +45,8 @@ _BROADCAST_SECONDS = 0.1
 _LONGEST_STOP = 30.0
 # Seconds. The shortest silence that means a stall is three.
 _REPORT_INTERVAL = 0.5
+# Seconds, while the supervisor may be waiting to replace one worker with another.
+_QUICK_REPORT_INTERVAL = 0.1
 # Seconds before a worker's first report. An application's import can take minutes.
 _LONGEST_START = 300.0
 # Seconds that a process needs to exit once its node has stopped.
@@ -83,6 +91,14 @@ class NodeProcess:
         with suppress(OSError):
             self._socket.send(bytes([number]))
 
+    def retire(self) -> None:
+        """Have the child take no more work, and exit after its last run, however long that is."""
+        self.forward(_RETIRE)
+
+    def lift_run_limit(self) -> None:
+        """Have the child go on taking tasks, however many runs it has had."""
+        self.forward(_LIFT_RUN_LIMIT)
+
     def fatal_reason(self) -> str:
         """Return why starting the child again would not help, if it said so before it exited."""
         with suppress(OSError):
@@ -123,6 +139,8 @@ class ParentPipe:
 
     def __init__(self) -> None:
         self.told_to_stop = False
+        # Gives the running node, for the parent's requests that are not signals.
+        self.node: Callable[[], NodeThreads | None] = lambda: None
         # Seconds for which the process may outlive its parent.
         self.longest_stop = _LONGEST_STOP
         # Taken off stdin, where a handler or its subprocess might read from it.
@@ -166,6 +184,10 @@ class ParentPipe:
                 if message[0] == signal.SIGHUP:
                     os.kill(os.getpid(), signal.SIGHUP)
                     continue
+                if message[0] in (_RETIRE, _LIFT_RUN_LIMIT):
+                    if node := self.node():
+                        (node.retire if message[0] == _RETIRE else node.lift_run_limit)()
+                    continue
                 forwarded += 1
                 self._stop(message[0], forwarded)
         if not forwarded:
@@ -185,7 +207,7 @@ class ParentPipe:
 
 
 class HealthReport(Struct, frozen=True):
-    """What a worker tells its supervisor twice a second."""
+    """What a worker tells its supervisor at least twice a second."""
 
     pid: int
     stalled: list[str]
@@ -193,6 +215,9 @@ class HealthReport(Struct, frozen=True):
     stall_after: float
     # Seconds that it may need after SIGTERM.
     longest_stop: float = 0
+    usage: NodeUsage = NodeUsage()
+    # Its resident memory, in bytes.
+    memory: int = 0
 
 
 class ReceivedReport(NamedTuple):
@@ -231,23 +256,47 @@ class HealthReporter:
         self._socket.set_inheritable(False)
 
     def report_on(self, scheduler: Scheduler, parent: ParentPipe) -> None:
-        """Start reporting. `parent` is kept informed of how long a stop may take, too."""
+        """Start reporting. `parent` is kept informed of the node, and how long a stop may take."""
+        parent.node = lambda: scheduler._threads
         arguments = [scheduler, parent]
         Thread(target=self._send, args=arguments, name="onbeat-health-report", daemon=True).start()
 
     def _send(self, scheduler: Scheduler, parent: ParentPipe) -> None:
         settings = scheduler._settings
         parent.longest_stop = settings.shutdown_grace / 1000 + _TIME_TO_EXIT
+        usage = NodeUsage()
         while True:
             # If the supervisor is gone, the parent pipe stops the node. If memory has run out,
             # the missing reports tell the supervisor.
             with suppress(OSError, MemoryError):
                 if threads := scheduler._threads:
                     parent.longest_stop = threads.longest_stop() + _TIME_TO_EXIT
+                    usage = threads.usage()
                 stalled = scheduler.stalled()
-                report = HealthReport(os.getpid(), stalled, settings.stall, parent.longest_stop)
+                report = HealthReport(
+                    os.getpid(),
+                    stalled,
+                    settings.stall,
+                    parent.longest_stop,
+                    usage,
+                    _resident_bytes(),
+                )
                 self._socket.send(encode(report).encode())
-            time.sleep(_REPORT_INTERVAL)
+            is_awaited = settings.max_runs or not usage.node_id
+            time.sleep(_QUICK_REPORT_INTERVAL if is_awaited else _REPORT_INTERVAL)
+
+
+def _resident_bytes() -> int:
+    """The memory that this process uses: now on Linux, and elsewhere at its peak."""
+    import resource
+
+    if sys.platform != "linux":
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024
+    # A process that is out of descriptors must still report.
+    with suppress(OSError):
+        return int(Path("/proc/self/statm").read_bytes().split()[1]) * resource.getpagesize()
+    return 0
 
 
 class HealthMonitor:
@@ -271,6 +320,11 @@ class HealthMonitor:
     def stalls_of(self, pid: int, start: float) -> list[str]:
         """Name whatever makes no progress in the worker that started at `start`."""
         return find_stalls({pid: start}, self._reports, time.monotonic())
+
+    def report_of(self, pid: int) -> HealthReport:
+        """Return a worker's latest report, or a blank one."""
+        received = self._reports.get(pid)
+        return received.report if received else HealthReport(pid, [], _LONGEST_START)
 
     def longest_stop(self, pid: int) -> float:
         """Return how many seconds a worker may need to exit after SIGTERM."""

@@ -26,6 +26,10 @@ class ReloadListener:
         self._queue: SimpleQueue[int] = SimpleQueue()
         signal.signal(signal.SIGHUP, lambda number, _: self._queue.put(number))
 
+    def request(self) -> None:
+        """Do as if SIGHUP had come."""
+        self._queue.put(signal.SIGHUP)
+
     def start(self, reload: Callable[[], None]) -> None:
         """Call `reload` on a thread for each SIGHUP, those that have already come included."""
         Thread(target=self._serve, args=[reload], name="onbeat-reload", daemon=True).start()
@@ -43,18 +47,18 @@ class ReloadListener:
 
 
 def reload_file(
-    file: FileTarget, first: FileContents, apply: Callable[[FileContents], None]
+    file: FileTarget, first: FileContents | None, apply: Callable[[FileContents], None]
 ) -> None:
-    """Read `file` again, and `apply` its jobs. The node's settings stay those of `first`."""
+    """Read `file` again, and `apply` its jobs. The node's settings stay those of any `first`."""
     # A pipe that has been read, or a save that failed, would pass for a file without jobs.
     if (path := Path(file.path)).exists() and not path.is_file():
         raise ConfigError(f"{path} is not a regular file, so it cannot be read again")
     if not text_of(path).strip():
         raise ConfigError(f"{path} is empty; to remove every job, leave a comment in it")
     contents = file.read(log.warning)
-    if contents.node != first.node:
+    if first and contents.node != first.node:
         log.warning("%s: changes under [node] take effect at the next start", file.path)
-    apply(FileContents(contents.tables, first.node))
+    apply(FileContents(contents.tables, (first or contents).node, contents.name))
     log.info("reloaded %s, with %s", file.path, pluralize(len(contents.tables), "job"))
 
 
