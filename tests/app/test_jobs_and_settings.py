@@ -4,6 +4,7 @@ import inspect
 import pickle
 from contextvars import ContextVar
 from datetime import UTC, datetime
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -72,6 +73,14 @@ def test_modules_refer_to_each_other_whatever_the_order_of_including():
     with Harness(including(reports, support, imports), start=START) as cluster:
         cluster.advance("2h")
     assert told == [cluster.runs("r.summary")[0].id]
+
+
+def test_a_name_that_lacks_its_prefix_gets_a_hint():
+    jobs = Jobs(prefix="a.")
+    jobs.cron("0 1 * * *", name="up")(lambda: None)
+    jobs.job(after="up", name="down")(lambda: None)
+    (warning,) = including(jobs)._registry.unknown_names()
+    assert warning.endswith("did you mean 'a.up'?")
 
 
 def test_what_is_declared_after_including_arrives_with_its_locks():
@@ -180,7 +189,7 @@ def test_after_first_use_only_the_same_options_are_taken(namespace):
     task = app.task(lambda: None, name="ping")
     app.configure(store="memory://", namespace=namespace)
     task.enqueue()
-    app.configure(store="memory://", namespace=namespace)
+    app.configure(store="memory://", namespace=namespace, carry=[], timezone=ZoneInfo("UTC"))
     with pytest.raises(ConfigError, match=r"store= comes too late") as caught:
         app.configure(store="postgresql://shop:hunter2@db/shop")
     assert "hunter2" not in str(caught.value)

@@ -6,7 +6,7 @@ from contextlib import asynccontextmanager
 
 import pytest
 
-from onbeat import ConfigError, Scheduler, current_run
+from onbeat import ConfigError, Jobs, Scheduler, current_run
 from tests.support.waiting import wait_for
 
 
@@ -116,6 +116,50 @@ def test_a_node_does_not_go_on_without_its_resources(app, caplog):
         wait_for(lambda: app._threads.has_ended, "the node to leave")
         assert app.stalled() == ["lifespan"]
     assert "the broker has gone" in caplog.text
+
+
+@pytest.mark.parametrize("how", ["stop", "cancel"])
+def test_a_start_that_waits_for_it_can_be_given_up(app, how):
+    began, ended = threading.Event(), threading.Event()
+
+    @app.lifespan
+    async def hangs():
+        began.set()
+        try:
+            await asyncio.Event().wait()
+        finally:
+            ended.set()
+        yield
+
+    async def main():
+        entering = app.__aenter__() if how == "cancel" else asyncio.to_thread(app.start)
+        starting = asyncio.ensure_future(entering)
+        await asyncio.to_thread(began.wait)
+        if how == "cancel":
+            starting.cancel()
+        else:
+            await asyncio.to_thread(app.stop)
+        await asyncio.wait([starting])
+        assert starting.cancelled() if how == "cancel" else starting.result() is None
+        assert await asyncio.to_thread(ended.wait, 30)
+
+    asyncio.run(main())
+    assert (app._threads, app.admin.nodes()) == (None, [])
+
+
+def test_its_enqueue_goes_to_its_own_scheduler(app, namespace):
+    jobs, other = Jobs(), Scheduler("memory://", namespace=f"{namespace}-other")
+    ping = jobs.task(lambda: None, name="ping")
+    app.include(jobs)
+    other.include(jobs)
+
+    @app.lifespan
+    def enqueues():
+        ping.enqueue()
+        yield
+
+    with app:
+        assert (len(app.admin.runs()), other.admin.runs()) == (1, [])
 
 
 def test_a_failure_as_it_closes_is_logged(app, caplog):

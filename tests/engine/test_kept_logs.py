@@ -1,6 +1,7 @@
 """`keep_logs=True`: a run's own log records, as its output."""
 
 import asyncio
+import io
 import logging
 import re
 
@@ -15,6 +16,13 @@ log = logging.getLogger("shop")
 @pytest.fixture(autouse=True)
 def _at_info(caplog):
     caplog.set_level(logging.INFO)
+
+
+@pytest.fixture(autouse=True)
+def _plain_formatters(monkeypatch, request):
+    plugin = request.config.pluginmanager.get_plugin("logging-plugin")
+    for name in ("caplog_handler", "report_handler", "log_cli_handler", "log_file_handler"):
+        monkeypatch.setattr(getattr(plugin, name), "formatter", logging.Formatter())
 
 
 def lines(admin, handle):
@@ -107,6 +115,44 @@ def test_only_the_tail_is_kept_and_secrets_are_not(memory_cluster, caplog):
         "INFO shop: line 499",
         "INFO shop: card **** at postgresql://shop:***@db with token=***",
     ]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "GET https://api.example/v1?api_key=SEKRET",
+        "{'Authorization': 'Bearer SEKRET', 'password': 'my SEKRET'}",
+        "https://ghp_SEKRET@example.com/repo",
+        "https://hooks.example.com/services/T01/B02/x9SEKRET7Kq2LmP4vW8zR3tY",
+    ],
+)
+def test_what_looks_like_a_secret_is_masked(memory_cluster, text):
+    app = memory_cluster.app()
+    handle = app.task(lambda: log.info(text), name="call", keep_logs=True).enqueue()
+    memory_cluster.start(app)
+    (line,) = lines(memory_cluster.admin, handle)
+    assert ("***" in line, "SEKRET" in line) == (True, False)
+
+
+def test_the_applications_formatter_and_filter_hold(memory_cluster, monkeypatch):
+    class Redacting(logging.Formatter):
+        def format(self, record):
+            return f"\x1b[31m{super().format(record).replace('4111', 'XXXX')}\x1b[0m"
+
+    app, handler = memory_cluster.app(), logging.StreamHandler(io.StringIO())
+    handler.setFormatter(Redacting())
+    handler.addFilter(lambda record: "private" not in record.msg)
+    monkeypatch.setattr(log, "handlers", [handler])
+    monkeypatch.setattr(log, "propagate", False)
+
+    @app.task(keep_logs=True)
+    def work():
+        log.info("private matters")
+        log.info("card 4111")
+
+    handle = work.enqueue()
+    memory_cluster.start(app)
+    assert lines(memory_cluster.admin, handle) == ["card XXXX"]
 
 
 def test_a_child_process_and_a_transaction_keep_them_too(tmp_path):

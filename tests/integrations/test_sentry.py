@@ -170,6 +170,34 @@ def test_a_window_is_one_check_in_through_its_retries(sentry, app):
     }
 
 
+def test_a_run_that_is_lost_with_its_node_is_reported_by_another(sentry, app):
+    inbox = sentry()
+    app.cron("0 8 * * *", name="report")(lambda: current_run().sleep("1h"))
+    with Harness(app, start=START) as cluster:
+        cluster.advance("2m")
+        (run,) = cluster.runs()
+        cluster.kill(run.node)
+        cluster.advance("1m")
+        assert [(each["message"], each["tags"]["onbeat.run"]) for each in inbox.events] == [
+            (f"report: node {run.node} died during the run", run.id)
+        ]
+        assert inbox.statuses() == [("report", "in_progress"), ("report", "error")]
+
+
+def test_a_windows_shards_share_a_check_in_and_no_success_hides_a_failure(sentry, app):
+    inbox = sentry()
+
+    @app.cron("0 8 * * *", shards=3)
+    def sync():
+        current_run().sleep(current_run().shard)
+        assert current_run().shard
+
+    with Harness(app, start=START) as cluster:
+        cluster.advance("2m")
+    assert inbox.statuses() == [("sync", "in_progress"), ("sync", "error")]
+    assert len({each["check_in_id"] for each in inbox.check_ins}) == 1
+
+
 def windows_of(trigger, count):
     schedule, times = schedule_of(trigger, "UTC"), [to_epoch(START, "start")]
     for _ in range(count):

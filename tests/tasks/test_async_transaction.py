@@ -49,7 +49,7 @@ def test_the_writes_the_enqueues_and_the_completion_commit_together(shop, app):
         async with current_run().atransaction() as connection:
             assert isinstance(connection, AsyncConnection)
             await add(shop, connection, attempt)
-            await asyncio.gather(later.aenqueue(), later.aenqueue())
+            await asyncio.gather(later.aenqueue(), asyncio.to_thread(later.enqueue))
             later.enqueue()
             with suppress(DBAPIError):
                 async with connection.begin_nested():
@@ -147,6 +147,19 @@ def test_a_statement_that_waits_does_not_block_the_loop(shop, app):
                 await adding
 
     assert (perform(app, charge).error, shop.orders()) == (None, [1])
+
+
+@on("postgresql", "sqlite")
+def test_a_timeout_ends_the_statement_in_progress(shop, app):
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
+
+    async def charge():
+        async with current_run().atransaction() as connection:
+            await add(shop, connection, 1)
+            await connection.execute(text(endless))
+
+    assert "timed out" in perform(app, charge, timeout="300ms").reason
+    assert shop.orders() == []
 
 
 @on("sqlite")

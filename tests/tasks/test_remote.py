@@ -65,6 +65,7 @@ def test_mistakes_are_refused_before_anything_is_stored(cluster):
         (lambda: charge.schedule(Every("1h"), key=1), "'invoice' is missing"),
         (lambda: charge.enqueue(1, amount=2), "all by name, or all by position"),
         (lambda: charge.enqueue(object()), "do not fit"),
+        (lambda: charge.enqueue(1, [float("inf")]), "Out of range float"),
         (lambda: charge.enqueue(1), "give the partition"),
         (lambda: charge(1), "has no code in this program"),
     ]:

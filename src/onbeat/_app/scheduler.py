@@ -4,7 +4,7 @@ import asyncio
 import signal
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from contextvars import ContextVar
 from functools import partial
 from queue import SimpleQueue
@@ -167,8 +167,8 @@ class Scheduler(JobDecorators):
         # The running node, and the last one that was told to stop.
         self._threads: NodeThreads | None = None
         self._stopping: NodeThreads | None = None
-        # Whether `run()` has had a signal, which a lifespan that hangs must not outlast.
-        self._is_told_to_stop: Callable[[], bool] = lambda: False
+        # Whether a stop has come since the last start began, which may be waiting for a lifespan.
+        self._is_told_to_stop = False
         self._previous_signal_handlers: dict[signal.Signals, Any] = {}
         self._lifecycle_mutex = threading.Lock()
         self._locks_mutex = threading.Lock()
@@ -436,7 +436,10 @@ class Scheduler(JobDecorators):
             StoreError: The store answers, but onbeat cannot keep its promises on it.
             Exception: Whatever a lifespan raises as it opens.
         """
-        self._start(None)
+        self._is_told_to_stop = False
+        # A `stop()` from another thread, while a lifespan is opening.
+        with suppress(Cancelled):
+            self._start(None)
 
     def stop(self) -> None:
         """Take no more work, give running handlers `shutdown_grace` to end, and leave the cluster.
@@ -444,6 +447,7 @@ class Scheduler(JobDecorators):
         This waits for the node to stop, unless a handler calls it. It does nothing if the scheduler
         is not started, and the scheduler may be started again.
         """
+        self._is_told_to_stop = True
         with self._lifecycle_mutex:
             # Remembered, so that a second caller also waits for the end.
             threads = self._stopping = self._threads or self._stopping
@@ -474,22 +478,25 @@ class Scheduler(JobDecorators):
         # A signal handler may interrupt any code, and this queue is safe to use from one.
         signals: SimpleQueue[int] = SimpleQueue()
         self._refuse_second_start()
+        self._is_told_to_stop = False
+
+        def on_signal(number: int, _frame: object) -> None:
+            self._is_told_to_stop = True
+            signals.put(number)
+
         self._previous_signal_handlers = {
-            number: signal.signal(number, lambda number, _: signals.put(number))
-            for number in _STOP_SIGNALS
+            number: signal.signal(number, on_signal) for number in _STOP_SIGNALS
         }
         try:
-            self._is_told_to_stop = lambda: not signals.empty()
             threads = self._start(None)
             try:
                 threads.serve(signals)
             finally:
                 self.stop()
         except Cancelled:
-            if signals.empty():
+            if not self._is_told_to_stop:
                 raise
         finally:
-            self._is_told_to_stop = lambda: False
             self._restore_signals()
 
     def __enter__(self) -> Self:
@@ -502,7 +509,18 @@ class Scheduler(JobDecorators):
 
     async def __aenter__(self) -> Self:
         """Start a node whose coroutine handlers run on the calling loop, not on a private one."""
-        await asyncio.to_thread(self._start, asyncio.get_running_loop())
+        self._is_told_to_stop = False
+        loop = asyncio.get_running_loop()
+        starting = asyncio.ensure_future(asyncio.to_thread(self._start, loop))
+        try:
+            await asyncio.shield(starting)
+        except asyncio.CancelledError:
+            # No `__aexit__` follows, so the node must not be left to start.
+            self._is_told_to_stop = True
+            await asyncio.wait([starting])
+            if not (starting.cancelled() or starting.exception()):
+                await asyncio.to_thread(self.stop)
+            raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -532,14 +550,8 @@ class Scheduler(JobDecorators):
             self._store_handle = handle
         elif changes.keys() & {"store", "namespace", "node_timeout"}:
             self._store_handle.become(handle)
-        if "locks" in changes:
-            self._locks_are_in_the_store = own_locks is None
-        if own_locks and not self._locks:
-            self._use_locks(own_locks)
-        elif self._locks and own_locks and own_locks is not self._locks:
-            self._locks._redirect(own_locks._store_handle.given)
-        elif self._locks and self._locks_are_in_the_store and changes.keys() & {"store", "locks"}:
-            self._locks._redirect(options["store"])
+        if "locks" in changes or ("store" in changes and self._locks_are_in_the_store):
+            self._move_locks(own_locks, options["store"])
         self._options, self._settings, self._allow_list = options, settings, allow_list
         producer = self._producer
         producer.timezone, producer.max_payload = timezone, settings.max_payload
@@ -555,6 +567,14 @@ class Scheduler(JobDecorators):
             )
         return locks
 
+    def _move_locks(self, own: Locks | None, store: "StoreTarget | None") -> None:
+        """Use these locks, or else the store's. The locks that are already described follow."""
+        self._locks_are_in_the_store = own is None
+        if self._locks and self._locks is not own:
+            self._locks._redirect(own._store_handle.given if own else store)
+        elif own and not self._locks:
+            self._use_locks(own)
+
     def _current_producer(self) -> Producer:
         return self._producer
 
@@ -562,9 +582,9 @@ class Scheduler(JobDecorators):
         return producer is self._producer
 
     def _is_running(self) -> bool:
-        """Whether handlers may be running, here or in the process that this was forked from."""
-        threads = self._threads or self._stopping
-        return self._parent_has_node or bool(threads and not threads.has_ended)
+        """Whether a lifespan or handlers may be running, here or in the parent of this fork."""
+        threads, is_starting = self._threads or self._stopping, self._lifecycle_mutex.locked()
+        return is_starting or self._parent_has_node or bool(threads and not threads.has_ended)
 
     def _location(self) -> object:
         return self._store_handle.target, self._store_handle.namespace
@@ -591,7 +611,7 @@ class Scheduler(JobDecorators):
             if alerts:
                 add_alert_service(node, self.admin, alerts)
             threads = NodeThreads(node, Lifespan(list(self._lifespans), self._framework))
-            threads.open_lifespan(self._is_told_to_stop)
+            threads.open_lifespan(lambda: self._is_told_to_stop)
             self._threads = threads
             threads.start()
         if node.heartbeat.refusal:

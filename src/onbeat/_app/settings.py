@@ -72,9 +72,15 @@ def node_settings(options: SchedulerOptions) -> NodeSettings:
 
 def refuse_changes(old: SchedulerOptions, new: SchedulerOptions) -> None:
     """Raise `ConfigError` if any of the `new` options differs from the `old`."""
-    if changed := [name for name, value in new.items() if value != old.get(name)]:
+    if changed := [name for name, value in new.items() if _plain(value) != _plain(old.get(name))]:
         # Without the value, which may have a password.
         raise ConfigError(
             f"{changed[0]}= comes too late, since this scheduler is already in use; call "
             "configure() before the first enqueue or start, or build another Scheduler"
         )
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, ZoneInfo):
+        return value.key
+    return tuple(value) if isinstance(value, list) else value

@@ -130,6 +130,21 @@ def secrets_in(text: str) -> Iterator[str]:
         yield text[start:end]
 
 
+def without_secrets(text: str) -> str:
+    """Mask whatever `secrets_in` finds, and a key that stands in a URL in place of its user."""
+    spans = [*_secret_spans(text)]
+    for url in _URL.finditer(text):
+        if url["credentials"] and ":" not in url["credentials"] and "http" in url["scheme"].lower():
+            spans.append(url.span("credentials"))
+    parts: list[str] = []
+    done = 0
+    for start, end in sorted(spans):
+        if start >= done:
+            parts += text[done:start], MASK
+        done = max(done, end)
+    return "".join(parts) + text[done:]
+
+
 def listed_command(command: str) -> str:
     """A command as listings show it.
 

@@ -193,9 +193,16 @@ class BlockingCalls:
         if self._calls:
             self._calls.put(None)
 
-    async def run(self, call: Callable[[], T]) -> T:
-        """Make the call in the caller's context. A cancellation takes effect once it has ended."""
-        return await _to_its_end(self._start, partial(copy_context().run, call))
+    async def run(self, call: Callable[[], T], interrupt: Callable[[], object]) -> T:
+        """Make the call. A cancellation calls `interrupt` on a thread, and waits for its end."""
+        outcome = self._start(partial(copy_context().run, call))
+        try:
+            return await asyncio.shield(outcome)
+        except asyncio.CancelledError:
+            if not outcome.done():
+                await _ended(asyncio.get_running_loop().run_in_executor(None, interrupt))
+            await _ended(outcome)
+            raise
 
     @asynccontextmanager
     async def entered(self, manager: AbstractContextManager[T]) -> AsyncIterator[T]:
@@ -252,9 +259,14 @@ async def _to_its_end(
     try:
         return await asyncio.shield(outcome)
     except asyncio.CancelledError:
-        while not outcome.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([outcome])
-        if not (outcome.cancelled() or outcome.exception()) and undo:
+        if await _ended(outcome) and undo:
             await _to_its_end(start, lambda: undo(outcome.result()))
         raise
+
+
+async def _ended(outcome: asyncio.Future[Any]) -> bool:
+    """Wait for a call through any further cancellation, and return whether it succeeded."""
+    while not outcome.done():
+        with suppress(asyncio.CancelledError):
+            await asyncio.wait([outcome])
+    return not (outcome.cancelled() or outcome.exception())

@@ -6,6 +6,7 @@ decoded again, and compared with the original before it is stored.
 
 import dataclasses
 import functools
+import json
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -75,6 +76,14 @@ def encode_plain(value: object, limit: int, name: str) -> bytes:
     encoded = encode(value, limit)
     if len(encoded) <= limit:
         check_same(value, msgspec.json.decode(encoded), name, annotated=False)
+    return encoded
+
+
+def encode_untyped(value: object, limit: int) -> bytes:
+    """Encode a value for a reader whose types are unknown. NaN would arrive as None, so raises."""
+    encoded = encode(value, limit)
+    if b"null" in encoded:
+        json.dumps(msgspec.to_builtins(value, enc_hook=_dump_model, str_keys=True), allow_nan=False)
     return encoded
 
 

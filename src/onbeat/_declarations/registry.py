@@ -242,6 +242,7 @@ class Registry:
         """A warning for each `after` or `on_failure` that names no job here. Others may have it."""
         return [
             f"job {name!r} {relation} {other!r}, which this application does not declare"
+            + self._hint_of_prefix(other)
             for name, job in self._jobs.items()
             for relation, other in (
                 *(("runs after", each) for each in job.definition.upstreams),
@@ -273,6 +274,10 @@ class Registry:
         with self._mutex:
             self._local_jobs = self._local_jobs or self._new_local_jobs()
             return self._local_jobs
+
+    def _hint_of_prefix(self, name: str) -> str:
+        whole = [each for each in self._jobs if each.endswith(name)]
+        return f"; did you mean {whole[0]!r}?" if whole else ""
 
     def _adopt(self, staged: "Registry") -> None:
         """Under the mutex: take over a copy on which a change has succeeded."""

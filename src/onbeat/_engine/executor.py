@@ -272,7 +272,7 @@ class Executor:
         if execution.definition.keep_logs:
             kept_logs.begin(execution.attempt)
         if observers.observers:
-            execution.endings = observers.begin(execution.context, execution.definition)
+            execution.endings = observers.begin(execution.run, execution.definition)
         emitter = self._event_dispatcher.emitter
         middleware = emitter.around(execution.context) if emitter.is_used else _NO_MIDDLEWARE
         return with_span(self._spans, execution, middleware) if self._spans else middleware

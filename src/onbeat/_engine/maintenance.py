@@ -17,6 +17,7 @@ from onbeat._core.errors import ConfigError, pluralize
 from onbeat._core.operations import Membership
 from onbeat._core.records import HISTORY_BUCKET, LAST_TRIM_KEY, KvEntry, Node, Run, node_name
 from onbeat._core.time import HOUR, MINUTE, format_millis
+from onbeat._engine import observers
 from onbeat._engine.batches import BatchCloser, Sweeper
 from onbeat._engine.completer import Completion, OnCompleted, write_completions
 from onbeat._engine.crashes import CircuitBreakers
@@ -247,7 +248,11 @@ class Reaper:
         self._breakers.record_deaths(dead, runs)
         results = write_completions(store, completions)
         self._on_completed(results.written)
-        for outcome in (each.outcome for each in results.written):
+        manifest_ids = {node.id: node.manifest for node in dead}
+        for run, outcome in ((each.run, each.outcome) for each in results.written):
+            if observers.observers:
+                manifest = manifests.get(manifest_ids[run.node or ""], {})
+                observers.reaped(run, _definition_in(manifest, run.job) or Definition({}), outcome)
             fate = "will start again" if outcome.state == "pending" else f"is {outcome.state}"
             log.warning("run %s of %s %s, because its node died", outcome.id, outcome.job, fate)
         return {each.run.node for each in results.unstorable}

@@ -9,23 +9,23 @@ from typing import TypeAlias
 from onbeat._core.definitions import Definition
 from onbeat._core.records import Run
 from onbeat._engine.service import log
-from onbeat._runner.context import RunContext
 
 # Takes the attempt's outcome, and what its handler raised. The outcome is None if the run's own
 # transaction has completed it.
 OnEnd: TypeAlias = Callable[[Run | None, BaseException | None], None]
-# Is called before the handler. It and what it returns are called in the run's own context.
-Observer: TypeAlias = Callable[[RunContext, Definition], OnEnd | None]
+# Takes a run, its job's definition, and whether the attempt is starting here, or else its node
+# has died. It and what it returns are called in one context, which a starting run has too.
+Observer: TypeAlias = Callable[[Run, Definition, bool], OnEnd | None]
 
 observers: list[Observer] = []
 
 
-def begin(context: RunContext, definition: Definition) -> list[OnEnd]:
+def begin(run: Run, definition: Definition, *, is_starting: bool = True) -> list[OnEnd]:
     """Tell the observers that an attempt begins. One that fails is logged, and changes nothing."""
     endings = []
     for observer in observers:
         try:
-            if on_end := observer(context, definition):
+            if on_end := observer(run, definition, is_starting):
                 endings.append(on_end)
         except Exception:
             log.exception("an integration failed before the run")
@@ -39,3 +39,8 @@ def end(endings: list[OnEnd], outcome: Run | None, error: BaseException | None) 
             endings.pop()(outcome, error)
         except Exception:
             log.exception("an integration failed after the run")
+
+
+def reaped(run: Run, definition: Definition, outcome: Run) -> None:
+    """Tell the observers of an attempt whose node has died, which this node has completed."""
+    end(begin(run, definition, is_starting=False), outcome, None)

@@ -1,6 +1,5 @@
 """What a handler's node gives it through `current_run()`, such as `state` and `transaction()`."""
 
-import asyncio
 import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
@@ -12,10 +11,10 @@ from contextlib import (
     nullcontext,
 )
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.util import find_spec
-from threading import Event, Lock, get_ident
-from typing import Any, TypeVar
+from threading import Event, Lock, RLock, get_ident
+from typing import Any
 
 import msgspec
 
@@ -34,8 +33,6 @@ from onbeat._runner.arguments import Codec
 from onbeat._runner.context import RunContext, attempt_of
 from onbeat._runner.function import codec_of
 from onbeat.stores.protocols import Store, read_entry
-
-T = TypeVar("T")
 
 # Seconds between a waiting handler's checks of whether it is told to stop.
 _STOP_CHECK_INTERVAL = 0.1
@@ -82,7 +79,7 @@ class RunServices:
     @contextmanager
     def waiting_for(self, context: RunContext, task: tuple[str, ...]) -> Iterator[None]:
         """While a handler waits for a task's result, let that task use the handler's slots."""
-        in_transaction = run_connection(self._node_state.store) is not None
+        in_transaction = _transaction_on(self._node_state.store) is not None
         lend_transaction_slot = self._slots.lent() if in_transaction else nullcontext()
         with self.lend_slot(context, task), lend_transaction_slot:
             yield
@@ -99,7 +96,7 @@ class RunServices:
 
         with (
             self._completing(context) as connection,
-            _joinable(_RunTransaction(self.store, connection, {get_ident()})),
+            _joinable(_RunTransaction(self.store, connection, get_ident())),
             flushing_sessions(connection),
         ):
             yield connection
@@ -118,7 +115,7 @@ class RunServices:
             async with calls.entered(self._completing(context)) as connection:
                 with (
                     awaiting(connection, calls) as awaitable,
-                    _joinable(_RunTransaction(self.store, connection, {get_ident()}, calls)),
+                    _joinable(_RunTransaction(self.store, connection, None)),
                     flushing_sessions(connection) as flush,
                 ):
                     yield awaitable
@@ -221,14 +218,13 @@ class TransactionSlots:
 
 @dataclass
 class _RunTransaction:
-    """A `transaction()` in progress, which an enqueue from inside it joins."""
+    """A `transaction()` or an `atransaction()` in progress, which an enqueue inside it joins."""
 
     store: Store
     connection: object
-    # Another thread may have been given the context, but must not share the connection.
-    threads: set[int]
-    # Where `atransaction()` makes its blocking calls.
-    calls: BlockingCalls | None = None
+    # The one thread that may use the connection. With `atransaction()`, any may in its turn.
+    thread: int | None
+    turn: RLock = field(default_factory=RLock)
 
 
 _run_transaction: ContextVar[_RunTransaction | None] = ContextVar(
@@ -236,34 +232,34 @@ _run_transaction: ContextVar[_RunTransaction | None] = ContextVar(
 )
 
 
-def run_connection(store: Store) -> object:
-    """The connection of the `transaction()` on this store that the caller is inside, or None."""
+def _transaction_on(store: Store) -> _RunTransaction | None:
     current = _run_transaction.get()
-    if current and current.store == store and get_ident() in current.threads:
-        return current.connection
-    return None
+    is_open = current and current.connection and current.store == store
+    return current if current and is_open and current.thread in (None, get_ident()) else None
 
 
-async def off_the_loop(call: Callable[[], T]) -> T:
-    """Make a store call on a thread, which inside `atransaction()` joins that transaction."""
-    current = _run_transaction.get()
-    if not (current and current.calls and current.connection):
-        return await asyncio.to_thread(call)
+def run_connection(store: Store) -> AbstractContextManager[object] | None:
+    """If the caller is inside a run's transaction on this store, a turn on its connection."""
+    current = _transaction_on(store)
+    return _turn_on(current) if current else None
 
-    def joining() -> T:
-        current.threads.add(get_ident())
-        return call()
 
-    return await current.calls.run(joining)
+@contextmanager
+def _turn_on(transaction: _RunTransaction) -> Iterator[object]:
+    with transaction.turn:
+        if transaction.connection is None:
+            raise ConfigError("the run's transaction has ended; await this call inside its block")
+        yield transaction.connection
 
 
 @contextmanager
 def _joinable(current: _RunTransaction) -> Iterator[None]:
-    """Inside the block, `run_connection` returns this transaction's connection."""
+    """Inside the block, `run_connection` leads to this transaction."""
     outer = _run_transaction.set(current)
     try:
         yield
     finally:
         # A copy of the context may outlast the block.
-        current.connection = None
+        with current.turn:
+            current.connection = None
         _run_transaction.reset(outer)

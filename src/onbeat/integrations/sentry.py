@@ -7,8 +7,8 @@ Add it where the program sets Sentry up:
 
 import math
 import re
-from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import lru_cache
 from hashlib import sha256
 from typing import Any
@@ -21,12 +21,11 @@ from sentry_sdk.scope import use_isolation_scope
 
 from onbeat._core.definitions import Definition, decode, encode, fingerprint
 from onbeat._core.errors import ConfigError, short_repr
-from onbeat._core.records import Run
-from onbeat._core.time import MINUTE
+from onbeat._core.records import Run, node_name
+from onbeat._core.time import MINUTE, from_epoch
 from onbeat._engine.observers import OnEnd, observers
 from onbeat._engine.outcomes import run_log
-from onbeat._policy.run_meta import read_meta
-from onbeat._runner.context import RunContext, attempt_of
+from onbeat._policy.run_meta import read_meta, shard_of
 from onbeat._runner.failures import describe
 from onbeat.triggers.cron.dialects import read_cron
 from onbeat.triggers.cron.pattern import Pattern
@@ -71,45 +70,52 @@ class OnbeatIntegration(Integration):
         ignore_logger(run_log.name)
         observers.append(_observe)
 
-    def _checks_in(self, context: RunContext, definition: Definition) -> bool:
-        run, chosen = attempt_of(context).run, self._monitors
-        is_chosen = chosen if isinstance(chosen, bool) else context.job in chosen
+    def _monitors_run(self, run: Run, definition: Definition) -> bool:
+        chosen = self._monitors
+        is_chosen = chosen if isinstance(chosen, bool) else run.job in chosen
         # An operator's extra run says nothing about the schedule.
         return is_chosen and bool(definition.schedule) and not read_meta(run.meta).request
 
+    @contextmanager
+    def _scope_of(self, run: Run) -> Iterator[None]:
+        scope = self._program_scope.fork()
+        scope.clear_breadcrumbs()
+        scope.set_new_propagation_context()
+        scope.set_tags({"onbeat.job": run.job, "onbeat.run": run.id, "onbeat.attempt": run.attempt})
+        due, node = from_epoch(run.due).isoformat(), node_name(run.node or "")
+        scope.set_context("onbeat", {"due": due, "node": node, "shard": shard_of(run)})
+        with use_isolation_scope(scope):
+            sentry_sdk.get_current_scope().set_transaction_name(run.job, source="task")
+            yield
 
-def _observe(context: RunContext, definition: Definition) -> OnEnd | None:
+
+def _observe(run: Run, definition: Definition, is_starting: bool) -> OnEnd | None:
     integration = sentry_sdk.get_client().get_integration(OnbeatIntegration)
     if not isinstance(integration, OnbeatIntegration):
         return None
-    scope = integration._program_scope.fork()
-    scope.clear_breadcrumbs()
-    scope.set_new_propagation_context()
-    scope.set_tags(
-        {"onbeat.job": context.job, "onbeat.run": context.id, "onbeat.attempt": context.attempt}
-    )
-    details = {"due": context.due.isoformat(), "node": context.node, "shard": context.shard}
-    scope.set_context("onbeat", details)
     until_end = ExitStack()
-    until_end.enter_context(use_isolation_scope(scope))
-    sentry_sdk.get_current_scope().set_transaction_name(context.job, source="task")
-    checks_in = integration._checks_in(context, definition)
-    if checks_in:
-        _check_in(context, definition, MonitorStatus.IN_PROGRESS)
+    until_end.enter_context(integration._scope_of(run))
+    is_monitored = integration._monitors_run(run, definition)
+    # No one run knows how its whole window went. So the first shard speaks for it, and the others
+    # only if they fail.
+    speaks_for_window = is_monitored and shard_of(run) == 0 and not read_meta(run.meta).hook
+    if speaks_for_window and is_starting:
+        _check_in(run, definition, MonitorStatus.IN_PROGRESS)
 
     def on_end(outcome: Run | None, error: BaseException | None) -> None:
         with until_end:
             state = outcome.state if outcome else "succeeded"
             if state in ("failed", "lost") or (error is not None and not outcome):
-                _report(context, outcome, error)
-            if checks_in and state != "pending":
-                is_ok = state in ("succeeded", "skipped")
-                _check_in(context, definition, MonitorStatus.OK if is_ok else MonitorStatus.ERROR)
+                _report(run.job, outcome, error)
+            if is_monitored and state in ("failed", "lost", "cancelled"):
+                _check_in(run, definition, MonitorStatus.ERROR)
+            elif speaks_for_window and state != "pending":
+                _check_in(run, definition, MonitorStatus.OK)
 
     return on_end
 
 
-def _report(context: RunContext, outcome: Run | None, error: BaseException | None) -> None:
+def _report(job: str, outcome: Run | None, error: BaseException | None) -> None:
     """Send the exception itself if it is why the run failed, and may be shown. Else send text."""
     failure = None if error is None else describe(error)
     reason = outcome.reason if outcome else failure and failure.summary
@@ -121,7 +127,7 @@ def _report(context: RunContext, outcome: Run | None, error: BaseException | Non
     traceback = failure.traceback if failure else ""
     sentry_sdk.capture_event(
         {
-            "message": f"{context.job}: {reason}",
+            "message": f"{job}: {reason}",
             "level": "error",
             "extra": {"traceback": traceback} if traceback else {},
             # Or the SDK would attach this stack, whose variables have the exception.
@@ -136,11 +142,11 @@ def _as_unhandled(event: Any, _hint: object) -> Any:
     return event
 
 
-def _check_in(context: RunContext, definition: Definition, status: str) -> None:
+def _check_in(run: Run, definition: Definition, status: str) -> None:
     if (config := _monitor_config(encode(definition))) is not None:
-        # The same for every attempt, on any node, so that a window is one check-in.
-        check_in_id = sha256(context.id.encode()).hexdigest()[:32]
-        capture_checkin(_slug(context.job), check_in_id, status, monitor_config=config)
+        # The same for every attempt and shard, on any node, so that a window is one check-in.
+        check_in_id = sha256(f"{run.job} {run.due}".encode()).hexdigest()[:32]
+        capture_checkin(_slug(run.job), check_in_id, status, monitor_config=config)
 
 
 def _slug(job: str) -> str:

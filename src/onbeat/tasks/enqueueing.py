@@ -5,6 +5,7 @@ it. `Admin` calls those directly. A scheduler's tasks go through its `Producer`,
 the caller's transaction and wakes the local node.
 """
 
+import asyncio
 from collections.abc import AsyncIterable, Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import datetime
@@ -23,7 +24,7 @@ from onbeat._core.records import Run, next_run_id
 from onbeat._core.time import Clock, Duration, format_millis, to_epoch, to_millis
 from onbeat._core.validation import LONGEST_NAME, checked_choice, checked_name, checked_priority
 from onbeat._core.values import DEFAULT_MAX_PAYLOAD
-from onbeat._engine.run_services import off_the_loop, run_connection
+from onbeat._engine.run_services import run_connection
 from onbeat._policy.flow_control import partitioning_of, queue_in_partition
 from onbeat._policy.keys import spare_key
 from onbeat._policy.queues import task_queue
@@ -348,15 +349,22 @@ class TaskOwner(Protocol):
 
 def joined(store: Store, connection: object) -> AbstractContextManager[Store]:
     """The store within the transaction of `connection=`, or else of the run's `transaction()`."""
-    if connection is None:
-        connection = run_connection(store)
-    return nullcontext(store if connection is None else cast(Store, JoinedStore(store, connection)))
+    if connection is not None:
+        return _joined_to(store, nullcontext(connection))
+    turn = run_connection(store)
+    return _joined_to(store, turn) if turn else nullcontext(store)
+
+
+@contextmanager
+def _joined_to(store: Store, turn: AbstractContextManager[object]) -> Iterator[Store]:
+    with turn as connection:
+        yield cast(Store, JoinedStore(store, connection))
 
 
 async def awaited(call: Callable[[Any], T], connection: Any) -> T:
     """Make a store call from a coroutine. `call` takes the connection to use."""
     if connection is None:
-        return await off_the_loop(lambda: call(None))
+        return await asyncio.to_thread(call, None)
     if hasattr(connection, "run_sync"):  # SQLAlchemy's AsyncSession or AsyncConnection.
         result: T = await connection.run_sync(call)
         return result

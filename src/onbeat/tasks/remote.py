@@ -95,7 +95,7 @@ class _UntypedCodec(Codec):
     ) -> bytes:
         if args and kwargs:
             raise TypeError("it is remote, so give them all by name, or all by position")
-        return values.encode(args or dict(kwargs), self._limit)
+        return values.encode_untyped(args or dict(kwargs), self._limit)
 
 
 def _declaration_of(store: Store, name: str) -> tuple[str, Definition | None]:

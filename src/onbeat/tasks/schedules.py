@@ -130,11 +130,12 @@ class TaskSchedules:
         self._producer.wake(store, planned=True)
         return is_found
 
-    def names(self) -> tuple[str, ...]:
-        """The task's name in the store, which a later release may have changed, and its others."""
-        return self._names_in(self._producer.store())
+    def page(self, after: Key | None, limit: int | None) -> list[ScheduleRecord]:
+        with self._producer.changing(self._connection) as store:
+            return list_schedules(store, self._names_in(store), after, limit)
 
     def _names_in(self, store: Store) -> tuple[str, ...]:
+        """The task's name in the store, which a later release may have changed, and its others."""
         names: tuple[str | None, ...] = self._names
         found = store.schedules(self._names[0], "", 1)
         if found and (stored := stored_definition_of(found[0])):

@@ -31,7 +31,6 @@ from onbeat.tasks.schedules import (
     ScheduleRecord,
     TaskSchedules,
     Triggers,
-    list_schedules,
 )
 
 P = ParamSpec("P")
@@ -148,6 +147,9 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
 
     Each method that uses the store raises `StoreError` if that does not answer. The change may
     then have been made or not.
+
+    Its type has the function's parameters, what a call returns and what a run returns, as in
+    `Task[[int], str, str]`. The last two differ only for a coroutine function.
 
     Attributes:
         name: The task's name in the store.
@@ -378,15 +380,16 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         return self._schedules(connection).set_paused(enqueueing.checked_key(key), False)
 
     def schedules(
-        self, *, after: Key | None = None, limit: int | None = None
+        self, *, after: Key | None = None, limit: int | None = None, connection: object = None
     ) -> list[ScheduleRecord]:
         """List this task's run-time schedules, in order of their keys as text.
 
         Args:
             after: Only keys beyond this one are listed. Give a page's last key to get the next.
             limit: The most schedules to return. The default is all.
+            connection: Your own transaction, as in `using`.
         """
-        return list_schedules(self._producer.store(), self._schedules(None).names(), after, limit)
+        return self._schedules(connection).page(after, limit)
 
     async def aschedule(
         self,
@@ -440,11 +443,11 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         )
 
     async def aschedules(
-        self, *, after: Key | None = None, limit: int | None = None
+        self, *, after: Key | None = None, limit: int | None = None, connection: object = None
     ) -> list[ScheduleRecord]:
         """The same as `schedules`, for a coroutine."""
         return await self._producer.awaited(
-            lambda _: self.schedules(after=after, limit=limit), None
+            lambda chosen: self.schedules(after=after, limit=limit, connection=chosen), connection
         )
 
     async def acancel(self, key: Key, *, connection: object = None) -> CancelResult:

@@ -34,7 +34,7 @@ def awaiting(connection: Connection, calls: BlockingCalls) -> Iterator[AsyncConn
         engine = AsyncEngine(Engine(own.pool, _async_dialect(own.dialect), own.url))
         _async_engines[own] = engine
     dialect, connection.dialect = connection.dialect, engine.dialect
-    vars(connection)[_DRIVER] = _Driver(calls)
+    vars(connection)[_DRIVER] = _Driver(connection.connection.dbapi_connection, calls)
     try:
         yield AsyncConnection(engine, connection)
     finally:
@@ -61,7 +61,8 @@ def _async_dialect(dialect: Any) -> Dialect:
 class _Driver:
     """Makes the calls of one DB-API connection, one at a time."""
 
-    def __init__(self, calls: BlockingCalls) -> None:
+    def __init__(self, connection: Any, calls: BlockingCalls) -> None:
+        self._connection = connection
         self._calls = calls
         self._lock = Lock()
 
@@ -73,7 +74,13 @@ class _Driver:
         # A blocking enqueue that joins the transaction is in no greenlet.
         if not concurrency.in_greenlet():
             return locked()
-        return concurrency.await_only(self._calls.run(locked))
+        return concurrency.await_only(self._calls.run(locked, self._interrupt))
+
+    def _interrupt(self) -> None:
+        """End the statement in progress, by SQLite's way or psycopg's. PyMySQL has none."""
+        for name in ("interrupt", "cancel"):
+            if interrupt := getattr(self._connection, name, None):
+                interrupt()
 
 
 class _Cursor:

@@ -56,18 +56,20 @@ class _Block:
         close = session.close
         being_handled = sys.exception()
 
-        def flush_and_close(_: object = None) -> None:
+        def finish(keeps_changes: bool) -> None:
             try:
-                _flush(session)
+                if keeps_changes:
+                    _flush(session)
             finally:
                 close()
 
         def close_instead() -> Any:
             # A `with Session()` that ends in an exception means to drop its changes. An async one
-            # awaits this in a task of its own, where that exception can no longer be seen.
-            drops_changes = sys.exception() not in (None, being_handled)
-            chosen = (lambda _=None: close()) if drops_changes else flush_and_close
-            return proxy.run_sync(chosen) if proxy else chosen()
+            # awaits the result in a task of its own, where that exception can no longer be seen.
+            keeps_changes = sys.exception() in (None, being_handled)
+            if proxy:
+                return proxy.run_sync(lambda _: finish(keeps_changes))
+            return finish(keeps_changes)
 
         # There is no event before a session forgets its changes.
         self.patched.append(proxy or session)
