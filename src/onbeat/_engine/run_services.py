@@ -79,7 +79,7 @@ class RunServices:
     @contextmanager
     def waiting_for(self, context: RunContext, task: tuple[str, ...]) -> Iterator[None]:
         """While a handler waits for a task's result, let that task use the handler's slots."""
-        in_transaction = _transaction_on(self._node_state.store) is not None
+        in_transaction = in_run_transaction(self.store)
         lend_transaction_slot = self._slots.lent() if in_transaction else nullcontext()
         with self.lend_slot(context, task), lend_transaction_slot:
             yield
@@ -236,6 +236,11 @@ def _transaction_on(store: Store) -> _RunTransaction | None:
     current = _run_transaction.get()
     is_open = current and current.connection and current.store == store
     return current if current and is_open and current.thread in (None, get_ident()) else None
+
+
+def in_run_transaction(store: Store) -> bool:
+    """Whether the caller is inside a run's transaction on this store."""
+    return _transaction_on(store) is not None
 
 
 def run_connection(store: Store) -> AbstractContextManager[object] | None:

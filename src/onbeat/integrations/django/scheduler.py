@@ -18,7 +18,7 @@ from django.utils.connection import ConnectionProxy
 from onbeat._app.scheduler import Scheduler
 from onbeat._app.settings import SchedulerOptions
 from onbeat._engine.node import NodeThreads
-from onbeat._engine.run_services import run_connection
+from onbeat._engine.run_services import in_run_transaction
 from onbeat._runner.context import active_run
 from onbeat.admin import Admin
 from onbeat.integrations.django.blocks import OpenBlocks
@@ -201,7 +201,7 @@ class DjangoScheduler(Scheduler):
             return await awaited(call, connection)
         # A harness's handlers use only its own threads, which have the test's connections, and
         # `atransaction()` lets in only the calls that it makes itself.
-        if active_run.get(None) and (self._in_harness or run_connection(self._store())):
+        if active_run.get(None) and (self._in_harness or in_run_transaction(self._store())):
             return await awaited(call, None)
         return await sync_to_async(call)(connection)
 
