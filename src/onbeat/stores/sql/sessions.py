@@ -6,6 +6,7 @@ is not ours, so on such a connection the tables' names are qualified with their 
 
 import inspect
 import re
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from functools import cache
@@ -32,9 +33,9 @@ _RELATION = re.compile(
 )
 
 # Each cached statement's SQL, its parameters, and their order if the driver takes them by position.
-_compiled: WeakKeyDictionary[object, tuple[str, dict[str, Any], list[str] | None]] = (
-    WeakKeyDictionary()
-)
+_compiled: defaultdict[
+    str, WeakKeyDictionary[object, tuple[str, dict[str, Any], list[str] | None]]
+] = defaultdict(WeakKeyDictionary)
 
 
 class StatementResult(NamedTuple):
@@ -81,10 +82,13 @@ class OwnSession(CoreSession):
     """
 
     def execute_cached(self, statement: Any, values: Mapping[str, object]) -> StatementResult:
-        if not (known := _compiled.get(statement)):
-            compiled = statement.compile(dialect=self.connection.dialect)
+        dialect = self.connection.dialect
+        # A caller's connection may have another driver, which marks parameters in its own way.
+        of_driver = _compiled[dialect.driver]
+        if not (known := of_driver.get(statement)):
+            compiled = statement.compile(dialect=dialect)
             binds = {name: bind for bind, name in compiled.bind_names.items()}
-            known = _compiled[statement] = str(compiled), binds, compiled.positiontup
+            known = of_driver[statement] = str(compiled), binds, compiled.positiontup
         sql, binds, order = known
         named = {name: values.get(name, bind.effective_value) for name, bind in binds.items()}
         parameters = named if order is None else [named[name] for name in order]
