@@ -226,6 +226,10 @@ class Clock:
     def skip_until(self, done: Callable[[], bool], seconds: float) -> None:
         """Move a fake clock on until `done()`, by up to `seconds`. The real clock does nothing."""
 
+    async def offload(self, call: Callable[[], object]) -> None:
+        """From a coroutine, make a blocking call that may move a fake clock."""
+        await asyncio.to_thread(call)
+
     def spawn(self, work: Callable[[], object], name: str) -> None:
         """Start a thread that may wait on this clock."""
         Thread(target=work, name=name, daemon=True).start()

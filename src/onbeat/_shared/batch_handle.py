@@ -169,7 +169,7 @@ class Batch:
         clock = self._source.clock
         pauses = pauses_until(timeout, clock, f"batch {self.id}")
         with self._source.waiting_for((await asyncio.to_thread(self._read)).tasks):
-            await asyncio.to_thread(clock.skip_until, self._has_ended, seconds_in(timeout))
+            await clock.offload(lambda: clock.skip_until(self._has_ended, seconds_in(timeout)))
             while not await asyncio.to_thread(self._has_ended):
                 await clock.asleep(next(pauses))
 

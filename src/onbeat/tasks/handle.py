@@ -98,7 +98,7 @@ class Handle(Generic[R]):
         """The same as `result`, for a coroutine."""
         pauses = pauses_until(timeout, self._producer.clock, f"run {self.id}")
         with self._lending_slot():
-            await asyncio.to_thread(self._advance_fake_clock, timeout)
+            await self._producer.clock.offload(lambda: self._advance_fake_clock(timeout))
             while (run := await asyncio.to_thread(self._read)) and run.state in LIVE_STATES:
                 await self._producer.clock.asleep(next(pauses))
         return self._value(run)

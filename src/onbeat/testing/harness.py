@@ -1,14 +1,17 @@
 """`Harness`: an application's cluster inside one test, under a fake clock."""
 
+import asyncio
 import traceback
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from datetime import UTC, datetime
 from difflib import get_close_matches
-from typing import Literal, Self
+from functools import partial
+from typing import Literal, Self, TypeVar
 
 from onbeat._app.scheduler import Scheduler
-from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.errors import ConfigError, OnbeatError, StoreError, short_repr
 from onbeat._core.placement import checked_labels
 from onbeat._core.time import Duration, from_epoch, to_epoch, to_millis
 from onbeat._core.validation import checked_count, checked_name, checked_positive, checked_switch
@@ -17,11 +20,14 @@ from onbeat._engine.pools import Execution
 from onbeat._engine.service import log
 from onbeat.admin import Admin
 from onbeat.admin.records import RunRecord
-from onbeat.stores import NamespaceHandle
+from onbeat.stores import NamespaceHandle, StoreTarget, url_of
 from onbeat.stores.protocols import all_jobs
 from onbeat.testing.simulation.driver import JumpingSimulation
+from onbeat.testing.simulation.lifespans import NodeLifespan
 from onbeat.testing.simulation.node import SteppedNode
 from onbeat.testing.simulation.patching import Patch
+
+T = TypeVar("T")
 
 _ALL_RUNS = 10_000_000
 _ERRORS_SHOWN = 3
@@ -68,7 +74,7 @@ class HarnessNode:
 class Harness:
     """Runs an application as a cluster inside one test, under a fake clock.
 
-    The nodes are the real engine, on a memory store; the application's own store is never opened.
+    The nodes are the real engine, on a store of their own; the application's is never opened.
     Time stands still, and nothing runs, until the test moves it with `advance`.
 
     Use it in a `with` block, once. Inside the block, the application's tasks, locks and `admin` use
@@ -76,8 +82,14 @@ class Harness:
     clock instead. When the block ends, handlers that are still running get `Cancelled`, and the
     application is restored. If the block raises, the handlers' errors are added to its exception.
 
+    In a coroutine, use `async with`, and `aadvance` and the other `a...` calls. Coroutine handlers
+    and lifespans then run on the test's own loop, and can use its pools and clients.
+
     Args:
         app: The application's scheduler.
+        store: The URL of a PostgreSQL, MySQL or SQLite database, in which `connection=` and
+            `transaction()` then work as in production. The harness uses a namespace of its own
+            there, and deletes it at the end. By default the store is in memory.
         start: The fake time at the beginning, as an aware datetime. The default is now.
         nodes: How many nodes to begin with, from 0 to 1,000.
         raise_errors: Whether `advance` stops at a handler's exception, and raises it. Otherwise the
@@ -86,6 +98,7 @@ class Harness:
     Raises:
         ConfigError: An argument is not valid. Entering the block raises it if the application is
             started or in another harness, or if this harness was entered before.
+        Exception: Entering the block raises whatever a lifespan raises as it opens.
 
     >>> from datetime import UTC, datetime
     >>> from onbeat import Scheduler
@@ -104,11 +117,15 @@ class Harness:
         self,
         app: Scheduler,
         *,
+        store: "StoreTarget | None" = None,
         start: datetime | None = None,
         nodes: int = 3,
         raise_errors: bool = False,
     ) -> None:
         self._app = _checked_app(app)
+        self._store = None if store is None or url_of(store).scheme == "memory" else store
+        # All the runs, as they were when an SQL store's were deleted.
+        self._last_runs: list[RunRecord] | None = None
         start = datetime.now(UTC).replace(microsecond=0) if start is None else start
         self._epoch = to_epoch(start, "start")
         self._first_nodes = checked_count(nodes, "nodes", least=0, most=1000)
@@ -120,19 +137,32 @@ class Harness:
         self._errors_seen = 0
 
     def __enter__(self) -> Self:
-        if self._entered:
-            raise ConfigError("a harness can be entered only once; make a new one")
-        self._entered = simulation = JumpingSimulation(self._epoch)
-        self._patch = Patch(simulation)
+        self._begin()
         try:
             self._patch.add(self._app)
-            for _ in range(self._first_nodes):
-                self._add(self._app, None, None, None)
-            self.advance(0)
+            self._start_nodes()
         except BaseException:
             self._close()
             raise
         return self
+
+    async def __aenter__(self) -> Self:
+        simulation = self._begin()
+        simulation.stays_on_borrowed = True
+        try:
+            simulation.borrow_loop()
+            await self._apatch(self._app)
+            await self._drive(self._start_nodes)
+        except BaseException:
+            await self._aclose()
+            raise
+        return self
+
+    async def __aexit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
+        report = self._error_report(excluding=error)
+        await self._aclose()
+        if error is not None and report:
+            error.add_note(report)
 
     def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         report = self._error_report(excluding=error)
@@ -147,11 +177,13 @@ class Harness:
 
     @property
     def admin(self) -> Admin:
-        """An `Admin` on the harness's store. It can still be read after the block.
+        """An `Admin` on the harness's store. A memory store can be read after the block too.
 
         Raises:
-            ConfigError: The harness has not begun.
+            ConfigError: The harness has not begun, or has ended and deleted its SQL rows.
         """
+        if self._last_runs is not None:
+            self._check_live()
         handle = NamespaceHandle("memory://", self._app._store_handle.namespace, 1)
         handle.opened = self._simulation.store
         return Admin._on(handle)
@@ -175,7 +207,9 @@ class Harness:
             duration: Such as "90s", a `timedelta` or a number of seconds. 0 does what is due now.
 
         Raises:
-            ConfigError: The duration is not valid, or the harness has not begun or has ended.
+            ConfigError: The duration is not valid, or the harness has not begun or has ended. Or
+                the call would block the event loop that a handler needs; use `aadvance`.
+            StoreError: An SQL store did not answer, as when the test's transaction has locked it.
             OnbeatError: A handler called it, or work keeps coming without the clock moving.
 
         >>> from onbeat import Scheduler
@@ -222,7 +256,10 @@ class Harness:
         Raises:
             ConfigError: There is no such job, or the harness has not begun.
         """
-        runs = self.admin.runs(job=job, limit=_ALL_RUNS)
+        if self._last_runs is None:
+            runs = self.admin.runs(job=job, limit=_ALL_RUNS)
+        else:
+            runs = [run for run in self._last_runs if job in (None, run.job)]
         if job is not None and not runs:
             self._check_job(job)
         return sorted(runs, key=lambda run: (run.due, run.job, run.shard, run.id))
@@ -246,6 +283,7 @@ class Harness:
         Raises:
             ConfigError: An argument is not valid, a live node has that name, `app` is started or in
                 another harness, or this harness has not begun or has ended.
+            Exception: Whatever a lifespan raises as it opens.
         """
         node = self._add(self._app if app is None else _checked_app(app), name, labels, capacity)
         self.advance(0)
@@ -275,6 +313,7 @@ class Harness:
         """
         found = self._find(node)
         found._killed = found._stepped.frozen = True
+        self._simulation.turns.roll_back(found._stepped)
 
     def stop(self, node: HarnessNode | str) -> None:
         """Stop a node, given itself or by name, as SIGTERM would.
@@ -305,6 +344,79 @@ class Harness:
         """
         self._find(node)._stepped.frozen = False
         self.advance(0)
+
+    async def aadvance(self, duration: Duration) -> None:
+        """The same as `advance`, for a coroutine.
+
+        >>> import asyncio
+        >>> from onbeat import Scheduler
+        >>> from onbeat.testing import Harness
+        >>> app = Scheduler("memory://")
+        >>> @app.task
+        ... async def remind():
+        ...     await asyncio.sleep(3600)
+        ...     print("an hour later")
+        >>> async def test():
+        ...     async with Harness(app) as cluster:
+        ...         await remind.aenqueue()
+        ...         await cluster.aadvance("1h")
+        >>> asyncio.run(test())
+        an hour later
+        """
+        await self._drive(partial(self.advance, duration))
+
+    async def aadvance_to(self, instant: datetime) -> None:
+        """The same as `advance_to`, for a coroutine."""
+        await self._drive(partial(self.advance_to, instant))
+
+    async def aadd_node(
+        self,
+        app: Scheduler | None = None,
+        *,
+        name: str | None = None,
+        labels: Mapping[str, str] | None = None,
+        capacity: float | None = None,
+    ) -> HarnessNode:
+        """The same as `add_node`, for a coroutine."""
+        if app is not None:
+            self._check_live()
+            await self._apatch(_checked_app(app))
+        add = partial(self.add_node, app, name=name, labels=labels, capacity=capacity)
+        return await self._drive(add)
+
+    async def astop(self, node: HarnessNode | str) -> None:
+        """The same as `stop`, for a coroutine."""
+        await self._drive(partial(self.stop, node))
+
+    async def athaw(self, node: HarnessNode | str) -> None:
+        """The same as `thaw`, for a coroutine."""
+        await self._drive(partial(self.thaw, node))
+
+    def _begin(self) -> JumpingSimulation:
+        if self._entered:
+            raise ConfigError("a harness can be entered only once; make a new one")
+        self._entered = JumpingSimulation(self._epoch, self._store)
+        self._patch = Patch(self._entered)
+        return self._entered
+
+    def _start_nodes(self) -> None:
+        if sql := self._simulation.sql:
+            sql.begin()
+        for _ in range(self._first_nodes):
+            self._add(self._app, None, None, None)
+        self.advance(0)
+
+    async def _apatch(self, app: Scheduler) -> None:
+        """Patch on the thread that has the framework's connections, which handlers borrow."""
+        if started := app._framework.start_blocking(partial(self._patch.add, app)):
+            await started
+        else:
+            self._patch.add(app)
+
+    async def _drive(self, call: Callable[[], T]) -> T:
+        if asyncio.get_running_loop() is self._live_simulation.loop:
+            raise OnbeatError("a handler cannot move the clock; use asyncio.sleep()")
+        return await self._simulation.borrow_loop().drive(call)
 
     @property
     def _simulation(self) -> JumpingSimulation:
@@ -350,9 +462,15 @@ class Harness:
             simulation.store,
             app,
             settings,
-            seed=str(number),
+            # The ids of runs come from it, and all of a database's namespaces share those.
+            seed=f"{simulation.sql.namespace if simulation.sql else ''}{number}",
             on_error=self._record_error,
+            turns=simulation.turns,
         )
+        if app._lifespans:
+            lifespan = NodeLifespan(simulation, app, stepped.begin_stop)
+            stepped.engine.node_state.resources = lifespan.open()
+            simulation.lifespans[stepped] = lifespan
         simulation.nodes.append(stepped)
         self._nodes.append(HarnessNode(name, stepped))
         return self._nodes[-1]
@@ -369,8 +487,9 @@ class Harness:
 
     def _check_job(self, job: str) -> None:
         """Refuse an unknown name, or a misspelt one would pass for a job that has not run."""
-        names = {each.name for each in all_jobs(self._simulation.store)}
-        names.update(self._app._registry.local_jobs().names)
+        names = set(self._app._registry.local_jobs().names)
+        if self._last_runs is None:
+            names.update(each.name for each in all_jobs(self._simulation.store))
         if job not in names:
             near = get_close_matches(job, sorted(names), n=1)
             remedy = f"did you mean {near[0]!r}?" if near else "admin.jobs() lists them"
@@ -396,11 +515,31 @@ class Harness:
         return "\n".join(parts)
 
     def _close(self) -> None:
+        # This call cannot wait for the test's loop, where handlers are left to end by themselves.
+        self._simulation.release_loop()
         try:
-            # First, so that handlers which unwind still find the harness's store.
-            self._simulation.close()
+            self._end()
         finally:
             self._patch.close()
+
+    async def _aclose(self) -> None:
+        try:
+            await self._drive(self._end)
+        finally:
+            self._simulation.release_loop()
+            self._patch.close()
+
+    def _end(self) -> None:
+        """End the nodes and the store. Handlers that unwind need the patch, so that comes later."""
+        try:
+            self._simulation.close()
+        finally:
+            if sql := self._simulation.sql:
+                runs = []
+                with suppress(StoreError):
+                    runs = self.runs() if sql.context.is_migrated else []
+                self._last_runs = runs
+                sql.end()
 
 
 def _checked_app(app: object) -> Scheduler:

@@ -4,5 +4,8 @@
 node's services their turns, and `driver` moves a cluster of them from each event to the next.
 `patching` points an application at all this, with help from `sql_transactions`.
 
+`borrowed_loop` puts coroutines on the test's own event loop, and `lifespans` opens the nodes'
+resources. `sql_store` stands in for the memory store, and `transaction_turns` orders its writers.
+
 This package may import any layer below the front ends.
 """

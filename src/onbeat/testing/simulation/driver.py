@@ -8,11 +8,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from msgspec import structs
 
 from onbeat._core.definitions import Manifest
-from onbeat._core.errors import OnbeatError
+from onbeat._core.errors import ConfigError, OnbeatError
 from onbeat._core.limits import HELD_TASKS
 from onbeat._core.operations import (
     ClaimRequest,
@@ -24,19 +25,29 @@ from onbeat._core.operations import (
 from onbeat._core.records import Node
 from onbeat._engine.state import NodeLease
 from onbeat._policy.deploys import absences
-from onbeat._shared.batches import OPEN_BUCKET, has_live_members, open_batches
+from onbeat._shared.batches import has_live_members, open_batches
+from onbeat.stores import StoreTarget
 from onbeat.stores.memory.data import Data
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import StoreOptions
+from onbeat.testing.simulation.borrowed_loop import BorrowedLoop
+from onbeat.testing.simulation.lifespans import NodeLifespan
 from onbeat.testing.simulation.node import SteppedNode
 from onbeat.testing.simulation.timeline import (
     MOST_ROUNDS,
+    Guest,
     SteppedLoop,
     Timeline,
     never,
     whole_millis,
 )
+from onbeat.testing.simulation.transaction_turns import TransactionTurns
 
+if TYPE_CHECKING:
+    from onbeat.testing.simulation.sql_store import SqlHarnessStore
+
+# The most batches that are looked at for one that can end.
+_ALL_BATCHES = 1_000_000
 # Milliseconds in which every node polls for what another has done.
 _ONE_POLL = 2000
 # How many `node_timeout`s the nodes get to react to a change, or to a run that nobody takes.
@@ -63,6 +74,9 @@ class Simulation:
             self._move_on(end)
             self._run_until_idle()
 
+    def handlers_guest(self) -> Guest | None:
+        return None
+
     def active_nodes(self) -> list[SteppedNode]:
         """The nodes that are not frozen, and have not left."""
         return [node for node in self.nodes if node.active]
@@ -73,8 +87,16 @@ class Simulation:
             return
         for node in self.nodes:
             node.close()
+        self._before_loop_stops()
         self.loop.call_soon(self.loop.stop)
         self.timeline.close()
+
+    def _before_loop_stops(self) -> None:
+        """A part of `close`, for what needs the handlers to have ended and the loop to run."""
+
+    def _after_round(self) -> bool:
+        """Called when all have had a turn. True if it has given them more to do."""
+        return False
 
     def _move_on(self, limit: float) -> None:
         """Set the time to that of the next event, or to `limit` if that is sooner."""
@@ -88,7 +110,7 @@ class Simulation:
             for node in self.nodes:
                 if node.active and node.turn():
                     moved = True
-            if not moved:
+            if not self._after_round() and not moved:
                 return
         raise OnbeatError(
             "the nodes keep finding work without the clock moving; "
@@ -109,9 +131,22 @@ class JumpingSimulation(Simulation):
     must have it listed in `_deadlines`, unless it falls soon after a change of the nodes or jobs.
     """
 
-    def __init__(self, epoch: int) -> None:
+    def __init__(self, epoch: int, target: "StoreTarget | None" = None) -> None:
+        """`target` is an SQL database for the store, which is otherwise in memory."""
+        self.sql: SqlHarnessStore | None = None
+        if target is not None:
+            # Here, so that other tests need not load SQLAlchemy.
+            from onbeat.testing.simulation import sql_store
+
+            self.sql = sql_store.SqlHarnessStore(target, self.now)
         super().__init__(epoch)
-        self.store = HarnessStore(self.now)
+        self.store = self.sql or HarnessStore(self.now)
+        self.turns = TransactionTurns(self.timeline, bool(self.sql and self.sql.has_one_writer))
+        self.lifespans: dict[SteppedNode, NodeLifespan] = {}
+        self.borrowed: BorrowedLoop | None = None
+        # Whether coroutines start on the borrowed loop even while the test is not awaiting.
+        self.stays_on_borrowed = False
+        self._moves_seen = 0
         # The nodes, their leases and the catalog's revision, and when any of that last changed.
         self._cluster_state: object = None
         self._cluster_changed_at = 0
@@ -122,9 +157,62 @@ class JumpingSimulation(Simulation):
         return self.epoch + self.timeline.elapsed
 
     def run_for(self, millis: float, done: Callable[[], bool] = never) -> None:
+        borrowed = self.borrowed
+        if borrowed and borrowed.is_current() and (borrowed.is_driven or borrowed.in_node()):
+            borrowed.refuse_to_block()
         # The test may have changed anything since the last call.
         self._called_at = self.timeline.elapsed
+        if self.sql:
+            self.sql.wake()
         super().run_for(millis, done)
+
+    def borrow_loop(self) -> BorrowedLoop:
+        """Make the running loop the timeline's guest, in the place of any that has closed."""
+        if self.borrowed and self.borrowed.loop.is_closed() and not self.stays_on_borrowed:
+            self.release_loop()
+        if not self.borrowed:
+            self.borrowed = BorrowedLoop(self.timeline, lambda process: process in self.nodes)
+            self.timeline.guest = self.borrowed
+        if not self.borrowed.is_current():
+            raise ConfigError(
+                "the harness's handlers run on another event loop; give the test and its "
+                "fixtures the same loop"
+            )
+        return self.borrowed
+
+    def release_loop(self) -> None:
+        """Give the borrowed loop back, if there is one."""
+        if borrowed := self.borrowed:
+            self.borrowed = self.timeline.guest = None
+            borrowed.release()
+
+    def handlers_guest(self) -> Guest | None:
+        if self.stays_on_borrowed:
+            return self.borrowed
+        # Resources belong to the loop on which they were opened.
+        is_free = self.borrowed and self.borrowed.is_driven and not self.lifespans
+        return self.borrowed if is_free else None
+
+    def _before_loop_stops(self) -> None:
+        if self.borrowed:
+            self.borrowed.wake()
+        if self.borrowed or self.lifespans:
+            self.timeline.close()
+        while self.lifespans:
+            self.lifespans.popitem()[1].close()
+
+    def _after_round(self) -> bool:
+        for node in [each for each in self.lifespans if each.engine.heartbeat.left.is_set()]:
+            self.lifespans[node].close()
+            self.lifespans.pop(node, None)
+        if not self.sql:
+            return False
+        self.sql.raise_failure()
+        # A handler may have committed anything, on a connection of its own.
+        has_moved, self._moves_seen = self.timeline.moves > self._moves_seen, self.timeline.moves
+        if has_moved:
+            self.sql.wake()
+        return has_moved
 
     def _move_on(self, limit: float) -> None:
         timeline, nodes = self.timeline, self.active_nodes()
@@ -166,7 +254,8 @@ class JumpingSimulation(Simulation):
         time_to_react = _TIMEOUTS_TO_REACT * max(lease.node.timeout for lease in leases.values())
         if elapsed < self._cluster_changed_at + time_to_react:
             return 0
-        if self.store.has_batch_to_end():
+        batches = open_batches(self.store, _ALL_BATCHES)
+        if not all(each.is_incomplete or has_live_members(self.store, each.id) for each in batches):
             return 0
         ready_at = self.store.first_ready_after(self.now() - time_to_react)
         moments = ready_at, self.store.first_limit_after(self.now() - _ONE_POLL)
@@ -236,13 +325,6 @@ class HarnessStore(MemoryStore):
             times = [head.first for head in turns if head] + [at + 1 for at, _ in expiring]
             return min(
                 (at for at in (*times, *self._opens_at.values()) if at > instant), default=None
-            )
-
-    def has_batch_to_end(self) -> bool:
-        with self._lock:
-            batches = open_batches(self, len(self._data.buckets.get(OPEN_BUCKET, {})))
-            return not all(
-                each.is_incomplete or has_live_members(self, each.id) for each in batches
             )
 
     def claim(

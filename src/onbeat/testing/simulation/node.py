@@ -26,6 +26,7 @@ from onbeat.testing.simulation.timeline import (
     current_process,
     whole_millis,
 )
+from onbeat.testing.simulation.transaction_turns import TransactionTurns
 
 # Is given each exception that a handler raises, other than to obey a stop or to ask for a retry.
 OnError = Callable[[Execution, BaseException], None]
@@ -44,6 +45,7 @@ class SteppedNode(SimProcess):
         seed: str,
         on_error: OnError = lambda execution, error: None,
         wake_ups: bool = True,
+        turns: TransactionTurns | None = None,
     ) -> None:
         """`seed` decides all the node's random draws.
 
@@ -55,10 +57,10 @@ class SteppedNode(SimProcess):
 
         def pools(executor: ExecutionHooks) -> dict[PoolName, WorkerPool]:
             hooks = _ErrorReporter(executor, on_error)
-            framework = _TransactionsOnly(app._framework)
+            framework = _TransactionsOnly(app._framework, turns)
             return {
                 "threads": _SimThreadPool(hooks, framework, self.clock),
-                "coroutines": CoroutinePool(hooks, driver.loop, framework),
+                "coroutines": _SimCoroutinePool(hooks, driver, framework),
             }
 
         self.engine = engine = EngineNode(
@@ -129,11 +131,31 @@ class _TransactionsOnly(FrameworkHooks):
     Handlers borrow the test's connections, so nothing may close those around a run.
     """
 
-    def __init__(self, real: FrameworkHooks) -> None:
+    def __init__(self, real: FrameworkHooks, turns: TransactionTurns | None) -> None:
         self._real = real
+        self._turns = turns
 
     def transaction(self, store: Store, limit: float) -> AbstractContextManager[object]:
-        return self._real.transaction(store, limit)
+        begin = partial(self._real.transaction, store, limit)
+        return self._turns.taken(begin) if self._turns else begin()
+
+
+class _SimCoroutinePool(CoroutinePool):
+    """Runs coroutines on the simulation's loop, or on the test's own."""
+
+    def __init__(
+        self, hooks: ExecutionHooks, driver: TimelineDriver, framework: FrameworkHooks
+    ) -> None:
+        super().__init__(hooks, driver.loop, framework)
+        self._driver = driver
+
+    def loop(self) -> asyncio.AbstractEventLoop:
+        self._loop = (self._driver.handlers_guest() or self._driver).loop
+        return self._loop
+
+    def check(self) -> str | None:
+        # The test's loop is never behind, since the clock waits for it.
+        return super().check() if self._loop is self._driver.loop else None
 
 
 class _SimThreadPool(ThreadPool):

@@ -4,13 +4,14 @@ import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import partial
-from typing import TYPE_CHECKING, NoReturn, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, cast
 
 from onbeat._app.scheduler import Scheduler
 from onbeat._core.errors import ConfigError
 from onbeat._core.threads import Offloader
 from onbeat.locks import Locks, guards
 from onbeat.locks.lease import Expiring, forget_all
+from onbeat.stores import StoreHandle
 from onbeat.stores.memory.locks import MemoryLocks
 from onbeat.stores.protocols import Store
 from onbeat.stores.transactional import DeferredStore
@@ -31,6 +32,7 @@ class Patch:
 
     def __init__(self, simulation: JumpingSimulation) -> None:
         self._store = simulation.store
+        self._is_sql = simulation.sql is not None
         self._timeline = simulation.timeline
         self._clock = FakeClock(simulation)
         self._lock_provider = MemoryLocks(now=simulation.now)
@@ -58,8 +60,9 @@ class Patch:
         if app._threads:
             raise ConfigError(f"{app!r} is started; stop it, since the harness runs its nodes")
         self._add_locks(app.locks)
-        self._set(app._store_handle, opened=self._store)
-        joined = partial(self._joined, app._producer.joined)
+        self._divert(app._store_handle, self._store)
+        usual = app._producer.joined
+        joined = usual if self._is_sql else partial(self._joined, usual)
         self._set(app._producer, clock=self._clock, joined=joined)
         self._timeline.preambles.append(self._undo.enter_context(app._framework.lent()))
         # A web application's start-up code may call `start()` inside the test.
@@ -88,8 +91,12 @@ class Patch:
             return
         if isinstance(locks._clock, FakeClock):
             raise ConfigError(f"{locks!r} is in another harness; leave that one's block first")
-        self._set(locks._store_handle, opened=self._lock_provider)
+        self._divert(locks._store_handle, self._lock_provider)
         self._set(locks, _clock=self._clock, _expiry=self._expiry, _offloader=_InlineOffloader())
+
+    def _divert(self, handle: "StoreHandle[Any]", opened: object) -> None:
+        # Its own store stays unused, so `configure` may still choose another afterwards.
+        self._set(handle, opened=opened, was_used=handle.was_used)
 
     def _set(self, target: object, **values: object) -> None:
         """Set attributes until `close`."""

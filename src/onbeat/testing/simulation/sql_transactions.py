@@ -26,7 +26,7 @@ class SqlTransactions:
         if (connection := core_connection(given)) is None:
             raise ConfigError(
                 f"connection= is a {type(given).__name__}, whose commit a harness cannot see; "
-                "give an SQLAlchemy connection or session, or test on SQLite without a harness"
+                "give an SQLAlchemy connection or session, or give the harness an SQL store="
             )
         if connection._is_autocommit_isolation():
             return None

@@ -7,6 +7,7 @@ exactly one thing runs at any moment, in an order that repeats.
 import asyncio
 import math
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context, ContextVar, copy_context
 from selectors import DefaultSelector, SelectorKey
@@ -93,6 +94,30 @@ class SimThread:
         self._drivers_turn.release()
 
 
+class Guest(Protocol):
+    """An event loop that runs in real time, but on which the nodes' code follows a timeline."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def turn(self) -> bool:
+        """Let the nodes' code run, or wait for its sockets. False if it only waits for time."""
+
+    def next_event(self) -> float:
+        """The `elapsed` of the first of the nodes' timers."""
+
+    def is_current(self) -> bool:
+        """Whether the caller runs on the loop."""
+
+    def in_node(self) -> bool:
+        """Whether the caller belongs to one of the nodes."""
+
+    def refuse_to_block(self) -> None:
+        """Raise `ConfigError` unless the loop can go on while the caller waits for it."""
+
+    async def drive(self, call: Callable[[], Any]) -> Any:
+        """From the test: make a call that moves the cluster."""
+
+
 class Timeline:
     """The fake time, and the threads that wait for it. A driver moves it by setting `elapsed`."""
 
@@ -105,6 +130,9 @@ class Timeline:
         self.running: SimThread | None = None
         # Each new thread calls these first.
         self.preambles: list[Callable[[], object]] = []
+        self.guest: Guest | None = None
+        # How often a thread or the guest has moved.
+        self.moves = 0
         self._threads: list[SimThread] = []
 
     def monotonic(self) -> float:
@@ -144,7 +172,7 @@ class Timeline:
 
     def next_event(self) -> float:
         """The `elapsed` at which the first wait of a thread that is not frozen ends."""
-        soonest = math.inf
+        soonest = self.guest.next_event() if self.guest else math.inf
         for thread in self._threads:
             if thread.until < soonest and self._may_run(thread):
                 soonest = thread.until
@@ -182,6 +210,9 @@ class Timeline:
                         self._threads.remove(thread)
                         self.running = None
                 self.running = None
+        if self.guest and not moved:
+            moved = self.guest.turn()
+        self.moves += moved
         return moved
 
     def _may_run(self, thread: SimThread) -> bool:
@@ -213,6 +244,8 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         self._has_handlers = has_handlers
         self._sockets = _Selector(self._idle)
         self._woken = False
+        # What the driver waits for, which may need a socket though no handler is running.
+        self.awaited: Future[Any] | None = None
         # How many calls of `run_in_executor` have not ended.
         self._offloaded = 0
         # The callbacks of frozen nodes.
@@ -293,9 +326,11 @@ class SteppedLoop(asyncio.SelectorEventLoop):
         """For how many real seconds to wait for something that is not on the timeline."""
         # The loop has one socket of its own. With no timer, only a thread could wake a handler.
         may_await_outside = len(self._sockets.get_map()) > 1 or timeout is None
-        if not may_await_outside or self._offloaded or self._timeline.closed:
+        if not may_await_outside or self._offloaded:
             return 0
-        return _REAL_WAIT if self._has_handlers() else 0
+        if self.awaited and not self.awaited.done():
+            return _REAL_WAIT
+        return _REAL_WAIT if not self._timeline.closed and self._has_handlers() else 0
 
 
 class TimelineDriver(Protocol):
@@ -305,6 +340,9 @@ class TimelineDriver(Protocol):
     epoch: int
     timeline: Timeline
     loop: SteppedLoop
+
+    def handlers_guest(self) -> Guest | None:
+        """The test's loop, if coroutines are now to start there and not on `loop`."""
 
     def run_for(self, millis: float, done: Callable[[], bool]) -> None:
         """Move the timeline on by so much, or until `done`."""
@@ -334,10 +372,19 @@ class FakeClock(Clock):
         self._wait_until(seconds, never)
 
     async def asleep(self, seconds: float) -> None:
-        if asyncio.get_running_loop() is self._driver.loop:
+        guest = self._current_guest()
+        if asyncio.get_running_loop() is self._driver.loop or (guest and guest.in_node()):
             await asyncio.sleep(seconds)
+        elif guest:
+            await guest.drive(lambda: self.sleep(seconds))
         else:
             self.sleep(seconds)
+
+    async def offload(self, call: Callable[[], object]) -> None:
+        if (guest := self._current_guest()) and not guest.in_node():
+            await guest.drive(call)
+        else:
+            await super().offload(call)
 
     def skip_until(self, done: Callable[[], bool], seconds: float) -> None:
         if not done():
@@ -352,9 +399,17 @@ class FakeClock(Clock):
         self._timeline.spawn(work, name, current_process.get())
 
     def run(self, coroutine: Coroutine[Any, Any, Any]) -> Any:
-        task = self._driver.loop.create_task(coroutine)
+        task: Future[Any] | asyncio.Task[Any]
+        if guest := self._driver.handlers_guest():
+            task = asyncio.run_coroutine_threadsafe(coroutine, guest.loop)
+        else:
+            task = self._driver.loop.create_task(coroutine)
         self._timeline.suspend(math.inf, task.done)
         return task.result()
+
+    def _current_guest(self) -> Guest | None:
+        guest = self._timeline.guest
+        return guest if guest and guest.is_current() else None
 
     def _wait_until(self, seconds: float, done: Callable[[], bool]) -> None:
         timeline = self._timeline

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import transaction
 from django.test import SimpleTestCase, TestCase, TransactionTestCase
 from ledger.jobs import app, guarded, write
@@ -70,6 +70,16 @@ class WithAHarness:
             apay.enqueue().result()
             write.using(delay="1s").enqueue("last").result()
         assert entries() == ["paid", "implied", "last"]
+
+    async def test_two_such_transactions_on_the_tests_own_loop(self):
+        if not app._alias:
+            self.skipTest("it needs the store to be the ORM's database")
+        async with Harness(app) as cluster:
+            for _ in range(2):
+                await apay.aenqueue()
+            await cluster.aadvance("1h")
+        assert [str(error) for error in cluster.errors] == ["declined"] * 4
+        assert sorted(await sync_to_async(entries)()) == ["implied", "implied", "paid", "paid"]
 
 
 class WithoutAHarness:
