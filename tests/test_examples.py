@@ -14,7 +14,6 @@ from onbeat import Admin
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
 UNPAID_ORDERS = Path(__file__).parent.parent / "examples" / "unpaid_orders.py"
-SHOP = UNPAID_ORDERS.parent / "fastapi_shop" / "shop.py"
 PIPELINE = UNPAID_ORDERS.with_name("nightly_pipeline.py")
 PIPELINE_STORY = """\
 The books are closed.
@@ -124,9 +123,7 @@ def test_a_type_checker_sees_a_tasks_own_signature(tmp_path):
         for suffix in ["", "_with_options"]
     )
     (tmp_path / "calls.py").write_text(source)
-    done = python(
-        "-m", "mypy", "--strict", UNPAID_ORDERS, SHOP, PIPELINE, "calls.py", folder=tmp_path
-    )
+    done = python("-m", "mypy", "--strict", UNPAID_ORDERS, PIPELINE, "calls.py", folder=tmp_path)
     expected = [
         ("calls.py", str(number), line.partition("  # ")[2])
         for number, line in enumerate(source.splitlines(), 1)

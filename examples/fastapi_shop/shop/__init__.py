@@ -1,0 +1,1 @@
+"""A shop that cancels unpaid orders, and sends each tenant a digest."""
