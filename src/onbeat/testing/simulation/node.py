@@ -148,14 +148,19 @@ class _SimCoroutinePool(CoroutinePool):
     ) -> None:
         super().__init__(hooks, driver.loop, framework)
         self._driver = driver
+        self._is_on_guest = False
 
     def loop(self) -> asyncio.AbstractEventLoop:
-        self._loop = (self._driver.handlers_guest() or self._driver).loop
-        return self._loop
+        if guest := self._driver.handlers_guest():
+            self._loop = guest.loop
+        elif self._is_on_guest:
+            self._loop = self._driver.loop
+        self._is_on_guest = guest is not None
+        return super().loop()
 
     def check(self) -> str | None:
         # The test's loop is never behind, since the clock waits for it.
-        return super().check() if self._loop is self._driver.loop else None
+        return None if self._is_on_guest else super().check()
 
 
 class _SimThreadPool(ThreadPool):
