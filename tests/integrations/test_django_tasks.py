@@ -43,12 +43,12 @@ forgotten.enqueue(), forgotten.enqueue()
 
 @pytest.fixture
 def project(launch, tmp_path):
-    def configure(options=OPTIONS):
+    def configure(options=OPTIONS, urls="post.urls"):
         backend = {"BACKEND": "onbeat.integrations.django.Backend", "OPTIONS": options}
         settings = {
             "DATABASES": {"default": database_at(f"sqlite:///{tmp_path}/shop.db")},
             "INSTALLED_APPS": ["onbeat.integrations.django", "ledger", "post"],
-            "ROOT_URLCONF": "post.urls",
+            "ROOT_URLCONF": urls,
             "TASKS": {
                 "default": backend | {"QUEUES": ["default", "bulk", "mail"]},
                 "immediate": {"BACKEND": "django.tasks.backends.immediate.ImmediateBackend"},
@@ -71,6 +71,12 @@ def test_on_a_node_in_another_process(project):
     output = manage("shell", "-c", ON_A_NODE).finished()
     assert output.count("no node can run") == 1
     assert "no node can run the task post.late.forgotten" in output
+
+
+@pytest.mark.matrix
+def test_views_that_do_not_import_are_a_broken_target(project):
+    node = project(urls="post.absent")("onbeat", "--skip-checks", "run", "--processes", "1")
+    assert "No module named 'post.absent'" in node.finished(2)
 
 
 @pytest.mark.parametrize(

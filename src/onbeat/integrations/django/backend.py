@@ -22,7 +22,7 @@ from django.tasks.signals import task_enqueued, task_finished, task_started
 from django.utils import timezone
 from django.utils.json import normalize_json
 
-from onbeat._core.errors import ConfigError, StoreError, short_repr
+from onbeat._core.errors import ConfigError, RunFailed, StoreError, short_repr
 from onbeat._core.placement import ANYWHERE
 from onbeat._core.validation import checked_name, refuse_unknown
 from onbeat._core.verdicts import FailForGood, RetryLater
@@ -248,8 +248,17 @@ class _Declaration:
         return value
 
     def _fail(self, result: Result, error: BaseException) -> None:
-        if self._ends_the_run(error):
-            result.errors.append(error_of(error, describe(error).traceback))
+        if not self._ends_the_run(error):
+            return
+        failure = describe(error)
+        result.errors.append(error_of(error, failure.traceback))
+        if failure.loggable:
+            self._finish(result, TaskResultStatus.FAILED)
+            return
+        # Django's own receiver logs the exception that is being handled, password and all.
+        try:
+            raise RunFailed(failure.traceback) from None
+        except RunFailed:
             self._finish(result, TaskResultStatus.FAILED)
 
     def _finish(self, result: Result, status: TaskResultStatus) -> None:
@@ -289,7 +298,7 @@ def finish_start_up(modules: Iterable[ModuleType]) -> None:
 
 def _through_json(value: object) -> Any:
     """The value as Django's tasks pass it on: tuples become lists, and keys become text."""
-    return json.loads(json.dumps(normalize_json(value)))
+    return json.loads(json.dumps(normalize_json(value), allow_nan=False))
 
 
 def _returned(value: object) -> Any:

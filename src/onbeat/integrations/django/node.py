@@ -14,3 +14,5 @@ if not apps.ready:
     django.setup()
 
 app = project_scheduler()
+# Now, so that a mistake in a view is reported as a broken target, and not as a node's crash.
+app._import_for_node()

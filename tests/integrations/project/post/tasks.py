@@ -34,8 +34,13 @@ def flaky(context, failures):
 
 
 @task
-async def broken():
-    raise KeyError("gone")
+async def broken(message="gone"):
+    raise KeyError(message)
+
+
+@task
+def average():
+    return float("nan")
 
 
 @task

@@ -12,7 +12,7 @@ from django.test import TestCase, override_settings
 from django.utils import timezone
 from ledger.jobs import app, write
 from ledger.models import Entry
-from post.tasks import Bounced, anote, broken, echo, flaky, note, slow, unstorable
+from post.tasks import Bounced, anote, average, broken, echo, flaky, note, slow, unstorable
 
 from onbeat import RunFailed
 from onbeat.integrations.django import Backend
@@ -121,6 +121,13 @@ class Tasks(TestCase):
         with pytest.raises(ValueError, match="failed"):
             _ = result.return_value
 
+    def test_djangos_own_log_gets_no_password(self):
+        with self.assertLogs("django.tasks", "ERROR") as logs:
+            result = self.after(0, broken.enqueue("amqp://shop:hunter2@queue"))
+        assert result.errors[0].exception_class is KeyError
+        assert "KeyError: 'amqp://shop:***@queue'" in logs.output[0]
+        assert "hunter2" not in logs.output[0]
+
     def test_a_timeout_and_a_cancellation(self):
         heard = self.listen()
         late, cancelled = slow.enqueue(), slow.enqueue()
@@ -133,7 +140,10 @@ class Tasks(TestCase):
     def test_what_is_not_json(self):
         with pytest.raises(TypeError, match="Unsupported type"):
             echo.enqueue(timezone.now())
+        with pytest.raises(ValueError, match="not JSON compliant"):
+            echo.enqueue(float("inf"))
         assert self.cluster.runs() == []
+        assert self.after(0, average.enqueue()).errors[0].exception_class is ValueError
         assert self.after(0, unstorable.enqueue()).errors[0].exception_class is TypeError
 
     def test_a_receivers_error_does_not_fail_the_run(self):
