@@ -104,7 +104,7 @@ def test_a_node_does_not_go_on_without_its_resources(app, caplog):
     async def resources():
         async def consume():
             await asyncio.to_thread(fails.wait)
-            raise OSError("the broker has gone")
+            raise OSError("the broker has gone from amqp://shop:hunter2@queue")
 
         async with asyncio.TaskGroup() as group:
             group.create_task(consume())
@@ -115,7 +115,8 @@ def test_a_node_does_not_go_on_without_its_resources(app, caplog):
         fails.set()
         wait_for(lambda: app._threads.has_ended, "the node to leave")
         assert app.stalled() == ["lifespan"]
-    assert "the broker has gone" in caplog.text
+    assert "the broker has gone from amqp://shop:***@queue" in caplog.text
+    assert "hunter2" not in caplog.text
 
 
 @pytest.mark.parametrize("how", ["stop", "cancel"])
@@ -162,15 +163,17 @@ def test_its_enqueue_goes_to_its_own_scheduler(app, namespace):
         assert (len(app.admin.runs()), other.admin.runs()) == (1, [])
 
 
-def test_a_failure_as_it_closes_is_logged(app, caplog):
+@pytest.mark.parametrize("place", ["the disk", "redis://:hunter2@cache", "host=a password=hunter2"])
+def test_a_failure_as_it_closes_is_logged_with_no_password(app, caplog, place):
     @app.lifespan
     def resources():
         yield
-        raise OSError("not flushed")
+        raise OSError(f"not flushed to {place}")
 
     with app:
         pass
-    assert "not flushed" in caplog.text
+    assert f"not flushed to {place.replace('hunter2', '***')}" in caplog.text
+    assert "hunter2" not in caplog.text
 
 
 @pytest.mark.parametrize(

@@ -273,6 +273,47 @@ def test_a_thread_that_ignores_the_stop_keeps_its_run_until_it_ends():
 
 
 @pytest.mark.slow
+def test_a_failing_middleware_logs_no_password_of_the_handlers_error(caplog, namespace):
+    app = Scheduler("memory://", namespace=namespace)
+
+    @app.middleware
+    def measure(run):
+        try:
+            yield
+        finally:
+            raise OSError("no metrics")
+
+    @app.task
+    def connect():
+        raise ValueError("postgresql://shop:hunter2@db/shop")
+
+    handle = connect.enqueue()
+    with app:
+        wait_for(lambda: handle.status() == "failed", "the run to fail")
+    assert "no metrics" in caplog.text
+    assert "hunter2" not in caplog.text
+
+
+def test_run_reports_a_stubborn_handler_once(caplog, namespace):
+    caplog.set_level("INFO", "onbeat")
+    app, release = Scheduler("memory://", namespace=namespace, shutdown_grace=0), threading.Event()
+
+    @app.task
+    def stubborn():
+        signal.raise_signal(signal.SIGTERM)
+        release.wait(30)
+
+    stubborn.enqueue()
+    try:
+        app.run()
+        assert caplog.text.count("stopping: waiting") == 1
+        assert caplog.text.count("stubborn did not stop in time") == 1
+    finally:
+        release.set()
+        wait_for(lambda: app._stopping.has_ended, "the node to leave")
+        app.stop()
+
+
 def test_nothing_leaks_from_one_run_into_the_next():
     app, seen = Scheduler("memory://", workers=1), SimpleQueue()
     variable = contextvars.ContextVar("variable", default="clean")

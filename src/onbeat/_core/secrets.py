@@ -5,7 +5,9 @@ A secret is told from a setting by its variable's name, or by its place in a com
 The data of an application's users is likewise kept out of logs, metric labels and alerts.
 """
 
+import logging
 import re
+import traceback
 from collections.abc import Iterator
 
 MASK = "***"
@@ -171,6 +173,15 @@ def without_passwords(text: str) -> str:
     for pattern in _PASSWORDS:
         text = pattern.sub(r"\1***", text)
     return text
+
+
+def log_failure(log: logging.Logger, message: str, error: BaseException) -> None:
+    """Log an error of the application's code, as masked text if its traceback shows a password."""
+    text = "".join(traceback.format_exception(error))
+    if (masked := without_passwords(text)) == text:
+        log.error("%s", message, exc_info=error)
+    else:
+        log.error("%s\n%s", message, masked)
 
 
 def without_addresses(text: str) -> str:

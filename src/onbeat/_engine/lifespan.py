@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 
 from onbeat._core.errors import Cancelled, ConfigError, short_repr
 from onbeat._core.runtime import FrameworkHooks
+from onbeat._core.secrets import log_failure
 from onbeat._core.threads import BlockingCalls
 from onbeat._core.time import Clock
 from onbeat._engine.service import log
@@ -144,8 +145,8 @@ class Lifespan:
             if not self._opened.done():
                 self._opened.set_exception(error)
             elif not self._may_close.done():
-                log.error("stopping, because the lifespan has ended too soon", exc_info=error)
+                log_failure(log, "stopping, because the lifespan has ended too soon", error)
                 self.failure = error
                 on_failure()
             else:
-                log.error("the lifespan failed as it closed", exc_info=error)
+                log_failure(log, "the lifespan failed as it closed", error)

@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import logging
 import math
 import os
 import time
@@ -17,6 +18,7 @@ from typing import NamedTuple, cast
 from onbeat._core.errors import ConfigError, OnbeatError, pluralize
 from onbeat._core.operations import Arrival, WakeUp
 from onbeat._core.records import Run
+from onbeat._core.secrets import without_passwords
 from onbeat._core.time import Clock, format_millis
 from onbeat._engine import host
 from onbeat._engine.batches import BatchCloser
@@ -254,6 +256,7 @@ class NodeThreads:
         # Set when the services' threads are to end.
         self._halted = Event()
         self._has_waited_for_stop = False
+        self._logged: set[str] = set()
         self._threads = [
             Thread(target=self._drive, args=[service], name=f"onbeat-{service.name}", daemon=True)
             for service in node.services
@@ -305,7 +308,8 @@ class NodeThreads:
         if isinstance(refusal := self._node.heartbeat.refusal, ConfigError):
             raise refusal
         if failure := self._lifespan.failure:
-            raise OnbeatError(f"the lifespan ended too soon: {describe(failure).summary}")
+            summary = without_passwords(describe(failure).summary)
+            raise OnbeatError(f"the lifespan ended too soon: {summary}")
 
     def stop(self, *, wait: bool = True, cut_grace: Callable[[], bool] = lambda: False) -> None:
         """Begin to stop, and `wait` for the node to leave, but not for long after the grace.
@@ -317,8 +321,11 @@ class NodeThreads:
         if not wait:
             return
         if running := len(node.executor.active()):
-            log.info(
-                "stopping: waiting up to %s for %s", format_millis(grace), pluralize(running, "run")
+            self._log_once(
+                logging.INFO,
+                "stopping: waiting up to %s for %s",
+                format_millis(grace),
+                pluralize(running, "run"),
             )
         while not node.heartbeat.left.wait(0.05):
             if cut_grace():
@@ -328,7 +335,8 @@ class NodeThreads:
         self._has_waited_for_stop = True
         if still_running := node.executor.active():
             # Were the node to leave, these runs could start elsewhere while they still run here.
-            log.warning(
+            self._log_once(
+                logging.WARNING,
                 "%s did not stop in time; the node keeps its lease until that code ends "
                 "or the process exits",
                 ", ".join(sorted({execution.run.job for execution in still_running})),
@@ -436,6 +444,12 @@ class NodeThreads:
             self.stop(wait=False)
         self._tried_to_join.set()
 
+    def _log_once(self, level: int, message: str, *arguments: object) -> None:
+        """Several callers may wait for one stop, such as `Scheduler.run` and `Scheduler.stop`."""
+        if message not in self._logged:
+            self._logged.add(message)
+            log.log(level, message, *arguments)
+
     def _is_stopping(self) -> bool:
         state = self._node_state
         return (state.grace_ends is not None and not state.is_retiring) or self._halted.is_set()
@@ -453,11 +467,13 @@ class NodeThreads:
     def _finish_stopping(self) -> None:
         """Give the last writes a moment, then end the threads and close the store."""
         node = self._node
-        has_left = node.heartbeat.left.wait(_LAST_WRITES)
-        if not has_left and (node.completer or node.requeue_completer.completer):
-            log.error(
+        # An earlier stop may have given up on the store already.
+        is_over = self.has_ended or node.heartbeat.left.wait(_LAST_WRITES)
+        if not is_over and (node.completer or node.requeue_completer.completer):
+            self._log_once(
+                logging.ERROR,
                 "the store is away, so some outcomes were not written; their runs will "
-                "be treated as if this node had died"
+                "be treated as if this node had died",
             )
         self._halt()
         end = time.monotonic() + _LAST_WRITES

@@ -8,6 +8,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any, TypeAlias, TypeVar
 
 from onbeat._core.errors import ConfigError, short_repr, unwrap_error
+from onbeat._core.secrets import log_failure
 from onbeat.events import Event
 
 log = logging.getLogger("onbeat")
@@ -108,4 +109,4 @@ def _report(failure: BaseException, message: str) -> None:
     is_main = threading.current_thread() is threading.main_thread()
     if is_main and isinstance(failure, KeyboardInterrupt):
         raise failure
-    log.error(message, exc_info=failure)
+    log_failure(log, message, failure)
