@@ -589,8 +589,13 @@ class Scheduler(JobDecorators):
     def _location(self) -> object:
         return self._store_handle.target, self._store_handle.namespace
 
-    def _start(self, loop: asyncio.AbstractEventLoop | None) -> NodeThreads:
-        """Start a node. Coroutine handlers run on `loop`, or else on a loop of the node's own."""
+    def _start(
+        self, loop: asyncio.AbstractEventLoop | None, give_up: Callable[[], bool] = lambda: False
+    ) -> NodeThreads:
+        """Start a node. Coroutine handlers run on `loop`, or else on a loop of the node's own.
+
+        While a lifespan opens, `give_up` is asked often. It or a `stop()` raises `Cancelled`.
+        """
         with self._lifecycle_mutex:
             self._refuse_second_start()
             self._check_ready()
@@ -611,7 +616,7 @@ class Scheduler(JobDecorators):
             if alerts:
                 add_alert_service(node, self.admin, alerts)
             threads = NodeThreads(node, Lifespan(list(self._lifespans), self._framework))
-            threads.open_lifespan(lambda: self._is_told_to_stop)
+            threads.open_lifespan(lambda: self._is_told_to_stop or give_up())
             self._threads = threads
             threads.start()
         if node.heartbeat.refusal:

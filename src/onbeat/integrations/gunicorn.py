@@ -105,9 +105,9 @@ def _start_node(app: Scheduler, worker: Any) -> bool:
         worker.notify()
         return not worker.alive
 
-    before, app._is_told_to_stop = app._is_told_to_stop, is_told_to_stop
+    app._is_told_to_stop = False
     try:
-        app.start()
+        app._start(None, give_up=is_told_to_stop)
     except (Exception, Cancelled) as error:
         if isinstance(error, Cancelled) and not worker.alive:
             return False
@@ -116,8 +116,6 @@ def _start_node(app: Scheduler, worker: Any) -> bool:
         # gunicorn logs what is raised as it is.
         details = without_passwords("".join(traceback.format_exception(error)))
         raise OnbeatError(f"the node did not start, as its lifespan raised:\n{details}") from None
-    finally:
-        app._is_told_to_stop = before
     return True
 
 

@@ -93,10 +93,12 @@ class DjangoScheduler(Scheduler):
         locks._before_use = self._follow_settings
         return super()._use_locks(locks)
 
-    def _start(self, loop: asyncio.AbstractEventLoop | None) -> NodeThreads:
+    def _start(
+        self, loop: asyncio.AbstractEventLoop | None, give_up: Callable[[], bool] = lambda: False
+    ) -> NodeThreads:
         self._import_for_node()
         self._follow_settings()
-        return super()._start(loop)
+        return super()._start(loop, give_up)
 
     def _import_for_node(self) -> None:
         for module in self._node_imports:
