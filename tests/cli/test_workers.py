@@ -263,6 +263,15 @@ def test_an_edit_takes_effect_at_once(run, admin, write):
     assert process.pid not in pids("opening")
 
 
+def test_an_edit_supersedes_a_child_that_died_as_it_joined(run, admin, write):
+    dies = "import onbeat.events\n    app.on(onbeat.events.NodeJoined)(lambda _: os._exit(2))"
+    process = run("--reload", text=APP.replace("# More jobs.", f"{TICK}\n    {dies}"))
+    process.wait_for_log("waiting for an edit")
+    write("shop.py", APP)
+    process.wait_for_log("joined", times=2)
+    assert "tick" not in schedules(admin)
+
+
 def test_reload_waits_for_a_target_that_is_broken_from_the_start(run, write):
     process = run("--reload", text="def (", joins=0)
     process.wait_for_log("waiting for an edit")

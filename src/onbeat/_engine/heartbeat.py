@@ -19,7 +19,7 @@ from onbeat._core.records import Node, NodeDetails, Run, new_node_id, node_name
 from onbeat._engine.listeners import CatalogWatcher, EventDispatcher
 from onbeat._engine.service import IDLE, Service, log
 from onbeat._engine.state import LocalJobs, NodeLease, NodeState
-from onbeat._policy.cluster import member_of
+from onbeat._policy.cluster import member_of, read_details
 from onbeat._policy.deploys import StoredJob, lapsed_manifests
 from onbeat._shared import catalog
 from onbeat.events import NodeJoined
@@ -176,11 +176,14 @@ class Heartbeat(Service):
             self._event_dispatcher.publish([NodeJoined(node=node_name(node_id), node_id=node_id)])
         return alive
 
-    def _supersede(self, predecessors: Iterable[str]) -> None:
+    def _supersede(self, predecessors: tuple[int, ...]) -> None:
         """Put this node's definitions in force, with no wait for a lease or for `retire_after`."""
         store = self._node_state.store
-        for node_id in predecessors:
-            store.end_node(node_id, "left", None)
+        host = read_details(self._node.details).host
+        for node in store.members().nodes:
+            details = read_details(node.details)
+            if details.host == host and details.pid in predecessors and node.id != self._node.id:
+                store.end_node(node.id, "left", None)
         # A lost race means that another node got further, so this ends.
         while lapsed := lapsed_manifests(store.members(), 0):
             catalog.drop(store, lapsed)

@@ -61,9 +61,9 @@ class NodeSettings:
     carry: Carry = ()
     # From `--max-runs`: after so many runs, the node takes only windows until it is replaced.
     max_runs: int | None = None
-    # From `--reload`: the ids of this node's predecessors, whose processes are known to be gone.
+    # From `--reload`: the pids of this node's predecessors on this host, which have ended.
     # Unless it is None, the definitions that no live node has lapse as soon as this one joins.
-    supersedes: tuple[str, ...] | None = None
+    supersedes: tuple[int, ...] | None = None
 
     @property
     def beat(self) -> float:

@@ -131,7 +131,7 @@ class Launcher(NamedTuple):
             flags = self.flags
             if watcher:
                 watcher.drop_bytecode()
-                flags = replace(flags, supersedes=tuple(supervisor.gone_nodes))
+                flags = replace(flags, supersedes=supervisor.ended())
             variables = {**environment, worker.FLAGS_VARIABLE: encode(flags)}
             return NodeProcess(
                 worker.__name__, [target], variables, folder, descriptors=flags.descriptors()

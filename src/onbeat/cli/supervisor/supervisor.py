@@ -1,6 +1,7 @@
 """The parent process of `onbeat run`, if it has `--processes`, `--reload` or a limit."""
 
 import math
+import os
 import signal
 import time
 from collections import deque
@@ -37,7 +38,7 @@ _STALLED_POLLS_LIMIT = 30
 _HEAD_START = 0.9
 # For each slot, how many replaced children may be finishing their runs.
 _MOST_REPLACED = 16
-_MOST_GONE_NODES = 256
+_MOST_ENDED = 256
 
 # A child that is told to stop while it is still starting dies of the signal.
 _CLEAN_STOPS = (0, -signal.SIGINT, -signal.SIGTERM)
@@ -122,8 +123,7 @@ class Supervisor:
         self._failure: OnbeatError | None = None
         self._reload_requested = Event()
         self._restart_requested = Event()
-        # The ids of the latest nodes whose processes have ended, maybe without leaving.
-        self.gone_nodes: deque[str] = deque(maxlen=_MOST_GONE_NODES)
+        self._ended_pids: deque[int] = deque(maxlen=_MOST_ENDED)
         self.health = HealthMonitor(self.started)
 
     def reload(self) -> None:
@@ -137,6 +137,13 @@ class Supervisor:
     def started(self) -> dict[int, float]:
         """Return when each living child started, by its pid. Any thread may call this."""
         return {child.process.pid: child.start for child in self._children()}
+
+    def ended(self) -> tuple[int, ...]:
+        """Return the pids of the latest children that have ended, unless they are in use again.
+
+        A node's id would not do, since a child may die before it has reported that.
+        """
+        return tuple(pid for pid in self._ended_pids if not _is_in_use(pid))
 
     def has_joined(self) -> bool:
         """Whether some child is a node that takes work. Any thread may call this."""
@@ -262,8 +269,7 @@ class Supervisor:
             slot.replaced = tuple(each for each in slot.replaced if each is not child)
         else:
             slot.child = None
-        if node_id := child.report.usage.node_id:
-            self.gone_nodes.append(node_id)
+        self._ended_pids.append(child.process.pid)
         reason = child.process.fatal_reason()
         event = f"process {child.process.pid} {describe_exit(status)}"
         if self._restarting:
@@ -315,3 +321,11 @@ class Supervisor:
             # A stalled one has had a first signal, and a second would end its grace.
             if not (is_first and child.kill_at < math.inf):
                 child.process.forward(number)
+
+
+def _is_in_use(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True

@@ -42,7 +42,7 @@ class WorkerFlags(Struct):
     node: dict[str, Any] = {}
     # As in `NodeSettings`.
     max_runs: int | None = None
-    supersedes: tuple[str, ...] | None = None
+    supersedes: tuple[int, ...] | None = None
     # Of the `SharedContents`, which stand in for the target if that is a file.
     contents_descriptor: int | None = None
     # Of the socket to the supervisor's `HealthMonitor`.
