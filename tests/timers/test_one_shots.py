@@ -152,3 +152,11 @@ def test_a_hidden_coroutine_fails_rather_than_do_nothing(timers, caplog, repeats
     with pytest.raises(ConfigError, match="hidden returned a coroutine"):
         future.result(10)
     assert "never await" in caplog.text
+
+
+def test_a_failure_is_logged_without_its_password(timers, caplog):
+    def connect(password):
+        raise OSError(f"postgresql://shop:{password}@db/shop")
+
+    assert timers.submit(connect, "hunter2").exception(10)
+    assert ("shop:***@db" in caplog.text, "hunter2" in caplog.text) == (True, False)

@@ -50,7 +50,7 @@ def checked_lifespan(function: Any) -> LifespanFunction:
 
 
 @asynccontextmanager
-async def opened_resources(
+async def _opened_resources(
     functions: Sequence[LifespanFunction], framework: FrameworkHooks, clock: Clock
 ) -> AsyncIterator[Mapping[str, Any]]:
     """Enter the lifespans in order, and give all that they yield. Plain ones get a thread."""
@@ -92,12 +92,18 @@ def _checked_resources(yielded: object, earlier: Mapping[str, Any]) -> Mapping[s
 
 
 class Lifespan:
-    """Keeps the resources open on the handlers' loop, for a node that runs in real time.
+    """Keeps the resources open on the handlers' loop, from the node's start to its end.
 
     One task opens and closes them, since a task group or a cancel scope must end where it began.
     """
 
-    def __init__(self, functions: Sequence[LifespanFunction], framework: FrameworkHooks) -> None:
+    def __init__(
+        self,
+        functions: Sequence[LifespanFunction],
+        framework: FrameworkHooks,
+        clock: Clock | None = None,
+    ) -> None:
+        self._clock = clock or Clock()
         self._functions = functions
         self._framework = framework
         self._opened: Future[Mapping[str, Any]] = Future()
@@ -119,7 +125,7 @@ class Lifespan:
         # A fresh context, so that none of the caller's variables stays set for the node's life.
         self._task = Context().run(asyncio.run_coroutine_threadsafe, self._hold(on_failure), loop)
         try:
-            while not wait([self._opened], _POLL).done:
+            while not self._wait_for(self._opened, _POLL):
                 if give_up():
                     raise Cancelled("the node was stopped while its lifespan was opening")
         except BaseException:
@@ -133,12 +139,17 @@ class Lifespan:
         if not self._task or self._may_close.done():
             return
         self._may_close.set_result(None)
-        if not wait([self._task], seconds).done:
+        if not self._wait_for(self._task, seconds):
             log.warning("the lifespan did not close in time; raise shutdown_grace if it needs more")
+
+    def _wait_for(self, future: Future[Any], seconds: float) -> bool:
+        return bool(wait([future], seconds).done)
 
     async def _hold(self, on_failure: Callable[[], None]) -> None:
         try:
-            async with opened_resources(self._functions, self._framework, Clock()) as resources:
+            async with _opened_resources(
+                self._functions, self._framework, self._clock
+            ) as resources:
                 self._opened.set_result(resources)
                 await asyncio.shield(asyncio.wrap_future(self._may_close))
         except BaseException as error:

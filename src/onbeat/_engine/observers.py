@@ -8,6 +8,7 @@ from typing import TypeAlias
 
 from onbeat._core.definitions import Definition
 from onbeat._core.records import Run
+from onbeat._core.secrets import log_failure
 from onbeat._engine.service import log
 
 # Takes the attempt's outcome, and what its handler raised. The outcome is None if the run's own
@@ -27,8 +28,8 @@ def begin(run: Run, definition: Definition, *, is_starting: bool = True) -> list
         try:
             if on_end := observer(run, definition, is_starting):
                 endings.append(on_end)
-        except Exception:
-            log.exception("an integration failed before the run")
+        except Exception as error:
+            log_failure(log, "an integration failed before the run", error)
     return endings
 
 
@@ -37,8 +38,8 @@ def end(endings: list[OnEnd], outcome: Run | None, error: BaseException | None) 
     while endings:
         try:
             endings.pop()(outcome, error)
-        except Exception:
-            log.exception("an integration failed after the run")
+        except Exception as error:
+            log_failure(log, "an integration failed after the run", error)
 
 
 def reaped(run: Run, definition: Definition, outcome: Run) -> None:

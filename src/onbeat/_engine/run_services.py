@@ -18,7 +18,8 @@ from typing import Any
 
 import msgspec
 
-from onbeat._core.errors import ConfigError, FormatTooNew, LeaseLost, StoreError
+from onbeat._core.errors import ConfigError, LeaseLost, StoreError
+from onbeat._core.polling import through_outage
 from onbeat._core.records import state_bucket, state_key
 from onbeat._core.threads import BlockingCalls
 from onbeat._core.time import Clock
@@ -36,9 +37,6 @@ from onbeat.stores.protocols import Store, read_entry
 
 # Seconds between a waiting handler's checks of whether it is told to stop.
 _STOP_CHECK_INTERVAL = 0.1
-# Seconds between tries at beginning a transaction.
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 1.0
 
 
 class RunServices:
@@ -153,19 +151,16 @@ class RunServices:
         """
         store, limit = self._node_state.store, self._node_state.settings.longest_write_lock
         attempt = attempt_of(context)
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                return until_commit.enter_context(attempt.framework.transaction(store, limit))
-            except FormatTooNew:
-                raise
-            except StoreError as error:
-                if self._throttle.allows("begin"):
-                    run = label(attempt.run)
-                    run_log.warning("%s waits to begin its transaction: %s", run, error)
-            self._node_state.clock.sleep(pause)
+
+        def begin() -> Any:
+            return until_commit.enter_context(attempt.framework.transaction(store, limit))
+
+        def on_error(error: StoreError) -> None:
+            if self._throttle.allows("begin"):
+                run_log.warning("%s waits to begin its transaction: %s", label(attempt.run), error)
             context.check()
-            pause = min(pause * 2, _LONGEST_PAUSE)
+
+        return through_outage(begin, self._node_state.clock, on_error)
 
 
 class TransactionSlots:

@@ -9,12 +9,11 @@ from msgspec import Raw
 
 from onbeat._core.errors import (
     ConfigError,
-    FormatTooNew,
     LeaseLost,
     RunFailed,
-    StoreError,
     Unstorable,
 )
+from onbeat._core.polling import through_outage
 from onbeat._core.records import Run
 from onbeat._core.time import Clock
 from onbeat._core.validation import checked_name
@@ -27,9 +26,6 @@ from onbeat.stores.protocols import Store
 T = TypeVar("T")
 
 _MOST_STEPS = 10_000
-# Seconds between tries, while the store is away.
-_FIRST_PAUSE = 0.05
-_LONGEST_PAUSE = 1.0
 
 
 class Steps:
@@ -73,16 +69,7 @@ class Steps:
 
     def keep_trying(self, call: Callable[[], T]) -> T:
         """Make a store call through an outage, since a new attempt would repeat the step."""
-        pause = _FIRST_PAUSE
-        while True:
-            try:
-                return call()
-            except (FormatTooNew, Unstorable):
-                raise
-            except StoreError:
-                self.check()
-            self.clock.sleep(pause)
-            pause = min(pause * 2, _LONGEST_PAUSE)
+        return through_outage(call, self.clock, lambda _: self.check())
 
 
 class Step:

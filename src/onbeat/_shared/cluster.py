@@ -10,6 +10,7 @@ from onbeat._core.definitions import Controls, Manifest, encode
 from onbeat._core.errors import short_repr
 from onbeat._core.placement import Placement, StrategyFunction
 from onbeat._core.records import PLACEMENT_BUCKET, SHARD_MAP_KEY, KvEntry
+from onbeat._core.secrets import log_failure
 from onbeat._policy.cluster import (
     ClusterView,
     Member,
@@ -113,8 +114,9 @@ class ShardAssigner:
         if inputs != (count, eligible):
             try:
                 owners = _call_strategy(function, job, count, eligible)
-            except Exception:
-                log.exception('the strategy of job %r failed, so "average" stands in', job)
+            except Exception as error:
+                message = f'the strategy of job {job!r} failed, so "average" stands in'
+                log_failure(log, message, error)
                 owners = [eligible[position] for position in average(count, range(len(eligible)))]
             self._custom_owners[job] = (count, eligible), owners
         return owners

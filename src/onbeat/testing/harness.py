@@ -469,7 +469,7 @@ class Harness:
         )
         if app._lifespans:
             lifespan = NodeLifespan(simulation, app, stepped.begin_stop)
-            stepped.engine.node_state.resources = lifespan.open()
+            stepped.engine.node_state.resources = lifespan.begin()
             simulation.lifespans[stepped] = lifespan
         simulation.nodes.append(stepped)
         self._nodes.append(HarnessNode(name, stepped))

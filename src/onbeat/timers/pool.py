@@ -17,6 +17,7 @@ from typing import Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from onbeat._core.errors import ConfigError
+from onbeat._core.secrets import log_failure
 from onbeat._core.time import SECOND, Clock, Duration, to_epoch, to_millis
 
 T = TypeVar("T")
@@ -165,7 +166,7 @@ class Timer(Generic[T]):
             try:
                 result = self._checked_call()
             except BaseException as error:
-                log.exception("Timer %s failed", _name(self._call.func))
+                log_failure(log, f"Timer {_name(self._call.func)} failed", error)
                 self.future.set_exception(error)
             else:
                 self.future.set_result(result)
@@ -199,7 +200,7 @@ class Timer(Generic[T]):
                 self._checked_call()
         except BaseException as error:
             suffix = "; it will not run again" if repetition.stop_on_error else ""
-            log.exception("Timer %s failed%s", _name(self._call.func), suffix)
+            log_failure(log, f"Timer {_name(self._call.func)} failed{suffix}", error)
             if repetition.stop_on_error:
                 future._is_running = False
                 if future.set_running_or_notify_cancel():
@@ -370,8 +371,8 @@ class TimerPool:
             again = False
             try:
                 again = timer.run()
-            except BaseException:  # `Future` shields its caller only from an `Exception`.
-                log.exception("A callback of a timer's future failed")
+            except BaseException as error:  # `Future` shields its caller only from an `Exception`.
+                log_failure(log, "A callback of a timer's future failed", error)
             if os.getpid() != process:  # The function forked, and returned in the child.
                 return
             self._finish(timer, again)
@@ -386,8 +387,8 @@ class TimerPool:
         if again and not goes_on:
             try:
                 timer.abandon()
-            except BaseException:
-                log.exception("A callback of a timer's future failed")
+            except BaseException as error:
+                log_failure(log, "A callback of a timer's future failed", error)
 
     def _take(self) -> Timer[Any] | None:
         """Wait for a timer to fall due. None ends the thread."""

@@ -199,11 +199,11 @@ class JumpingSimulation(Simulation):
         if self.borrowed or self.lifespans:
             self.timeline.close()
         while self.lifespans:
-            self.lifespans.popitem()[1].close()
+            self.lifespans.popitem()[1].end()
 
     def _after_round(self) -> bool:
         for node in [each for each in self.lifespans if each.engine.heartbeat.left.is_set()]:
-            self.lifespans[node].close()
+            self.lifespans[node].end()
             self.lifespans.pop(node, None)
         if not self.sql:
             return False
