@@ -64,7 +64,7 @@ def test_the_counts_are_those_of_all_nodes_even_once_they_are_gone(any_store_url
     assert seen.by("state", "nodes") == {"alive": 0, "silent": 0, "dead": 0, "left": 2}
     assert seen.by("onbeat_namespace", "store_up") == {cluster.admin.namespace: 1}
     labels = {label for sample in seen.samples for label in sample.labels}
-    assert labels == {"onbeat_namespace", "job_name", "outcome", "le", "state", "kind"}
+    assert labels == {"onbeat_namespace", "job_name", "outcome", "le", "state", "kind", "require"}
     assert "ann@" not in repr(seen.samples)
 
 

@@ -81,6 +81,12 @@ def range_of_task(job: str) -> NameRange:
     return all_partitions(job), f"{FIRST_PARTITIONED}{job}\x1f"
 
 
+def range_of_partition(job: str, partition: str) -> NameRange:
+    """The queues of all of one partition's runs."""
+    start = f"{all_partitions(job)}{partition}"
+    return start + _SEPARATOR, start + "\x1f"
+
+
 def range_of_ordered(job: str, partition: str, *, begun: bool = True) -> NameRange:
     """The queues of a partition's ordered runs, with or without those that have been claimed."""
     start = f"{all_partitions(job)}{partition}{_SEPARATOR}"

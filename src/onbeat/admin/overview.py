@@ -69,13 +69,20 @@ def list_nodes(context: AdminContext, ended: bool) -> list[NodeRecord]:
 
 
 def list_queues(context: AdminContext) -> list[QueueRecord]:
+    return queue_records(read_queue_sizes(context), context.now())
+
+
+def read_queue_sizes(context: AdminContext) -> list[QueueSize]:
+    return context.store.queue_sizes(_QUEUE_CAP)
+
+
+def queue_records(queue_sizes: list[QueueSize], now: int) -> list[QueueRecord]:
     """Add up the store's queues by task. Those of windows are added up under None."""
     by_task: defaultdict[str | None, list[QueueSize]] = defaultdict(list)
-    for size in context.store.queue_sizes(_QUEUE_CAP):
+    for size in queue_sizes:
         queue = parse_queue_name(size.queue)
         task = queue.job if queue and queue.kind == "task" else None
         by_task[task].append(size)
-    now = context.now()
     return [
         QueueRecord(
             job=task,

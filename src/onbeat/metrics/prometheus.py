@@ -23,6 +23,7 @@ from onbeat._policy.jitter import start_time
 from onbeat._policy.stats import BOUNDS, Histogram, JobStats, LockStats, NodeCounts, add_job
 from onbeat._shared.stats import StoredStats
 from onbeat.admin import Admin, overview, views
+from onbeat.admin.demand import Demand, read_demand
 from onbeat.admin.directory import Survey, SurveyedJob
 from onbeat.admin.records import QueueRecord
 from onbeat.events import LockEvent
@@ -40,6 +41,8 @@ _NO_STATS = JobStats()
 # A job has up to 38 series and locks have up to 3,015, so this many jobs stay within 50,000.
 # A cluster with more is large, and exports for each job little more than the alert rules need.
 _MOST_DETAILED_JOBS = 1200
+# How many different values of `require` have series of their own.
+_MOST_SELECTORS = 100
 
 # Each series, by its name without the prefix, with its type and its help text.
 _SERIES = {
@@ -52,8 +55,10 @@ _SERIES = {
     "cluster_run_lateness_seconds": ("histogram", "How late the attempts of all jobs started."),
     "running_runs": ("gauge", "Runs that nodes have in hand."),
     "queue_pending_runs": ("gauge", "Pending runs, due or not."),
-    "queue_ready_runs": ("gauge", "Pending runs that could start now."),
+    "queue_ready_runs": ("gauge", "Pending runs whose time has come."),
     "queue_age_seconds": ("gauge", "For how long the oldest ready run has waited."),
+    "startable_runs": ("gauge", "Ready runs that only lack a worker, by the labels they require."),
+    "claimed_runs": ("gauge", "Runs that nodes have in hand, by the labels they require."),
     "job_last_success_timestamp_seconds": ("gauge", "When a run of the job last succeeded."),
     "job_expect_success_every_seconds": ("gauge", "The job's expect_success_every."),
     "job_without_success_seconds": ("gauge", "For how long an expected success has been awaited."),
@@ -157,13 +162,18 @@ class _ClusterReading(NamedTuple):
     stats: StoredStats
     queues: list[QueueRecord]
     running: int
+    demand: dict[str, Demand]
 
 
 def _read_cluster(admin: Admin) -> _ClusterReading:
     """Read everything before any sample is added, so that a failure leaves none behind."""
     context = admin._context
     running = overview.count_running(context)
-    return _ClusterReading(context.survey(), context.stats(), admin.queues(), running)
+    survey, stats = context.survey(), context.stats()
+    sizes = overview.read_queue_sizes(context)
+    queues = overview.queue_records(sizes, context.now())
+    demand = read_demand(context.store, survey, sizes)
+    return _ClusterReading(survey, stats, queues, running, demand)
 
 
 def _add_cluster(samples: Samples, reading: _ClusterReading) -> None:
@@ -193,6 +203,7 @@ def _add_cluster(samples: Samples, reading: _ClusterReading) -> None:
     _add_totals(samples, reading.stats)
     samples.add("running_runs", reading.running)
     _add_queues(samples, reading.queues, survey.jobs)
+    _add_demand(samples, reading.demand)
     _add_nodes(samples, survey)
     _add_locks(samples, reading.stats.locks)
 
@@ -302,6 +313,16 @@ def _add_many_queues(samples: Samples, queues: list[QueueRecord], jobs: list[Sur
     for queue in queues:
         if queue.job and queue.age and queue.job not in paused:
             samples.add("queue_age_seconds", queue.age, kind="task", job_name=queue.job)
+
+
+def _add_demand(samples: Samples, demand: Mapping[str, Demand]) -> None:
+    selectors = sorted(demand.keys() - {""})
+    groups = {"none": [""]} | {each: [each] for each in selectors[:_MOST_SELECTORS]}
+    if others := selectors[_MOST_SELECTORS:]:
+        groups["(other)"] = others
+    for label, group in groups.items():
+        samples.add("startable_runs", sum(demand[each].startable for each in group), require=label)
+        samples.add("claimed_runs", sum(demand[each].claimed for each in group), require=label)
 
 
 def _add_nodes(samples: Samples, survey: Survey) -> None:
