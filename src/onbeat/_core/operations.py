@@ -308,6 +308,8 @@ class ServerInfo(Struct, frozen=True):
     # Those of its settings that bear on losing data, by their own names, as far as it tells them.
     settings: dict[str, str] = {}
     vacuum_blocker: VacuumBlocker | None = None
+    # Whether Alembic keeps its version table beside the store's tables.
+    has_alembic: bool = False
 
 
 class HistoryGroup(Struct, frozen=True):

@@ -1,4 +1,4 @@
-"""onbeat with other software: Django's app, a hook for gunicorn, and Sentry's integration.
+"""onbeat with other software: Django's app, and hooks for Alembic, gunicorn and Sentry.
 
 These are front ends, so they may import any other layer, and no lower layer imports them.
 """

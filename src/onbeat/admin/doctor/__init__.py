@@ -6,6 +6,7 @@ kinds of finding with their remedies. This package may import the rest of `admin
 
 from collections.abc import Iterator
 from heapq import nlargest
+from importlib import metadata
 
 from onbeat._core.definitions import decode
 from onbeat._core.errors import FormatTooNew, FormatTooOld, OnbeatError
@@ -42,7 +43,9 @@ def examine(context: AdminContext) -> list[FindingRecord]:
 
 def _run_checks(context: AdminContext) -> Iterator[FindingRecord]:
     store = context.store
-    yield from checks.check_store(store.server_info())
+    info = store.server_info()
+    yield from checks.check_store(info)
+    yield from checks.check_alembic(info, _alembic_version())
     survey = context.survey()
     stats = context.stats()
     yield from checks.check_history(_read_last_cut(store), survey.now)
@@ -58,6 +61,13 @@ def _run_checks(context: AdminContext) -> Iterator[FindingRecord]:
     yield from checks.check_batches(open_batches(store, _MOST_BATCHES), survey.now)
     yield from _examine_locks(context, survey.now)
     yield from checks.check_lock_stats(stats, survey.now)
+
+
+def _alembic_version() -> str | None:
+    try:
+        return metadata.version("alembic")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 def _read_last_cut(store: Reader) -> HistoryCut | None:

@@ -3,6 +3,7 @@
 Each is a pure function from what was read to findings.
 """
 
+import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from onbeat._core.definitions import Definition, decode
@@ -40,6 +41,7 @@ _VACUUM_BLOCKERS = {
     "slot": (findings.VACUUM_BLOCKED_BY_SLOT, "the replication slot {!r}"),
     "standby": (findings.VACUUM_BLOCKED_BY_STANDBY, "the standby that process {} serves"),
 }
+_ALEMBIC_WITH_PLUGINS = (1, 18)
 
 _SKEW_WARNING = 5 * SECOND
 _SKEW_ERROR = MINUTE
@@ -92,6 +94,18 @@ def check_store(info: ServerInfo) -> Iterator[FindingRecord]:
                 f"{info.server} does not flush each commit",
                 f"{name} is {value}; a crash loses the last commits, {_HARM}",
             )
+
+
+def check_alembic(info: ServerInfo, installed: str | None) -> Iterator[FindingRecord]:
+    """Check that an Alembic of the `installed` version would leave the store's tables alone."""
+    if not (info.has_alembic and installed):
+        return
+    if tuple(map(int, re.findall(r"\d+", installed)[:2])) < _ALEMBIC_WITH_PLUGINS:
+        yield findings.ALEMBIC_DROPS.found(
+            None,
+            "Alembic's autogenerate may drop onbeat's tables",
+            f"Alembic shares their schema, and release {installed} cannot load onbeat's plugin",
+        )
 
 
 def _check_eviction(info: ServerInfo) -> Iterator[FindingRecord]:

@@ -54,6 +54,12 @@ COMMITS_UNFLUSHED = FindingKind(
 NARROW_ENCODING = FindingKind(
     "narrow-encoding", "store", "keep the store in a database encoded in UTF8"
 )
+ALEMBIC_DROPS = FindingKind(
+    "alembic-drops",
+    "store",
+    "upgrade Alembic to 1.18 or later, or pass include_object from onbeat.integrations.alembic "
+    "to context.configure in env.py",
+)
 FAILOVER_LOSES = FindingKind(
     "failover-loses",
     "store",

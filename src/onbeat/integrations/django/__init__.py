@@ -20,8 +20,8 @@ runner, `app` never uses the real store.
 In this package, settings.py reads the settings, and scheduler.py builds `app` from them. blocks.py
 and operating.py make changes wait for a commit, completing.py is `current_run().transaction()`, and
 connections.py looks after the ORM's connections. discovery.py imports the apps' modules, results.py
-reads runs for backend.py, and rollbacks.py undoes a `TestCase`'s changes to a store in memory. It
-may import any other part of onbeat.
+reads runs for backend.py, and rollbacks.py undoes a `TestCase`'s changes to a store in memory.
+operations.py is for a project's migrations. It may import any other part of onbeat.
 """
 
 from typing import TYPE_CHECKING

@@ -7,7 +7,7 @@ import math
 import time
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
@@ -156,7 +156,6 @@ class Database(ABC):
     # Whether a transaction that writes shuts out all other writers.
     has_one_writer: ClassVar[bool] = False
     # What follows a CREATE TABLE's list of columns.
-    table_options: ClassVar[str] = ""
     # The end of the advice to an account that may not read the tables.
     grants_advice: ClassVar[str] = ""
     # The deadline of an upgrade, where that takes time in proportion to the rows.
@@ -299,10 +298,6 @@ class Database(ABC):
     def lock_for_upgrade(self, connection: Connection, give_up_at: float) -> None:
         """Take the tables that an upgrade alters, where applications' transactions hold them."""
         return
-
-    def repeatable(self, steps: Mapping[int, Sequence[str]]) -> list[str]:
-        """A script's statements for these formats' steps, some of which may have been run."""
-        return [statement for step in steps.values() for statement in step]
 
     def refuse_if_unfit(self) -> None:
         """Raise `UnfitStore` if the store's tables must not be created in this database."""

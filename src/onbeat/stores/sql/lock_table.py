@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from string import ascii_lowercase, ascii_uppercase
 from typing import ClassVar, Literal, NamedTuple
 
-from sqlalchemy import Connection, text
+from sqlalchemy import VARCHAR, Connection, DateTime, Table, text
 from sqlalchemy.exc import DBAPIError
 
 from onbeat._core.errors import ConfigError, short_repr
@@ -104,11 +104,18 @@ class LockTableNames:
         return f"{self.quote}{identifier}{self.quote}"
 
 
+def read_identifier(text: object, option: str, fold: Callable[[str], str]) -> str:
+    """Read a name, which is folded unless it is quoted. Raises `ConfigError`."""
+    if not isinstance(text, str) or not _COLUMN_NAME.fullmatch(text):
+        raise ConfigError(f"{option}={short_repr(text)} is not a name; {_NAME_ADVICE}")
+    return text[1:-1] if text[0] in '"`' else fold(text)
+
+
 def read_names(options: LockOptions, fold: Callable[[str], str], quote: str) -> LockTableNames:
     """Read `table=` and `columns=` as Java's statements would. Raises `ConfigError`."""
 
     def read(identifier: str) -> str:
-        return identifier[1:-1] if identifier[0] in '"`' else fold(identifier)
+        return read_identifier(identifier, "table", fold)
 
     table = _TABLE_NAME.fullmatch(options.table) if isinstance(options.table, str) else None
     if not table:
@@ -211,6 +218,20 @@ def create_table_sql(dialect: LockDialect, names: LockTableNames) -> str:
         f"{locked_at} {dialect.time_type} NOT NULL{dialect.locked_at_default}, "
         f"{locked_by} VARCHAR(255) NOT NULL, "
         f"PRIMARY KEY ({name})){dialect.table_options}"
+    )
+
+
+def has_our_layout(table: Table) -> bool:
+    """Whether a reflected table is what `create_table_sql` makes, under whatever names."""
+    if len(table.columns) != len(ColumnNames._fields) or table.foreign_keys:
+        return False
+    name, lock_until, locked_at, locked_by = table.columns
+    lengths = [each.type.length for each in (name, locked_by) if isinstance(each.type, VARCHAR)]
+    return (
+        lengths == [_STANDARD_NAME_LENGTH, 255]
+        and all(isinstance(each.type, DateTime) for each in (lock_until, locked_at))
+        and table.primary_key.columns.keys() == [name.key]
+        and not any(each.nullable for each in table.columns)
     )
 
 

@@ -101,7 +101,8 @@ class SqlStore:
             # The search reads tables that may not be there yet.
             return ServerInfo(server, version, settings)
         blocker = database.vacuum_blocker(self.context.namespace, self.context.now)
-        return ServerInfo(server, version, settings, blocker)
+        has_alembic = database.call(tables.shares_schema_with_alembic, inspects=True)
+        return ServerInfo(server, version, settings, blocker, has_alembic)
 
     @contextmanager
     def transaction(self, limit: float) -> Iterator[Transaction]:

@@ -19,7 +19,7 @@ import logging
 import re
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cache, partial
 from importlib.resources import files
 from textwrap import shorten
 from typing import Any, TypeAlias, TypeVar
@@ -44,6 +44,7 @@ from sqlalchemy import (
 from onbeat._core.limits import LimitEntry
 from onbeat._core.records import Job, KvEntry, Node, Run
 from onbeat.stores import protocols, upgrading
+from onbeat.stores.sql import dialects
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.sessions import CoreSession, SqlSession, in_schema
 
@@ -60,12 +61,9 @@ _END_OF_STATEMENT = re.compile(r";$(?!\n )", re.MULTILINE)
 _LEASED_NODES = (
     "SELECT namespace, id FROM onbeat_nodes WHERE state = 'alive' AND seen + timeout > {now}"
 )
+# What `OLDEST_READER` was in each earlier format, for applications' migrations that name one.
+_PAST_READERS = {1: 1}
 _BOOLEAN_COLUMNS = ("failover", "dead_letter")
-_FORMAT_TABLE = """CREATE TABLE IF NOT EXISTS onbeat_format (
-    id integer NOT NULL PRIMARY KEY,
-    version integer NOT NULL,
-    oldest_reader integer NOT NULL
-)"""
 _GRANTS_ADVICE = "grant this account SELECT, INSERT, UPDATE and DELETE on the onbeat_* tables"
 _CREATION_ADVICE = (
     "if this account may not create tables, have one that may run `onbeat migrate`, "
@@ -161,7 +159,7 @@ def migrate(database: Database, clock: Callable[[], int] | None = None) -> int:
             if version:
                 database.set_up_upgrade(connection)
             else:
-                _run(session, _preamble(database))
+                _run(session, dialects.preamble(database.name))
             lock_tables = partial(database.lock_for_upgrade, connection, give_up_at)
             return _run_missing_steps(database, session, now, lock_tables)
 
@@ -179,7 +177,7 @@ def migrate(database: Database, clock: Callable[[], int] | None = None) -> int:
 
 def upgrade(database: Database, session: SqlSession) -> None:
     """Run the missing migration steps in the session of a caller that may be the only writer."""
-    _run(session, _preamble(database))
+    _run(session, dialects.preamble(database.name))
     _run_missing_steps(database, session, database.now, lock_tables=lambda: None)
 
 
@@ -195,15 +193,33 @@ def migration_script(database: Database) -> str:
 
     It may become part of somebody's own migration, so it neither begins nor ends a transaction.
     """
-    steps = _steps(database.name, 0, database.now)
-    statements = [*_preamble(database), *database.repeatable(steps)]
-    whole = "\n".join(f"{statement};\n" for statement in statements)
     schema = database.schema_for_new_tables()
+    statements = migration_statements(database.name, protocols.FORMAT, schema)
+    return "\n".join(f"{statement};\n" for statement in statements)
+
+
+def migration_statements(dialect: str, store_format: int, schema: str | None) -> list[str]:
+    """The statements that bring an empty database, or one in an earlier format, to this format."""
+    steps = _steps(dialect, 0, dialects.NOW[dialect], store_format)
+    statements = [*dialects.preamble(dialect), *dialects.repeatable(dialect, steps)]
     if schema:
         # An index is created in its table's schema, but is changed by a name of its own.
         for start in ("DROP INDEX IF EXISTS ", "ALTER INDEX "):
-            whole = whole.replace(start, f'{start}"{schema}".')
-    return in_schema(whole, schema)
+            statements = [each.replace(start, f'{start}"{schema}".') for each in statements]
+    return [in_schema(each, schema) for each in statements]
+
+
+@cache
+def table_names() -> frozenset[str]:
+    """The names of the store's tables, in any database."""
+    scripts = (
+        "\n".join(migration_statements(each, protocols.FORMAT, None)) for each in dialects.NOW
+    )
+    return frozenset(re.findall(r"CREATE TABLE IF NOT EXISTS (\w+)", "\n".join(scripts)))
+
+
+def shares_schema_with_alembic(connection: Connection) -> bool:
+    return inspect(connection).has_table("alembic_version")
 
 
 def _run_missing_steps(
@@ -245,28 +261,24 @@ def _summary(statement: str) -> str:
     return shorten(re.sub("--.*", "", statement), 80, placeholder=" ...")
 
 
-def _preamble(database: Database) -> list[str]:
-    """The statements that create the row for the format version, if it is missing."""
-    first_row = "INSERT INTO onbeat_format (id, version, oldest_reader) VALUES (1, 0, 0)"
-    return [_FORMAT_TABLE + database.table_options, f"{first_row} {database.or_nothing('id')}"]
-
-
 def _read_versions(connection: Connection) -> tuple[int, int]:
     exists = inspect(connection).has_table(formats.name)
     row = connection.execute(_VERSIONS).first() if exists else None
     return (row.version, row.oldest_reader) if row else (0, 0)
 
 
-def _steps(dialect: str, after: int, now: str) -> dict[int, list[str]]:
-    """By format, the statements that bring the tables from format `after` to the present one."""
+def _steps(dialect: str, after: int, now: str, last: int | None = None) -> dict[int, list[str]]:
+    """By format, the statements that lead from format `after` to `last`, or to the present one."""
+    last = last or protocols.FORMAT
     steps = {}
-    for number in range(after + 1, protocols.FORMAT + 1):
+    for number in range(after + 1, last + 1):
         statements = _END_OF_STATEMENT.split(_step_text(dialect, number).replace("{now}", now))
         steps[number] = [statement.strip() for statement in statements if statement.strip()]
     if steps:
-        steps[protocols.FORMAT].append(
-            f"UPDATE onbeat_format SET version = {protocols.FORMAT}, "
-            f"oldest_reader = {protocols.OLDEST_READER} WHERE version < {protocols.FORMAT}"
+        oldest_reader = protocols.OLDEST_READER if last == protocols.FORMAT else _PAST_READERS[last]
+        steps[last].append(
+            f"UPDATE onbeat_format SET version = {last}, "
+            f"oldest_reader = {oldest_reader} WHERE version < {last}"
         )
     return steps
 

@@ -15,6 +15,7 @@ from sqlalchemy.exc import DBAPIError
 
 from onbeat._core.errors import ConfigError
 from onbeat.stores.sql.database import ErrorKind
+from onbeat.stores.sql.dialects import NOW
 from onbeat.stores.sql.mysql.settings import MysqlSettings
 from onbeat.stores.sql.networked import NetworkedDatabase
 from onbeat.stores.sql.sessions import SqlSession
@@ -200,8 +201,7 @@ class MysqlDatabase(NetworkedDatabase):
     name = "mysql"
     driver = "pymysql"
     driver_error = pymysql.Error
-    now = "(TIMESTAMPDIFF(MICROSECOND, '1970-01-01', UTC_TIMESTAMP(3)) DIV 1000)"
-    table_options = " ENGINE = InnoDB"
+    now = NOW["mysql"]
     longest_upgrade = 3600
     # The server answers alike for a table that is forbidden and one that is absent.
     grants_advice = "; if they do not exist yet, have their owner run `onbeat migrate`"

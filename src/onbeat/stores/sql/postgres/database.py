@@ -4,7 +4,7 @@ A direct connection gets its settings once. Behind a pooler they would be lost, 
 clients, so there every call is a transaction that sets them for itself.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any, TypeAlias, cast
 from weakref import WeakSet
@@ -17,6 +17,7 @@ from sqlalchemy import Connection, text
 
 from onbeat._core.operations import VacuumBlocker
 from onbeat.stores.sql.database import BULK_DEADLINE_FACTOR, ErrorKind
+from onbeat.stores.sql.dialects import NOW
 from onbeat.stores.sql.networked import NetworkedDatabase
 from onbeat.stores.sql.postgres import upgrading
 from onbeat.stores.sql.postgres.settings import host_count, read_scope
@@ -70,7 +71,7 @@ class PostgresDatabase(NetworkedDatabase):
     name = "postgresql"
     driver = "psycopg"
     driver_error = psycopg.Error
-    now = "floor(date_part('epoch', statement_timestamp()) * 1000)::bigint"
+    now = NOW["postgresql"]
     identity_sql = (
         "SELECT CAST(current_database() AS text) AS name, "
         "CAST(CAST(to_regclass('onbeat_runs') AS oid) AS bigint) AS runs"
@@ -165,9 +166,6 @@ class PostgresDatabase(NetworkedDatabase):
 
     def lock_for_upgrade(self, connection: Connection, give_up_at: float) -> None:
         upgrading.lock_tables(driver_of(connection), self.url, give_up_at)
-
-    def repeatable(self, steps: Mapping[int, Sequence[str]]) -> list[str]:
-        return [upgrading.as_one_block(steps)]
 
     def vacuum(self, statement: str) -> None:
         """Run a VACUUM. It takes no transaction, so behind a pooler it lacks our path and role."""

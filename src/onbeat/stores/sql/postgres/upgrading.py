@@ -6,20 +6,16 @@ that of the caller whose enqueue began the upgrade.
 """
 
 import time
-from collections.abc import Mapping, Sequence
-from textwrap import indent
 from typing import Any
 
 import psycopg
 from psycopg import errors
 
 from onbeat._core.errors import UpgradeBlocked
+from onbeat.stores.sql.dialects import POSTGRES_LOCK_WAIT, POSTGRES_LOCKS
 from onbeat.stores.urls import StoreUrl
 
 LONGEST_UPGRADE_SECONDS = 3600
-# Enqueues queue behind a waiting lock, so the wait is short. It outlasts `deadlock_timeout`, after
-# which an autovacuum gives way.
-_LOCK_WAIT = "1500ms"
 _SECONDS_BETWEEN_LOOKS = 0.1
 
 _SET_UP = f"""
@@ -35,8 +31,6 @@ WHERE database = (SELECT oid FROM pg_database WHERE datname = current_database()
     AND relation IN ('onbeat_runs'::regclass, 'onbeat_nodes'::regclass)
     AND granted AND mode <> 'ShareUpdateExclusiveLock'
     AND pid IS DISTINCT FROM pg_backend_pid()"""
-# Holding one table, it never waits for the other, and so cannot be part of a deadlock.
-_LOCKS = ("LOCK TABLE onbeat_runs", "LOCK TABLE onbeat_nodes NOWAIT")
 
 
 def set_up(connection: psycopg.Connection[Any]) -> None:
@@ -50,10 +44,10 @@ def lock_tables(connection: psycopg.Connection[Any], url: StoreUrl, give_up_at: 
     It asks for them only once the transactions that were using them have ended, so that one which
     stays open for long does not hold up everybody else's enqueues.
     """
-    connection.execute(f"SET LOCAL lock_timeout = '{_LOCK_WAIT}'; SAVEPOINT unlocked")
+    connection.execute(f"SET LOCAL lock_timeout = '{POSTGRES_LOCK_WAIT}'; SAVEPOINT unlocked")
     while not (still_open := _outwait_transactions(connection, give_up_at)):
         try:
-            connection.execute("; ".join(_LOCKS), prepare=False)
+            connection.execute("; ".join(POSTGRES_LOCKS), prepare=False)
         except errors.LockNotAvailable:
             connection.execute("ROLLBACK TO unlocked", prepare=False)
         else:
@@ -79,25 +73,3 @@ def _outwait_transactions(connection: psycopg.Connection[Any], give_up_at: float
         time.sleep(_SECONDS_BETWEEN_LOOKS)
         waited_for = dict(waited_for.items() & look().items())
     return set(waited_for.values())
-
-
-def as_one_block(steps: Mapping[int, Sequence[str]]) -> str:
-    """One statement that runs each format's statements, unless the tables have that format.
-
-    A script is then atomic however it is run, and a repeat neither locks nor rebuilds anything.
-    """
-    body = []
-    for number, statements in steps.items():
-        locks = _LOCKS if number > 1 else ()
-        step = "\n\n".join(f"{statement};" for statement in (*locks, *statements))
-        body.append(f"IF found_format < {number} THEN\n{indent(step, '    ')}\nEND IF;\n")
-    return "\n".join(
-        [
-            "DO $onbeat$\nDECLARE",
-            "    found_format integer := (SELECT version FROM onbeat_format FOR UPDATE);",
-            "    callers_timeout text := current_setting('lock_timeout');",
-            f"BEGIN\nPERFORM set_config('lock_timeout', '{_LOCK_WAIT}', true);\n",
-            *body,
-            "PERFORM set_config('lock_timeout', callers_timeout, true);\nEND $onbeat$",
-        ]
-    )

@@ -21,6 +21,7 @@ from onbeat._core.errors import ConfigError, UnfitStore
 from onbeat._core.forks import ForkGate, missed_a_fork, reset_after_fork
 from onbeat.stores.sidecar import gil_wait, measure_gil_wait
 from onbeat.stores.sql.database import Database, ErrorKind
+from onbeat.stores.sql.dialects import NOW
 from onbeat.stores.sql.sessions import SqlSession, on_driver
 from onbeat.stores.sql.sqlite.write_lock import WriteTurns
 from onbeat.stores.urls import StoreUrl
@@ -183,7 +184,7 @@ class SqliteDatabase(Database):
     name = "sqlite"
     driver = "pysqlite"
     driver_error = sqlite3.Error
-    now = "CAST(round((julianday('now') - 2440587.5) * 86400000) AS integer)"
+    now = NOW["sqlite"]
     has_one_writer = True
 
     def __init__(self, url: StoreUrl, path: Path, deadline: float) -> None:
