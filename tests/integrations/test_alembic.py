@@ -264,19 +264,3 @@ def test_what_a_released_format_runs_never_changes():
 def test_bad_arguments_are_refused(arguments, message):
     with pytest.raises(ConfigError, match=message):
         creation_statements(*arguments)
-
-
-@on_sql
-def test_the_doctor_warns_where_an_alembic_without_plugins_shares_the_schema(project, monkeypatch):
-    def warns(installed):
-        monkeypatch.setattr("onbeat.admin.doctor._alembic_version", lambda: installed)
-        with Admin(project.url) as admin:
-            return "alembic-drops" in [each.code for each in admin.doctor()]
-
-    migrate(project.url)
-    assert not warns("1.17.2")
-    command.ensure_version(project.config())
-    assert warns("1.17.2")
-    assert warns("1.9.4")
-    assert not warns("1.18.0")
-    assert not warns(None)

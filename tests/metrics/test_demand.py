@@ -210,12 +210,10 @@ def test_runs_that_were_not_read(seen, saw_all, expected):
 
 
 def test_runs_under_an_old_name_share_their_tasks_limit(cluster):
-    old = cluster.app()
-    enqueue(old, old.task(name="old")(cluster.handler()), 3)
-    cluster.admin.drain("standby")
-    new = cluster.app(node_name="standby")
+    old, new = cluster.app(), cluster.app()
     task = new.task(name="new", aliases=["old"], concurrency=5)(cluster.handler())
-    cluster.start(new)
+    declare_and_leave(cluster, new)
+    enqueue(old, old.task(name="old")(cluster.handler()), 3)
     assert startable(cluster) == {"none": 3}
     enqueue(new, task, 3)
     assert startable(cluster) == {"none": 5}
