@@ -77,3 +77,11 @@ def test_a_schedule_that_ends_says_so(onbeat):
     result = onbeat("next", "0 0 0 1 1 ? 2027", "--json", *AFTER)
     assert len(result.json()) == 1
     assert "never fires after that" in result.err
+
+
+def test_a_prefix_gives_the_zone(onbeat):
+    (time,) = onbeat(
+        "next", "CRON_TZ=Asia/Tokyo cron(0 9 ? * 2 *)", "--count", "1", "--json"
+    ).json()
+    assert (time["weekday"], time["timezone"], time["dialect"]) == ("Monday", "Asia/Tokyo", "aws")
+    assert time["at"].endswith("T09:00:00+09:00")

@@ -178,7 +178,7 @@ def test_a_comment_sets_the_name_and_options_of_the_next_line_only():
         (["@daily a \\", "  --all"], {1: "does not continue lines", 2: "neither"}),
         (["0~60 * * * * a", "1~2~3 * * * * a"], {1: "'0~60' is out of range", 2: "like 0~30"}),
         (["0 9 * JNA * a", "0 9 * * MOM a"], {1: "month 'JNA'", 2: "before 'MOM'"}),
-        (["@every 5m a"], {1: 'every = "5m" in a jobs file'}),
+        (["@every 1M a"], {1: "@every='1M'"}),
         (["export A=1", "0 8 * * *", "@dayly a"], {1: "neither", 2: "no command", 3: "macro"}),
     ],
 )
@@ -368,3 +368,10 @@ def test_a_file_that_cannot_be_read_names_the_cause(content, cause, tmp_path):
         path.write_bytes(content)
     with pytest.raises(ConfigError, match=cause):
         read_crontab(path)
+
+
+def test_every_takes_an_interval_before_the_command():
+    parsed = parse("@every 1h30m backup --all")
+    (table,) = parsed.tables.values()
+    assert (table["cron"], table["command"]) == ("@every 1h30m", "backup --all")
+    assert not parsed.mistakes

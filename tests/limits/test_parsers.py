@@ -45,7 +45,10 @@ LINES = [
 
 
 @settings(max_examples=TEXTS)
-@given(ANY_TEXT | nearly(EXPRESSIONS), st.sampled_from([None, None, "unix", "spring", "quartz"]))
+@given(
+    ANY_TEXT | nearly(EXPRESSIONS),
+    st.sampled_from([None, None, "unix", "spring", "quartz", "celery", "aws"]),
+)
 def test_cron(text, dialect):
     try:
         trigger = Cron(text, dialect)

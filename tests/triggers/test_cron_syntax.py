@@ -85,7 +85,7 @@ def test_lenient_spellings(dialect, lenient, plain):
         ("0 0 0 13 * FRI *", "day of month '13' and day of week 'FRI' cannot both be set"),
         ("* * * *", "found 4 fields; give 5"),
         ("@reboot", "call the function when your application starts"),
-        ("@every 5m", 'Every("5m")'),
+        ("@every", "needs an interval"),
         ("@daily backup.sh", "not a known macro; use one of @yearly"),
         (None, "None is not text"),
     ],
@@ -98,7 +98,7 @@ def test_errors_name_the_field_the_value_and_the_remedy(expression, message):
 
 @pytest.mark.parametrize("dialect", ["Quartz", "", ["unix"]])
 def test_an_unknown_dialect_lists_the_known_ones(dialect):
-    with pytest.raises(ConfigError, match='use "unix", "spring" or "quartz"'):
+    with pytest.raises(ConfigError, match='use "unix", "spring", "quartz", "celery" or "aws"'):
         Cron("* * * * *", dialect)
 
 

@@ -201,7 +201,10 @@ NEARLY_CRON = st.lists(
 
 
 @seeded(300)
-@given(ANY_TEXT | NEARLY_CRON, st.sampled_from([None, None, "unix", "spring", "quartz"]))
+@given(
+    ANY_TEXT | NEARLY_CRON,
+    st.sampled_from([None, None, "unix", "spring", "quartz", "celery", "aws"]),
+)
 @pytest.mark.slow
 def test_any_text_gives_a_schedule_or_a_config_error(text, dialect):
     try:

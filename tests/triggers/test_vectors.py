@@ -18,6 +18,7 @@ DIALECTS = ["unix", "spring", "quartz"]
 ACCEPTED = {
     "unix": {
         "0 0 * * ?": "0 0 * * *",
+        "@every 5m": "*/5 * * * *",
         "@Hourly": "0 * * * *",
         "0 0 L-2 * *": ("0 0 0 L-2 * *", "spring"),
         "0 0 15W * *": ("0 0 0 15W * *", "spring"),
@@ -44,6 +45,7 @@ ACCEPTED = {
         "0 0 8 * *\tMON": "0 0 8 * * MON",
     },
     "quartz": {
+        "@every 5m": "0 */5 * * * ?",
         "@daily": "0 0 0 * * ?",
         "@hourly": "0 0 * * * ?",
         "0 0 8 1 * *": "0 0 8 1 * ?",

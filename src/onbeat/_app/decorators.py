@@ -167,9 +167,9 @@ class JobDecorators(TaskOwner):
         2030-01-09 07:00:00+00:00
 
         Args:
-            expression: A Unix, Spring or Quartz expression, or a macro such as "@daily".
+            expression: A cron expression, or a macro such as "@daily", as for `Cron`.
             timezone: The zone that it is read in. The default is the scheduler's.
-            dialect: "unix", "spring" or "quartz". By default it is detected.
+            dialect: "unix", "spring", "quartz", "celery" or "aws". The first three are detected.
             **options: Those of `job`, and the trigger's `start`, `end`, `times` and `exclude`.
 
         Raises:

@@ -127,7 +127,8 @@ def parse_entry(line: str, system: bool) -> tuple[CrontabEntry, dict[str, Any]]:
     # With a leading -, cronie keeps the entry out of the system's log.
     line = re.sub(r"^-(?=[@*~0-9])", "", line)
     is_macro = line.startswith("@")
-    schedule_columns = 1 if is_macro else 5
+    is_interval = line.lower().split()[:1] == ["@every"]
+    schedule_columns = 2 if is_interval else 1 if is_macro else 5
     _check_schedule_columns(line, schedule_columns, system)
     columns = _BLANKS.split(line, schedule_columns + 1 if system else schedule_columns)
     schedule = " ".join(columns[:schedule_columns])
@@ -142,7 +143,8 @@ def parse_entry(line: str, system: bool) -> tuple[CrontabEntry, dict[str, Any]]:
     if not command.strip():
         raise ConfigError(f"there is no command after {short_repr(user or schedule)}; add one")
     _check_command_text(command)
-    schedule = schedule.lower() if is_macro else schedule.upper()
+    if not is_interval:  # In lower case, a month written as 1M would be a minute.
+        schedule = schedule.lower() if is_macro else schedule.upper()
     options = {"overlap": "skip"} if "s" in flags else {}
     return CrontabEntry(schedule, user, command, _stdin_of(input_lines)), options
 

@@ -29,7 +29,6 @@ _REMEDIES = {
     "give an aware datetime, such as datetime.now(UTC)": (
         "set timezone, or end it with Z or an offset, like +02:00"
     ),
-    'use Every, as in Every("5m")': 'write every = "5m" in a jobs file',
 }
 
 

@@ -25,6 +25,7 @@ from onbeat.triggers import (
     Weekdays,
 )
 from onbeat.triggers.calendar_every import CalendarStep
+from onbeat.triggers.cron.dialects import names_a_zone
 from onbeat.triggers.exclusions.base import DEEPEST
 from onbeat.triggers.inputs import read_zone, zone_name
 from onbeat.triggers.limits import TriggerLimits
@@ -136,7 +137,8 @@ def _trigger(kind: str, value: Any, table: Table, settings: Table) -> Trigger:
     zone = settings.get("timezone")
     limits = {key: settings[key] for key in _LIMITS if key in settings}
     if kind == "cron":
-        return Cron(value, table.get("dialect"), zone, **limits)
+        # The table's zone may be only the file's default.
+        return Cron(value, table.get("dialect"), None if names_a_zone(value) else zone, **limits)
     if kind == "every":
         return Every(value, mode=table.get("mode", "grid"), **limits)
     if kind == "at":
@@ -179,7 +181,7 @@ def _exclusion_of_kind(
             raise ConfigError(f"{kind}={short_repr(value)} is not a range; give [from, to]")
         return _RANGES[kind](*value, timezone=zone)
     if kind == "cron":
-        return CronPattern(value, dialect, zone)
+        return CronPattern(value, dialect, None if names_a_zone(value) else zone)
     if kind == "outside":
         return ~_exclusion_of(value, zone, depth + 1)
     # "all": the time that every entry covers. An empty one is passed on, to be refused.

@@ -532,6 +532,7 @@ class Admin:
         schedule: str | Trigger | Sequence[Trigger] | None = None,
         *,
         timezone: str | ZoneInfo | None = None,
+        dialect: str | None = None,
         shards: ShardsOption | None = None,
         prefer: SelectorOption | None = None,
         require: SelectorOption | None = None,
@@ -549,6 +550,7 @@ class Admin:
             schedule: A cron expression, an interval such as "every 5m", or triggers.
             timezone: The zone to read `schedule` in. The default is that of the job's triggers,
                 or else of its scheduler or jobs file.
+            dialect: The dialect of the cron expression, as for `Cron`.
             shards: A count or a list of parameters, whichever the job's code has.
             prefer: The labels of the nodes to prefer. An empty one lifts that in the code.
             require: The labels that a node must have. An empty one lifts that in the code.
@@ -583,7 +585,7 @@ class Admin:
             }
         )
         return controls.override(
-            self._context, job, schedule, timezone, shards, prefer, require, limits
+            self._context, job, schedule, timezone, shards, prefer, require, limits, dialect
         )
 
     def clear_override(self, job: str) -> bool:

@@ -156,9 +156,14 @@ def override(
     prefer: SelectorOption | None,
     require: SelectorOption | None,
     limits: Limits,
+    dialect: str | None,
 ) -> bool:
     effective = effective_definition_of(context.get_job(job).stored_definition)
     audit = context.audit_stamp()
+    if isinstance(schedule, str):
+        schedule = parse_trigger(schedule, dialect, timezone)
+    elif dialect is not None:
+        raise ConfigError("dialect= goes with a cron expression that is given as text")
     new_schedule = None
     if schedule is not None:
         new_schedule = _checked_schedule(job, effective, schedule, timezone, audit.at)
@@ -196,25 +201,27 @@ def clear_override(context: AdminContext, job: str) -> bool:
     return _update_job_controls(context, job, update, context.audit_stamp(), "clear override")
 
 
-def parse_trigger(text: str, dialect: str | None = None) -> Trigger:
+def parse_trigger(
+    text: str, dialect: str | None = None, timezone: str | ZoneInfo | None = None
+) -> Trigger:
     """Read what an operator has typed: an interval such as "every 5m", or a cron expression."""
     words = text.split(maxsplit=1) if isinstance(text, str) else []
     if words and words[0].lower() == "every":
         return Every("".join(words[1:]).strip())
-    return Cron(text, dialect)
+    return Cron(text, dialect, timezone)
 
 
 def _checked_schedule(
     job: str,
     effective: EffectiveDefinition,
-    given: str | Trigger | Sequence[Trigger],
+    given: Trigger | Sequence[Trigger],
     timezone: str | ZoneInfo | None,
     now: int,
 ) -> Schedule:
     if not effective.schedule:
         raise ConfigError(f"{job!r} is a task, and has no schedule to override")
     zone = zone_in_force(effective) if timezone is None else read_zone(timezone).key
-    schedule = schedule_of(parse_trigger(given) if isinstance(given, str) else given, zone)
+    schedule = schedule_of(given, zone)
     if schedule.next_after(now) is None:
         raise ConfigError(f"{schedule.text!r} never fires from now on; to stop a job, pause it")
     return schedule

@@ -226,7 +226,11 @@ def preview_schedule(
     count: int,
 ) -> PreviewRecord:
     checked_count(count, "count", most=_MOST_PREVIEWED)
-    schedule = schedule_of(parse_trigger(expression, dialect), read_zone(timezone).key)
+    zone = read_zone(timezone).key
+    # UTC is the default, which gives way to a zone that the expression names.
+    schedule = schedule_of(
+        parse_trigger(expression, dialect, None if zone == "UTC" else zone), zone
+    )
     times: list[datetime] = []
     previous = context.now()
     while len(times) < count and (window := schedule.next_after(previous)) is not None:

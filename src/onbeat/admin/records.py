@@ -58,6 +58,8 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     """The schedule in force, in words."""
     timezone: str = "UTC"
     """The zone in which that schedule is read."""
+    dialect: str | None = None
+    """The dialect of that schedule, if it is one cron expression."""
     next: datetime | None = None
     """The first window that has not been fired. It is in the past while the job is behind."""
     failover: bool = False

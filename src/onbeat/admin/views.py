@@ -116,6 +116,7 @@ def job_record(
         schedule=schedule.text if schedule and override else declared_schedule,
         in_words=schedule_in_words(effective),
         timezone=zone_in_force(effective),
+        dialect=schedule.data.get("dialect") if schedule else None,
         next=None if window is None else from_epoch(window),
         failover=definition.failover,
         group=definition.group,

@@ -53,7 +53,8 @@ JobArgument = Annotated[
 ]
 LimitFlag = Annotated[int, typer.Option(metavar="N", help="How many to show, at most.")]
 DialectFlag = Annotated[
-    str | None, typer.Option(metavar="NAME", help="unix, spring or quartz. Detected if left out.")
+    str | None,
+    typer.Option(metavar="NAME", help="unix, spring or quartz, which are detected; celery or aws."),
 ]
 LogLevelFlag = Annotated[
     LogLevel | None,

@@ -7,10 +7,11 @@ from zoneinfo import ZoneInfo
 
 from onbeat.triggers.base import EARLIEST, LATEST, UnlimitedSchedule
 from onbeat.triggers.bitmaps import Firings, repeated_daily
-from onbeat.triggers.cron.dialects import ParsedCron, read_cron
+from onbeat.triggers.cron.dialects import ParsedCron, ParsedInterval, read_cron_or_interval
 from onbeat.triggers.cron.fields import CronDialect
 from onbeat.triggers.cron.pattern import bitmap_of
-from onbeat.triggers.inputs import InstantLike, read_zone, zone_name
+from onbeat.triggers.every import GridSchedule
+from onbeat.triggers.inputs import InstantLike, cron_zone_name, read_zone
 from onbeat.triggers.limits import Exclude, LimitedTrigger, TriggerLimits, stored_limits
 from onbeat.triggers.offsets import LARGEST_SHIFT, SECONDS_PER_DAY, Span, span_at, spans_between
 from onbeat.triggers.words import pattern_words
@@ -20,7 +21,7 @@ _FIRST_SECOND, _LAST_SECOND = EARLIEST // 1000, LATEST // 1000
 
 @dataclass(frozen=True, init=False, repr=False)
 class Cron(LimitedTrigger):
-    """Fires at the times that a Unix, Spring or Quartz cron expression matches.
+    """Fires at the times that a Unix, Spring, Quartz, Celery or AWS cron expression matches.
 
     When the clocks change, an expression whose minute or hour starts with `*` follows elapsed time.
     Any other fires a skipped time as the gap ends, and a repeated time only once.
@@ -34,10 +35,13 @@ class Cron(LimitedTrigger):
     2027-06-07 08:00:00+02:00
 
     Args:
-        expression: Five, six or seven fields, or a macro such as "@daily".
-        dialect: "unix", "spring" or "quartz". It is detected if left out.
+        expression: Five, six or seven fields, or a macro such as "@daily". "@every 5m" and
+            "rate(5 minutes)" fire as `Every` does. A prefix such as "CRON_TZ=Asia/Tokyo " sets the
+            zone.
+        dialect: "unix", "spring", "quartz", "celery" or "aws". The first three are detected if it
+            is left out, and so is AWS's "cron(...)".
         timezone: An IANA name, a `ZoneInfo` or `datetime.UTC`. The default is the scheduler's zone,
-            or UTC outside a job.
+            or UTC outside a job. For AWS it is always UTC, as it is there.
         start: The earliest instant that may fire: an aware datetime, or ISO 8601 text with an
             offset.
         end: No firing falls at or after this instant.
@@ -52,7 +56,7 @@ class Cron(LimitedTrigger):
 
     expression: str
     dialect: CronDialect
-    _parsed: ParsedCron = field(compare=False)
+    _parsed: ParsedCron | ParsedInterval = field(compare=False)
 
     def __init__(
         self,
@@ -65,10 +69,13 @@ class Cron(LimitedTrigger):
         times: int | None = None,
         exclude: Exclude = None,
     ) -> None:
-        parsed = read_cron(expression, dialect)
+        parsed = read_cron_or_interval(expression, dialect)
+        zone = cron_zone_name(parsed.timezone, timezone)
+        if zone is None and parsed.dialect == "aws" and isinstance(parsed, ParsedCron):
+            zone = "UTC"
         super().__init__(
             TriggerLimits.read(start, end, times, exclude),
-            zone_name(timezone),
+            zone,
             expression=parsed.expression,
             dialect=parsed.dialect,
             _parsed=parsed,
@@ -83,6 +90,8 @@ class Cron(LimitedTrigger):
         return self._repr_with(self.expression, dialect=self.dialect)
 
     def _unlimited_schedule(self, timezone: str) -> UnlimitedSchedule:
+        if isinstance(self._parsed, ParsedInterval):
+            return GridSchedule(self._parsed.interval_ms, self._limits.start or 0)
         return CronSchedule(self._parsed, read_zone(timezone))
 
 

@@ -51,6 +51,17 @@ def zone_name(value: object) -> str | None:
     return None if value is None else read_zone(value).key
 
 
+def cron_zone_name(prefixed: str | None, timezone: object) -> str | None:
+    """The zone that an expression's `CRON_TZ=` prefix or the `timezone` setting names, if any."""
+    own, given = zone_name(prefixed), zone_name(timezone)
+    if own and given and own != given:
+        raise ConfigError(
+            f"the cron expression names the zone {own}, but the timezone is {given}; "
+            "remove the one that you do not mean"
+        )
+    return own or given
+
+
 def _near_spelling(name: str) -> str | None:
     wanted = name[:_LONGEST_ZONE_NAME].strip().lower().replace(" ", "_")
     # Offsets get no guess: "Etc/GMT+2" looks like "GMT+2" but is two hours behind UTC.

@@ -47,6 +47,20 @@ def test_did_the_report_go_out_and_where(shop, visit):
     expect(page.locator("tbody tr").first).to_contain_text("JST")
 
 
+def test_changing_the_zone_keeps_the_dialect(shop, visit):
+    shop.admin.override("sync", "0 8 1-7 * mon", dialect="celery")
+    words = shop.admin.job("sync").in_words
+    page = visit(shop, "/job?name=sync")
+    press(page, "Change schedule")
+    dialog = page.locator("#change-schedule")
+    dialog.get_by_label("Time zone").fill("Asia/Tokyo")
+    expect(dialog.locator(".preview li").nth(1)).to_contain_text("08:00:00 Asia/Tokyo")
+    expect(dialog.locator(".preview li", has_text="Mon")).to_have_count(5)
+    press(dialog, "Save schedule")
+    expect(dialog).to_be_hidden()
+    assert shop.admin.job("sync").in_words == words.replace("UTC", "Asia/Tokyo")
+
+
 def test_changing_a_schedule_with_a_preview_and_the_shards(shop, visit):
     page = visit(shop, "/job?name=sync")
     expect(page.locator("#shards")).to_contain_text("web-1 has 1 · web-2 has 1")

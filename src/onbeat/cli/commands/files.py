@@ -238,8 +238,8 @@ def next_(
         list[str], typer.Argument(metavar="EXPRESSION", help='In quotes: "0 8 * * MON-FRI".')
     ],
     timezone: Annotated[
-        str, typer.Option(metavar="ZONE", help="An IANA name, such as Europe/Berlin.")
-    ] = "UTC",
+        str | None, typer.Option(metavar="ZONE", help="An IANA name. The default is UTC.")
+    ] = None,
     dialect: DialectFlag = None,
     count: Annotated[int, typer.Option(metavar="N", help="How many times to show.")] = 5,
     after: Annotated[
@@ -249,8 +249,8 @@ def next_(
     as_json: JsonFlag = False,
 ) -> None:
     """Show when a cron expression fires."""
-    zone = read_zone(timezone)
-    cron = Cron(read_expression(words, "onbeat next"), dialect and dialect.lower(), zone)
+    cron = Cron(read_expression(words, "onbeat next"), dialect and dialect.lower(), timezone)
+    zone = read_zone(cron.timezone or "UTC")
     now = datetime.now(UTC).replace(microsecond=0)
     start = now if after is None else read_instant(after, "--after", zone)
     times = list(islice(_firings(cron, start), checked_count(count, "--count", most=100_000)))
@@ -296,7 +296,7 @@ def check(
         scheduler = contents.scheduler(store, namespace)
     else:
         sys.dont_write_bytecode = True
-        with _stdout_to_stderr():
+        with stdout_to_stderr():
             scheduler = load_scheduler(chosen, store, namespace, factory=factory)
     scheduler._registry.check()
     local_jobs = scheduler._registry.local_jobs()
@@ -336,7 +336,7 @@ def _checked_job(job: JobRecord, command: str | None) -> CheckedJob:
 
 
 @contextmanager
-def _stdout_to_stderr() -> Iterator[None]:
+def stdout_to_stderr() -> Iterator[None]:
     """Send to stderr what the application prints: itself, through a child process, or at exit."""
     original = os.dup(_STDOUT)
     os.dup2(_STDERR, _STDOUT)

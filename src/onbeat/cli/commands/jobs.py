@@ -234,7 +234,7 @@ def override(
         )
     if not words and (timezone is not None or dialect is not None):
         raise ConfigError("--timezone and --dialect go with a cron expression")
-    trigger = _read_trigger(words, every, dialect)
+    trigger = _read_trigger(words, every, dialect, timezone)
     with existing_admin(store, namespace, by) as admin:
         if clear:
             changed = admin.clear_override(job)
@@ -268,10 +268,12 @@ def _write_schedule(job: str, record: JobRecord) -> None:
 
 
 def _read_trigger(
-    words: list[str] | None, every: str | None, dialect: str | None
+    words: list[str] | None, every: str | None, dialect: str | None, timezone: str | None
 ) -> Trigger | None:
     if words:
-        return Cron(read_expression(words, "onbeat override JOB"), dialect and dialect.lower())
+        return Cron(
+            read_expression(words, "onbeat override JOB"), dialect and dialect.lower(), timezone
+        )
     if every is None:
         return None
     to_millis(every, "--every", at_least=1)

@@ -1,26 +1,29 @@
 """Whole cron expressions: macros, the fields of each dialect, and telling the dialects apart."""
 
+import re
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from hashlib import sha256
 from typing import get_args
 
 from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.time import to_millis
 from onbeat.triggers.cron.fields import (
     HOUR,
     MINUTE,
     MONTH,
+    QUARTZ_LIKE,
     SECOND,
     UNIX_FIELDS,
     YEAR,
     CronDialect,
     FieldReader,
 )
+from onbeat.triggers.cron.foreign import advice_for
 from onbeat.triggers.cron.pattern import DayRule, Pattern, TimesOfDay
 
 LONGEST_EXPRESSION = 1000
-
-_DIALECTS = get_args(CronDialect)
+DIALECTS = get_args(CronDialect)
 _MACROS = {
     "@yearly": "0 0 1 1 *",
     "@annually": "0 0 1 1 *",
@@ -30,15 +33,27 @@ _MACROS = {
     "@midnight": "0 0 * * *",
     "@hourly": "0 * * * *",
 }
-_FIELD_COUNTS = {"unix": (5,), "spring": (6,), "quartz": (6, 7), None: (5, 6, 7)}
+_FIELD_COUNTS = {
+    "unix": (5,),
+    "spring": (6,),
+    "quartz": (6, 7),
+    "celery": (5,),
+    "aws": (6,),
+    None: (5, 6, 7),
+}
 _FIVE_FIELDS = "minute, hour, day of month, month, day of week"
 _LAYOUTS = {
     "unix": f"Unix takes 5: {_FIVE_FIELDS}",
     "spring": f"Spring takes 6: second, {_FIVE_FIELDS}",
     "quartz": f"Quartz takes 6 or 7: second, {_FIVE_FIELDS} and an optional year",
+    "celery": f"Celery takes 5: {_FIVE_FIELDS}",
+    "aws": f"AWS takes 6: {_FIVE_FIELDS}, year",
     None: f"give 5 ({_FIVE_FIELDS}), 6 (a second first), 7 (also a year last) "
     "or a macro such as @daily",
 }
+_ZONE_PREFIX = re.compile(r"\s*(?:CRON_)?TZ=(\S*)(.*)", re.DOTALL)
+_AWS_CALL = re.compile(r"(cron|rate)\((.*)\)")
+_AWS_RATE = re.compile(r"([0-9]+) (minute|hour|day)s?")
 
 
 @dataclass(frozen=True, slots=True)
@@ -50,9 +65,32 @@ class ParsedCron:
     pattern: Pattern
     # Whether Spring's or Quartz's own parser takes this spelling; unused for Unix.
     strict: bool
+    # The zone that a `CRON_TZ=` or `TZ=` prefix names. `expression` is without the prefix.
+    timezone: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class ParsedInterval:
+    """An expression that gives an interval: `@every 5m`, or AWS's `rate(5 minutes)`."""
+
+    expression: str
+    dialect: CronDialect
+    interval_ms: int
+    timezone: str | None = None
 
 
 def read_cron(expression: str, dialect: str | None) -> ParsedCron:
+    """Like `read_cron_or_interval`, for where only times on the clock make sense."""
+    parsed = read_cron_or_interval(expression, dialect)
+    if isinstance(parsed, ParsedInterval):
+        raise ConfigError(
+            f"cron expression {short_repr(expression)} is an interval, and matches no time on the "
+            'clock; give fields, such as "* 0-7 * * MON"'
+        )
+    return parsed
+
+
+def read_cron_or_interval(expression: str, dialect: str | None) -> ParsedCron | ParsedInterval:
     """Parse an expression, detecting its dialect if none is given, or raise `ConfigError`."""
     if not isinstance(expression, str):
         raise ConfigError(
@@ -63,14 +101,25 @@ def read_cron(expression: str, dialect: str | None) -> ParsedCron:
             f"cron expression {short_repr(expression)} has {len(expression):,} characters; "
             f"shorten it to {LONGEST_EXPRESSION:,} with ranges and steps"
         )
-    if dialect is not None and dialect not in _DIALECTS:
+    if dialect is not None and dialect not in DIALECTS:
         raise ConfigError(
-            f'dialect={short_repr(dialect)} is not a cron dialect; use "unix", "spring" or "quartz"'
+            f"dialect={short_repr(dialect)} is not a cron dialect; "
+            'use "unix", "spring", "quartz", "celery" or "aws"'
         )
+    prefix = _ZONE_PREFIX.fullmatch(expression)
+    body = prefix[2] if prefix else expression
     try:
-        return _read(expression, dialect)
+        parsed = _read(body, dialect)
     except ConfigError as error:
-        raise ConfigError(f"cron expression {short_repr(expression)}: {error}") from None
+        is_aws = dialect == "aws" or body.lstrip().startswith("cron(")
+        problem = error if is_aws else advice_for(body) or error
+        raise ConfigError(f"cron expression {short_repr(expression)}: {problem}") from None
+    return replace(parsed, timezone=prefix[1]) if prefix else parsed
+
+
+def names_a_zone(expression: object) -> bool:
+    """Whether the expression starts with `CRON_TZ=` or `TZ=`."""
+    return isinstance(expression, str) and bool(_ZONE_PREFIX.match(expression))
 
 
 def without_random_ranges(expression: str, seed: str) -> str:
@@ -89,20 +138,53 @@ def without_random_ranges(expression: str, seed: str) -> str:
 
 
 @lru_cache(maxsize=4096)
-def _read(expression: str, dialect: CronDialect | None) -> ParsedCron:
+def _read(expression: str, dialect: CronDialect | None) -> ParsedCron | ParsedInterval:
     fields = expression.split()
+    if call := _AWS_CALL.fullmatch(" ".join(fields)):
+        if dialect not in (None, "aws"):
+            raise ConfigError(
+                f'{call[1]}(...) belongs to AWS; set the dialect to "aws", or to none'
+            )
+        inside = call[2].strip()
+        return _aws_rate(inside) if call[1] == "rate" else _aws_cron(inside)
+    if fields and fields[0].lower() == "@every":
+        return _every(" ".join(fields[1:]), dialect or "unix")
     if fields and fields[0].startswith("@"):
         macro = " ".join(fields)
         parsed = _read_as(_expand(macro), "unix")
         return replace(parsed, expression=macro, dialect=dialect or "unix")
-    if len(fields) not in _FIELD_COUNTS[dialect]:
-        found = "1 field" if len(fields) == 1 else f"{len(fields)} fields"
-        raise ConfigError(f"found {found}; {_LAYOUTS[dialect]}")
+    _check_count(fields, dialect)
     if dialect is None and len(fields) == 6:
         return _spring_or_quartz(expression)
     if dialect is None:
         dialect = "unix" if len(fields) == 5 else "quartz"
     return _read_as(expression, dialect)
+
+
+def _check_count(fields: list[str], dialect: CronDialect | None) -> None:
+    if len(fields) not in _FIELD_COUNTS[dialect]:
+        found = "1 field" if len(fields) == 1 else f"{len(fields)} fields"
+        raise ConfigError(f"found {found}; {_LAYOUTS[dialect]}")
+
+
+def _aws_cron(inside: str) -> ParsedCron:
+    _check_count(inside.split(), "aws")
+    return replace(_read_as(inside, "aws"), expression=f"cron({inside})")
+
+
+def _aws_rate(inside: str) -> ParsedInterval:
+    if not (rate := _AWS_RATE.fullmatch(inside)):
+        raise ConfigError("a rate is a whole number of minutes, hours or days, as in rate(2 hours)")
+    interval = to_millis(f"{rate[1]}{rate[2][0]}", "rate", at_least=60_000)
+    return ParsedInterval(f"rate({inside})", "aws", interval)
+
+
+def _every(duration: str, dialect: CronDialect) -> ParsedInterval:
+    if not duration:
+        raise ConfigError("@every needs an interval, as in @every 1h30m")
+    # robfig/cron drops any fraction of a second, and waits for at least one.
+    seconds = max(1, to_millis(duration, "@every", at_least=1) // 1000)
+    return ParsedInterval(f"@every {duration}", dialect, seconds * 1000)
 
 
 def _expand(macro: str) -> str:
@@ -114,11 +196,7 @@ def _expand(macro: str) -> str:
             "@reboot names no time, and a cluster has no single start; "
             "call the function when your application starts instead"
         )
-    if name.startswith("@every"):
-        raise ConfigError(
-            '@every is not a cron macro; for an interval use Every, as in Every("5m")'
-        )
-    raise ConfigError(f"this is not a known macro; use one of {', '.join(_MACROS)}")
+    raise ConfigError(f"this is not a known macro; use one of {', '.join(_MACROS)}, or @every 5m")
 
 
 def _spring_or_quartz(expression: str) -> ParsedCron:
@@ -152,7 +230,7 @@ def _read_as(expression: str, dialect: CronDialect) -> ParsedCron:
     fields = expression.split()
     if len([part for part in expression.split(" ") if part.strip()]) != len(fields):
         reader.lenient_in("spring")  # A tab alone does not separate its fields.
-    with_seconds = ["0", *fields] if dialect == "unix" else fields
+    with_seconds = fields if dialect in ("spring", "quartz") else ["0", *fields]
     second, minute, hour, day, month, weekday, *year = with_seconds
     pattern = Pattern(
         times=TimesOfDay(
@@ -170,11 +248,12 @@ def _read_as(expression: str, dialect: CronDialect) -> ParsedCron:
 
 def _day_rule(reader: FieldReader, day: str, weekday: str) -> DayRule:
     month_days, weekdays = reader.month_days(day), reader.weekdays(weekday)
-    if reader.dialect == "quartz" and not {day, weekday} & {"*", "?"}:
+    if reader.dialect in QUARTZ_LIKE and not {day, weekday} & {"*", "?"}:
         raise ConfigError(
             f"day of month {short_repr(day)} and day of week {short_repr(weekday)} "
-            "cannot both be set in Quartz; put ? in one, "
-            'or use the "spring" dialect to require both'
+            f"cannot both be set in {QUARTZ_LIKE[reader.dialect]}; for the days that match either, "
+            'give the job two triggers. For those that match both, use the "spring" dialect, '
+            "with a second first, no year, and the weekdays by name"
         )
     if [day, weekday].count("?") != 1:
         reader.lenient_in("quartz")

@@ -7,7 +7,7 @@ from typing import Literal, TypeAlias
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat.triggers.cron.pattern import WEEKDAY_NAMES, MonthDay, Weekday
 
-CronDialect: TypeAlias = Literal["unix", "spring", "quartz"]
+CronDialect: TypeAlias = Literal["unix", "spring", "quartz", "celery", "aws"]
 
 MONTH_NAMES = (
     *("January", "February", "March", "April", "May", "June"),
@@ -39,7 +39,12 @@ MONTH = CronField("month", 1, 12, 12, MONTH_NAMES, " or JAN to DEC")
 YEAR = CronField("year", 1970, 2199, None)
 _DAY_OF_MONTH = CronField("day of month", 1, 31, 31, hint=", L, L-2, LW or 15W")
 _DAY_OF_WEEK = CronField("day of week", 0, 7, 7, WEEKDAY_NAMES, " (both Sunday) or SUN to SAT")
-_QUARTZ_DAY_OF_WEEK = replace(_DAY_OF_WEEK, low=1, hint=" (in Quartz 1 is Sunday) or SUN to SAT")
+# AWS spells each field as Quartz does.
+QUARTZ_LIKE = {"quartz": "Quartz", "aws": "AWS"}
+_WEEKDAYS_FROM_ONE = {
+    dialect: replace(_DAY_OF_WEEK, low=1, hint=f" (in {name} 1 is Sunday) or SUN to SAT")
+    for dialect, name in QUARTZ_LIKE.items()
+}
 UNIX_FIELDS = (MINUTE, HOUR, _DAY_OF_MONTH, MONTH, _DAY_OF_WEEK)
 
 _RANGE = re.compile(r"(?:\*|(?P<start>\w+)(?:-(?P<end>\w+))?)(?:/(?P<step>.*))?", re.ASCII)
@@ -88,9 +93,9 @@ class FieldReader:
         return frozenset(days)
 
     def weekdays(self, text: str) -> frozenset[Weekday]:
-        field = _QUARTZ_DAY_OF_WEEK if self.dialect == "quartz" else _DAY_OF_WEEK
+        field = _WEEKDAYS_FROM_ONE.get(self.dialect, _DAY_OF_WEEK)
         items = _items(field, "*" if text == "?" else text)
-        if self.dialect == "quartz" and text.upper() == "L":
+        if self.dialect in QUARTZ_LIKE and text.upper() == "L":
             items = ["SAT"]
         days: set[Weekday] = set()
         for item in items:
@@ -138,19 +143,30 @@ class FieldReader:
         if not match:
             return None
         weekday = (self._value(field, match[1], item) - field.low) % 7
+        self._refuse_ignored_ending(field, item, match[1])
         if match[2] is None:
             return Weekday(weekday, nth=-1)
         if not _is_number(match[2]) or not 1 <= int(match[2]) <= 5:
             raise _error(field, item, "needs 1 to 5 after the #, as in FRI#2")
         return Weekday(weekday, nth=int(match[2]))
 
+    def _refuse_ignored_ending(self, field: CronField, item: str, value: str) -> None:
+        # Celery looks at only the first three letters of a name: its `fri#2` is every Friday.
+        if self.dialect == "celery" and not _is_number(value):
+            raise _error(
+                field, item, f"is plain {value} to Celery, which ignores the rest; write that"
+            )
+
     def _range(self, field: CronField, item: str) -> list[int]:
         """The values of one item, such as `5`, `1-5` or `*/15`."""
-        implied_star = self.dialect == "quartz" and item.startswith("/")
+        implied_star = self.dialect in QUARTZ_LIKE and item.startswith("/")
         match = _RANGE.fullmatch(f"*{item}" if implied_star else item)
         if not match:
             if "?" in item:
-                raise _error(field, item, "is misplaced: ? stands alone in a day field; use *")
+                problem = (
+                    "is misplaced: ? stands alone in a day field; check the order of the fields"
+                )
+                raise _error(field, item, problem)
             if "~" in item:
                 raise _error(field, item, "is a random range, which only a crontab has; pick one")
             problem = f"is not a value, a range (a-b) or a step (*/n, a-b/n); {field.remedy}"
@@ -165,12 +181,15 @@ class FieldReader:
             if match["end"] is not None:
                 end = self._value(field, match["end"], item)
             elif match["step"] is not None:
+                self._refuse_ignored_ending(field, item, match["start"])
                 end = field.high
         step = self._step(field, item, match["step"], open_ended=match["end"] is None)
         if start <= end:
             return list(range(start, end + 1, step))
         if field.cycle is None:
-            raise _error(field, item, f"runs backwards; write {end}-{start}")
+            ending = f"/{step}" if match["step"] else ""
+            first = end + (start - end) % step
+            raise _error(field, item, f"runs backwards; write {first}-{start}{ending}")
         if not (spring_weekday and start == 7):
             self.lenient_in("spring")
         wrapped = range(start, end + field.cycle + 1, step)
@@ -182,7 +201,7 @@ class FieldReader:
         if not _is_number(text) or int(text) == 0:
             raise _error(field, item, "has a bad step; put a whole number from 1 up after the /")
         step = int(text)
-        if self.dialect == "quartz" and open_ended and step > field.high:
+        if self.dialect in QUARTZ_LIKE and open_ended and step > field.high:
             # */60 minutes and */24 hours still do what they say; */90 would not.
             if step != field.cycle:
                 problem = f"has a step above {field.high}; for a longer interval use Every"
@@ -206,6 +225,12 @@ class FieldReader:
 
 def _items(field: CronField, text: str) -> list[str]:
     items = text.split(",")
+    if "" in (items[0], items[-1]):
+        # Without its comma, `0, 30 8 * * *` would be six fields.
+        problem = (
+            "has an empty item; write a list without spaces, and with commas only between items"
+        )
+        raise _error(field, text, problem)
     if "" in items:
         raise _error(field, text, "has an empty item; remove the extra comma")
     return items

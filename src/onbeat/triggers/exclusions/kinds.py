@@ -20,6 +20,7 @@ from onbeat.triggers.exclusions.base import DEEPEST, AllOf, AnyOf, ClockExclusio
 from onbeat.triggers.inputs import (
     TimeOfDay,
     check_fields,
+    cron_zone_name,
     flattened,
     format_weekdays,
     read_time,
@@ -447,7 +448,7 @@ class CronPattern(ClockExclusion):
     ) -> None:
         parsed = read_cron(expression, dialect)
         super().__init__(
-            timezone,
+            cron_zone_name(parsed.timezone, timezone),
             expression=parsed.expression,
             dialect=parsed.dialect,
             _pattern=parsed.pattern,
@@ -459,7 +460,7 @@ class CronPattern(ClockExclusion):
     @property
     def _times(self) -> int:
         times = self._pattern.times
-        has_seconds = len(self.expression.split()) > 5
+        has_seconds = self.dialect != "aws" and len(self.expression.split()) > 5
         return bitmap_of(times if has_seconds else replace(times, seconds=_WHOLE_MINUTE))
 
     @property

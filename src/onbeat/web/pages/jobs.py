@@ -15,6 +15,7 @@ from starlette.responses import Response
 from onbeat._core.errors import NotFound, short_repr
 from onbeat._core.time import SECOND, to_millis
 from onbeat.admin.records import JobRecord, RunRecord, WindowRecord
+from onbeat.triggers.cron.dialects import DIALECTS
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
 from onbeat.web.pages import charts
@@ -38,7 +39,7 @@ _UpstreamWindow: TypeAlias = tuple[str, WindowRecord]
 
 # The keys of a stored job's table that the editor has a field for.
 _FORM_KEYS = (
-    *("description", "group", "cwd", "timezone", "after"),
+    *("description", "group", "cwd", "timezone", "dialect", "after"),
     *("retries", "timeout", "overlap", "missed", "shards"),
 )
 _FORM_HTTP_KEYS = ("url", "method", "body")
@@ -86,6 +87,7 @@ def job(request: Request, visitor: Visitor) -> Response:
         "job.html",
         times,
         job=record,
+        dialects=DIALECTS,
         is_task=is_task,
         windows=windows,
         verdicts=_verdicts(record, windows, _awaited_upstream(visitor, record), times),
@@ -270,7 +272,7 @@ def editor(request: Request, visitor: Visitor) -> Response:
         kind="http" if http else "command",
         fields=_form_fields(table, http),
         is_array=isinstance(table.get("command"), list),
-        dialect=table.get("dialect", ""),
+        dialects=DIALECTS,
         kept=kept,
     )
 

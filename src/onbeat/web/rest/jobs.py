@@ -7,6 +7,7 @@ from msgspec import Struct
 from onbeat._core.errors import NotFound, short_repr
 from onbeat.admin import Admin, JobRecord, ScheduleRecord, ShardRecord
 from onbeat.admin.records import GraphRecord, GroupRecord, Page, PreviewRecord, WindowRecord
+from onbeat.triggers.cron.fields import CronDialect
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
 from onbeat.web.redaction import find_schedules, redact, redact_job, redact_jobs, redact_shards
@@ -33,6 +34,7 @@ class Override(Struct, frozen=True, forbid_unknown_fields=True):
 
     schedule: str | None = None
     timezone: str | None = None
+    dialect: CronDialect | None = None
     shards: int | Literal["per-node"] | list[Any] | None = None
     prefer: str | list[str] | dict[str, str | list[str]] | None = None
     require: str | list[str] | dict[str, str | list[str]] | None = None
@@ -141,7 +143,7 @@ def preview(
     *,
     schedule: str,
     timezone: str = "UTC",
-    dialect: Literal["unix", "spring", "quartz"] | None = None,
+    dialect: CronDialect | None = None,
     count: int = 5,
 ) -> PreviewRecord:
     """A cron expression, or the like of "every 5m", in words and with its next windows."""
@@ -204,6 +206,7 @@ def override(visitor: Visitor, name: str, body: Override) -> Changed:
             name,
             body.schedule,
             timezone=body.timezone,
+            dialect=body.dialect,
             shards=body.shards,
             prefer=body.prefer,
             require=body.require,

@@ -18,8 +18,8 @@ on("click", "[data-open]", (button) => {
 on("click", "[data-close]", (button) => button.closest("dialog").close());
 
 onSubmit("[data-form=schedule]", (form) => {
-  const { schedule, timezone } = form.elements;
-  return override(form, { schedule: schedule.value.trim(), timezone: timezone.value.trim() });
+  const { schedule, timezone, dialect } = form.elements;
+  return override(form, { schedule: schedule.value.trim(), timezone: timezone.value.trim(), dialect: dialect.value || null });
 });
 
 onSubmit("[data-form=shards]", (form) => override(form, { shards: readShards(form.elements.shards.value) }));

@@ -8,7 +8,7 @@ const TYPING_MS = 250;
 let latest = 0;
 
 const previewSoon = debounced(preview, TYPING_MS);
-on("input", "[data-preview] :is([name=schedule], [name=timezone])", (field) => previewSoon(field.form));
+on("input", "[data-preview] :is([name=schedule], [name=timezone], [name=dialect])", (field) => previewSoon(field.form));
 
 on("focusin", "[list=zones]", () => {
   const zones = byId("zones");
@@ -19,12 +19,14 @@ on("focusin", "[list=zones]", () => {
 
 export async function preview(form) {
   const [schedule, timezone] = [form.elements.schedule.value.trim(), form.elements.timezone.value.trim()];
+  const dialect = form.elements.dialect.value;
+  const query = { schedule, timezone, ...(dialect && { dialect }) };
   const output = form.querySelector(".preview");
   const own = ++latest;
   let lines = [];
   let failed = false;
   try {
-    if (schedule) lines = described(await call("GET", withQuery(form.dataset.preview, { schedule, timezone })));
+    if (schedule) lines = described(await call("GET", withQuery(form.dataset.preview, query)));
   } catch (error) {
     [lines, failed] = [[error.message], true];
   }
