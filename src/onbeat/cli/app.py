@@ -10,12 +10,13 @@ import typer
 
 from onbeat.cli import errors
 from onbeat.cli.commands import files, jobs, listings, locks, maintenance, pipelines, run, runs
+from onbeat.cli.commands.convert import convert
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
 
 _GROUPS: dict[str, list[Callable[..., object]]] = {
     "Run": [run.run, run.console, locks.lock, demo],
-    "Preview, without a store": [files.check, files.next_],
+    "Preview, without a store": [files.check, files.next_, convert],
     "Inspect a cluster": [
         listings.jobs,
         listings.runs,

@@ -18,7 +18,7 @@ from importlib.util import module_from_spec, spec_from_file_location
 from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
-from typing import Any, NoReturn, Self, TextIO
+from typing import Any, NoReturn, Self, TextIO, TypeVar
 
 from msgspec import Struct
 
@@ -31,6 +31,8 @@ from onbeat._runner.actions import can_switch_to
 from onbeat.admin import Admin
 from onbeat.cli.errors import describe, notice
 from onbeat.triggers.inputs import read_zone
+
+T = TypeVar("T")
 
 _REGISTRY_SOURCE = "file"
 _WEEK_SECONDS = 7 * 24 * 3600
@@ -248,6 +250,28 @@ def load_scheduler(
             scheduler = _only_scheduler(module, source)
     scheduler._redirect(store, namespace)
     return scheduler
+
+
+def load_object(target: str, kind: type[T]) -> tuple[T, str, str]:
+    """Import another library's object, given as `module:name` or as a module that has only one.
+
+    Return it, with the names of its module and of itself.
+    """
+    source, _, name = target.partition(":")
+    is_file = source.endswith(".py")
+    if not (Path(source).is_file() if is_file else _is_dotted(source)):
+        raise ConfigError(f"{target!r} names no module or file; write pkg.module:name")
+    with _warnings_as_notices(True):
+        module = _import(source, is_file)
+    found = {key: each for key, each in vars(module).items() if issubclass(type(each), kind)}
+    if not name and len(set(map(id, found.values()))) == 1:
+        name = next(iter(found))
+    with suppress(AttributeError):
+        if isinstance(value := attrgetter(name)(module), kind):
+            return value, module.__name__, name
+    choices = " or ".join(f"{source}:{key}" for key in found)
+    remedy = f"use {choices}" if choices else "name one that a module creates when it is imported"
+    raise ConfigError(f"{target} is not a {kind.__name__} object; {remedy}")
 
 
 def no_jobs_warning(target: str) -> str:

@@ -1,0 +1,140 @@
+"""`onbeat convert`, which prints another scheduler's entries as onbeat declarations."""
+
+import os
+import sys
+from datetime import UTC, datetime
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from onbeat._convert.entries import COMPARED, Conversion, Reference
+from onbeat._convert.source import module_text
+from onbeat._core.errors import ConfigError, pluralize
+from onbeat.cli.commands.files import stdout_to_stderr
+from onbeat.cli.errors import describe, notice
+from onbeat.cli.targets import load_object
+
+
+def convert(
+    celery: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="A Celery application, for its beat_schedule."),
+    ] = None,
+    django_celery_beat: Annotated[
+        bool, typer.Option("--django-celery-beat", help="The tables of this Django project.")
+    ] = False,
+    apscheduler: Annotated[
+        str | None,
+        typer.Option(metavar="MODULE:NAME", help="An APScheduler 3 scheduler, with its stores."),
+    ] = None,
+) -> None:
+    """Print the schedules of Celery beat or APScheduler as a module of onbeat jobs.
+
+    It compares each schedule's next times with the original's, and changes nothing.
+    The status is 1 if something could not be converted.
+    """
+    if bool(celery or django_celery_beat) == bool(apscheduler):
+        raise ConfigError(
+            "give one of --celery proj.celery:app, --django-celery-beat "
+            "and --apscheduler proj.jobs:scheduler"
+        )
+    sys.dont_write_bytecode = True
+    with stdout_to_stderr():
+        try:
+            if apscheduler:
+                conversion = _from_apscheduler(apscheduler)
+            else:
+                conversion = _from_celery(celery, django_celery_beat)
+        except ConfigError:
+            raise
+        except Exception as error:
+            raise ConfigError(f"reading the schedules raised {describe(error)}") from None
+    # Python source is UTF-8 in any locale.
+    typer.echo(module_text(conversion, in_django=_in_django()).encode(), nl=False)
+    _report(conversion)
+    if conversion.failures:
+        raise typer.Exit(1)
+
+
+def _from_apscheduler(target: str) -> Conversion:
+    _require("apscheduler", "APScheduler 3")
+    from apscheduler.schedulers.base import BaseScheduler
+
+    from onbeat._convert.from_apscheduler import read_apscheduler, starting_ignored
+
+    with starting_ignored() as started:
+        _set_up_django()
+        scheduler, module, _ = load_object(target, BaseScheduler)
+        return read_apscheduler(scheduler, module, datetime.now(UTC), starts=scheduler in started)
+
+
+def _from_celery(target: str | None, tables: bool) -> Conversion:
+    _require("celery", "Celery")
+    from celery import Celery
+
+    from onbeat._convert.from_celery import read_celery
+
+    if target:
+        # First, because such a module usually names Django's settings.
+        app, module, name = load_object(target, Celery)
+        reference = Reference(module, name)
+        if not reference.is_valid:
+            raise ConfigError(f"an import statement cannot name the module {module!r}; rename it")
+    has_django = _set_up_django()
+    if not tables:
+        return read_celery(app, reference, datetime.now(UTC), in_django=_in_django())
+    if not has_django:
+        raise ConfigError(
+            "--django-celery-beat needs the project's settings; "
+            "run `manage.py onbeat convert`, or set DJANGO_SETTINGS_MODULE"
+        )
+    from onbeat._convert.from_django_celery_beat import project_celery, read_tables
+
+    if not target:
+        app, reference = project_celery()
+    return read_tables(app, reference, datetime.now(UTC), in_django=_in_django())
+
+
+def _require(module: str, name: str) -> None:
+    if not find_spec(module):
+        raise ConfigError(f"{name} is not installed; run this in the application's environment")
+
+
+def _django_is_ready() -> bool:
+    return "django.apps" in sys.modules and sys.modules["django.apps"].apps.ready
+
+
+def _set_up_django() -> bool:
+    """Set up the Django project, if there is one, and return whether there is."""
+    if os.environ.get("DJANGO_SETTINGS_MODULE") and not _django_is_ready():
+        import django
+
+        sys.path.insert(0, str(Path.cwd()))
+        django.setup()
+    return _django_is_ready()
+
+
+def _in_django() -> bool:
+    """Whether this is a Django project that has onbeat among its apps."""
+    name = "onbeat.integrations.django"
+    return _django_is_ready() and sys.modules["django.apps"].apps.is_installed(name)
+
+
+def _report(conversion: Conversion) -> None:
+    entries = conversion.entries
+    for warning in conversion.warnings:
+        notice(f"warning: {warning}")
+    for entry in entries:
+        for difference in entry.differences:
+            notice(f"{entry.name!r} differs: {difference}")
+    for failure in conversion.failures:
+        notice(f"not converted: {failure}")
+    notice(
+        f"converted {pluralize(len(entries), 'schedule')}, and compared the next {COMPARED} times "
+        f"of each with {conversion.library}'s: "
+        f"{sum(bool(entry.differences) for entry in entries)} with differences, "
+        f"{sum(bool(entry.off) for entry in entries)} switched off, "
+        f"{len(conversion.failures)} not converted"
+    )
