@@ -257,7 +257,7 @@ LIMITS = {
         "1,001 characters; shorten it to 1,000",
         [lambda n: job(Cron(("0," * 495 + "0 * * * *").ljust(n)))],
     ),
-    "Quartz's year field": Limit(
+    "The year field of Quartz and AWS": Limit(
         "1970 to 2199", 2199, "2200.*1970.*2199", [lambda n: job(Cron(f"0 0 0 1 1 ? {n}"))]
     ),
     "A duration": Limit(
