@@ -37,6 +37,7 @@ READS = {
     ),
     *("namespaces", "kv_entries", "pending_id", "revision", "run", "running", "runs", "schedules"),
     *("finished", "history_groups", "waiting", "migrate", "stored_format", "acquire_due"),
+    *("scan", "last_token"),
 }
 UNACKNOWLEDGED = "0 of wait_replicas=1 acknowledged"
 

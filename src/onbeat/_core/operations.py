@@ -14,7 +14,7 @@ from msgspec import Struct
 
 from onbeat._core.definitions import Manifest
 from onbeat._core.limits import LimitEntry, Rate
-from onbeat._core.records import STORED_NAMES, Job, KvEntry, Node, Run, RunState
+from onbeat._core.records import STORED_NAMES, Job, KvEntry, Node, Run, RunState, text_size
 
 # What a wake-up is about: runs became pending, a job needs a planner, or the revision rose.
 Channel: TypeAlias = Literal["runs", "jobs", "revision"]
@@ -24,6 +24,12 @@ RunPosition: TypeAlias = tuple[int, str]
 
 # What finds a `LimitEntry`: its bucket and its key.
 EntryKey: TypeAlias = tuple[str, str]
+
+# What `Store.scan` lists: `Job`s, `LimitEntry`s, live `Run`s, finished ones, or `KvEntry`s.
+RecordKind: TypeAlias = Literal["jobs", "limits", "live", "history", "entries"]
+Record: TypeAlias = Job | LimitEntry | Run | KvEntry
+# Where a scan stands. It means something only to the store that gave it, and is empty at first.
+ScanCursor: TypeAlias = tuple[str, ...]
 
 T = TypeVar("T")
 
@@ -310,6 +316,8 @@ class ServerInfo(Struct, frozen=True):
     vacuum_blocker: VacuumBlocker | None = None
     # Whether Alembic keeps its version table beside the store's tables.
     has_alembic: bool = False
+    # The URL's `max_pending` and `max_history`, for a store that has such limits.
+    limits: dict[str, int] = {}
 
 
 class HistoryGroup(Struct, frozen=True):
@@ -338,6 +346,25 @@ class FinishedRun(Struct, frozen=True, gc=False):
     id: str
     job: str
     state: RunState
+
+
+class ScanPage(Struct, frozen=True):
+    """Some of a namespace's records. A page may be empty without being the last."""
+
+    records: list[Record]
+    # None once the scan is over.
+    cursor: ScanCursor | None
+
+
+def record_size(record: Record) -> int:
+    """The number of characters in those of a record's fields that can be large."""
+    if isinstance(record, Run):
+        return text_size(record) + len(record.meta or "")
+    if isinstance(record, Job):
+        return sum(
+            map(len, (record.stored_definition, record.schedule_state, record.payload or ""))
+        )
+    return len(record.text or "")
 
 
 class When(Struct, frozen=True, gc=False):

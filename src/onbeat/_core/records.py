@@ -42,6 +42,8 @@ PLACEMENT_BUCKET, SHARD_MAP_KEY = "placement", "map"
 STATS_BUCKET, HOURLY_STATS_BUCKET = "tallies", "activity"
 # When the history was last trimmed to its limit, and last cut for lack of memory.
 HISTORY_BUCKET, LAST_TRIM_KEY, LAST_CUT_KEY = "history", "trim", "cut"
+# The mark of a namespace that a copy or a restore has not finished, and what that has loaded.
+RESTORE_BUCKET, UNFINISHED_KEY, JOURNAL_BUCKET = "restore", "unfinished", "restore/journal"
 
 # The line with which a store marks that a schedule's state is that of a schedule it has replaced.
 RESTARTED = "restarted"

@@ -22,6 +22,7 @@ from onbeat._engine.state import LocalJobs, NodeLease, NodeState
 from onbeat._policy.cluster import member_of, read_details
 from onbeat._policy.deploys import StoredJob, lapsed_manifests
 from onbeat._shared import catalog
+from onbeat._shared.restores import refuse_if_half_restored
 from onbeat.events import NodeJoined
 
 # In milliseconds.
@@ -118,6 +119,7 @@ class Heartbeat(Service):
         return max(next_beat - self._clock.monotonic(), 0)
 
     def _may_join(self) -> bool:
+        refuse_if_half_restored(self._node_state.store)
         try:
             self._before_joining()
         except ConfigError as error:
@@ -161,6 +163,9 @@ class Heartbeat(Service):
         self._node = structs.replace(self._node, manifest=local_jobs.id)
         if not store.join(self._node).alive:
             return False
+        if is_new:
+            # A restore that began since the last look may not have seen this node.
+            refuse_if_half_restored(store)
         if not self._has_joined:
             self._has_joined, self.progress_at = True, self._clock.monotonic()
         # Before declaring, so that listeners hear of what this node's own deploy changes.

@@ -244,7 +244,8 @@ class Reaper:
             held, manifest = runs_by_node[node.id], manifests.get(node.manifest, {})
             blames = crashes.assess_death(node, held, members, self._node_state.random.random())
             for run, blame in zip(held, blames, strict=True):
-                completions.append(self._completion_of(run, blame, manifest))
+                chance, now = self._node_state.random.random(), self._node_state.time.now()
+                completions.append(completion_after_death(run, blame, manifest, now, chance))
         self._breakers.record_deaths(dead, runs)
         results = write_completions(store, completions)
         self._on_completed(results.written)
@@ -257,19 +258,17 @@ class Reaper:
             log.warning("run %s of %s %s, because its node died", outcome.id, outcome.job, fate)
         return {each.run.node for each in results.unstorable}
 
-    def _completion_of(
-        self, run: Run, blame: crashes.DeathAssessment, manifest: Manifest
-    ) -> Completion:
-        """Decide by the dead node's own manifest, since this node may declare the job otherwise."""
-        node_state = self._node_state
-        definition = _definition_in(manifest, run.job) or Definition({})
-        run = transitions.as_declared(run, partial(_definition_in, manifest))
-        retry_in = transitions.delay_after_interruption(definition, run, node_state.random.random())
-        outcome = transitions.orphaned(run, node_state.time.now(), retry_in, blame)
-        # Its last log lines may tell why. Any other output would be that of an earlier attempt.
-        return Completion(
-            run, replace(outcome, output=run.output if definition.keep_logs else None)
-        )
+
+def completion_after_death(
+    run: Run, blame: crashes.DeathAssessment, manifest: Manifest, now: int, chance: float
+) -> Completion:
+    """Decide by the dead node's own manifest, since others may declare the job otherwise."""
+    definition = _definition_in(manifest, run.job) or Definition({})
+    run = transitions.as_declared(run, partial(_definition_in, manifest))
+    retry_in = transitions.delay_after_interruption(definition, run, chance)
+    outcome = transitions.orphaned(run, now, retry_in, blame)
+    # Its last log lines may tell why. Any other output would be that of an earlier attempt.
+    return Completion(run, replace(outcome, output=run.output if definition.keep_logs else None))
 
 
 def _definition_in(manifest: Manifest, job: str) -> Definition | None:

@@ -5,10 +5,11 @@
 `access.py`. `views` turns what the store keeps into `records`, `directory` caches the jobs, and
 `health` has the checks that the doctor and the alerts share.
 
-This package may import `_jobfiles` and the layers below the application's. It never imports
-`_app`, because it must work without the application's code.
+This package may import `_jobfiles`, `_transfer` and the layers below the application's. It never
+imports `_app`, because it must work without the application's code.
 """
 
+from onbeat._transfer.stream import RecordCounts
 from onbeat.admin.admin import Admin
 from onbeat.admin.records import (
     ActivityRecord,
@@ -55,6 +56,7 @@ __all__ = [
     "PeriodRecord",
     "PreviewRecord",
     "QueueRecord",
+    "RecordCounts",
     "RunRecord",
     "ScheduleRecord",
     "ShardRecord",

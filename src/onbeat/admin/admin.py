@@ -11,6 +11,7 @@ from datetime import datetime
 from typing import Any, ClassVar, Self
 from zoneinfo import ZoneInfo
 
+from onbeat._core.errors import ConfigError
 from onbeat._core.limits import checked_limits
 from onbeat._core.operations import CancelResult
 from onbeat._core.placement import SelectorOption, ShardsOption
@@ -19,6 +20,9 @@ from onbeat._core.time import Duration, from_epoch
 from onbeat._core.validation import checked_name, checked_namespace
 from onbeat._jobfiles import Table
 from onbeat._jobfiles.stored import exported
+from onbeat._transfer import copying, files
+from onbeat._transfer.files import BackupFile
+from onbeat._transfer.stream import OnProgress, RecordCounts
 from onbeat.admin import batches, controls, doctor, graphs, importing, jobs, overview, runs, work
 from onbeat.admin.access import AdminContext
 from onbeat.admin.directory import JobState
@@ -166,6 +170,55 @@ class Admin:
         A later call opens new ones. A `Locks` object that was passed in is left open.
         """
         self._context.close()
+
+    def backup(self, file: BackupFile, *, progress: OnProgress | None = None) -> RecordCounts:
+        """Write the whole namespace to a file, and return how many records that has.
+
+        Nodes and producers may go on meanwhile. `docs/data.md` says what the file then holds.
+
+        Args:
+            file: A path, or a file that is open in binary mode. A path gets a file that only its
+                owner can read, and an earlier backup there is replaced once the new one is whole.
+            progress: Is called now and then with the name of a stage, and its count of records.
+
+        Raises:
+            ConfigError: The namespace is empty, or the path has a file that is not a backup.
+            OnbeatError: The file cannot be written.
+        """
+        return files.backup(self._context.handle, file, progress or _no_progress)
+
+    def restore(self, file: BackupFile, *, progress: OnProgress | None = None) -> RecordCounts:
+        """Load a backup into this namespace, which must be empty, and return what it had.
+
+        Runs that were in progress end as if their nodes had died. If the call fails halfway, nodes
+        refuse the namespace until another restore or copy has finished. See `backup` for the
+        arguments.
+
+        Raises:
+            ConfigError: The file is not a whole backup that this release can read, or the
+                namespace is not empty, has live nodes or is too small.
+        """
+        return files.restore(self._context.handle, file, progress or _no_progress)
+
+    def copy_to(self, target: "Admin", *, progress: OnProgress | None = None) -> RecordCounts:
+        """Copy this namespace into that of `target`, as a backup and a restore of it would.
+
+        Raises:
+            ConfigError: This namespace is empty or has live nodes, or `restore` would refuse the
+                other one.
+            StoreError: Something wrote to this namespace meanwhile, so the copy must be made again.
+
+        >>> from onbeat import Scheduler
+        >>> app = Scheduler("memory://")
+        >>> @app.task(name="remind")
+        ... def remind() -> None: ...
+        >>> handle = remind.enqueue()
+        >>> app.admin.copy_to(Admin("memory://")).pending
+        1
+        """
+        if not isinstance(target, Admin):
+            raise ConfigError(f"the target is a {type(target).__name__}; give Admin(url)")
+        return copying.copy(self._context.handle, target._context.handle, progress or _no_progress)
 
     def __enter__(self) -> Self:
         return self
@@ -930,3 +983,7 @@ class Admin:
         The holder's code is not stopped, so it may overlap that of the next holder.
         """
         return overview.force_open(self._context, name)
+
+
+def _no_progress(stage: str, count: int) -> None:
+    pass

@@ -9,7 +9,17 @@ from typing import Annotated
 import typer
 
 from onbeat.cli import errors
-from onbeat.cli.commands import files, jobs, listings, locks, maintenance, pipelines, run, runs
+from onbeat.cli.commands import (
+    data,
+    files,
+    jobs,
+    listings,
+    locks,
+    maintenance,
+    pipelines,
+    run,
+    runs,
+)
 from onbeat.cli.commands.convert import convert
 from onbeat.cli.demo.command import demo
 from onbeat.cli.output import write
@@ -47,6 +57,7 @@ _GROUPS: dict[str, list[Callable[..., object]]] = {
         jobs.undrain,
     ],
     "Define jobs in the store": [files.import_, files.export, files.remove],
+    "Move and save data": [data.copy, data.backup, data.restore],
     "Maintain a store": [maintenance.migrate, maintenance.reset_cursor, maintenance.delete],
 }
 

@@ -42,7 +42,11 @@ from onbeat._core.operations import (
     InsertParams,
     Membership,
     QueueSize,
+    Record,
+    RecordKind,
     RunPosition,
+    ScanCursor,
+    ScanPage,
     ServerInfo,
     WaitingRun,
     WakeUp,
@@ -467,6 +471,34 @@ class KeyValueOperations(Protocol):
         """
 
 
+class TransferOperations(Protocol):
+    """Reading and writing whole records as they are, for copies and backups."""
+
+    def scan(self, kind: RecordKind, cursor: ScanCursor, limit: int, size: int) -> ScanPage:
+        """List a page of the records of one kind, in any order. Lapsed entries are among them.
+
+        The page ends at about `limit` records, or once their texts come to about `size` bytes.
+        A record that is of this kind throughout a scan is listed at least once, however it changes.
+        """
+
+    def load(self, records: Sequence[Record]) -> list[str]:
+        """Add the records as they are, all or none. No two may have the same id or key.
+
+        A record that is there already, in whatever state, stays as it is. So does the live run of
+        a job, key and state; return the ids of the runs that are left out for that reason.
+        Partitions get their turns, and nothing else follows from a record. No listener is woken.
+        """
+
+    def unload(self, records: Sequence[Record]) -> None:
+        """Delete the records that have the ids or keys of these, and leave no trace of them."""
+
+    def last_token(self) -> int:
+        """Return a number that no token given out so far is above."""
+
+    def raise_tokens(self, floor: int) -> None:
+        """Give out only tokens above `floor` from now on. This never lowers them."""
+
+
 class Store(
     LifecycleOperations,
     NodeOperations,
@@ -476,6 +508,7 @@ class Store(
     LimitOperations,
     HistoryOperations,
     KeyValueOperations,
+    TransferOperations,
     Protocol,
 ):
     """Every operation that a store must have."""
@@ -508,6 +541,8 @@ class Reader(Protocol):
     def history_groups(self) -> list[HistoryGroup]: ...
     def finished(self, since: int, before: int, limit: int) -> list[FinishedRun]: ...
     def kv_entries(self, bucket: str, first: str, limit: int) -> list[KvEntry]: ...
+    def scan(self, kind: RecordKind, cursor: ScanCursor, limit: int, size: int) -> ScanPage: ...
+    def last_token(self) -> int: ...
 
 
 def read_entry(store: Reader, bucket: str, key: str) -> str | None:

@@ -30,8 +30,9 @@ OPERATIONS = {name for name, _ in inspect.getmembers(Store) if not name.startswi
 FLOW_CONTROL = {"expire", "expired", "fronts", "limit_entries", "prune_limit_entries"}
 # The contract covers each case of these.
 BATCHES = {"count_live", "enqueue_if", "live_ids", "write_kv_for"}
+TRANSFERS = {"scan", "load", "unload", "last_token", "raise_tokens"}
 # A transaction is compared with `complete`.
-MODELLED = OPERATIONS - NOT_MODELLED - FLOW_CONTROL - BATCHES - {"transaction"}
+MODELLED = OPERATIONS - NOT_MODELLED - FLOW_CONTROL - BATCHES - TRANSFERS - {"transaction"}
 
 
 def compare(url, sequences=SEQUENCES):

@@ -34,7 +34,11 @@ from onbeat._core.operations import (
     JobChange,
     Membership,
     QueueSize,
+    Record,
+    RecordKind,
     RunPosition,
+    ScanCursor,
+    ScanPage,
     ServerInfo,
     WaitingRun,
     When,
@@ -54,6 +58,7 @@ from onbeat._core.records import (
 )
 from onbeat.stores.inserts import reservation, timed
 from onbeat.stores.limited_claims import Taken, take_within_limits
+from onbeat.stores.memory import transfer
 from onbeat.stores.memory.data import Data, MemoryListener
 from onbeat.stores.memory.queues import MemoryQueues
 from onbeat.stores.protocols import (
@@ -675,6 +680,28 @@ class MemoryStore:
             if holds := self._data.kv_text(guard.bucket, guard.key) == guard.text:
                 self.write_kv(entries)
             return holds
+
+    # Transfers
+
+    def scan(self, kind: RecordKind, cursor: ScanCursor, limit: int, size: int) -> ScanPage:
+        with self._lock:
+            return transfer.scan(self._data, kind, cursor, limit, size)
+
+    def load(self, records: Sequence[Record]) -> list[str]:
+        with self._lock:
+            return transfer.load(self._data, self._queues, records)
+
+    def unload(self, records: Sequence[Record]) -> None:
+        with self._lock:
+            transfer.unload(self._data, records)
+
+    def last_token(self) -> int:
+        with self._lock:
+            return self._data.token
+
+    def raise_tokens(self, floor: int) -> None:
+        with self._lock:
+            self._data.token = max(self._data.token, floor)
 
 
 def _refuse_connection(connection: object) -> None:

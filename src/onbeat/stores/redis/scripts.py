@@ -20,7 +20,17 @@ from msgspec.structs import replace
 from redis.client import NEVER_DECODE
 from redis.exceptions import NoScriptError
 
-from onbeat._core.operations import Effects, Envelope, Firing, InsertParams, WaitingRun
+from onbeat._core.limits import LimitEntry
+from onbeat._core.operations import (
+    Effects,
+    Envelope,
+    Firing,
+    InsertParams,
+    Record,
+    RecordKind,
+    WaitingRun,
+)
+from onbeat._core.partitions import partition_queue
 from onbeat._core.records import Job, KvEntry, Run
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.redis.connections import RedisConnection
@@ -47,10 +57,13 @@ _NEED_NO_REPLICA = {
     *("busy_shards", "catalog", "controls", "count", "finished", "history_groups", "is_used"),
     *("jobs", "kv_entries", "lock_read", "members", "pending_id", "queue_sizes", "revision"),
     *("run", "running", "runs", "schedules", "waiting", "expired", "fronts", "limit_entries"),
-    *("count_live", "live_ids"),
+    *("count_live", "live_ids", "scan", "last_token"),
     # These write nothing that matters before a later write, which replicas get after it.
     *("migrate", "acquire_due"),
 }
+
+# See `lua/include/flow.lua`.
+_TIME_DIGITS = 15
 
 _to_json = msgspec.json.Encoder().encode
 decode_run = msgspec.json.Decoder(Run).decode
@@ -203,6 +216,62 @@ def encode_effects(effects: Effects) -> tuple[object, ...]:
     runs = [encode_run(run) for run in effects.runs]
     holds = [(f"{hold.bucket}\t{hold.key}", hold.until) for hold in effects.holds]
     return encode_messages(effects.messages), encode_entries(effects.kv_entries), runs, holds
+
+
+def encode_records(records: Sequence[Record]) -> tuple[object, ...]:
+    """Return the jobs, runs, key-value entries and limit entries that `lua/load.lua` takes."""
+    limits = (each for each in records if isinstance(each, LimitEntry))
+    return (
+        [_encode_job(each) for each in records if isinstance(each, Job)],
+        [_encode_with_claim(each) for each in records if isinstance(each, Run)],
+        encode_entries(each for each in records if isinstance(each, KvEntry)),
+        [(f"{each.bucket}\t{each.key}", each.until, each.text) for each in limits],
+    )
+
+
+def _encode_job(job: Job) -> tuple[object, ...]:
+    return (
+        job_id(job.name, job.key),
+        job.stored_definition,
+        f"{job.version} {job.cursor}",
+        False if job.wake_at is None else str(job.wake_at),
+        job.schedule_state,
+        False if job.payload is None else job.payload,
+    )
+
+
+def _encode_with_claim(run: Run) -> tuple[object, str | bool]:
+    """Return a run's row, and the claim of a running one. `_with_claim` does the opposite."""
+    if run.state != "running":
+        return encode_run(run), False
+    owner = run.job
+    if queue := partition_queue(run.queue):
+        owner += f"\x1e{'k' if run.key else '-'}{'o' if queue.position else '-'}{queue.partition}"
+    reason = _to_json(run.cancel_reason).decode() if run.cancel_reason else ""
+    pending = replace(run, state="pending", attempt=run.attempt - 1, node=None, cancel_reason=None)
+    return encode_run(pending), f"{run.token} {run.started} {run.node}\t{owner}\t{reason}\t"
+
+
+def decode_records(kind: RecordKind, page: list[Any]) -> Sequence[Record]:
+    """Read a page of `lua/scan.lua`."""
+    if kind == "jobs":
+        return decode_jobs(*page)
+    if kind == "live":
+        return decode_runs(*page)
+    if kind == "history":
+        return list(map(decode_run, page[0]))
+    decode_entry = _decode_limit_entry if kind == "limits" else _decode_kv_entry
+    return [decode_entry(id_, value) for id_, value in zip(*page, strict=True)]
+
+
+def _decode_limit_entry(field: str, value: str) -> Record:
+    _, bucket, key = field.split("\t", 2)
+    return LimitEntry(bucket, key, int(value[:_TIME_DIGITS]), value[_TIME_DIGITS:])
+
+
+def _decode_kv_entry(id_: str, text: str) -> Record:
+    length, _, rest = id_.partition(":")
+    return KvEntry(rest[: int(length)], rest[int(length) + 1 :], text)
 
 
 def decode_waiting(member: str) -> WaitingRun:

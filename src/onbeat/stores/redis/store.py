@@ -42,7 +42,11 @@ from onbeat._core.operations import (
     Membership,
     QueueHead,
     QueueSize,
+    Record,
+    RecordKind,
     RunPosition,
+    ScanCursor,
+    ScanPage,
     ServerInfo,
     WaitingRun,
     WakeUp,
@@ -446,6 +450,25 @@ class RedisStore:
     def swap_kv(self, guard: KvEntry, entries: Sequence[KvEntry], /) -> bool:
         (expected,) = scripts.encode_entries([guard])
         return bool(self._run("swap_kv", (expected, scripts.encode_entries(entries))))
+
+    # Transfers
+
+    def scan(self, kind: RecordKind, cursor: ScanCursor, limit: int, size: int) -> ScanPage:
+        following, *page = self._run("scan", (kind, "".join(cursor), limit, size))
+        records = list(scripts.decode_records(kind, page))
+        return ScanPage(records, (following,) if following else None)
+
+    def load(self, records: Sequence[Record]) -> list[str]:
+        return list(self._run("load", scripts.encode_records(records)))
+
+    def unload(self, records: Sequence[Record]) -> None:
+        self._run("unload", scripts.encode_records(records))
+
+    def last_token(self) -> int:
+        return int(self._run("last_token", ()))
+
+    def raise_tokens(self, floor: int) -> None:
+        self._run("raise_tokens", str(floor))
 
     # Helpers
 

@@ -86,6 +86,11 @@ class Block(Struct, frozen=True, gc=False):
         return list(map(Run, msgspec.json.decode(self.ids), *columns))
 
 
+def prefix_of(run_id: str) -> str:
+    """The `id_prefix` of any block that holds this run."""
+    return run_id[:_ID_PREFIX]
+
+
 def pack(finished: Iterable[Run]) -> tuple[list[Block], list[Run]]:
     """Split finished runs into blocks, and those that need a row each."""
     alike: defaultdict[object, list[Run]] = defaultdict(list)

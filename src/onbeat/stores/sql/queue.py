@@ -449,6 +449,11 @@ class SqlQueue:
         """Add blocks to the history."""
         self._context.batches.insert(connection, blocks, map(self._context.row, packed))
 
+    def insert_into(self, connection: Connection, table: TableClause, records: list[Run]) -> None:
+        """Add a row for each run, and do nothing that would follow from it."""
+        if records:
+            self._insert_into(connection, table, records)
+
     def _insert_into(self, connection: Connection, table: TableClause, records: list[Run]) -> None:
         self._context.batches.insert(connection, table, map(self._context.row, records))
 

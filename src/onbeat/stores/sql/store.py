@@ -26,7 +26,11 @@ from onbeat._core.operations import (
     InsertParams,
     Membership,
     QueueSize,
+    Record,
+    RecordKind,
     RunPosition,
+    ScanCursor,
+    ScanPage,
     ServerInfo,
     WaitingRun,
     When,
@@ -44,6 +48,7 @@ from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.schedules import SqlSchedules
 from onbeat.stores.sql.transactions import HandlerTransaction
+from onbeat.stores.sql.transfer import SqlTransfer
 
 
 class SqlParts(NamedTuple):
@@ -59,6 +64,7 @@ class SqlParts(NamedTuple):
     schedules: type[SqlSchedules] = SqlSchedules
     attempts: type[SqlAttempts] = SqlAttempts
     history: type[SqlHistory] = SqlHistory
+    transfer: type[SqlTransfer] = SqlTransfer
 
 
 class SqlStore:
@@ -79,6 +85,7 @@ class SqlStore:
             context, self._catalog, self.queue, self._schedules, self._key_values
         )
         self._history = parts.history(context, self.queue)
+        self._transfer = parts.transfer(context, self.queue)
 
     # The store as a whole
 
@@ -303,3 +310,20 @@ class SqlStore:
 
     def compact(self) -> None:
         self._history.compact()
+
+    # Copies and backups
+
+    def scan(self, kind: RecordKind, cursor: ScanCursor, limit: int, size: int) -> ScanPage:
+        return self._transfer.scan(kind, cursor, limit, size)
+
+    def load(self, records: Sequence[Record]) -> list[str]:
+        return self._transfer.load(records)
+
+    def unload(self, records: Sequence[Record]) -> None:
+        self._transfer.unload(records)
+
+    def last_token(self) -> int:
+        return self._transfer.last_token()
+
+    def raise_tokens(self, floor: int) -> None:
+        self._transfer.raise_tokens(floor)

@@ -279,6 +279,19 @@ class SizeLimits:
             "let the nodes catch up, delete dead letters, or move to PostgreSQL or Redis",
         )
 
+    def refuse_excess(self, records: Records) -> None:
+        """Raise if loaded records pass a limit. Cutting the history would lose some of them."""
+        for held, most, option, what in (
+            (records.backlog, self._backlog, "max_pending", "unfinished work"),
+            (records.expendable, self._history, "max_history", "history"),
+        ):
+            if held.count > most.count:
+                cause = f"the {what} passes the limit of {option}={most.count}"
+                raise self._url.failure(cause, "raise that in the URL, or use another store")
+            if held.size > most.size:
+                cause = f"the {what} passes the limit of {most.size // _MIB} MiB"
+                raise self._url.failure(cause, "use another kind of store")
+
     def limit_firings(self, records: Records, firings: Sequence[Firing]) -> Sequence[Firing]:
         """Return the firings as they may be applied.
 

@@ -23,6 +23,7 @@ from onbeat._core.operations import (
     Firing,
     HeartbeatResult,
     InsertParams,
+    Record,
     ServerInfo,
     WakeUp,
 )
@@ -108,6 +109,8 @@ class ZookeeperStore:
     live_ids = _listing(DraftStore.live_ids)
     count_live = _listing(DraftStore.count_live)
     fronts = _listing(DraftStore.fronts)
+    scan = _listing(DraftStore.scan)
+    last_token = _listing(DraftStore.last_token)
 
     catalog = _on_replica(DraftStore.catalog, deadlines=_BULK_DEADLINES)
     members = _on_replica(DraftStore.members)
@@ -135,6 +138,8 @@ class ZookeeperStore:
     prune_history = _on_replica(DraftStore.prune_history)
     prune_limit_entries = _on_replica(DraftStore.prune_limit_entries)
     expire = _on_replica(DraftStore.expire)
+    unload = _on_replica(DraftStore.unload)
+    raise_tokens = _on_replica(DraftStore.raise_tokens)
 
     enqueue = _limited(DraftStore.enqueue)
     put_schedules = _limited(DraftStore.put_schedules)
@@ -151,6 +156,14 @@ class ZookeeperStore:
         as_method = _limited if inserts and batch_of(inserts[0].run.id) else _on_replica
         return as_method(DraftStore.enqueue_if)(self, guard, entries, inserts, connection)
 
+    def load(self, records: Sequence[Record]) -> list[str]:
+        def load_within_limits(draft: DraftStore) -> list[str]:
+            left_out = draft.load(records)
+            self._limits.refuse_excess(draft.records)
+            return left_out
+
+        return self._ask(load_within_limits)
+
     def stored_format(self) -> int:
         with self._connection.call() as call:
             return self._log.stored_format(call)
@@ -166,8 +179,10 @@ class ZookeeperStore:
 
     def server_info(self) -> ServerInfo:
         version = self.stored_format()
+        settings = self._connection.settings
+        limits = {"max_pending": settings.max_pending, "max_history": settings.max_history}
         with self._connection.call() as call:
-            return ServerInfo(_server_name(call), version)
+            return ServerInfo(_server_name(call), version, limits=limits)
 
     def join(self, node: Node) -> HeartbeatResult:
         heartbeat = self._ask(lambda draft: draft.join(node))

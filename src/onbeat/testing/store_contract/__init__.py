@@ -19,6 +19,7 @@ from onbeat.testing.store_contract.nodes import CatalogContract, NodesContract, 
 from onbeat.testing.store_contract.partitions import OrderContract, PartitionsContract
 from onbeat.testing.store_contract.queue import CancellingContract, QueueContract
 from onbeat.testing.store_contract.schedules import SchedulesContract
+from onbeat.testing.store_contract.transfer import TransferContract
 
 
 class StoreContract(
@@ -43,6 +44,7 @@ class StoreContract(
     UniqueKeysContract,
     BatchesContract,
     StepsContract,
+    TransferContract,
 ):
     """The tests that a store must pass. Each works in a namespace of its own.
 

@@ -74,6 +74,7 @@ from onbeat.stores.sql.limits import SqlLimits
 from onbeat.stores.sql.networked import Selector
 from onbeat.stores.sql.partitions import SqlPartitions
 from onbeat.stores.sql.postgres.database import PostgresDatabase, PsycopgConnection, driver_of
+from onbeat.stores.sql.postgres.transfer import PostgresTransfer
 from onbeat.stores.sql.queue import SqlQueue
 from onbeat.stores.sql.schedules import SqlSchedules
 from onbeat.stores.sql.sessions import SqlSession, qualified
@@ -544,4 +545,5 @@ POSTGRES_PARTS = SqlParts(
     schedules=PostgresSchedules,
     attempts=PostgresAttempts,
     history=PostgresHistory,
+    transfer=PostgresTransfer,
 )

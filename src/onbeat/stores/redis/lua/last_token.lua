@@ -1,0 +1,3 @@
+local meta = unpack(KEYS)
+
+return redis.call('HGET', meta, 'token') or '0'
