@@ -191,9 +191,10 @@ def test_a_starting_node_retries_at_least_every_two_seconds(memory_cluster):
     node = cluster.start(cluster.app(), begin=False)
     node.link.down = True
     for _ in range(30):
-        node.link.calls.clear()
+        node.link.buckets_read.clear()
         cluster.advance("2s")
-        assert "join" in node.link.calls
+        # Each try to join begins with a look for an unfinished restore.
+        assert "restore" in node.link.buckets_read
     node.link.down = False
     cluster.advance("2s")
     assert len(cluster.admin.nodes()) == 1

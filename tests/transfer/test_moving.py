@@ -12,10 +12,11 @@ from msgspec.structs import replace
 from onbeat import Admin, ConfigError, RetryLater, StoreError, current_run
 from onbeat._core.errors import UnfitStore
 from onbeat._core.operations import InsertParams, When
-from onbeat._core.records import Run
+from onbeat._core.records import KvEntry, Run
 from onbeat._transfer import stream
 from onbeat.triggers import Every
 from tests.formats import shop
+from tests.support.servers import RedisServer
 from tests.transfer.listings import listed
 
 KEYS = ("ann", "a", "b")
@@ -359,6 +360,34 @@ def test_a_zookeeper_that_is_too_small_is_refused(stopped, zookeeper, namespace)
     with pytest.raises(StoreError, match="passes the limit of max_pending"):
         copy(f"max_pending={stopped.store.count(None, 'pending', 99)}")
     copy("max_pending=999")
+
+
+def test_a_redis_that_is_too_small_is_refused_and_can_be_enlarged():
+    run = Run("", "task", 1, "queue", 1, payload="x" * 2000)
+    runs = [replace(run, id=secrets.token_hex(14)) for _ in range(5000)]
+    with Admin("memory://") as source, RedisServer() as server, Admin(server.url) as target:
+        source._context.store.load(runs)
+        server.ask("CONFIG", "SET", "maxmemory", "1900kb")
+        with pytest.raises(ConfigError, match="too small: its maxmemory"):
+            source.copy_to(target)
+        server.ask("CONFIG", "SET", "maxmemory", "5mb")
+        with pytest.raises(StoreError, match="maxmemory"):
+            source.copy_to(target)
+        server.ask("CONFIG", "SET", "maxmemory", "50mb")
+        assert source.copy_to(target).pending == target._context.store.count(None, "pending", 9999)
+
+
+def test_a_node_that_joins_as_a_restore_begins_is_refused(open_cluster):
+    cluster, calls = open_cluster(), []
+    node = cluster.start(declare(cluster, calls).app, begin=False)
+
+    def mark_and_join(join):
+        cluster.store.write_kv([KvEntry("restore", "unfinished", "mark")])
+        return join()
+
+    node.link.intercept("join", mark_and_join)
+    cluster.advance("30s")
+    assert (calls, cluster.store.members().manifests) == ([], [])
 
 
 def test_memory_does_not_grow_with_the_payloads(tmp_path):

@@ -208,7 +208,7 @@ class Admin:
                 other one.
             StoreError: Something wrote to this namespace meanwhile, so the copy must be made again.
 
-        >>> from onbeat import Scheduler
+        >>> from onbeat import Admin, Scheduler
         >>> app = Scheduler("memory://")
         >>> @app.task(name="remind")
         ... def remind() -> None: ...
