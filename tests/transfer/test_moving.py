@@ -179,14 +179,15 @@ def test_a_lost_task_is_a_dead_letter_and_enqueues_its_on_failure(open_cluster):
 
 
 @pytest.mark.parametrize("kind", ["limits", "live", "history", "entries"])
-def test_a_backup_is_sound_whenever_the_nodes_work_during_it(open_cluster, monkeypatch, kind):
-    source, calls = open_cluster(), []
+def test_a_backup_is_sound_whenever_the_nodes_work_during_it(
+    open_cluster, any_store_url, monkeypatch, kind
+):
+    source, calls = open_cluster(any_store_url), []
     fill(source, calls)
-    scan, passes = source.store.scan, Counter()
+    scan = source.store.scan
     at_the_start = {run.id for run in source.store.runs(None, "pending", None, 99)}
 
     def scan_after_a_while(its_kind, cursor, limit, size):
-        passes[its_kind] += not cursor
         if (its_kind, cursor) == (kind, ()):
             source.advance("40s")
         return scan(its_kind, cursor, 3, size)
