@@ -112,7 +112,7 @@ def read_cron_or_interval(expression: str, dialect: str | None) -> ParsedCron | 
         parsed = _read(body, dialect)
     except ConfigError as error:
         is_aws = dialect == "aws" or body.lstrip().startswith("cron(")
-        problem = error if is_aws else advice_for(body) or error
+        problem = error if is_aws else advice_for(body, prefix[1] if prefix else None) or error
         raise ConfigError(f"cron expression {short_repr(expression)}: {problem}") from None
     return replace(parsed, timezone=prefix[1]) if prefix else parsed
 

@@ -21,19 +21,27 @@ _SYSTEMD_WORDS = {
     "annually": "0 0 1 1 *",
 }
 _PART = r"[0-9*][0-9*,./]*"
+_ZONE = r"UTC|[A-Za-z]+/[\w/+-]+"
 _SYSTEMD = re.compile(
     r"(?:(?P<weekday>(?:mon|tue|wed|thu|fri|sat|sun)[a-z,.-]*) )?"
     rf"(?:(?:(?P<year>{_PART})-)?(?P<month>{_PART})(?P<direction>[-~])(?P<day>{_PART}) )?"
     rf"(?:(?P<hour>{_PART}):(?P<minute>{_PART})(?::(?P<second>{_PART}))? )?"
-    r"(?:(?P<zone>UTC|[a-z]+/[\w/+-]+) )?",
+    rf"(?:(?P<zone>{_ZONE}) )?",
     re.ASCII | re.IGNORECASE,
 )
 
 
-def advice_for(expression: str) -> str | None:
-    """What to write for an expression of AWS, Jenkins or systemd. None for any other."""
+def advice_for(expression: str, zone: str | None) -> str | None:
+    """What to write for an expression of AWS, Jenkins or systemd. None for any other.
+
+    `zone` is that of the `TZ=` prefix which the expression had, if any.
+    """
     fields = expression.split()
-    return _aws(fields) or _jenkins(fields) or _systemd(fields)
+    return _aws(fields) or _jenkins(fields, zone) or _systemd(fields, zone)
+
+
+def _quoted(fields: list[str], zone: str | None) -> str:
+    return repr(" ".join([f"CRON_TZ={zone}", *fields] if zone else fields))
 
 
 def _aws(fields: list[str]) -> str | None:
@@ -47,7 +55,7 @@ def _aws(fields: list[str]) -> str | None:
     return None
 
 
-def _jenkins(fields: list[str]) -> str | None:
+def _jenkins(fields: list[str], zone: str | None) -> str | None:
     items = [field.split(",") for field in fields]
     if len(fields) != 5 or not any(_HASHED.fullmatch(item) for each in items for item in each):
         return None
@@ -59,7 +67,7 @@ def _jenkins(fields: list[str]) -> str | None:
     dialect = "" if "*" in (plain[2], plain[4]) else ' with the dialect "celery"'
     return (
         "H is Jenkins's, and stands for a value picked from the job's name; "
-        f"with the first value for each, it is {' '.join(plain)!r}{dialect}. "
+        f"with the first value for each, it is {_quoted(plain, zone)}{dialect}. "
         "The option jitter spreads the starts of jobs"
     )
 
@@ -72,20 +80,22 @@ def _unhashed(field: CronField, item: str) -> str:
     return (f"{match['start']}-{match['end']}" if match["start"] else "*") + match["step"]
 
 
-def _systemd(fields: list[str]) -> str | None:
+def _systemd(fields: list[str], zone: str | None) -> str | None:
     text = " ".join(fields).removeprefix("OnCalendar=")
     lead = "this is systemd's calendar form"
-    if text.lower() in _SYSTEMD_WORDS:
-        return f"{lead}; the equivalent is {_SYSTEMD_WORDS[text.lower()]!r}"
+    word, _, rest = text.partition(" ")
+    if word.lower() in _SYSTEMD_WORDS and (not rest or re.fullmatch(_ZONE, rest)):
+        fields = _SYSTEMD_WORDS[word.lower()].split()
+        return f"{lead}; the equivalent is {_quoted(fields, rest or zone)}"
     match = _SYSTEMD.fullmatch(f"{text} ")
     if not match or not (match["weekday"] or match["year"] or match["hour"]):
         return None
-    if equivalent := _systemd_as_cron(match):
+    if equivalent := _systemd_as_cron(match, match["zone"] or zone):
         return f"{lead}; the equivalent is {equivalent}"
     return f"{lead}, and no one cron expression is its equivalent; use several, or exclusions"
 
 
-def _systemd_as_cron(match: re.Match[str]) -> str | None:
+def _systemd_as_cron(match: re.Match[str], zone: str | None) -> str | None:
     def part(name: str, default: str) -> str:
         text = (match[name] or default).replace("..", "-").rstrip(",").upper()
         return re.sub(r"\b0(?=[0-9])", "", text)
@@ -104,5 +114,4 @@ def _systemd_as_cron(match: re.Match[str]) -> str | None:
         fields, dialect = [second, *fields, year], "quartz"
     elif both_days or second != "0":
         fields, dialect = [second, *fields], "spring"
-    zone = [f"CRON_TZ={match['zone']}"] if match["zone"] else []
-    return repr(" ".join(zone + fields)) + (f' with the dialect "{dialect}"' if dialect else "")
+    return _quoted(fields, zone) + (f' with the dialect "{dialect}"' if dialect else "")
