@@ -162,6 +162,24 @@ app.conf.beat_schedule = {
     assert not (folder / "results.db").exists()
 
 
+def test_an_unnamed_entry_keeps_its_arguments_out_of_its_name(onbeat, write, sent):
+    write(
+        "unnamed.py",
+        """
+from celery import Celery
+app = Celery(broker="memory://")
+app.conf.beat_schedule = {"sync (all)": {"task": "sync", "schedule": 5}}
+for account in (1, 2):
+    app.add_periodic_task(5, app.signature("sync", ["hidden", account]))
+app.add_periodic_task(5, app.signature("first", ["hidden"]) | app.signature("second"))
+""",
+    )
+    result = onbeat("convert", "--celery", "unnamed")
+    assert "hidden" not in result.err
+    with Harness(load(write, result)) as cluster:
+        assert {job.name for job in cluster.admin.jobs()} == {"sync (all)", "sync", "sync-2"}
+
+
 WORK = """
 calls = []
 clock = None
@@ -333,9 +351,48 @@ def test_no_file_or_table_is_created(onbeat, write, work, folder, exists):
         write("jobs.db")
     before = {path: path.read_bytes() for path in folder.iterdir()}
     result = onbeat("convert", "--apscheduler", "plan")
-    assert result.status == 0
+    assert result.status == 1
+    assert "no schedule was found" in result.err
     assert ("has no table" if exists else "there is no file") in result.err
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
+
+
+def test_a_job_with_no_id_is_not_doubled_by_its_stored_copy(onbeat, write, work):
+    earlier = Stepped(timezone="Europe/Berlin", jobstores={"default": eval(SQL_STORE)})
+    earlier.start(paused=True)
+    earlier.add_job(work.note, "interval", hours=1, args=[1])
+    earlier.shutdown()
+    lines = "for n in (1, 2): scheduler.add_job(work.note, 'interval', hours=1, args=[n])"
+    write("plan.py", scheduler_module(lines, SQL_STORE))
+    result = onbeat("convert", "--apscheduler", "plan")
+    assert re.findall(r"note\((\d)\)", result.out) == ["1", "2"]
+    assert "only the stored one was converted" in result.err
+
+
+def test_apschedulers_first_and_last_runs(onbeat, write, work):
+    lines = """
+from datetime import datetime
+scheduler.add_job(work.note, "cron", hour=6, id="at once", next_run_time=datetime(2020, 1, 1))
+scheduler.add_job(work.note, "interval", hours=1, id="ended", end_date="2020-01-01")
+scheduler.add_job(work.note, "interval", hours=1, id="later", jitter=5, next_run_time="2100-01-01")
+"""
+    write("plan.py", scheduler_module(lines) + "scheduler.shutdown()")
+    result = onbeat("convert", "--apscheduler", "plan")
+    assert result.status == 0, result.err
+    assert "'at once' differs: the run that was due at 2020-01-01 00:00:00+01:00" in result.err
+    assert "'ended' differs: it has no time left" in result.err
+    assert "start='2099-12-31T23:00:00Z'" in result.out
+
+
+@pytest.mark.matrix
+def test_apschedulers_jobs_may_use_djangos_models(write, folder, monkeypatch):
+    write("site_settings.py", "INSTALLED_APPS = ['django.contrib.contenttypes']")
+    write("work.py", "import django.contrib.contenttypes.models\ndef note(): ...")
+    write("plan.py", scheduler_module("scheduler.add_job(work.note, 'cron', hour=1)"))
+    monkeypatch.setenv("DJANGO_SETTINGS_MODULE", "site_settings")
+    command = [sys.executable, "-m", "onbeat", "convert", "--apscheduler", "plan"]
+    write("converted.py", subprocess.check_output(command, text=True))
+    subprocess.run([sys.executable, "-c", "import converted"], check=True)
 
 
 def test_apschedulers_options_and_differences(onbeat, write, work):
@@ -398,6 +455,8 @@ add("off", crontab=cron(), enabled=False)
 add("interval", interval=IntervalSchedule.objects.create(every=4, period="days"),
     last_run_at=day(1))
 add("clocked", clocked=ClockedSchedule.objects.create(clocked_time=day(2)), one_off=True)
+add("expires first", interval=IntervalSchedule.objects.create(every=7, period="days"),
+    last_run_at=day(1), expires=day(8))
 add("broken", crontab=cron(), args="[oops")
 add("sun", solar=SolarSchedule.objects.create(event="sunset", latitude=1, longitude=1))
 """
@@ -436,7 +495,7 @@ def test_the_tables_of_django_celery_beat(write, folder, monkeypatch):
     python("-c", ROWS)
     before = (folder / "site.db").read_bytes()
     done = python("-m", "django", "onbeat", "convert", "--django-celery-beat", status=1)
-    assert "0 with differences, 1 switched off, 2 not converted" in done.stderr
+    assert "1 with differences, 2 switched off, 2 not converted" in done.stderr
     assert python("-m", "onbeat", "convert", "--django-celery-beat", status=1).stdout == done.stdout
     assert (folder / "site.db").read_bytes() == before
     write("converted.py", done.stdout)

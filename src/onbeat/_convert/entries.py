@@ -75,6 +75,8 @@ class Conversion:
     warnings: list[str] = field(default_factory=list)
     # A function for the module to call when it is imported, and a comment that says why.
     setup: tuple[Reference, str] | None = None
+    # Whether the module must set Django up before it imports the application's functions.
+    needs_django: bool = False
     _names: set[str] = field(default_factory=set)
 
     @contextmanager
@@ -95,8 +97,11 @@ class Conversion:
         if name != entry.name:
             entry.differences.append(f"its name was {entry.name!r}, which is taken or not allowed")
             entry.name = name
-        schedule = schedule_of(entry.triggers, "UTC")
-        ours = list(islice(_firings(schedule, self.now), COMPARED))
+        ours: list[datetime] = []
+        zone: tzinfo = UTC
+        if entry.triggers:
+            schedule = schedule_of(entry.triggers, "UTC")
+            ours, zone = list(islice(_firings(schedule, self.now), COMPARED)), schedule.zone
         if ours:
             declare: Callable[..., Any] = Scheduler("memory://").job
             declare(entry.triggers, name=name, **entry.options)(lambda: None)
@@ -104,7 +109,7 @@ class Conversion:
             entry.off = "It has no time left"
             entry.differences.append("it has no time left; if a run is still owed, use run-now")
         theirs = [each.astimezone(UTC) for each in islice(entry.original_times, COMPARED)]
-        if difference := self._difference(theirs, ours, schedule.zone):
+        if difference := self._difference(theirs, ours, zone):
             entry.differences.append(difference)
         self._names.add(name)
         self.entries.append(entry)

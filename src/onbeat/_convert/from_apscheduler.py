@@ -42,8 +42,13 @@ _PAST_THE_END = timedelta(milliseconds=1)
 def starting_ignored() -> Iterator[list[Any]]:
     """Keep schedulers stopped while their module is imported. Yields those that it would start."""
     started: list[Any] = []
-    original = BaseScheduler.start
-    BaseScheduler.start = lambda scheduler, *args, **kwargs: started.append(scheduler)
+
+    def ignore(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        started.append(scheduler)
+        # A stopped scheduler refuses the shutdown that its module asks for, often at exit.
+        scheduler.shutdown = lambda *args, **kwargs: None
+
+    original, BaseScheduler.start = BaseScheduler.start, ignore
     try:
         yield started
     finally:
@@ -65,9 +70,18 @@ def read_apscheduler(scheduler: Any, module: str, now: datetime, *, starts: bool
                     # APScheduler unpickles the same bytes whenever it starts.
                     state = stored if isinstance(stored, dict) else pickle.loads(stored)
                     jobs[alias, key] = state
+    # A job with no id gets a new one at each start, so the store may hold it under another.
+    unnamed = [_work_of(state) for (_, key), state in jobs.items() if _RANDOM_ID.fullmatch(key)]
     for job, alias, replaces in scheduler._pending_jobs:
-        if replaces or (alias, job.id) not in jobs:
-            jobs[alias, job.id] = scheduler._job_defaults | _state_of(job)
+        state = scheduler._job_defaults | _state_of(job)
+        if _RANDOM_ID.fullmatch(job.id) and _work_of(state) in unnamed:
+            unnamed.remove(_work_of(state))
+            conversion.warnings.append(
+                f"the code adds {job.name!r} with no id, and the store has a job with the same "
+                "call and schedule; only the stored one was converted"
+            )
+        elif replaces or (alias, job.id) not in jobs:
+            jobs[alias, job.id] = state
     for state in jobs.values():
         name = state["name"] if _RANDOM_ID.fullmatch(state["id"]) else state["id"]
         with conversion.reading(repr(name)):
@@ -112,15 +126,28 @@ def _state_of(job: Any) -> dict[str, Any]:
     return state | {"func": job.func_ref, "callable": job.func}
 
 
+def _work_of(state: dict[str, Any]) -> tuple[Any, ...]:
+    """What a job calls, and on which schedule. The text of a trigger leaves out its start."""
+    trigger = state["trigger"]
+    zone = str(getattr(trigger, "timezone", ""))
+    return state["func"], tuple(state["args"]), state["kwargs"], str(trigger), zone
+
+
 def _entry(name: str, state: dict[str, Any], scheduler: Any, module: str, now: datetime) -> Entry:
     trigger = deepcopy(state["trigger"])
     jitter = _remove_jitter(trigger)
-    # A stored time has its jitter in it.
-    upcoming = None if jitter else state.get("next_run_time")
+    due = state.get("next_run_time")
+    # A stored time has its jitter in it. Only an interval counts on from there.
+    upcoming = None if jitter and not _is_a(trigger, "IntervalTrigger") else due
     triggers = _triggers(trigger, upcoming)
     if upcoming and upcoming > now and not any(_fires_at(each, upcoming) for each in triggers):
         triggers.append(At(upcoming))
     entry = Entry(name, triggers, _call(state, module), _times(trigger, upcoming, now))
+    if due and due <= now and not _is_a(trigger, "DateTrigger"):
+        entry.differences.append(
+            f"the run that was due at {due.isoformat(' ', 'seconds')} is left out, "
+            "and a node's start causes none; if it is needed, use run-now"
+        )
     if (grace := state["misfire_grace_time"]) is not None:
         entry.options |= {"missed": "skip", "grace": grace}
         if not state["coalesce"]:
@@ -197,7 +224,8 @@ def _triggers(trigger: Any, upcoming: datetime | None = None) -> list[Trigger]:
     if kind == "DateTrigger":
         return [At(upcoming or trigger.run_date)]
     if kind == "IntervalTrigger":
-        return [Every(trigger.interval, start=upcoming or trigger.start_date, end=_end(trigger))]
+        first, end = upcoming or trigger.start_date, _end(trigger)
+        return [] if end and first >= end else [Every(trigger.interval, start=first, end=end)]
     if kind == "CronTrigger":
         return _crons(trigger)
     if kind == "CalendarIntervalTrigger":

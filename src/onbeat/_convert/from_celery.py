@@ -27,9 +27,10 @@ def read_celery(app: Any, reference: Reference, now: datetime, *, in_django: boo
             f"beat uses {scheduler!r}, and only beat_schedule was read; "
             "for the tables of django-celery-beat, add --django-celery-beat"
         )
-    for name, fields in (_built_in_entries(app) | dict(app.conf.beat_schedule)).items():
+    for key, fields in (_built_in_entries(app) | dict(app.conf.beat_schedule)).items():
+        name = _job_name(str(key), fields)
         with conversion.reading(repr(name)):
-            conversion.add(_entry(app, reference, str(name), fields, now))
+            conversion.add(_entry(app, reference, name, fields, now))
     return conversion
 
 
@@ -107,6 +108,14 @@ def _built_in_entries(app: Any) -> dict[str, Any]:
         return {}
     name, daily = "celery.backend_cleanup", schedules.crontab("0", "4")
     return {name: {"task": name, "schedule": daily, "options": {"expires": 12 * 3600}}}
+
+
+def _job_name(key: str, fields: Any) -> str:
+    """`add_periodic_task` names an entry after its call, whose arguments must not reach logs."""
+    function, bracket, _ = key.partition("(")
+    task = fields.get("task") if isinstance(fields, dict) else None
+    is_call = bracket and task in (function, "celery.chain", "celery.chord", "celery.group")
+    return function if is_call else key
 
 
 def _entry(app: Any, reference: Reference, name: str, fields: Any, now: datetime) -> Entry:

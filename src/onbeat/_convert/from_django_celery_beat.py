@@ -84,7 +84,9 @@ def _entry(app: Any, reference: Reference, row: Any, now: datetime) -> Entry:
         schedule = row.interval.schedule
         schedule.app = app
         first = _first_of_interval(row, schedule.run_every, start)
-        trigger = Every(schedule.run_every, start=None if end and first >= end else first, end=end)
+        if end and first >= end:
+            return Entry(row.name, [], call, iter(()), job_options)
+        trigger = Every(schedule.run_every, start=first, end=end)
         times = interval_times(schedule, trigger, now)
     else:
         raise ConfigError(

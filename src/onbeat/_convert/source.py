@@ -54,13 +54,22 @@ class _Module:
             f"from {module} import {name}" + ("" if alias == name else f" as {alias}")
             for (module, name), alias in sorted(self._imported.items())
         ]
-        return [[f"import {module}" for module in sorted(self._modules)], ours, theirs]
+        setup = []
+        if self._conversion.needs_django:
+            setup = [
+                "import django",
+                "django.setup()  # $DJANGO_SETTINGS_MODULE names the settings.",
+            ]
+        return [[f"import {module}" for module in sorted(self._modules)], ours, setup, theirs]
 
     def _job(self, entry: Entry) -> str:
         lines = [_comment(f"Differs: {difference}") for difference in entry.differences]
         name = f"name={literal(entry.name)}"
         arguments = [*map(repr, entry.triggers), name, *self._keywords(entry.options)]
-        if entry.off:
+        if not entry.triggers:
+            lines.append(_comment(f"{entry.off}, so only an operator starts it."))
+            arguments = [name]
+        elif entry.off:
             lines.append(_comment(f"{entry.off}, so only an operator starts it. Its schedule:"))
             lines.append(_comment(f"@app.job({', '.join(arguments)})"))
             arguments = [name]

@@ -51,6 +51,11 @@ def convert(
             raise
         except Exception as error:
             raise ConfigError(f"reading the schedules raised {describe(error)}") from None
+    if not (conversion.entries or conversion.failures):
+        conversion.failures.append(
+            "no schedule was found; if a function such as an app factory adds them, "
+            "name a module that calls it. Check the settings and the database, too"
+        )
     # Python source is UTF-8 in any locale.
     typer.echo(module_text(conversion, in_django=_in_django()).encode(), nl=False)
     _report(conversion)
@@ -67,7 +72,10 @@ def _from_apscheduler(target: str) -> Conversion:
     with starting_ignored() as started:
         _set_up_django()
         scheduler, module, _ = load_object(target, BaseScheduler)
-        return read_apscheduler(scheduler, module, datetime.now(UTC), starts=scheduler in started)
+        now = datetime.now(UTC)
+        conversion = read_apscheduler(scheduler, module, now, starts=scheduler in started)
+    conversion.needs_django = _django_is_ready() and not _in_django()
+    return conversion
 
 
 def _from_celery(target: str | None, tables: bool) -> Conversion:
