@@ -54,13 +54,13 @@ def include_object(
         context.configure(..., include_object=include_object)
 
     It returns False for a table that the models lack and that is the store's or a lock table. A
-    lock table may have any name, so it is known by the types of its four columns.
+    lock table may have any name, so it is known by the names or the types of its four columns.
     """
-    from onbeat.stores.sql.lock_table import has_our_layout
+    from onbeat.stores.sql.lock_table import is_lock_table
     from onbeat.stores.sql.tables import table_names
 
     would_be_dropped = type_ == "table" and reflected and compare_to is None
-    return not (would_be_dropped and (name in table_names() or has_our_layout(item)))
+    return not (would_be_dropped and (name in table_names() or is_lock_table(item)))
 
 
 def _add_filter(context: "AutogenContext", _: "UpgradeOps") -> "PriorityDispatchResult":

@@ -221,8 +221,11 @@ def create_table_sql(dialect: LockDialect, names: LockTableNames) -> str:
     )
 
 
-def has_our_layout(table: Table) -> bool:
-    """Whether a reflected table is what `create_table_sql` makes, under whatever names."""
+def is_lock_table(table: Table) -> bool:
+    """Whether a reflected table has the usual four columns, or `create_table_sql`'s types."""
+    # Its owner may have widened a column or added one, and ShedLock's users choose their own types.
+    if {each.name.lower() for each in table.columns} >= set(ColumnNames._fields):
+        return True
     if len(table.columns) != len(ColumnNames._fields) or table.foreign_keys:
         return False
     name, lock_until, locked_at, locked_by = table.columns
