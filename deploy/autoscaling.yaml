@@ -1,5 +1,7 @@
 # Scales the nodes of kubernetes.yaml. It needs KEDA and the Prometheus Operator.
 # Set serverAddress to your Prometheus, and onbeat_namespace to your Scheduler's namespace.
+# If that Prometheus also scrapes another store with the same onbeat_namespace, such as staging's,
+# add namespace="YOUR KUBERNETES NAMESPACE" to each selector, or the busier one scales both.
 
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
@@ -26,8 +28,6 @@ spec:
     name: onbeat-worker
   minReplicaCount: 2
   maxReplicaCount: 20
-  pollingInterval: 15
-  cooldownPeriod: 300
   triggers:
     - type: prometheus
       metadata:

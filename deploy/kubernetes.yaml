@@ -12,6 +12,13 @@ spec:
     metadata:
       labels: {app: onbeat-worker}
     spec:
+      # On different hosts where there is room, so that the loss of one leaves a node alive.
+      topologySpreadConstraints:
+        - maxSkew: 1
+          topologyKey: kubernetes.io/hostname
+          whenUnsatisfiable: ScheduleAnyway
+          labelSelector:
+            matchLabels: {app: onbeat-worker}
       # At least --shutdown-grace plus 15 s. The default of 30 s is too short.
       terminationGracePeriodSeconds: 45
       automountServiceAccountToken: false
@@ -74,12 +81,18 @@ kind: Deployment
 metadata:
   name: onbeat-gpu
 spec:
+  # An old pod stops first. By default the new one starts first, and waits for ever if no GPU is spare.
+  strategy:
+    rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
   selector:
     matchLabels: {app: onbeat-gpu}
   template:
     metadata:
       labels: {app: onbeat-gpu}
     spec:
+      # Hosts with GPUs usually have this taint, and not every cluster adds the toleration.
+      tolerations:
+        - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
       # At least --shutdown-grace plus 15 s. The default of 30 s is too short.
       terminationGracePeriodSeconds: 45
       automountServiceAccountToken: false

@@ -81,6 +81,14 @@ def test_each_grace_covers_the_longest_stop(name):
     assert longest == app._settings.shutdown_grace / 1000 + 15
 
 
+def test_a_deployment_with_gpus_rolls_without_a_spare_one():
+    spec = resources("kubernetes.yaml", "Deployment")["onbeat-gpu"]["spec"]
+    assert spec["strategy"]["rollingUpdate"] == {"maxSurge": 0, "maxUnavailable": 1}
+    pod = spec["template"]["spec"]
+    (toleration,) = pod["tolerations"]
+    assert toleration["key"] in pod["containers"][0]["resources"]["limits"]
+
+
 def test_variables_come_from_outside_the_files():
     for service in yaml.safe_load(text_of("compose.yaml"))["services"].values():
         for name, value in service["environment"].items():

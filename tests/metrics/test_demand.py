@@ -148,6 +148,26 @@ def test_a_window_that_no_node_is_there_to_fire_counts(cluster):
     assert startable(cluster) == {"none": 3}
 
 
+def test_a_cluster_that_has_scaled_to_zero_wakes_for_a_window(cluster):
+    def application(**options):
+        app = cluster.app(**options)
+        app.every("1h", name="train", require={"gpu": "yes"})(cluster.handler())
+        return app
+
+    declare_and_leave(cluster, application())
+    cluster.advance("63m")
+    assert startable(cluster) == {"none": 0, "gpu=yes": 1}
+    cluster.admin.pause(everything=True)
+    assert startable(cluster) == {"none": 0, "gpu=yes": 0}
+    cluster.admin.resume(everything=True)
+    cluster.advance("1h")
+    assert startable(cluster) == {"none": 0, "gpu=yes": 1}
+    cluster.start(application(labels={"gpu": "yes"}, exclusive=True))
+    cluster.advance("3s")
+    assert cluster.admin.runs(state="succeeded")
+    assert startable(cluster) == {"none": 0, "gpu=yes": 0}
+
+
 def test_the_waiting_windows_of_a_paused_job_do_not_count(cluster):
     app = cluster.app(workers=1)
     for number in range(5):
