@@ -4,18 +4,19 @@ import io
 import secrets
 import tracemalloc
 from collections import Counter
+from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 from msgspec.structs import replace
 
 from onbeat import Admin, ConfigError, RetryLater, StoreError, current_run
-from onbeat._core.errors import UnfitStore
+from onbeat._core.errors import FormatTooOld, UnfitStore
 from onbeat._core.operations import InsertParams, When
 from onbeat._core.records import KvEntry, Run
-from onbeat._transfer import stream
+from onbeat._transfer import loading, stream
 from onbeat.triggers import Every
-from tests.formats import shop
+from tests.formats import dumps, shop, write
 from tests.support.servers import RedisServer
 from tests.transfer.listings import listed
 
@@ -149,7 +150,7 @@ def test_a_copy_and_its_backup_change_nothing_and_a_node_carries_on(
     assert tasks.remind.using(key="ann", unique_for="1d").enqueue().id == stopped.tasks.welcome.id
 
 
-def test_runs_in_progress_end_as_if_their_node_had_died(open_cluster, any_store_url):
+def test_runs_in_progress_start_again_only_with_failover(open_cluster, any_store_url):
     source = open_cluster()
     shop.fill(source)
     running = {run.job: run for run in source.store.runs(None, "running", None, 99)}
@@ -160,20 +161,23 @@ def test_runs_in_progress_end_as_if_their_node_had_died(open_cluster, any_store_
     assert target.store.run(running["export"].id).reason.startswith("superseded")
 
 
-def test_a_lost_task_is_a_dead_letter_and_enqueues_its_on_failure(open_cluster):
+def test_a_task_without_failover_is_lost_despite_its_retries_and_enqueues_its_on_failure(
+    open_cluster,
+):
     source, target = open_cluster(), open_cluster()
     app = source.app()
 
     @app.task(name="tell")
     def tell(run_id: str): ...
 
-    pay = app.task(source.handler("1h"), name="pay", failover=False, on_failure=tell)
+    pay = app.task(source.handler("1h"), name="pay", failover=False, retries=3, on_failure=tell)
     handle = pay.enqueue()
     source.start(app)
     source.advance("1s")
     target.admin.restore(saved(source))
     lost = target.store.run(handle.id)
     assert (lost.state, lost.dead_letter) == ("lost", True)
+    assert "may have finished" in lost.reason
     (told,) = target.store.runs(None, "pending", None, 9)
     assert (told.job, handle.id in told.payload) == ("tell", True)
 
@@ -188,7 +192,7 @@ def test_a_backup_is_sound_whenever_the_nodes_work_during_it(
     at_the_start = {run.id for run in source.store.runs(None, "pending", None, 99)}
 
     def scan_after_a_while(its_kind, cursor, limit, size):
-        if (its_kind, cursor) == (kind, ()):
+        if its_kind == kind and source.elapsed < 40_000:
             source.advance("40s")
         return scan(its_kind, cursor, 3, size)
 
@@ -230,6 +234,69 @@ def test_a_key_that_passes_to_another_run_during_a_backup_loses_neither(open_clu
     counts = target.admin.restore(saved(source))
     assert (counts.running, counts.pending) == (1, 1)
     assert listed(target.store)["runs"].keys() == {first.id, handles[0].id}
+
+
+def saved_with(source, monkeypatch, action, before):
+    """A backup in which `action` happens once, just before the runs of one kind are read."""
+    scan, actions = source.store.scan, [action]
+
+    def act_and_scan(kind, *arguments):
+        if kind == before and actions:
+            actions.pop()()
+        return scan(kind, *arguments)
+
+    monkeypatch.setattr("onbeat._transfer.reading.is_empty", lambda store: False)
+    monkeypatch.setattr(source.store, "scan", act_and_scan)
+    return saved(source)
+
+
+@pytest.mark.parametrize("key", [None, "k"])
+def test_a_dead_letter_that_is_retried_during_a_backup_is_in_it(open_cluster, monkeypatch, key):
+    source, target = open_cluster(), open_cluster()
+    tasks = declare(source, [])
+    handle = tasks.broken.using(key=key).enqueue()
+    node = source.start(tasks.app)
+    source.advance("1s")
+    node.begin_stop()
+    source.advance("1s")
+    file = saved_with(source, monkeypatch, lambda: source.admin.retry(handle.id), "history")
+    target.admin.restore(file)
+    assert target.store.run(handle.id).state == "pending"
+
+
+def test_a_backfill_that_goes_on_during_a_backup_runs_each_window_once(open_cluster, monkeypatch):
+    def start(cluster):
+        app = cluster.app()
+        app.cron("0 * * * *", name="bill")(cluster.handler("10s"))
+        cluster.start(app)
+
+    source = open_cluster()
+    start(source)
+    source.advance("1s")
+    now = source.admin.now()
+    source.admin.backfill("bill", now - timedelta(hours=5), now)
+    source.advance("5s")
+    file = saved_with(source, monkeypatch, lambda: source.advance("20s"), "live")
+    target = open_cluster(after=source)
+    target.admin.restore(file)
+    for cluster in source, target:
+        start(cluster)
+        cluster.advance("3m")
+    assert len(source.history("bill")) == 5
+    assert target.history("bill") == source.history("bill")
+
+
+def test_a_window_after_an_upstream_that_ends_during_a_backup_is_in_it(open_cluster, monkeypatch):
+    source = open_cluster()
+    app = source.app()
+    app.every("1m", name="export")(source.handler("10s"))
+    app.job(name="send", after="export")(source.handler())
+    source.start(app)
+    source.advance("65s")
+    file = saved_with(source, monkeypatch, lambda: source.advance("20s"), "live")
+    target = open_cluster(after=source)
+    target.admin.restore(file)
+    assert target.history("send") == [(60, "succeeded")]
 
 
 def test_a_source_with_a_live_node_and_a_target_in_use_are_refused(stopped, open_cluster):
@@ -312,6 +379,50 @@ def test_after_a_kill_nodes_stay_off_and_a_second_try_keeps_only_producers_work(
     assert (changed, new.keys()) == ({"late": "cancelled", "both": "cancelled"}, old.keys())
     assert new[rival.id].state == "cancelled"
     carry_on(target, stopped.calls)
+
+
+def test_a_second_try_takes_back_how_the_first_ended_the_runs_in_progress(
+    open_cluster, any_store_url, monkeypatch
+):
+    source, target = open_cluster(), open_cluster(any_store_url)
+    app = source.app()
+
+    @app.task(name="refund")
+    def refund(run_id: str): ...
+
+    app.task(source.handler("5s"), name="pay", failover=False, on_failure=refund).enqueue()
+    app.task(source.handler("5s"), name="mail").enqueue()
+    app.every("10s", name="tick", missed="all")(source.handler("5s"))
+    source.advance("1s")
+    node = source.start(app)
+    source.advance("3s")
+    early = saved(source)
+    source.advance("9s")
+    files = early, saved(source)
+    source.advance("20s")
+    node.begin_stop()
+    source.advance("10s")
+    for file in files:
+        with monkeypatch.context() as patch:
+            patch.setattr(loading._Loading, "finish", lambda _: die_at("end")("end", 0))
+            with pytest.raises(Killed):
+                target.admin.restore(file)
+    source.admin.copy_to(target.admin)
+    assert listed(target.store) == listed(source.store)
+
+
+def test_a_store_in_an_older_format_is_left_as_it_is(stopped, tmp_path):
+    store = dumps.Sqlite(tmp_path)
+    store.load((write.SAVED / "format-1" / store.file).read_text(encoding="utf-8"))
+    with Admin(store.url, namespace="other") as old:
+        for move in (
+            lambda: old.restore(saved(stopped)),
+            lambda: old.backup(io.BytesIO()),
+            lambda: old.copy_to(Admin("memory://")),
+        ):
+            with pytest.raises(FormatTooOld, match="onbeat migrate"):
+                move()
+        assert old._context.store.stored_format() == 1
 
 
 def test_a_second_restore_stops_one_that_is_still_going(stopped, open_cluster):

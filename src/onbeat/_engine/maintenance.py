@@ -260,12 +260,18 @@ class Reaper:
 
 
 def completion_after_death(
-    run: Run, blame: crashes.DeathAssessment, manifest: Manifest, now: int, chance: float
+    run: Run,
+    blame: crashes.DeathAssessment,
+    manifest: Manifest,
+    now: int,
+    chance: float,
+    *,
+    may_retry: bool = True,
 ) -> Completion:
     """Decide by the dead node's own manifest, since others may declare the job otherwise."""
     definition = _definition_in(manifest, run.job) or Definition({})
     run = transitions.as_declared(run, partial(_definition_in, manifest))
-    retry_in = transitions.delay_after_interruption(definition, run, chance)
+    retry_in = transitions.delay_after_interruption(definition, run, chance) if may_retry else None
     outcome = transitions.orphaned(run, now, retry_in, blame)
     # Its last log lines may tell why. Any other output would be that of an earlier attempt.
     return Completion(run, replace(outcome, output=run.output if definition.keep_logs else None))

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from onbeat._core.errors import StoreError
-from onbeat._transfer.loading import load, refuse_if_nodes
+from onbeat._transfer.loading import load, place_of, refuse_if_nodes
 from onbeat._transfer.reading import read_header, read_items
 from onbeat._transfer.stream import (
     PAGE_RECORDS,
@@ -14,11 +14,6 @@ from onbeat._transfer.stream import (
     fingerprint,
 )
 from onbeat.stores import NamespaceHandle
-
-
-def place_of(handle: NamespaceHandle) -> str:
-    """Name a namespace for a message, without its store's password."""
-    return f"the namespace {handle.namespace!r} of {handle.url}"
 
 
 def copy(source: NamespaceHandle, target: NamespaceHandle, on_progress: OnProgress) -> RecordCounts:
@@ -39,7 +34,7 @@ def copy(source: NamespaceHandle, target: NamespaceHandle, on_progress: OnProgre
             )
 
     items = first.of(read_items(store))
-    return load(target.use(), place_of(target), header, items, on_progress, refuse_if_changed)
+    return load(target, header, items, on_progress, refuse_if_changed)
 
 
 class _Digest:

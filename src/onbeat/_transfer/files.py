@@ -19,7 +19,6 @@ from msgspec.structs import asdict, astuple
 from onbeat._core.errors import ConfigError, OnbeatError
 from onbeat._core.limits import LimitEntry
 from onbeat._core.records import Job, KvEntry, Node, Run
-from onbeat._transfer.copying import place_of
 from onbeat._transfer.loading import load
 from onbeat._transfer.reading import read_header, read_items
 from onbeat._transfer.stream import (
@@ -120,7 +119,7 @@ def restore(target: NamespaceHandle, file: BackupFile, on_progress: OnProgress) 
                     f"{name} is a backup of the namespace {reader.header.namespace!r}; name the "
                     f"one to restore it into, as with --namespace {reader.header.namespace}"
                 )
-            return load(target.use(), place_of(target), reader.header, reader.items(), on_progress)
+            return load(target, reader.header, reader.items(), on_progress)
     except OSError as error:
         raise ConfigError(f"cannot read {name}: {error.strerror or error}") from None
 

@@ -8,7 +8,6 @@ that still have one of those, and thus keeps whatever a producer has added or ch
 
 import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from random import random
 from secrets import token_hex
 
 from msgspec.structs import replace
@@ -16,11 +15,20 @@ from msgspec.structs import replace
 from onbeat._core.definitions import Manifest
 from onbeat._core.errors import ConfigError, StoreError, pluralize
 from onbeat._core.operations import CatalogUpdate, Record, batched, batched_by_size, record_size
-from onbeat._core.records import JOURNAL_BUCKET, RESTORE_BUCKET, UNFINISHED_KEY, KvEntry, Node, Run
-from onbeat._engine.completer import write_completions
+from onbeat._core.records import (
+    JOURNAL_BUCKET,
+    RESTORE_BUCKET,
+    UNFINISHED_KEY,
+    Job,
+    KvEntry,
+    Node,
+    Run,
+)
+from onbeat._engine.completer import Completion, write_completions
 from onbeat._engine.maintenance import completion_after_death
 from onbeat._policy.crashes import DeathAssessment
 from onbeat._policy.run_meta import read_meta
+from onbeat._policy.schedule_state import effects_of
 from onbeat._shared.owned_entries import entries_under
 from onbeat._shared.restores import is_half_restored
 from onbeat._transfer.reading import is_empty
@@ -42,7 +50,9 @@ from onbeat._transfer.stream import (
     scanned,
     scratch,
 )
+from onbeat.stores import NamespaceHandle
 from onbeat.stores.protocols import REPLACED, Reader, Store
+from onbeat.stores.upgrading import refuse_if_too_old
 
 # Redis and ZooKeeper begin their tokens at this many for each millisecond of the clock. No store
 # gives them out so fast, so this is also above those that a source gave out after its backup.
@@ -52,6 +62,7 @@ _SPARE_TOKENS = 10**9
 # No run takes less of a Redis server's memory, with its places in the indexes.
 _LEAST_BYTES_A_RUN = 400
 _MOST_NAMED = 5
+_WAS_IN_PROGRESS = "it was in progress when its store was copied, and may have finished there"
 _SCHEMA = """
     CREATE TABLE journal (fingerprint PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE loaded (identity PRIMARY KEY, counted_as, is_found) WITHOUT ROWID;
@@ -70,9 +81,13 @@ def refuse_if_nodes(store: Reader, place: str) -> None:
         )
 
 
+def place_of(handle: NamespaceHandle) -> str:
+    """Name a namespace for a message, without its store's password."""
+    return f"the namespace {handle.namespace!r} of {handle.url}"
+
+
 def load(
-    store: Store,
-    place: str,
+    target: NamespaceHandle,
     header: Header,
     items: Iterable[Item],
     on_progress: OnProgress,
@@ -80,8 +95,11 @@ def load(
 ) -> RecordCounts:
     """Load the items, check that all have arrived, and open the namespace to nodes.
 
-    `place` names the namespace in messages. `last_check` may still raise, and so keep it shut.
+    `last_check` may still raise, and so keep it shut.
     """
+    store, place = target.use(), place_of(target)
+    # An upgrade would shut an older release out of the store's other namespaces.
+    refuse_if_too_old(target.url, store.stored_format())
     _refuse_if_too_small(store, place, header)
     store.migrate()
     refuse_if_nodes(store, place)
@@ -128,6 +146,14 @@ def _in_pages(records: Iterable[Record]) -> Iterator[list[Record]]:
     return batched_by_size(records, PAGE_RECORDS, PAGE_BYTES, record_size)
 
 
+def _journal_print(record: Record) -> bytes:
+    """The fingerprint by which the journal knows a record that an attempt has written."""
+    if isinstance(record, Job) and not record.key:
+        # It holds no producer's work. Kept for some change, its old cursor would repeat windows.
+        record = Job(record.name, "", 0, 0, None)
+    return fingerprint(record)
+
+
 class _Loading:
     """One attempt. Its methods are its stages, in order."""
 
@@ -164,7 +190,8 @@ class _Loading:
             self._notes.executemany("INSERT OR IGNORE INTO journal VALUES (?)", rows)
         query, done = "SELECT 1 FROM journal WHERE fingerprint = ?", 0
         records = scanned(self._store, *KINDS)
-        for page in _in_pages(r for r in records if execute(query, (fingerprint(r),)).fetchone()):
+        loaded = (each for each in records if execute(query, (_journal_print(each),)).fetchone())
+        for page in _in_pages(loaded):
             self._write([])
             self._store.unload(page)
             self._on_progress("removing what an earlier attempt loaded", done := done + len(page))
@@ -215,8 +242,11 @@ class _Loading:
                 yield item
 
     def _load(self, name: str, page: Sequence[Record]) -> list[str]:
-        self._write([KvEntry(JOURNAL_BUCKET, name, b"".join(map(fingerprint, page)).hex())])
+        self._add_to_journal(name, page)
         return self._store.load(page)
+
+    def _add_to_journal(self, name: str, records: Iterable[Record]) -> None:
+        self._write([KvEntry(JOURNAL_BUCKET, name, b"".join(map(_journal_print, records)).hex())])
 
     def compare(self) -> RecordCounts:
         """Read the namespace back, and count the records that were loaded and are there."""
@@ -236,15 +266,26 @@ class _Loading:
         return RecordCounts(**{kind: sent for kind, sent, _ in rows})
 
     def end_interrupted_runs(self) -> None:
-        """Complete the runs that were in progress as a reaper would, but blame none of them."""
+        """Make the runs that were in progress pending if they have `failover`, and else lost."""
         store, now = self._store, self._store.members().now
         for (run_id,) in self._notes.execute("SELECT id FROM running"):
             if (run := store.run(run_id)) and run.state == "running":
-                manifest = self._manifests.get(self._manifest_of.get(run.node, ""), {})
-                blameless = DeathAssessment(read_meta(run.meta).deaths, False, None, 0)
-                completion = completion_after_death(run, blameless, manifest, now, random())
+                completion = self._completion_of(run, now)
+                effects = effects_of(completion.outcome)
+                self._add_to_journal(
+                    run_id, [completion.outcome, *(effects.runs if effects else ())]
+                )
                 if write_completions(store, [completion]).unstorable:
                     raise StoreError(f"{self._place} refuses the outcome of run {run_id}")
+
+    def _completion_of(self, run: Run, now: int) -> Completion:
+        """As a reaper's, but with no blame, and no retry: the original may have finished."""
+        manifest = self._manifests.get(self._manifest_of.get(run.node, ""), {})
+        blameless = DeathAssessment(read_meta(run.meta).deaths, False, None, 0)
+        outcome = completion_after_death(run, blameless, manifest, now, 0, may_retry=False).outcome
+        if outcome.state == "lost":
+            outcome = replace(outcome, reason=_WAS_IN_PROGRESS)
+        return Completion(run, outcome)
 
     def finish(self) -> None:
         # The mark first: a journal without it is ignored, but a mark needs its whole journal.

@@ -3,7 +3,8 @@
 No snapshot is to be had of every store, so the order of the reads does the work:
 
 1. What gives rise to runs: the catalog, the cursors, the batches and the unique keys.
-2. The live runs, and then the history. A run that finishes meanwhile is thus in one or in both.
+2. The live runs, the history, and the live runs again. So a run is found even if it finishes
+   meanwhile, or an operator's retry takes it out of the history.
 3. What runs leave behind: state, steps and results.
 
 Whatever the first step's records will give rise to again after a restore is left out of the later
@@ -12,6 +13,7 @@ ones. In a namespace that nobody changes, nothing is left out.
 
 import sqlite3
 from collections.abc import Iterator
+from itertools import chain
 from typing import cast
 
 import msgspec
@@ -20,9 +22,18 @@ from msgspec.structs import replace
 from onbeat._core import batches
 from onbeat._core.batches import RESULTS_BUCKET, VALUES_BUCKET
 from onbeat._core.errors import ConfigError
-from onbeat._core.operations import Record
-from onbeat._core.records import JOURNAL_BUCKET, LIVE_STATES, Job, KvEntry, Run, RunState
+from onbeat._core.operations import Record, batched_by_size, record_size
+from onbeat._core.records import (
+    JOURNAL_BUCKET,
+    LIVE_STATES,
+    Job,
+    KvEntry,
+    Run,
+    RunState,
+    run_created_at,
+)
 from onbeat._policy.run_meta import read_meta
+from onbeat._policy.schedule_state import RunNow, read_schedule_state
 from onbeat._shared.batches import (
     KEYS_BUCKET,
     OPEN_BUCKET,
@@ -35,6 +46,7 @@ from onbeat._shared.batches import (
 from onbeat._shared.restores import refuse_if_half_restored
 from onbeat._transfer.stream import (
     KINDS,
+    PAGE_BYTES,
     PAGE_RECORDS,
     VERSION,
     Decided,
@@ -55,6 +67,8 @@ _OF_MEMBERS = (RESULTS_BUCKET, VALUES_BUCKET)
 _SCHEMA = """
     CREATE TABLE seen (identity PRIMARY KEY, is_live) WITHOUT ROWID;
     CREATE TABLE cursors (job, key, cursor, PRIMARY KEY (job, key)) WITHOUT ROWID;
+    CREATE TABLE declared (job PRIMARY KEY, version, read_by, state) WITHOUT ROWID;
+    CREATE TABLE requested (id PRIMARY KEY) WITHOUT ROWID;
     CREATE TABLE batches (id PRIMARY KEY, total, is_open, has_live) WITHOUT ROWID;
     CREATE TABLE keyed (job, key, state, id, run, UNIQUE (job, key, state));
     CREATE TABLE tallies (key PRIMARY KEY, successes) WITHOUT ROWID;
@@ -97,10 +111,9 @@ def read_items(store: Reader) -> Iterator[Item]:
         yield from reading.jobs()
         yield from reading.batches()
         yield from filter(reading.is_first, scanned(store, "limits"))
-        yield from reading.live_runs()
+        yield from reading.runs()
         # After the runs, so that the node of each running one is among them.
         yield from store.members().nodes
-        yield from filter(reading.admits, cast(Iterator[Run], scanned(store, "history")))
         yield from reading.entries()
     yield LastToken(store.last_token())
 
@@ -127,9 +140,21 @@ class _Reading:
     # What gives rise to runs
 
     def jobs(self) -> Iterator[Job]:
-        for job in cast(Iterator[Job], filter(self.is_first, scanned(self._store, "jobs"))):
-            self._execute("INSERT INTO cursors VALUES (?, ?, ?)", (job.name, job.key, job.cursor))
-            yield job
+        jobs = cast(Iterator[Job], filter(self.is_first, scanned(self._store, "jobs")))
+        for page in batched_by_size(jobs, PAGE_RECORDS, PAGE_BYTES, record_size):
+            read_by = self._store.members().now
+            for job in page:
+                self._note_job(job, read_by)
+            yield from page
+
+    def _note_job(self, job: Job, read_by: int) -> None:
+        self._execute("INSERT INTO cursors VALUES (?, ?, ?)", (job.name, job.key, job.cursor))
+        if not job.key:
+            row = job.name, job.version, read_by, job.schedule_state
+            self._execute("INSERT INTO declared VALUES (?, ?, ?, ?)", row)
+            for request in read_schedule_state(job.schedule_state).requests:
+                if isinstance(request, RunNow):
+                    self._execute("INSERT OR IGNORE INTO requested VALUES (?)", (request.id,))
 
     def batches(self) -> Iterator[KvEntry]:
         """Yield each batch's record, and with an open one the entries that its end deletes."""
@@ -156,15 +181,19 @@ class _Reading:
 
     # Runs
 
-    def live_runs(self) -> Iterator[Run]:
-        for run in cast(Iterator[Run], scanned(self._store, "live")):
-            if self.admits(run):
+    def runs(self) -> Iterator[Run]:
+        began = self._store.members().now
+        live_again = cast(Iterator[Run], scanned(self._store, "live"))
+        # Newer runs are not wanted: a restored run that had enqueued one would do so again.
+        retried = (run for run in live_again if run_created_at(run.id) <= began)
+        for run in chain(cast(Iterator[Run], scanned(self._store, "live", "history")), retried):
+            if self._admits(run):
                 yield from (run,) if run.key is None else self._set_aside(run)
         for (stored,) in self._execute("SELECT run FROM keyed"):
             yield msgspec.json.decode(stored, type=Run)
 
     def _set_aside(self, run: Run | None) -> Iterator[Run]:
-        """Keep a keyed run until the scan is over, because a key can pass to another meanwhile.
+        """Keep a keyed live run until the scans end, because a key can pass to another meanwhile.
 
         The run that had the key and the state before is read again, and yielded if it has ended.
         """
@@ -179,7 +208,7 @@ class _Reading:
             self._execute("UPDATE seen SET is_live = 0 WHERE identity = ?", (identity(run),))
             yield run
 
-    def admits(self, run: Run) -> bool:
+    def _admits(self, run: Run) -> bool:
         """Whether the run belongs in the stream, and is not in it yet."""
         if self._will_be_made_again(run) or not self.is_first(run):
             return False
@@ -188,7 +217,7 @@ class _Reading:
         return True
 
     def _will_be_made_again(self, run: Run) -> bool:
-        """Whether the run came about after the reading of the cursor or the batch that it is of."""
+        """Whether the run came about after the reading of the job or the batch that it is of."""
         if batch_id := batches.batch_of(run.id):
             if saved := self._saved_batch(batch_id):
                 return batches.index_of(run.id) >= saved[0]
@@ -198,8 +227,28 @@ class _Reading:
         if meta.batch:
             saved = self._saved_batch(meta.batch)
             return bool(saved[1]) if saved else read_batch(self._store, meta.batch) is not None
+        if run.payload is None and self._was_planned_since(run):
+            return True
         is_window = meta.request is None and (run.payload is None or meta.key is not None)
         return is_window and self._was_fired_since(run, meta.key or run.key or "")
+
+    def _was_planned_since(self, run: Run) -> bool:
+        """For runs that move no cursor: those of requests, open windows and upstreams."""
+        if self._execute("SELECT 1 FROM requested WHERE id = ?", (run.id,)).fetchone():
+            return True
+        query = "SELECT version, read_by, state FROM declared WHERE job = ?"
+        saved = self._execute(query, (run.job,)).fetchone()
+        if not saved:
+            return False
+        (version, read_by, state), meta = saved, read_meta(run.meta)
+        if run_created_at(run.id) <= read_by:
+            return False
+        # An upstream that ended after the reading has left no message to make its window again.
+        heard_of = (each.due for each in read_schedule_state(state).upstream)
+        if not (meta.request or meta.window or run.due in heard_of):
+            return False
+        # The store's clock may have stepped back, so the job must have changed as well.
+        return any(job.version != version for job in self._store.schedules(run.job, "", 1))
 
     def _was_fired_since(self, window: Run, key: str) -> bool:
         query = "SELECT cursor FROM cursors WHERE job = ? AND key = ?"

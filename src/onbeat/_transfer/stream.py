@@ -75,7 +75,7 @@ class RecordCounts(Struct, kw_only=True):
         jobs: Jobs and tasks.
         schedules: Run-time schedules.
         pending: Runs that wait.
-        running: Runs that were in progress, which a restore ends as if their nodes had died.
+        running: Runs that were in progress, which a restore makes lost unless they have `failover`.
         dead_letters: Runs of tasks that have failed for good or were lost.
         history: The other finished runs.
         entries: Key-value entries: state, steps, batches, stats and the audit log.

@@ -190,9 +190,9 @@ class Admin:
     def restore(self, file: BackupFile, *, progress: OnProgress | None = None) -> RecordCounts:
         """Load a backup into this namespace, which must be empty, and return what it had.
 
-        Runs that were in progress end as if their nodes had died. If the call fails halfway, nodes
-        refuse the namespace until another restore or copy has finished. See `backup` for the
-        arguments.
+        Runs that were in progress are pending again if they have `failover`, and else lost. If the
+        call fails halfway, nodes refuse the namespace until another restore or copy has finished.
+        See `backup` for the arguments.
 
         Raises:
             ConfigError: The file is not a whole backup that this release can read, or the

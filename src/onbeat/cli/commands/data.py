@@ -8,7 +8,7 @@ import typer
 from msgspec.structs import asdict
 
 from onbeat._core.errors import ConfigError
-from onbeat._transfer.copying import place_of
+from onbeat._transfer.loading import place_of
 from onbeat.admin import Admin, RecordCounts
 from onbeat.cli.errors import notice
 from onbeat.cli.options import NamespaceFlag, StoreFlag, existing_admin
@@ -104,7 +104,7 @@ def _summary(title: str, counts: RecordCounts, *, is_loaded: bool = False) -> st
     if is_loaded:
         lines.append("All of them were read back from the store, and the counts match.")
         if counts.running:
-            lines.append("The runs in progress were ended as if their nodes had died.")
+            lines.append("Runs in progress are pending again if they have failover, and else lost.")
     return "".join(f"{line}\n" for line in lines)
 
 
