@@ -148,7 +148,7 @@ def test_a_missing_extra_is_named(library, flag, extra):
         f"sys.exit(main(['console', '--store={STORE}', {flag!r}]))"
     )
     assert result.returncode == 2
-    assert result.stderr.endswith(f"pip install 'onbeat[{extra}]'\n")
+    assert result.stderr.endswith(f"pip install 'onbeat[{extra}] @ git+URL'\n")
 
 
 @pytest.mark.slow

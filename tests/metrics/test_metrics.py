@@ -275,5 +275,5 @@ def test_mistakes_are_explained(monkeypatch):
         collector(Admin("memory://"), Scheduler("memory://"))
     monkeypatch.setitem(sys.modules, "prometheus_client", None)
     for call in collector, lambda admin: exposition(admin, None):
-        with pytest.raises(ConfigError, match=r"pip install 'onbeat\[metrics\]'"):
+        with pytest.raises(ConfigError, match=r"pip install 'onbeat\[metrics\] @ git"):
             call(Admin("memory://"))

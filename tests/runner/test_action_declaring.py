@@ -170,7 +170,7 @@ def test_a_key_that_opens_nothing_leaves_a_result_whole(monkeypatch, name):
 
 def test_an_http_job_names_the_missing_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
-    with pytest.raises(ConfigError, match=r"pip install 'onbeat\[http\]'"):
+    with pytest.raises(ConfigError, match=r"pip install 'onbeat\[http\] @ git"):
         Scheduler("memory://").http("job", URL)
 
 

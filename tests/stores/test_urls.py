@@ -432,7 +432,7 @@ class TestBadUrls:
         monkeypatch.setitem(sys.modules, driver, None)
         with pytest.raises(ConfigError) as caught:
             Scheduler(url)
-        assert f"pip install 'onbeat[{extra}]'" in str(caught.value)
+        assert f"pip install 'onbeat[{extra}] @ git" in str(caught.value)
 
 
 class TestOutsideStores:

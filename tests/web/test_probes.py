@@ -119,4 +119,4 @@ def test_a_viewer_scrapes_metrics_in_which_no_key_is_a_label(shop, viewer):
 
 def test_without_the_extra_metrics_say_how_to_install_it(viewer, monkeypatch):
     monkeypatch.setattr("onbeat.metrics.exposition.find_spec", lambda _: None)
-    assert "pip install 'onbeat[metrics]'" in refused(viewer.get("/metrics"), 501)
+    assert "pip install 'onbeat[metrics] @ git" in refused(viewer.get("/metrics"), 501)

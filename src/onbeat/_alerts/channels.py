@@ -17,7 +17,7 @@ from types import ModuleType
 from typing import Any, Literal, NamedTuple, Self
 
 from onbeat._alerts.storage import Notice, Notification
-from onbeat._core.errors import ConfigError, pluralize
+from onbeat._core.errors import ConfigError, missing_extra, pluralize
 from onbeat._core.runtime import cached_property
 from onbeat._core.time import from_epoch
 
@@ -167,9 +167,7 @@ def _import_apprise() -> ModuleType:
     try:
         import apprise
     except ImportError:
-        raise ConfigError(
-            "sending needs Apprise; install it with: pip install 'onbeat[alerts]'"
-        ) from None
+        raise missing_extra("sending needs Apprise", "alerts") from None
     return apprise
 
 

@@ -135,3 +135,11 @@ def short_repr(value: object) -> str:
 def pluralize(count: int, noun: str) -> str:
     """A count with its noun, such as "1 run" or "1,200 runs"."""
     return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def missing_extra(need: str, extra: str) -> ConfigError:
+    """The error for a library that is not installed. onbeat is on no index, hence the two ways."""
+    return ConfigError(
+        f"{need}; install onbeat's extra with pip install '.[{extra}]' in a clone, "
+        f"or with pip install 'onbeat[{extra}] @ git+URL'"
+    )

@@ -18,7 +18,7 @@ from typing import Any
 
 import msgspec
 
-from onbeat._core.errors import ConfigError, LeaseLost, StoreError
+from onbeat._core.errors import ConfigError, LeaseLost, StoreError, missing_extra
 from onbeat._core.polling import through_outage
 from onbeat._core.records import state_bucket, state_key
 from onbeat._core.threads import BlockingCalls
@@ -104,7 +104,7 @@ class RunServices:
     async def atransaction(self, context: RunContext) -> AsyncIterator[Any]:
         """The same transaction, whose blocking calls are made on a thread."""
         if not find_spec("greenlet"):
-            raise ConfigError("atransaction() needs greenlet; install the extra onbeat[asyncio]")
+            raise missing_extra("atransaction() needs greenlet", "asyncio")
         from onbeat.stores.sql.awaiting import awaiting
         from onbeat.stores.sql.orm_sessions import flushing_sessions
 

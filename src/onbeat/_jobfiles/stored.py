@@ -18,7 +18,7 @@ from msgspec.structs import replace
 
 from onbeat._core.actions import Action, Command, Http, expand_references, referenced_names
 from onbeat._core.definitions import decode, encode
-from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.errors import ConfigError, missing_extra, short_repr
 from onbeat._core.validation import checked_switch
 from onbeat._declarations.registry import Declaration, DeclarationSettings, Registry
 from onbeat._engine.state import LocalJobs
@@ -109,9 +109,7 @@ class AllowList:
         if allow_list.variables and not allow_list.urls:
             raise ConfigError("--allow-env is for stored HTTP jobs; give --allow-http with it")
         if allow_list.urls and not find_spec("httpx"):
-            raise ConfigError(
-                "--allow-http needs httpx; install it with: pip install 'onbeat[http]'"
-            )
+            raise missing_extra("--allow-http needs httpx", "http")
         return allow_list
 
     def __bool__(self) -> bool:

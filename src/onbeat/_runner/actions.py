@@ -3,7 +3,7 @@
 from importlib.util import find_spec
 
 from onbeat._core.actions import Action, Command, UrlCheck
-from onbeat._core.errors import ConfigError
+from onbeat._core.errors import missing_extra
 from onbeat._runner.command import NO_LOCK, HeldLock, run_command
 from onbeat._runner.context import current_run
 from onbeat._runner.function import Handler
@@ -21,10 +21,7 @@ def action_handler(action: Action, job: str, within: UrlCheck | None = None) -> 
 
         return Handler(command, "threads", action=action, time_to_stop=TERM_GRACE)
     if not find_spec("httpx"):
-        raise ConfigError(
-            f"job {job!r} calls a URL, which needs httpx; "
-            "install it with: pip install 'onbeat[http]'"
-        )
+        raise missing_extra(f"job {job!r} calls a URL, which needs httpx", "http")
 
     def call() -> None:
         from onbeat._runner.http import call_url

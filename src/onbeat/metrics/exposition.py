@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from onbeat._core.errors import ConfigError
+from onbeat._core.errors import missing_extra
 from onbeat.admin import Admin
 
 
@@ -20,6 +20,4 @@ def exposition(admin: Admin, accept: str | None) -> tuple[bytes, str]:
 def require_client() -> None:
     """Raise `ConfigError` unless prometheus-client is installed."""
     if not find_spec("prometheus_client"):
-        raise ConfigError(
-            "metrics need prometheus-client; install it with: pip install 'onbeat[metrics]'"
-        )
+        raise missing_extra("metrics need prometheus-client", "metrics")

@@ -22,7 +22,7 @@ from importlib.metadata import entry_points
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, TypeAlias, TypeVar, cast
 
-from onbeat._core.errors import ConfigError
+from onbeat._core.errors import ConfigError, missing_extra
 from onbeat._core.forks import connecting, is_isolated, reset_if_fork_was_missed
 from onbeat._core.runtime import IS_POSIX, cached_property
 from onbeat._core.validation import checked_namespace
@@ -300,10 +300,7 @@ def _open(kind: _Kind, function: str, target: StoreTarget, options: object) -> A
     except ImportError as error:
         if not backend.extra:
             raise
-        raise ConfigError(
-            f"this store needs a driver ({error}); "
-            f"install it with: pip install 'onbeat[{backend.extra}]'"
-        ) from None
+        raise missing_extra(f"this store needs a driver ({error})", backend.extra) from None
     if backend.takes_source:
         return opener(
             url, options, _url_renewers.get(target) if isinstance(target, str) else target

@@ -7,13 +7,11 @@ This is the top layer, so it may import any other package.
 
 from importlib.util import find_spec
 
-from onbeat._core.errors import ConfigError
+from onbeat._core.errors import missing_extra
 
 for _library in ("starlette", "jinja2", "uvicorn"):
     if not find_spec(_library):
-        raise ConfigError(
-            f"the console needs {_library}; install it with: pip install 'onbeat[web]'"
-        )
+        raise missing_extra(f"the console needs {_library}", "web")
 
 from onbeat.web.console import Console  # noqa: E402
 

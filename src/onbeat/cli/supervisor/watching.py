@@ -8,7 +8,7 @@ from pathlib import Path
 from threading import Event, Lock, Thread
 from typing import Self
 
-from onbeat._core.errors import ConfigError, OnbeatError
+from onbeat._core.errors import ConfigError, OnbeatError, missing_extra
 from onbeat.cli.logs import log
 
 # Milliseconds. Writes to a log or a database never pause, and delay an edit by the first.
@@ -24,7 +24,7 @@ class Watcher:
         self, folders: Sequence[Path], is_watched: Callable[[Path], bool], *, recursive: bool
     ) -> None:
         if not find_spec("watchfiles"):
-            raise ConfigError("--reload needs watchfiles; install the extra onbeat[reload]")
+            raise missing_extra("--reload needs watchfiles", "reload")
         self._folders = folders
         self._is_watched = is_watched
         self._recursive = recursive
