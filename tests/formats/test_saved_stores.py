@@ -12,7 +12,7 @@ from onbeat._core.errors import UpgradeBlocked
 from onbeat._core.time import to_epoch
 from onbeat.stores import open_store
 from onbeat.stores.protocols import FORMAT, OLDEST_READER, StoreOptions
-from tests.formats import dumps, shop, write
+from tests.formats import bank, dumps, shop, write
 from tests.support.cluster import START, Cluster
 from tests.support.servers import RedisServer
 
@@ -51,11 +51,9 @@ def store(request, tmp_path):
 )
 @pytest.mark.every_store
 def test_it_reads_back_whole_and_a_node_carries_on(store, number):
-    folder, saved = write.SAVED / f"format-{number}", defaultdict(list)
+    folder = write.SAVED / f"format-{number}"
     store.load((folder / store.file).read_text(encoding="utf-8"))
-    for line in (folder / write.reading_of(store.file)).read_text().splitlines():
-        kind, record = json.loads(line)
-        saved[kind].append(record)
+    saved = saved_reading(folder / write.reading_of(store.file))
     earlier_calls = saved.pop("calls")
     if number < OLDEST_READER:
         upgrade_once_the_killed_node_has_lapsed(store.url)
@@ -64,16 +62,34 @@ def test_it_reads_back_whole_and_a_node_carries_on(store, number):
 
     with closing(Cluster(store.url, shop.NAMESPACE)) as cluster, Locks(store.url) as locks:
         cluster.elapsed = shop.SAVED_AT * 1000
-        read = shop.read_everything(cluster, locks)
-        for kind, records in saved.items():
-            assert len(read[kind]) == len(records), kind
-            for old, new in zip(records, read[kind], strict=True):
-                # Records may gain fields.
-                kept = old.keys() - WORDING - PASSING
-                assert {key: new[key] for key in kept} == {key: old[key] for key in kept}, kind
+        check_the_reading(shop.read_everything(cluster, locks), saved)
         assert cluster.admin.migrate() == FORMAT
         check_the_lock(locks)
         check_that_a_node_carries_on(cluster, earlier_calls)
+    if number >= bank.FIRST_FORMAT:
+        saved = saved_reading(folder / write.reading_of(store.file, "bank"))
+        earlier_calls = saved.pop("calls")
+        with closing(Cluster(store.url, bank.NAMESPACE)) as cluster:
+            cluster.elapsed = bank.SAVED_AT * 1000
+            check_the_reading(bank.read_everything(cluster), saved)
+            check_that_the_bank_carries_on(cluster, earlier_calls)
+
+
+def saved_reading(path):
+    saved = defaultdict(list)
+    for line in path.read_text().splitlines():
+        kind, record = json.loads(line)
+        saved[kind].append(record)
+    return saved
+
+
+def check_the_reading(read, saved):
+    for kind, records in saved.items():
+        assert len(read[kind]) == len(records), kind
+        for old, new in zip(records, read[kind], strict=True):
+            # Records may gain fields.
+            kept = old.keys() - WORDING - PASSING
+            assert {key: new[key] for key in kept} == {key: old[key] for key in kept}, kind
 
 
 def upgrade_once_the_killed_node_has_lapsed(url):
@@ -149,6 +165,35 @@ def check_that_a_node_carries_on(cluster, earlier_calls):
     assert cluster.store.run(interrupted["resumable"]).token > highest_token
     assert cluster.history("backup")[-1] == (120, "succeeded")
     assert admin.runs(state="pending") == admin.runs(state="running") == []
+
+
+def check_that_the_bank_carries_on(cluster, earlier_calls):
+    admin, calls = cluster.admin, list(earlier_calls)
+    cluster.elapsed += 15_000
+    new = bank.declare(cluster, calls, node_name="new")
+    assert new.plain.using(key="welcome", unique_for="1d").enqueue("again").status() == "succeeded"
+    new.plain.using(key="doc", delay="30s", max_delay="45s").enqueue("last edit")
+    new.fetch.enqueue()
+    cluster.start(new.app)
+    cluster.advance("50s")
+    assert new.plain.resume_schedule("paused")
+    cluster.advance("25s")
+
+    def of(job):
+        return [tuple(call[1:]) for call in calls if call[0] == job]
+
+    # The rate and the hold last until 100 s, and the debounce ends 45 s after its first call.
+    assert [at // 10 for at, _ in of("sync")] == [0, 0, 10]
+    assert [at // 10 for (at,) in of("fetch")] == [10, 10]
+    assert of("post") == [(90, 1), (90, 2), (90, 3)]
+    assert of("plain") == [(0, "unique"), (105, "last edit"), (120, "aws"), (150, "paused")]
+    assert of("total") == [(120, [0, 1, 4, 9])]
+    assert [call[1:] for call in of("onboard")] == [("account",), ("acme", {"user": "ada"})]
+    assert [call[1:] for call in of("tell")] == [("acme",)]
+    assert cluster.history("reconcile") == [(60, "succeeded"), (120, "succeeded")]
+    (lost,) = admin.runs(job="wire")
+    assert (lost.state, "sending" in lost.output) == ("lost", True)
+    assert [run.partition for run in admin.runs(state="pending")] == ["closed"]
 
 
 # Before and after the store was saved, in seconds from the start.

@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 from onbeat import Locks
 from onbeat.stores.protocols import FORMAT
-from tests.formats import dumps, shop
+from tests.formats import bank, dumps, shop
 from tests.support.cluster import Cluster
 from tests.support.servers import MariadbServer, PostgresServer, RedisServer, ZookeeperServer
 
@@ -31,15 +31,16 @@ def main(folder=SAVED / f"format-{FORMAT}"):
             dumps.Zookeeper(stack.enter_context(ZookeeperServer())),
         ):
             files[reading_of(store.file)] = _a_record_on_each_line(_filled(store.url))
+            files[reading_of(store.file, "bank")] = _a_record_on_each_line(_with_bank(store.url))
             files[store.file] = store.dump()
     folder.mkdir(parents=True)
     for name, text in files.items():
         (folder / name).write_text(text, encoding="utf-8")
 
 
-def reading_of(file):
+def reading_of(file, name="read"):
     """The file with what the release that wrote a store read from it."""
-    return f"{Path(file).stem}.read.jsonl"
+    return f"{Path(file).stem}.{name}.jsonl"
 
 
 def _filled(url):
@@ -51,13 +52,20 @@ def _filled(url):
         return shop.read_everything(cluster, locks) | {"calls": calls}
 
 
+def _with_bank(url):
+    with closing(Cluster(url, bank.NAMESPACE)) as cluster:
+        calls = bank.fill(cluster)
+        return bank.read_everything(cluster) | {"calls": calls}
+
+
 def _a_record_on_each_line(reading):
     return "".join(f"{json.dumps([kind, each])}\n" for kind in reading for each in reading[kind])
 
 
 def _leave_this_machine_out_of_tracebacks():
-    source = Path(shop.__file__).read_text(encoding="utf-8")
-    exec(compile(source, "shop.py", "exec"), vars(shop))
+    for module in (shop, bank):
+        path = Path(module.__file__)
+        exec(compile(path.read_text(encoding="utf-8"), path.name, "exec"), vars(module))
 
 
 if __name__ == "__main__":
