@@ -76,6 +76,18 @@ def test_the_console_demo_has_a_past_a_healthy_cluster_and_leaves_nothing(spawn,
     with Client(url, token) as client:
         assert len(client.items("jobs")) > 10
         assert client.items("dead-letters")
+        assert client.items("batches")[-1]["succeeded"] == 9
+        assert client.read("jobs/resize_photo")["limits"]["rate"] == "30/m"
+        assert client.items("runs", job="resize_photo")[0]["partition"]
+        assert len(client.read("jobs/aggregate_sales")["upstreams"]) == 2
+        assert client.items("runs", job="aggregate_sales", state="succeeded")
+        receipt = client.items("runs", job="send_receipt", state="succeeded")[-1]
+        assert "req-" in receipt["carried"]
+        assert "at mailing receipt-" in receipt["output"]
+        assert len(client.items(f"runs/{receipt['id']}/steps")) == 2
+        schedules = client.items("jobs/mail_price_alert/schedules")
+        assert [each["paused"] for each in schedules] == [False, True, False, False]
+        wait_for(lambda: client.items("runs", job="warm_page_cache", state="succeeded"), "the call")
         assert [each for each in client.items("doctor") if each["severity"] == "error"] == []
     process.press_ctrl_c()
     assert process.result().status == 0

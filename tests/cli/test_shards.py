@@ -70,3 +70,11 @@ def test_the_count_and_the_placement_are_overridden(onbeat, app):
 )
 def test_mistakes_are_refused(onbeat, app, command, message):
     assert message in onbeat(*command.split()).refusal()
+
+
+def test_the_schedules_override_is_cleared_apart_from_the_shards(onbeat, app):
+    assert onbeat("override", "sync", "--every", "5m", "--shards", "3").status == 0
+    cleared = onbeat("override", "sync", "--clear", "--only", "schedule")
+    assert words(cleared)[0] == "Cleared the schedule override of 'sync'."
+    assert (app.admin.job("sync").overridden, app.admin.job("sync").shards) == (None, 3)
+    assert "placement" in onbeat("override", "sync", "--clear", "--only", "shards").refusal()

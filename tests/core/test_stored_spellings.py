@@ -39,7 +39,9 @@ OBJECTS = {
     definitions.ScheduleOverride: "schedule stamp",
     definitions.PlacementOverride: "stamp shards prefer require",
     definitions.PausePeriod: "since until reason",
-    definitions.JobControls: "pause override relocation disabled limits_override paused_partitions",
+    definitions.JobControls: (
+        "pause override relocation disabled limits_override paused_partitions disabled_absent"
+    ),
     definitions.Controls: (
         "everything groups standby held lulls hooks heirs placements limits paused_partitions"
     ),

@@ -64,7 +64,7 @@ def test_every_link_leads_to_a_page_on_every_store(any_store_url, namespace, web
 
 def test_an_empty_store_says_what_to_do(operator):
     pages = crawl(operator)
-    assert "onbeat run app.py" in pages["/jobs"]
+    assert "Jobs appear when a node declares them" in pages["/jobs"]
     for path in (
         "/jobs",
         "/runs",

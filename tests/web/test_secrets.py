@@ -152,7 +152,7 @@ def test_no_search_confirms_a_viewers_guess(operator, viewer, runs_with_a_card_i
         assert "no keys" in refused(viewer.get(f"{API}/queue", params={"key": guess}), 403)
         refused(viewer.get(f"{API}/jobs/bill/schedules", params={"after": guess}), 403)
         assert viewer.get("/queue", params={"key": guess}).status_code == 403
-        assert viewer.get("/job", params={"name": "bill", "after": guess}).status_code == 403
+        assert viewer.get("/schedules", params={"name": "bill", "after": guess}).status_code == 403
         assert locks(viewer, f"bill-{guess}") == ([], False)
         assert viewer.items("jobs", search=guess) == []
     assert locks(operator, f"bill-{SECRET}")[1] is True

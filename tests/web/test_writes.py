@@ -244,7 +244,9 @@ def test_a_stored_job_from_creation_to_deletion(shop, operator, action, shown):
     assert put(table, create=True) == {"changed": True, "warnings": []}
     assert put(table)["changed"] is False
     assert put(table | {"retries": 2})["changed"] is True
-    assert operator.read("stored-jobs/warm") == {"name": "warm", "table": table | {"retries": 2}}
+    stored = operator.read("stored-jobs/warm")
+    assert stored.pop("version")
+    assert stored == {"name": "warm", "table": table | {"retries": 2}}
     assert operator.items("stored-jobs") == [operator.read("stored-jobs/warm")]
     (job,) = operator.items("jobs", kind="stored")
     assert (job["command"], job["options"]["retries"]) == (shown, "2")

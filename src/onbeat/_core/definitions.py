@@ -214,11 +214,13 @@ class JobControls(
     pause: AuditStamp | None = None
     override: ScheduleOverride | None = None
     placement_override: PlacementOverride | None = None
-    # The shards that do not run.
+    # The shards that do not run, by their present numbers.
     disabled: tuple[int, ...] = ()
     limits_override: LimitsOverride | None = None
     # The partitions of which nothing starts, by name.
     paused_partitions: dict[str, AuditStamp] = {}
+    # The parameters of disabled shards that the job no longer has. One that returns is disabled.
+    disabled_absent: tuple[str, ...] = ()
 
 
 class Controls(
@@ -305,6 +307,13 @@ class StoredDefinition(
     old_names: tuple[str, ...] = ()
     # Its latest pause or retirement that is over.
     last_pause: PausePeriod | None = None
+
+    @property
+    def version(self) -> str:
+        """Differs after any change of the definition or of an override."""
+        controls = self.controls
+        overrides = controls.override, controls.placement_override, controls.limits_override
+        return fingerprint(encode([self.definition, *overrides]))
 
     def schedule_over(self, declared: dict[str, Any]) -> dict[str, Any]:
         """The schedule in force: any override, or else the declared one. A task never has one."""

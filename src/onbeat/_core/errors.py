@@ -33,6 +33,10 @@ class NotFound(ConfigError):
     """The job, run or node that was named does not exist."""
 
 
+class Outdated(ConfigError):
+    """A run or a lock is no longer as the caller saw it, so the action on it was refused."""
+
+
 class StoreError(OnbeatError):
     """The store did not answer in time, or refused a call.
 

@@ -93,7 +93,7 @@ def add_tables(parsed: ParsedFile, tables: Mapping[str, Table]) -> None:
         parsed.mistakes.append(Finding(reason, name, line=parsed.lines.get(name)))
     parsed.tables |= {job.name: tables[job.name] for job in jobs if job.name not in clashes}
     parsed.warnings += [
-        Finding("it has no trigger and no 'after', so only `onbeat run-now` starts it", name)
+        Finding("it has no trigger and no 'after', so it runs only on request", name)
         for name, table in parsed.tables.items()
         if not has_trigger(table) and "after" not in table
     ]

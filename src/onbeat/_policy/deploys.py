@@ -37,6 +37,7 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.operations import JobChange, Membership
 from onbeat._core.placement import ANYWHERE
 from onbeat._core.records import Job, Node
+from onbeat._policy.disabled_shards import renumbered
 from onbeat._policy.misfire import CHANGED, PAUSED, RETIRED
 
 # Begins the id of the stored jobs' manifest.
@@ -131,7 +132,8 @@ class _Reconciler:
             alias_of = self.new_names[name]
             return replace(stored, retired=False, alias_of=alias_of, controls=JobControls()), name
         if stored.retired:
-            return replace(stored, controls=self._chosen.get(name, stored.controls)), name
+            controls = self._chosen.get(name, stored.controls)
+            return renumbered(stored, replace(stored, controls=controls)), name
         return self._resolve_declared(name, stored)
 
     def _resolve_declared(
@@ -150,8 +152,11 @@ class _Reconciler:
             old_names=self._old_names(name, predecessors),
         )
         if before := self.old.get(source):
+            # The disabled shards may be those of another of its names, and go by that one's list.
+            records = (self.old[each] for each in predecessors)
+            numbering = next((each for each in records if each.controls.disabled), before)
             stored = replace(
-                stored,
+                renumbered(before if name in self._chosen else numbering, stored),
                 skipped_range=_skipped_range(before, stored, self._jobs[source].cursor, self._now),
                 last_pause=_last_pause(before, stored, self._now),
             )
@@ -262,6 +267,7 @@ def _inherited_controls(controls: list[JobControls]) -> JobControls:
         next((each.disabled for each in controls if each.disabled), ()),
         next((each.limits_override for each in controls if each.limits_override), None),
         next((each.paused_partitions for each in controls if each.paused_partitions), {}),
+        next((each.disabled_absent for each in controls if each.disabled_absent), ()),
     )
 
 

@@ -107,6 +107,23 @@ def next_window(effective: EffectiveDefinition, job: Job) -> int | None:
     return _Planning(effective, job, PlanInput(job.cursor)).upcoming()
 
 
+def paused_windows(effective: EffectiveDefinition, job: Job, now: int) -> Skip | None:
+    """The windows that have gone by in the job's present pause. Only its end records them."""
+    stored, bookmark = effective.stored_definition, read_schedule_state(job.schedule_state).bookmark
+    if not stored.paused or stored.retired or not effective.schedule:
+        return None
+    if isinstance(effective.schedule, PacedSchedule):
+        due = bookmark.due
+        return Skip(due, 1, misfire.PAUSED, due) if due and job.cursor < due <= now else None
+    schedule = effective.schedule.anchored(bookmark.since or job.cursor)
+    # Under `missed="all"`, those that were overdue before the pause are still to run.
+    is_owed = effective.definition.missed == "all"
+    after = max(job.cursor, stored.paused.at) if is_owed else job.cursor
+    if (first := schedule.next_after(after)) is None or first > now:
+        return None
+    return Skip(first, schedule.count(after, now), misfire.PAUSED, schedule.last_until(now))
+
+
 def run_now_step(effective: EffectiveDefinition, job: Job, request: RunNow) -> PlanResult:
     """A step that serves this request alone, for an operator to take in a planner's place."""
     run = _requested_run(effective.stored_definition, request)

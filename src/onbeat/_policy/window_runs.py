@@ -48,6 +48,9 @@ def layout_of(
     """The shards of a window that is fired now. `nodes` matters only to a per-node job."""
     if placement.shards == PER_NODE:
         return ShardLayout(len(nodes), nodes=nodes)
+    if placement.shards is None:
+        # A deploy has taken its shards away, and what is left is the whole job.
+        return ShardLayout(1)
     parameters = placement.shards if isinstance(placement.shards, tuple) else ()
     return ShardLayout(placement.count, parameters, disabled=disabled)
 

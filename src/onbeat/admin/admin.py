@@ -23,8 +23,20 @@ from onbeat._jobfiles.stored import exported
 from onbeat._transfer import copying, files
 from onbeat._transfer.files import BackupFile
 from onbeat._transfer.stream import OnProgress, RecordCounts
-from onbeat.admin import batches, controls, doctor, graphs, importing, jobs, overview, runs, work
+from onbeat.admin import (
+    batches,
+    controls,
+    doctor,
+    graphs,
+    importing,
+    jobs,
+    overview,
+    runs,
+    schedules,
+    work,
+)
 from onbeat.admin.access import AdminContext
+from onbeat.admin.controls import OverridePart
 from onbeat.admin.directory import JobState
 from onbeat.admin.importing import FileKind
 from onbeat.admin.jobs import JobKind
@@ -359,19 +371,20 @@ class Admin:
         return jobs.list_shards(self._context, job)
 
     def schedules(
-        self, task: str, *, after: Key | None = None, limit: int | None = None
+        self, task: str, *, prefix: str = "", after: Key | None = None, limit: int | None = None
     ) -> list[ScheduleRecord]:
         """Return a task's run-time schedules, in order of key.
 
         Args:
             task: The task's name.
+            prefix: Only the schedules whose keys begin with this.
             after: Start beyond this key.
             limit: The most schedules to return. By default, all are returned.
 
         Raises:
             NotFound: There is no such task, and no schedule for one.
         """
-        return jobs.list_dynamic_schedules(self._context, task, after, limit)
+        return schedules.list_schedules(self._context, task, prefix, after, limit)
 
     def preview(
         self,
@@ -593,10 +606,12 @@ class Admin:
         rate: str | None = None,
         partition_concurrency: int | None = None,
         partition_rate: str | None = None,
+        version: str | None = None,
     ) -> bool:
         """Replace a job's schedule, shards, placement or limits, until `clear_override`.
 
-        What is not given stays as it is. Returns False if the same override was in force already.
+        What is not given stays as it is, and so do a schedule and shards that are in force already.
+        Returns False if nothing changed.
 
         Args:
             job: The job's name.
@@ -611,11 +626,14 @@ class Admin:
             rate: The most starts of a task in any period, such as "5/s".
             partition_concurrency: The most runs at once in each partition of a task.
             partition_rate: The rate of each partition of a task.
+            version: The `version` of the job as you read it. If it has changed since, the call
+                raises `Outdated` and does nothing.
 
         Raises:
             NotFound: There is no such job.
-            ConfigError: Nothing is given; the schedule never fires, or is for a task; or the
-                job's code does not expect such shards or limits.
+            ConfigError: Nothing is given; the schedule never fires, is for a task, or has no use
+                for the zone; the job's code does not expect such shards or limits; or only
+                disabled shards would be left.
 
         >>> from onbeat import Scheduler
         >>> from onbeat.testing import Harness
@@ -638,37 +656,84 @@ class Admin:
             }
         )
         return controls.override(
-            self._context, job, schedule, timezone, shards, prefer, require, limits, dialect
+            self._context,
+            job,
+            schedule,
+            timezone,
+            shards,
+            prefer,
+            require,
+            limits,
+            dialect,
+            version,
         )
 
-    def clear_override(self, job: str) -> bool:
+    def clear_override(
+        self, job: str, *, only: OverridePart | None = None, version: str | None = None
+    ) -> bool:
         """Return a job to the schedule, shards, placement and limits in its code.
 
-        Returns False if it had no override. Disabled shards stay disabled.
+        Returns False if it had no such override. Disabled shards stay disabled.
+
+        Args:
+            job: The job's name.
+            only: Clear just its "schedule", its "limits", or its "placement", which is the shards,
+                `prefer` and `require`.
+            version: As for `override`.
 
         Raises:
             NotFound: There is no such job.
+            ConfigError: Only disabled shards would be left.
         """
-        return controls.clear_override(self._context, job)
+        return controls.clear_override(self._context, job, only, version)
 
-    def disable_shard(self, job: str, shard: int) -> bool:
+    def disable_shard(self, job: str, shard: int, *, version: str | None = None) -> bool:
         """Record this shard as skipped, and do not run it, from the job's next window on.
 
-        Shards are numbered from 0. Returns False if it was disabled already.
+        Shards are numbered from 0. If the job's list of parameters changes, the shard with the same
+        parameter stays disabled. Returns False if it was disabled already. `version` is as for
+        `override`.
 
         Raises:
             NotFound: There is no such job.
             ConfigError: The job has no such shard, runs per node, or would have no shard left.
         """
-        return controls.disable_shard(self._context, job, shard)
+        return controls.disable_shard(self._context, job, shard, version)
 
-    def enable_shard(self, job: str, shard: int) -> bool:
+    def enable_shard(self, job: str, shard: int, *, version: str | None = None) -> bool:
         """Let a disabled shard run again. Returns False if it was not disabled.
+
+        `version` is as for `override`.
 
         Raises:
             NotFound: There is no such job.
         """
-        return controls.enable_shard(self._context, job, shard)
+        return controls.enable_shard(self._context, job, shard, version)
+
+    def pause_schedule(self, task: str, key: Key) -> bool:
+        """Stop one run-time schedule from firing. Returns False if it was paused already.
+
+        Raises:
+            NotFound: The task has no schedule with this key.
+        """
+        return schedules.set_paused(self._context, task, key, paused=True)
+
+    def resume_schedule(self, task: str, key: Key) -> bool:
+        """Let a run-time schedule go on from the present. Returns False if it was not paused.
+
+        Raises:
+            NotFound: The task has no schedule with this key.
+        """
+        return schedules.set_paused(self._context, task, key, paused=False)
+
+    def unschedule(self, task: str, key: Key, *, version: str | None = None) -> None:
+        """Delete a run-time schedule and cancel its pending runs, as the task's `unschedule` does.
+
+        Raises:
+            NotFound: The task has no schedule with this key.
+            Outdated: `version` is given, and is no longer that of the schedule's record.
+        """
+        schedules.unschedule(self._context, task, key, version)
 
     def drain(self, node: str) -> bool:
         """Put the nodes of one name on standby: they finish their runs, and take no more.
@@ -705,18 +770,19 @@ class Admin:
         """
         return controls.reset_cursor(self._context, job)
 
-    def delete(self, job: str, *, force: bool = False) -> None:
+    def delete(self, job: str, *, force: bool = False, version: str | None = None) -> None:
         """Forget a retired job, with its state, pause and overrides. Its history ages out as usual.
 
         Args:
             job: The job's name. An old name does not lead to the job that has taken it over.
             force: Also cancel its pending runs and delete its run-time schedules.
+            version: As for `override`.
 
         Raises:
             NotFound: There is no such job.
             ConfigError: The job is not retired, or it needs `force`.
         """
-        controls.delete_job(self._context, job, force)
+        controls.delete_job(self._context, job, force, version)
 
     # Starting, stopping and repeating runs
 
@@ -933,25 +999,40 @@ class Admin:
             dry_run=dry_run,
         )
 
-    def put_job(self, job: str, table: Mapping[str, Any]) -> ImportRecord:
+    def put_job(
+        self,
+        job: str,
+        table: Mapping[str, Any],
+        *,
+        create: bool = False,
+        replacing: Mapping[str, Any] | None = None,
+    ) -> ImportRecord:
         """Store one job, or replace the stored job of that name, and return what changed.
+
+        A job that takes the name of a retired one has none of that one's pause or overrides.
 
         Args:
             job: The job's name.
             table: Its options, with the keys of a job's table in a jobs file.
+            create: Refuse a name that a job has already.
+            replacing: The table as you read it. Refuse if the store no longer has that.
 
         Raises:
-            ConfigError: The table has mistakes, which are the error's notes.
+            ConfigError: The table has mistakes. They are the error's notes, and each that lies in
+                one key begins with it, as in "retries: ...".
+            Outdated: `create` or `replacing` refuses it.
         """
-        return importing.put_job(self._context, job, table)
+        return importing.put_job(self._context, job, table, create, replacing)
 
-    def remove_jobs(self, *jobs: str) -> None:
+    def remove_jobs(self, *jobs: str, version: str | None = None) -> None:
         """Retire these stored jobs at once. Their runs in progress go on.
+
+        With one job, `version` is as for `override`.
 
         Raises:
             NotFound: One of the names is not that of a stored job. Then none is removed.
         """
-        importing.remove_jobs(self._context, jobs)
+        importing.remove_jobs(self._context, jobs, version)
 
     def stored_jobs(self) -> dict[str, Table]:
         """Return each stored job's table, in order of name. You may edit one for `put_job`."""

@@ -6,7 +6,7 @@ The functions without a docstring are described by the methods of `Admin` that c
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal, TypeAlias, get_args
 from zoneinfo import ZoneInfo
 
 from msgspec.structs import replace
@@ -22,7 +22,7 @@ from onbeat._core.definitions import (
     decode,
     encode,
 )
-from onbeat._core.errors import ConfigError, NotFound, short_repr
+from onbeat._core.errors import ConfigError, NotFound, Outdated, short_repr
 from onbeat._core.limits import Limits
 from onbeat._core.operations import CatalogUpdate, Envelope, JobChange
 from onbeat._core.placement import (
@@ -37,8 +37,9 @@ from onbeat._core.placement import (
     shards_text,
 )
 from onbeat._core.records import Job, KvEntry, node_name, state_bucket
-from onbeat._core.validation import checked_count, checked_name, checked_switch
+from onbeat._core.validation import checked_choice, checked_count, checked_name, checked_switch
 from onbeat._policy.deploys import stored_definition_of
+from onbeat._policy.disabled_shards import disables_every_shard
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
 from onbeat._policy.schedule_state import encode_messages, read_schedule_state
 from onbeat._shared import catalog
@@ -49,6 +50,8 @@ from onbeat.tasks.enqueueing import Key, checked_partition
 from onbeat.triggers import Cron, Every, Trigger
 from onbeat.triggers.inputs import read_zone
 from onbeat.triggers.schedule import Schedule, schedule_of
+
+OverridePart: TypeAlias = Literal["schedule", "placement", "limits"]
 
 # Each claim of the task has to pass them.
 _MOST_PAUSED_PARTITIONS = 1000
@@ -157,6 +160,7 @@ def override(
     require: SelectorOption | None,
     limits: Limits,
     dialect: str | None,
+    version: str | None,
 ) -> bool:
     effective = effective_definition_of(context.get_job(job).stored_definition)
     audit = context.audit_stamp()
@@ -174,13 +178,17 @@ def override(
             "say what to override: a schedule, shards=, prefer=, require= or a limit such as rate="
         )
 
-    # An override that is in force already keeps its name and time.
+    declared_shards = (effective.definition.placement or ANYWHERE).shards
+
+    # What is in force already stays as it is: declared, or overridden under its old name and time.
     def update(controls: JobControls) -> JobControls:
-        old_schedule = controls.override.schedule if controls.override else None
-        if new_schedule and new_schedule.data != old_schedule:
+        in_force = controls.override or effective.definition
+        if new_schedule and new_schedule.data != in_force.schedule:
             controls = replace(controls, override=ScheduleOverride(new_schedule.data, audit))
         old_placement = controls.placement_override or PlacementOverride(audit)
         new_placement = replace(old_placement, **placement)
+        if old_placement.shards is None and new_placement.shards == declared_shards:
+            new_placement = replace(new_placement, shards=None)
         if new_placement != old_placement:
             controls = replace(controls, placement_override=replace(new_placement, stamp=audit))
         old_limits = controls.limits_override.limits if controls.limits_override else Limits()
@@ -191,14 +199,26 @@ def override(
     details = [f"{new_schedule.text} ({new_schedule.timezone})"] if new_schedule else []
     details += [_option_text(option, value) for option, value in placement.items()]
     details += [f"{option} {text}" for option, text in limits.as_text().items()]
-    return _update_job_controls(context, job, update, audit, "override", "; ".join(details))
+    detail = "; ".join(details)
+    return _update_job_controls(context, job, update, audit, "override", detail, version)
 
 
-def clear_override(context: AdminContext, job: str) -> bool:
+def clear_override(
+    context: AdminContext, job: str, only: OverridePart | None, version: str | None
+) -> bool:
+    if only is not None:
+        checked_choice(only, "only", get_args(OverridePart))
+
     def update(old: JobControls) -> JobControls:
-        return replace(old, override=None, placement_override=None, limits_override=None)
+        return replace(
+            old,
+            override=None if only in (None, "schedule") else old.override,
+            placement_override=None if only in (None, "placement") else old.placement_override,
+            limits_override=None if only in (None, "limits") else old.limits_override,
+        )
 
-    return _update_job_controls(context, job, update, context.audit_stamp(), "clear override")
+    audit = context.audit_stamp()
+    return _update_job_controls(context, job, update, audit, "clear override", only, version)
 
 
 def parse_trigger(
@@ -220,8 +240,19 @@ def _checked_schedule(
 ) -> Schedule:
     if not effective.schedule:
         raise ConfigError(f"{job!r} is a task, and has no schedule to override")
-    zone = zone_in_force(effective) if timezone is None else read_zone(timezone).key
+    own_zone = zone_in_force(effective)
+    zone = own_zone if timezone is None else read_zone(timezone).key
     schedule = schedule_of(given, zone)
+    # An interval has no zone, but its exclusions may take this one.
+    if (
+        zone != own_zone
+        and not schedule.has_zone
+        and schedule.data == schedule_of(given, own_zone).data
+    ):
+        raise ConfigError(
+            f"{schedule.text!r} is the same in every time zone, so {zone} would change nothing; "
+            "leave the zone out, or give a cron expression"
+        )
     if schedule.next_after(now) is None:
         raise ConfigError(f"{schedule.text!r} never fires from now on; to stop a job, pause it")
     return schedule
@@ -282,8 +313,9 @@ def _option_text(option: str, value: Any) -> str:
 # Shards
 
 
-def disable_shard(context: AdminContext, job: str, shard: int) -> bool:
+def disable_shard(context: AdminContext, job: str, shard: int, version: str | None) -> bool:
     effective = effective_definition_of(context.get_job(job).stored_definition)
+    check_version(job, effective.stored_definition, version)
     placement = effective.placement
     if placement.shards is None or placement.shards == PER_NODE:
         remedy = "drain its node" if placement.shards else "pause it"
@@ -296,17 +328,17 @@ def disable_shard(context: AdminContext, job: str, shard: int) -> bool:
         return replace(old, disabled=tuple(sorted({*old.disabled, shard})))
 
     audit = context.audit_stamp()
-    return _update_job_controls(context, job, update, audit, "disable shard", str(shard))
+    return _update_job_controls(context, job, update, audit, "disable shard", str(shard), version)
 
 
-def enable_shard(context: AdminContext, job: str, shard: int) -> bool:
+def enable_shard(context: AdminContext, job: str, shard: int, version: str | None) -> bool:
     checked_count(shard, "shard", least=0, most=MOST_SHARDS)
 
     def update(old: JobControls) -> JobControls:
         return replace(old, disabled=tuple(sorted(set(old.disabled) - {shard})))
 
     audit = context.audit_stamp()
-    return _update_job_controls(context, job, update, audit, "enable shard", str(shard))
+    return _update_job_controls(context, job, update, audit, "enable shard", str(shard), version)
 
 
 # Standby
@@ -375,7 +407,7 @@ def handled_until(job: Job, stored: StoredDefinition) -> int:
 # Deleting a job
 
 
-def delete_job(context: AdminContext, job: str, force: bool) -> None:
+def delete_job(context: AdminContext, job: str, force: bool, version: str | None) -> None:
     store = context.store
     while True:
         revision = store.catalog().revision
@@ -384,6 +416,7 @@ def delete_job(context: AdminContext, job: str, force: bool) -> None:
             raise ConfigError(
                 f"job {job!r} is not retired; remove it from the code or the store, or pause it"
             )
+        check_version(job, stored, version)
         if not force and _has_work(store, job):
             raise ConfigError(
                 f"job {job!r} has pending runs or run-time schedules; "
@@ -393,11 +426,16 @@ def delete_job(context: AdminContext, job: str, force: bool) -> None:
             break
     audit = context.audit_stamp()
     context.log_change(audit, "delete", job)
-    for batch in context.run_batches(job, "pending", math.inf):
-        for run in batch:
-            store.cancel(run.id, f"its job was deleted by {audit.by}")
+    cancel_pending(context, job, f"its job was deleted by {audit.by}")
     while entries := store.kv_entries(state_bucket(job), "", BATCH):
         store.write_kv([KvEntry(entry.bucket, entry.key, None) for entry in entries])
+
+
+def cancel_pending(context: AdminContext, job: str, reason: str) -> None:
+    """Cancel all of a job's pending runs."""
+    for batch in context.run_batches(job, "pending", math.inf):
+        for run in batch:
+            context.store.cancel(run.id, reason)
 
 
 def _has_work(store: Reader, job: str) -> bool:
@@ -408,6 +446,12 @@ def _has_work(store: Reader, job: str) -> bool:
 # The compare-and-set
 
 
+def check_version(job: str, stored: StoredDefinition, version: str | None) -> None:
+    """Raise `Outdated` if a version is given, and the job no longer has it."""
+    if version is not None and version != stored.version:
+        raise Outdated(f"job {job!r} has been changed meanwhile; look at it again first")
+
+
 def _update_job_controls(
     context: AdminContext,
     name: str,
@@ -415,14 +459,20 @@ def _update_job_controls(
     audit: AuditStamp,
     action: str,
     detail: str | None = None,
+    version: str | None = None,
 ) -> bool:
     """Apply `update` to one job's controls and log it. Return False if it changes nothing."""
     while True:
         current = context.store.catalog()
         job = context.get_job(name)
-        old = decode(job.stored_definition, StoredDefinition).controls
-        if (new := update(old)) == old:
+        stored = decode(job.stored_definition, StoredDefinition)
+        check_version(job.name, stored, version)
+        if (new := update(stored.controls)) == stored.controls:
             return False
+        if disables_every_shard(stored, replace(stored, controls=new)):
+            raise ConfigError(
+                f"that would leave job {name!r} with only disabled shards; enable one first"
+            )
         if catalog.update_catalog(context.store, current, chosen={job.name: new}):
             context.log_change(audit, action, job.name, detail)
             return True

@@ -60,6 +60,10 @@ class JobIndex:
         )
 
     @cached_property
+    def states(self) -> dict[str, JobState]:
+        return {entry.name: entry.state for entry in self.entries}
+
+    @cached_property
     def state_counts(self) -> Counter[JobState]:
         return Counter(entry.state for entry in self.entries)
 

@@ -2,9 +2,12 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
+from typing import TypeAlias
 
 from onbeat._core.errors import NotFound
+from onbeat._core.records import Job
 from onbeat._core.validation import checked_count
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
 from onbeat.admin.access import AdminContext
@@ -15,14 +18,17 @@ from onbeat.admin.runs import list_windows
 _MOST_JOBS = 25
 _MOST_WINDOWS = 100
 
+_Finder: TypeAlias = Callable[[str], Job | None]
+
 
 def describe_graph(context: AdminContext, name: str, limit: int) -> GraphRecord:
     checked_count(limit, "limit", most=_MOST_WINDOWS)
     name = context.get_job(name).name
-    above = _reachable(context, name, lambda job: job.definition.upstreams)
-    below = _reachable(context, name, lambda job: job.stored_definition.downstream)
+    find = cache(partial(_find_job, context))
+    above = _reachable(find, name, lambda job: job.definition.upstreams)
+    below = _reachable(find, name, lambda job: job.stored_definition.downstream)
     upstreams = {
-        each: [_present_name(context, other) for other in job.definition.upstreams] if job else []
+        each: [_present_name(find, other) for other in job.definition.upstreams] if job else []
         for each, job in (above | below).items()
     }
     order = list(upstreams)
@@ -45,21 +51,25 @@ def describe_graph(context: AdminContext, name: str, limit: int) -> GraphRecord:
 
 
 def _reachable(
-    context: AdminContext, name: str, neighbours: Callable[[EffectiveDefinition], Iterable[str]]
+    find: _Finder, name: str, neighbours: Callable[[EffectiveDefinition], Iterable[str]]
 ) -> dict[str, EffectiveDefinition | None]:
     """The job and those that it leads to, by name. One that does not exist has None."""
     found: dict[str, EffectiveDefinition | None] = {}
     unvisited = [name]
     while unvisited and len(found) < _MOST_JOBS:
-        if (name := _present_name(context, unvisited.pop(0))) not in found:
+        if (name := _present_name(find, unvisited.pop(0))) not in found:
             found[name] = None
-            with suppress(NotFound):
-                job = found[name] = effective_definition_of(context.get_job(name).stored_definition)
+            if record := find(name):
+                job = found[name] = effective_definition_of(record.stored_definition)
                 unvisited += neighbours(job)
     return found
 
 
-def _present_name(context: AdminContext, name: str) -> str:
+def _present_name(find: _Finder, name: str) -> str:
+    return job.name if (job := find(name)) else name
+
+
+def _find_job(context: AdminContext, name: str) -> Job | None:
     with suppress(NotFound):
-        return context.get_job(name).name
-    return name
+        return context.get_job(name)
+    return None

@@ -6,7 +6,7 @@ atomic. The hard part, at the end of this file, is to tell which stored jobs a f
 """
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence, Set
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from difflib import get_close_matches
@@ -15,9 +15,16 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias, get_args
 
 from msgspec import structs
 
-from onbeat._core.definitions import Definition, decode, encode
-from onbeat._core.errors import ConfigError, NotFound, pluralize, short_repr
-from onbeat._core.operations import Catalog
+from onbeat._core.definitions import (
+    Definition,
+    JobControls,
+    StoredDefinition,
+    decode,
+    encode,
+    read_header,
+)
+from onbeat._core.errors import ConfigError, NotFound, Outdated, pluralize, short_repr
+from onbeat._core.operations import Catalog, Envelope
 from onbeat._core.secrets import listed_command
 from onbeat._core.time import from_epoch
 from onbeat._core.validation import checked_choice, checked_name, checked_switch
@@ -39,12 +46,16 @@ from onbeat._policy.deploys import (
     is_stored,
     names_in_code,
     read_entry,
+    stored_definition_of,
     stored_entries,
     stored_manifest,
 )
+from onbeat._policy.disabled_shards import disables_every_shard
 from onbeat._policy.effective_definition import schedule_text
+from onbeat._policy.schedule_state import ClearRequests, encode_messages
 from onbeat._shared import catalog
 from onbeat.admin.access import AdminContext
+from onbeat.admin.controls import cancel_pending, check_version
 from onbeat.admin.records import DifferenceRecord, ImportRecord
 from onbeat.admin.views import declared_zone
 from onbeat.triggers.schedule import schedule_from_data
@@ -53,6 +64,8 @@ FileKind: TypeAlias = Literal["toml", "crontab", "system-crontab"]
 # The tables of the stored jobs, by the name of the file that they came from and then by their own.
 _TablesBySource: TypeAlias = Mapping[str | None, Mapping[str, Table]]
 
+# In the place of a file's name, for a table that was given by itself.
+_ONE_TABLE = "the table"
 _LONGEST_PATH = 4096
 _MOST_MISTAKES_LISTED = 100
 # An import that changes more jobs than this is one entry in the audit log, and not one for each.
@@ -134,25 +147,63 @@ def import_sources(
     """Import files that have been parsed, all in one atomic step."""
     plan = ImportPlan.from_sources(sources, prune=prune, partial=partial)
     if dry_run:
-        return plan.compare(context.store.catalog()).record
+        return _compare(context, plan, context.store.catalog()).record
     # Before the store is opened, which may create it.
     plan.raise_for(plan.mistakes)
     return _apply(context, plan)
 
 
-def put_job(context: AdminContext, job: str, table: Mapping[str, Any]) -> ImportRecord:
-    text = as_toml({checked_name(job, "job"): table})
-    return import_sources(context, [ImportSource(_parse(text, "toml", "the table"))])
+def put_job(
+    context: AdminContext,
+    job: str,
+    table: Mapping[str, Any],
+    create: bool,
+    replacing: Mapping[str, Any] | None,
+) -> ImportRecord:
+    checked_switch(create, "create")
+    reading = _parse(as_toml({checked_name(job, "job"): table}), "toml", _ONE_TABLE)
+    plan = ImportPlan.from_sources([ImportSource(reading)], prune=False, partial=False)
+    plan.raise_for(plan.mistakes)
+
+    def check(current: Catalog) -> None:
+        entry = stored_entries(current.manifests).get(job)
+        if create and (entry or job in names_in_code(current.manifests) or _is_alias(context, job)):
+            raise Outdated(f"there is a job {short_repr(job)} already; choose another name")
+        if replacing is not None and not (entry and read_entry(entry).table == replacing):
+            raise outdated_edit(job, is_removed=not entry)
+
+    return _apply(context, plan, check)
 
 
-def remove_jobs(context: AdminContext, jobs: Collection[str]) -> None:
+def outdated_edit(job: str, *, is_removed: bool) -> Outdated:
+    """Return the error for saving a stored job over what somebody else has done to it."""
+    what = "removed" if is_removed else "changed"
+    return Outdated(
+        f"job {job!r} has been {what} since you began, so nothing was saved; look at it again"
+    )
+
+
+def _is_alias(context: AdminContext, name: str) -> bool:
+    stored = _find_stored_definition(context, name)
+    return bool(stored and stored.alias_of)
+
+
+def remove_jobs(context: AdminContext, jobs: Collection[str], version: str | None) -> None:
+    if version is not None and len(jobs) != 1:
+        raise ConfigError("a version belongs to one job; remove that job by itself")
     stored = stored_tables(context)
     for job in jobs:
         if checked_name(job, "job") not in stored:
             near = get_close_matches(job, stored, n=1)
             remedy = f"did you mean {near[0]!r}?" if near else "`onbeat export` lists them"
             raise NotFound(f"there is no stored job {short_repr(job)}; {remedy}")
-    _apply(context, ImportPlan({}, removing=jobs))
+
+    def check(_: Catalog) -> None:
+        for job in jobs if version is not None else ():
+            if definition := _find_stored_definition(context, job):
+                check_version(job, definition, version)
+
+    _apply(context, ImportPlan({}, removing=jobs), check)
 
 
 def stored_tables(context: AdminContext) -> dict[str, Table]:
@@ -173,18 +224,74 @@ def _parse(text: str, kind: FileKind, source: str, timezone: str | None = None) 
     return parse_crontab(text, source, system=kind == "system-crontab", timezone=timezone)
 
 
-def _apply(context: AdminContext, plan: "ImportPlan") -> ImportRecord:
+def _apply(
+    context: AdminContext, plan: "ImportPlan", check: Callable[[Catalog], None] = lambda _: None
+) -> ImportRecord:
+    """Carry out the plan. `check` may raise to refuse the catalog that it would be applied to."""
     while True:
         current = context.store.catalog()
-        entries, record = plan.compare(current)
-        plan.raise_for(record.mistakes)
+        check(current)
+        entries, record, mistakes = _compare(context, plan, current)
+        plan.raise_for(mistakes)
         if entries == stored_entries(current.manifests):
             return record
         old = list(filter(is_stored, current.manifests))
         new = stored_manifest(entries)
-        if catalog.update_catalog(context.store, current, add=new, dropped=old):
+        retired = _retired_namesakes(context, entries, record)
+        for name, stored in retired.items():
+            # First, or a node could give the old job's runs to the new one.
+            if read_header(stored.definition).stored not in (
+                None,
+                read_entry(entries[name]).version,
+            ):
+                context.store.append_messages([Envelope(name, encode_messages([ClearRequests()]))])
+                cancel_pending(context, name, "its job was removed, and another has its name")
+        fresh = dict.fromkeys(retired, JobControls())
+        if catalog.update_catalog(context.store, current, add=new, dropped=old, chosen=fresh):
             _log_import(context, record)
             return record
+
+
+def _compare(context: AdminContext, plan: "ImportPlan", current: Catalog) -> "_Comparison":
+    """Compare the plan with the catalog, and with what operators have decided about its jobs."""
+    entries, record, _ = comparison = plan.compare(current)
+    refused = {}
+    for name in (job.name for job in record.jobs if job.change == "changed"):
+        definition = read_entry(entries[name]).definition
+        old = read_header(definition).placement and _find_stored_definition(context, name)
+        if old and disables_every_shard(old, structs.replace(old, definition=definition)):
+            refused[name] = "that would leave it with only disabled shards; enable one first"
+    if refused:
+        comparison = plan.without(refused, "shards").compare(current)
+    comparison.record.warnings.extend(
+        f"job {name!r} starts afresh, without the pause and overrides that it had before"
+        for name, old in _retired_namesakes(context, comparison.entries, comparison.record).items()
+        if old.controls != JobControls()
+    )
+    return comparison
+
+
+def _retired_namesakes(
+    context: AdminContext, entries: Mapping[str, str], record: ImportRecord
+) -> dict[str, StoredDefinition]:
+    """Return the retired jobs whose names the import gives to new ones."""
+    added = [job.name for job in record.jobs if job.change == "added"]
+    states = context.job_index().states if added else {}
+    return {
+        name: stored
+        for name in added
+        if states.get(name) == "retired"
+        # A job that is renamed to it is not new, and keeps its own controls.
+        and all(
+            states.get(old, "retired") == "retired" for old in read_entry(entries[name]).aliases
+        )
+        and (stored := _find_stored_definition(context, name))
+    }
+
+
+def _find_stored_definition(context: AdminContext, name: str) -> StoredDefinition | None:
+    found = context.store.schedules(name, "", 1)
+    return stored_definition_of(found[0]) if found and not found[0].key else None
 
 
 def _log_import(context: AdminContext, record: ImportRecord) -> None:
@@ -206,6 +313,20 @@ def _log_import(context: AdminContext, record: ImportRecord) -> None:
 # What an import would make of the stored jobs
 
 
+class _Remark(NamedTuple):
+    """A warning or a mistake, with the file that it is about."""
+
+    source: str
+    finding: Finding
+
+    def __str__(self) -> str:
+        if self.source != _ONE_TABLE:
+            return f"{self.source}: {self.finding}"
+        # The editor goes by this key, to put the text beside its field.
+        key, text = self.finding.key, self.finding.text
+        return f"{key}: {text}" if key else text
+
+
 class _IncomingJob(NamedTuple):
     """A job that was read without a mistake, and where it was found."""
 
@@ -215,9 +336,9 @@ class _IncomingJob(NamedTuple):
     source: ImportSource
     line: int | None
 
-    def message(self, text: str) -> str:
+    def message(self, text: str, key: str | None = None) -> _Remark:
         """Return a warning or a mistake, with the job's file, line and name."""
-        return f"{self.source.reading.source}: {Finding(text, self.job.name, line=self.line)}"
+        return _Remark(self.source.reading.source, Finding(text, self.job.name, key, self.line))
 
     def entry_replacing(self, before: str | None) -> str:
         """Return the entry to store. An edit from no file leaves the job with its old file."""
@@ -231,6 +352,7 @@ class _Comparison(NamedTuple):
     # The entries of all the stored jobs after the import.
     entries: dict[str, str]
     record: ImportRecord
+    mistakes: list[_Remark]
 
 
 @dataclass
@@ -242,8 +364,8 @@ class ImportPlan:
     sources: Sequence[ImportSource] = ()
     prune: bool = False
     partial: bool = False
-    warnings: list[str] = field(default_factory=list)
-    mistakes: list[str] = field(default_factory=list)
+    warnings: list[_Remark] = field(default_factory=list)
+    mistakes: list[_Remark] = field(default_factory=list)
 
     @classmethod
     def from_sources(cls, sources: Sequence[ImportSource], *, prune: bool, partial: bool) -> Self:
@@ -269,7 +391,7 @@ class ImportPlan:
             if name not in removed and name not in incoming
         }
         if incoming and (refused := _clashes_with_stored(others, incoming)):
-            return self._without(refused).compare(current)
+            return self.without(refused).compare(current)
 
         after = dict(others)
         for name, each in incoming.items():
@@ -283,17 +405,22 @@ class ImportPlan:
         record = ImportRecord(
             jobs=differences,
             others=list(others),
-            warnings=[*self.warnings, *warnings, *self._dependency_warnings(after, current)],
-            mistakes=self.mistakes,
+            warnings=[
+                *map(str, self.warnings),
+                *warnings,
+                *map(str, self._dependency_warnings(after, current)),
+            ],
+            mistakes=list(map(str, self.mistakes)),
         )
-        return _Comparison(after, record)
+        return _Comparison(after, record, self.mistakes)
 
-    def raise_for(self, mistakes: list[str]) -> None:
+    def raise_for(self, mistakes: list[_Remark]) -> None:
         """Raise `ConfigError` with any mistakes as its notes, unless the import may be partial."""
         if mistakes and not self.partial:
-            error = ConfigError(f"nothing was imported, for {pluralize(len(mistakes), 'mistake')}")
+            verb = "saved" if mistakes[0].source == _ONE_TABLE else "imported"
+            error = ConfigError(f"nothing was {verb}, for {pluralize(len(mistakes), 'mistake')}")
             for each in mistakes[:_MOST_MISTAKES_LISTED]:
-                error.add_note(each)
+                error.add_note(str(each))
             raise error
 
     def _removed_from(self, before: Mapping[str, str]) -> tuple[set[str], list[str]]:
@@ -307,18 +434,20 @@ class ImportPlan:
         outdated, warnings = _replaced_jobs(self.sources, stored, self.incoming.keys())
         return removed | outdated, warnings
 
-    def _without(self, refused: Mapping[str, str]) -> Self:
+    def without(self, refused: Mapping[str, str], key: str | None = None) -> Self:
         """Return a plan in which these jobs, each with a reason, have become mistakes."""
         rest = {name: each for name, each in self.incoming.items() if name not in refused}
-        mistakes = [self.incoming[name].message(reason) for name, reason in refused.items()]
+        mistakes = [self.incoming[name].message(reason, key) for name, reason in refused.items()]
         return replace(self, incoming=rest, prune=False, mistakes=self.mistakes + mistakes)
 
     def _add_source(self, file: ImportSource) -> None:
         reading, source = file.reading, file.reading.source
-        self.warnings += [f"{source}: {each}" for each in reading.warnings]
-        self.mistakes += [f"{source}: {each}" for each in reading.mistakes]
+        self.warnings += [_Remark(source, each) for each in reading.warnings]
+        self.mistakes += [_Remark(source, each) for each in reading.mistakes]
         if reading.node:
-            self.warnings.append(f"{source}: [node] is not imported; each node has its own")
+            self.warnings.append(
+                _Remark(source, Finding("[node] is not imported; each node has its own"))
+            )
         for name, table in reading.tables.items():
             line = reading.lines.get(name)
             try:
@@ -330,18 +459,18 @@ class ImportPlan:
                     job, encode_stored_job(job, table), file, line
                 )
             except ConfigError as error:
-                self.mistakes.append(f"{source}: {Finding(str(error), name, line=line)}")
+                self.mistakes.append(_Remark(source, Finding(str(error), name, line=line)))
                 continue
             if keys := [key for key, value in flattened(table) if looks_secret(key, value)]:
+                remedy = "leave it out here" if reading.is_crontab else "write ${NAME} in its place"
                 self.warnings.append(
                     each.message(
                         f"what looks like a secret in {', '.join(keys)} is stored as plain text; "
-                        "set it on the nodes, and write ${NAME} in a jobs file or leave it out "
-                        "of a crontab"
+                        f"set it on the nodes, and {remedy}"
                     )
                 )
 
-    def _dependency_warnings(self, after: Mapping[str, str], current: Catalog) -> Iterator[str]:
+    def _dependency_warnings(self, after: Mapping[str, str], current: Catalog) -> Iterator[_Remark]:
         """Warn of jobs that will not run yet: a node has their name, or they have no upstream."""
         in_code = names_in_code(current.manifests)
         aliases = (alias for entry in after.values() for alias in read_entry(entry).aliases)

@@ -1,4 +1,4 @@
-"""Reading jobs: lists and searches, groups, shards, run-time schedules and previews.
+"""Reading jobs: lists and searches, groups, shards and previews.
 
 The functions without a docstring are described by the methods of `Admin` that call them.
 """
@@ -6,6 +6,7 @@ The functions without a docstring are described by the methods of `Admin` that c
 import heapq
 from bisect import bisect_right
 from collections import Counter
+from collections.abc import Iterator
 from datetime import datetime
 from typing import Literal, TypeAlias, get_args
 from zoneinfo import ZoneInfo
@@ -14,10 +15,11 @@ from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.placement import PER_NODE, Placement, decode_parameter
 from onbeat._core.records import Job
 from onbeat._core.time import from_epoch
-from onbeat._core.validation import checked_choice, checked_count, checked_name
+from onbeat._core.validation import checked_choice, checked_count
 from onbeat._jobfiles.tables import stored_declaration
 from onbeat._policy.cluster import ClusterView, Member
 from onbeat._policy.deploys import StoredJob
+from onbeat._policy.disabled_shards import disabled_in_force
 from onbeat._policy.effective_definition import effective_definition_of
 from onbeat._policy.schedule_state import read_schedule_state
 from onbeat._shared.catalog import read_controls
@@ -28,8 +30,6 @@ from onbeat.admin.controls import parse_trigger
 from onbeat.admin.directory import IndexEntry, JobState, declarations, declarations_of, is_alias
 from onbeat.admin.records import GroupRecord, JobRecord, Page, PreviewRecord, ShardRecord
 from onbeat.stores.protocols import Reader, all_jobs
-from onbeat.tasks.enqueueing import Key
-from onbeat.tasks.schedules import ScheduleRecord, list_schedules
 from onbeat.triggers.inputs import read_zone
 from onbeat.triggers.schedule import schedule_of
 
@@ -152,7 +152,23 @@ def _job_record(
         record.problems.append(obstacle)
     if job.name in cluster_view.displaced:
         record.problems.append(_DISPLACED)
+    if record.state != "retired":
+        record.problems.extend(_upstream_problems(context, record, cluster_view))
     return record
+
+
+def _upstream_problems(
+    context: AdminContext, job: JobRecord, cluster_view: ClusterView
+) -> Iterator[str]:
+    for name in job.upstreams:
+        state = context.job_index().states.get(cluster_view.controls.new_names.get(name, name))
+        if state in (None, "retired"):
+            fate = "is retired" if state else "does not exist"
+            effect = "only its own schedule starts it" if job.next else "it never runs by itself"
+            yield (
+                f"it runs after {name!r}, which {fate}, so {effect}; "
+                "bring that job back, or change what this one runs after"
+            )
 
 
 def _table_problem(name: str, imported: StoredJob) -> str | None:
@@ -181,7 +197,7 @@ def list_shards(context: AdminContext, name: str) -> list[ShardRecord]:
     if placement.shards == PER_NODE:
         count, disabled = len(owners), set[int]()
     else:
-        count, disabled = placement.count, set(effective.stored_definition.controls.disabled)
+        count, disabled = placement.count, set(disabled_in_force(effective.stored_definition))
     parameters = placement.shards if isinstance(placement.shards, tuple) else ()
     return [
         ShardRecord(
@@ -206,16 +222,6 @@ def _shard_owners(
         return []
     rotation = read_schedule_state(job.schedule_state).bookmark.rotation + 1
     return ShardAssigner(context.store, save=False).of(job.name, placement, cluster_view, rotation)
-
-
-def list_dynamic_schedules(
-    context: AdminContext, task: str, after: Key | None, limit: int | None
-) -> list[ScheduleRecord]:
-    found = context.store.schedules(checked_name(task, "task"), "", 1)
-    # A task can have schedules before any node has declared it, and then has no record of its own.
-    job = found[0] if found and found[0].key else context.get_job(task)
-    old_names = effective_definition_of(job.stored_definition).stored_definition.old_names
-    return list_schedules(context.store, (job.name, *old_names), after, limit)
 
 
 def preview_schedule(

@@ -120,6 +120,8 @@ class JobRecord(Struct, frozen=True, kw_only=True):
     """Who overrode a limit and when, if anybody has. `options` has those in the code."""
     paused_partitions: dict[str, Decision] = {}
     """The partitions that are paused, each with who did so and when."""
+    version: str = ""
+    """Differs once its definition or an override has changed. A change can be made to need it."""
     nodes: int
     """How many live nodes declare it."""
     problems: list[str]
@@ -258,7 +260,7 @@ class WindowRecord(Struct, frozen=True, kw_only=True):
     due: datetime
     """The time of the window."""
     fate: Fate
-    """The worst state among its runs, or "late" for a success that began over 5 s late."""
+    """The worst state among its enabled shards, or "late" for a success over 5 s late."""
     reason: str | None
     """The reason of the first run that is in that state."""
     windows: int
@@ -270,7 +272,10 @@ class WindowRecord(Struct, frozen=True, kw_only=True):
     nodes: list[str]
     """The names of the nodes that have its runs, or had them."""
     runs: list[RunRecord]
-    """Its runs, in order of shard. A window with very many has only some of them here."""
+    """Its runs, in order of shard. A window with very many has only some of them here.
+
+    The windows of a pause that still lasts have none.
+    """
 
 
 class StepRecord(Struct, frozen=True, kw_only=True):

@@ -132,7 +132,10 @@ def list_windows(context: AdminContext, name: str, limit: int) -> list[WindowRec
     runs = merge_run_pages(found, wanted)
     if len(runs) == wanted and not is_task:
         runs = _without_partial_window(store, runs, names)
-    return views.window_records(_run_records(context, runs), is_task, starts_after_due)[:limit]
+    windows = views.window_records(_run_records(context, runs), is_task, starts_after_due)
+    if stored and stored.paused:
+        windows = views.with_paused_windows(windows, job, context.now())
+    return windows[:limit]
 
 
 def _runs_per_window(job: Job) -> int:

@@ -33,6 +33,7 @@ from onbeat._core.records import (
 from onbeat._core.secrets import listed_command
 from onbeat._core.time import DAY, MINUTE, Duration, format_millis, from_epoch, to_millis
 from onbeat._policy.cluster import has_lease
+from onbeat._policy.disabled_shards import disabled_in_force, has_enabled_shard
 from onbeat._policy.effective_definition import (
     EffectiveDefinition,
     effective_definition_of,
@@ -41,10 +42,11 @@ from onbeat._policy.effective_definition import (
     schedule_text,
 )
 from onbeat._policy.flow_control import partition_of
-from onbeat._policy.planning import next_window
+from onbeat._policy.planning import next_window, paused_windows
 from onbeat._policy.run_meta import RunMeta, batch_id_of, parameter_of, read_meta, shard_of
 from onbeat._policy.schedule_state import Backfill, RunNow, read_schedule_state
 from onbeat._policy.stats import HourStats, MinuteStats, add_minute, top_scores
+from onbeat._policy.window_runs import DISABLED
 from onbeat.admin.access import StoredChange
 from onbeat.admin.directory import job_state
 from onbeat.admin.records import (
@@ -113,6 +115,7 @@ def job_record(
     return replace(
         record,
         state=job_state(stored),
+        version=stored.version,
         schedule=schedule.text if schedule and override else declared_schedule,
         in_words=schedule_in_words(effective),
         timezone=zone_in_force(effective),
@@ -131,7 +134,7 @@ def job_record(
         overridden=decision(override.stamp if override else None),
         declared_schedule=declared_schedule,
         shards=_shard_count(placement),
-        disabled_shards=list(stored.controls.disabled),
+        disabled_shards=disabled_in_force(stored),
         strategy=placement.strategy,
         weight=placement.weight,
         prefer=_labels(placement.prefer),
@@ -256,6 +259,8 @@ def _problems(
     if schedule and job.cursor > now + MINUTE:
         ahead = format_millis((job.cursor - now) // MINUTE * MINUTE)
         yield f"its cursor is {ahead} ahead of the store's clock; reset-cursor resumes it at once"
+    if not (stored.retired or has_enabled_shard(stored)):
+        yield "every shard that it has is disabled, so nothing runs; enable one"
     if outdated := differing_nodes(declared, effective):
         yield f"{outdated} of its {declared.total()} nodes declare an older definition"
     if effective.definition.stored and not stored.retired:
@@ -368,9 +373,33 @@ def window_records(
     return [_window_record(parts, starts_after_due) for parts in windows.values()]
 
 
+def with_paused_windows(windows: list[WindowRecord], job: Job, now: int) -> list[WindowRecord]:
+    """Add one record, which has no runs, for the windows that the job's pause has passed over."""
+    try:
+        passed = paused_windows(effective_definition_of(job.stored_definition), job, now)
+    except ConfigError:
+        return windows
+    if not passed:
+        return windows
+    record = WindowRecord(
+        due=from_epoch(passed.first),
+        fate="skipped",
+        reason=passed.reason,
+        windows=passed.windows,
+        lateness=None,
+        duration=None,
+        nodes=[],
+        runs=[],
+    )
+    later = sum(each.due > from_epoch(passed.last or passed.first) for each in windows)
+    return [*windows[:later], record, *windows[later:]]
+
+
 def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecord:
     runs.sort(key=lambda run: (_HOOK_ORDER.get(run.hook, 0), run.shard))
-    worst = min(runs, key=lambda run: _FATE_RANKS[run.state])
+    # A disabled shard was not meant to run, so it says nothing about how the window went.
+    meant = [run for run in runs if (run.state, run.reason) != ("skipped", DISABLED)]
+    worst = min(meant or runs, key=lambda run: _FATE_RANKS[run.state])
     starts = [run.attempts[0].started if run.attempts else run.started for run in runs]
     began = min(filter(None, starts), default=None)
     ends = [run.finished for run in runs]

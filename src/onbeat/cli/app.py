@@ -51,6 +51,7 @@ _GROUPS: dict[str, list[Callable[..., object]]] = {
     "Control jobs and nodes": [
         jobs.pause,
         jobs.resume,
+        jobs.unschedule,
         jobs.override,
         jobs.shards,
         jobs.drain,

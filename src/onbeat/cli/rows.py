@@ -167,7 +167,7 @@ def schedule_row(schedule: ScheduleRecord) -> Row:
         "KEY": schedule.key,
         "SCHEDULE": schedule.schedule,
         "TIMEZONE": schedule.timezone,
-        "NEXT": next_cell(schedule),
+        "NEXT": "paused" if schedule.paused else next_cell(schedule),
     }
     return Row(cells, None if schedule.arguments in ("{}", "[]") else schedule.arguments)
 

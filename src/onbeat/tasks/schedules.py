@@ -6,13 +6,13 @@ Each is stored as a job record with a key, so the planner fires it as it does an
 import heapq
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from datetime import datetime
-from itertools import islice
+from itertools import islice, takewhile
 from typing import Any, TypeAlias
 
 from msgspec import Struct
 from msgspec.structs import replace
 
-from onbeat._core.definitions import Definition, StoredDefinition, encode
+from onbeat._core.definitions import Definition, StoredDefinition, encode, fingerprint
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.operations import DynamicSchedule, Envelope, batched_by_size
 from onbeat._core.records import Job, KvEntry, state_bucket, state_key
@@ -60,8 +60,9 @@ class ScheduleRecord(Struct, frozen=True, kw_only=True):
         in_words: Its triggers, in plain English.
         timezone: The zone that the triggers are read in.
         next: Its next window, or None if it has none or is paused.
-        paused: Whether `Task.pause_schedule` has paused it.
+        paused: Whether `pause_schedule` has paused it.
         arguments: The arguments of its runs, as JSON text.
+        version: Differs once it has been replaced. `Admin.unschedule` takes it.
     """
 
     task: str
@@ -73,6 +74,7 @@ class ScheduleRecord(Struct, frozen=True, kw_only=True):
     paused: bool
     # As JSON text.
     arguments: str
+    version: str = ""
 
 
 class TaskSchedules:
@@ -106,17 +108,7 @@ class TaskSchedules:
     def drop(self, key: str) -> bool:
         """Do the work of `Task.unschedule`."""
         with self._producer.changing(self._connection) as store:
-            names = self._names_in(store)
-            # The present name last, where a planner may be moving the schedule.
-            dropped = [store.drop_schedule(name, key) for name in reversed(names)]
-            if not any(dropped) and not has_unfinished_window(store, names, key):
-                return False
-            end_runs(store, names, key)
-            if isinstance(store, DeferredStore):
-                # A window can still fire until the commit.
-                store.defer(lambda: end_runs(store.underlying, names, key))
-            store.write_kv([KvEntry(state_bucket(name), state_key(key), None) for name in names])
-        return True
+            return drop_schedule(store, self._names_in(store), key)
 
     def get(self, key: str) -> ScheduleRecord | None:
         with self._producer.changing(self._connection) as store:
@@ -195,14 +187,16 @@ class TaskSchedules:
 
 
 def list_schedules(
-    store: Store, names: tuple[str, ...], after: Key | None, limit: int | None
+    store: Store, names: tuple[str, ...], after: Key | None, limit: int | None, prefix: str = ""
 ) -> list[ScheduleRecord]:
-    """The run-time schedules under any of a task's names, in order of key."""
+    """The run-time schedules under any of a task's names whose keys begin so, in order of key."""
     after_key = "" if after is None else checked_key(after)
     count = None if limit is None else checked_count(limit, "limit", most=_MAX_LISTED)
-    streams = [_schedules_after(store, name, after_key) for name in names]
+    streams = [_schedules_from(store, name, max(after_key, prefix)) for name in names]
     merged = heapq.merge(*streams, key=lambda job: job.key)
-    return [_schedule_record(job, names[0]) for job in islice(merged, count)]
+    beyond = (job for job in merged if job.key not in ("", after_key))
+    matching = takewhile(lambda job: job.key.startswith(prefix), beyond)
+    return [_schedule_record(job, names[0]) for job in islice(matching, count)]
 
 
 def find_schedule(store: Store, names: tuple[str, ...], key: str) -> Job | None:
@@ -225,10 +219,31 @@ def set_paused(store: Store, names: tuple[str, ...], key: str, paused: bool) -> 
     return True
 
 
-def _schedules_after(store: Store, name: str, key: str) -> Iterator[Job]:
-    while page := [job for job in store.schedules(name, key, _PAGE_SIZE) if job.key != key]:
+def drop_schedule(store: Store, names: tuple[str, ...], key: str) -> bool:
+    """Delete the key's schedule with its state, end its runs, and return whether it had one."""
+    # The present name last, where a planner may be moving the schedule.
+    dropped = [store.drop_schedule(name, key) for name in reversed(names)]
+    if not any(dropped) and not has_unfinished_window(store, names, key):
+        return False
+    end_runs(store, names, key)
+    if isinstance(store, DeferredStore):
+        # A window can still fire until the commit.
+        store.defer(lambda: end_runs(store.underlying, names, key))
+    store.write_kv([KvEntry(state_bucket(name), state_key(key), None) for name in names])
+    return True
+
+
+def schedule_version(job: Job) -> str:
+    """Differs after any change of the schedule's triggers, options or arguments."""
+    return fingerprint(encode([job.stored_definition, job.payload]))
+
+
+def _schedules_from(store: Store, name: str, key: str) -> Iterator[Job]:
+    page = store.schedules(name, key, _PAGE_SIZE)
+    while page:
         yield from page
         key = page[-1].key
+        page = [job for job in store.schedules(name, key, _PAGE_SIZE) if job.key != key]
 
 
 def _schedule_record(job: Job, task: str) -> ScheduleRecord:
@@ -243,6 +258,7 @@ def _schedule_record(job: Job, task: str) -> ScheduleRecord:
         next=None if following is None else from_epoch(following),
         paused=read_schedule_state(job.schedule_state).is_paused,
         arguments=job.payload or "{}",
+        version=schedule_version(job),
     )
 
 

@@ -15,7 +15,7 @@ from starlette.staticfiles import StaticFiles
 from starlette.types import Receive, Scope, Send
 
 from onbeat._app.scheduler import Scheduler
-from onbeat._core.errors import ConfigError, NotFound, OnbeatError, StoreError, short_repr
+from onbeat._core.errors import ConfigError, NotFound, OnbeatError, Outdated, StoreError, short_repr
 from onbeat._core.validation import checked_switch
 from onbeat.admin import Admin
 from onbeat.stores import StoreTarget
@@ -36,7 +36,7 @@ from onbeat.web.tokens import Logouts, Sessions, Tokens, TokenThrottle
 
 # Under these paths an error is answered with JSON, and elsewhere with a page.
 _JSON_PATHS = ("/api/", "/metrics/", "/healthz/", "/readyz/", "/logout/")
-_STATUSES = ((NotFound, 404), (ConfigError, 400), (StoreError, 503))
+_STATUSES = ((NotFound, 404), (Outdated, 409), (ConfigError, 400), (StoreError, 503))
 
 
 class Console:

@@ -73,9 +73,11 @@ def redact_job(job: JobRecord, visitor: Visitor) -> JobRecord:
     if visitor.hide_keys:
         hidden = enumerate(job.paused_partitions.values(), 1)
         job = replace(job, paused_partitions={f"(hidden {n})": each for n, each in hidden})
-    if visitor.role == "operator" or not job.command:
+    if visitor.role == "operator":
         return job
-    head = _COMMAND_HEAD.match(job.command)
+    # A hash of what is hidden would let a viewer test guesses at it.
+    job = replace(job, version="")
+    head = job.command and _COMMAND_HEAD.match(job.command)
     if not head or head[0] == job.command:
         return job
     return replace(job, command=f"{head[0]} ...")
@@ -109,17 +111,19 @@ def find_pending(
 
 
 def find_schedules(
-    visitor: Visitor, task: str, after: str | None, limit: int
+    visitor: Visitor, task: str, after: str | None, limit: int, prefix: str = ""
 ) -> Page[ScheduleRecord]:
     """Return a page of a task's run-time schedules.
 
     The cursor of the next page is a key, so a visitor who sees no keys gets only one page.
     """
-    _refuse_search_by_key(after, visitor)
-    found = visitor.admin.schedules(task, after=after, limit=limit + 1)
+    _refuse_search_by_key(prefix or after, visitor)
+    found = visitor.admin.schedules(task, prefix=prefix, after=after, limit=limit + 1)
     items, has_more = found[:limit], len(found) > limit
     if visitor.hide_arguments:
         items = [replace(each, arguments="null") for each in items]
+    if visitor.hide_arguments and visitor.role != "operator":
+        items = [replace(each, version="") for each in items]
     if visitor.hide_keys:
         items = [replace(each, key="") for each in items]
         return Page(items=items, total=len(items), capped=has_more)
@@ -221,6 +225,8 @@ def _redact_finding(finding: FindingRecord, names: _LockNames) -> FindingRecord:
 
 def _redact_change(change: ChangeRecord, names: _LockNames) -> ChangeRecord:
     if change.action in ("cancel key", "pause partition", "resume partition"):
+        return replace(change, detail=None)
+    if change.action in ("pause schedule", "resume schedule", "unschedule"):
         return replace(change, detail=None)
     if change.action == "force open":
         return replace(change, target=names.redact(change.target))

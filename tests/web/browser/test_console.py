@@ -159,7 +159,7 @@ def test_creating_running_and_editing_a_stored_job(shop, visit):
     page.get_by_label("Environment").fill("WHO=world")
     page.get_by_label("Schedule").fill("sometimes")
     press(page, "Create job")
-    expect(page.get_by_role("alert")).to_contain_text("sometimes")
+    expect(page.locator("#mistake-schedule")).to_contain_text("sometimes")
     page.get_by_label("Schedule").fill("0 8 1 1 *")
     for option in page.get_by_label("If windows were missed").locator("option").all()[1:]:
         shop.admin.put_job(

@@ -1,13 +1,13 @@
 """The commands that control jobs and nodes.
 
-They are `pause`, `resume`, `drain`, `undrain`, `shards` and `override`. Each says what it changed,
-and what may keep the change from having the expected effect.
+They are `pause`, `resume`, `unschedule`, `drain`, `undrain`, `shards` and `override`. Each says
+what it changed, and what may keep the change from having the expected effect.
 """
 
 import shlex
 from collections import defaultdict
 from contextlib import suppress
-from typing import Annotated
+from typing import Annotated, cast, get_args
 
 import msgspec
 import typer
@@ -15,8 +15,9 @@ import typer
 from onbeat._core.errors import ConfigError, StoreError, short_repr
 from onbeat._core.placement import NODE_LABEL, PER_NODE, ShardsOption
 from onbeat._core.time import to_millis
+from onbeat._core.validation import checked_choice
 from onbeat.admin import Admin, JobRecord
-from onbeat.admin.controls import group_names
+from onbeat.admin.controls import OverridePart, group_names
 from onbeat.cli.errors import notice
 from onbeat.cli.options import (
     ByFlag,
@@ -40,6 +41,10 @@ AllFlag = Annotated[bool, typer.Option("--all", help="The whole namespace.")]
 PartitionFlag = Annotated[
     str | None, typer.Option("--partition", metavar="NAME", help="Only this partition of the task.")
 ]
+KeyFlag = Annotated[
+    str | None,
+    typer.Option("--key", metavar="KEY", help="Only this run-time schedule of the task."),
+]
 NodeArgument = Annotated[
     str,
     typer.Argument(
@@ -56,6 +61,7 @@ def pause(
     group: GroupFlag = None,
     everything: AllFlag = False,
     partition: PartitionFlag = None,
+    key: KeyFlag = None,
     by: ByFlag = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
@@ -64,8 +70,12 @@ def pause(
 
     Runs in progress go on. The pause survives deploys.
     """
-    _check_choice("pause", job, group, everything)
+    _check_choice("pause", job, group, everything, partition, key)
     with existing_admin(store, namespace, by) as admin:
+        if job is not None and key is not None:
+            what, changed = f"schedule {key!r} of {job!r}", admin.pause_schedule(job, key)
+            write_outcome(changed, f"Paused {what}", f"The {what} is already paused")
+            return
         changed = admin.pause(job, group=group, everything=everything, partition=partition)
         what = _subject(job, group, partition, admin._context.handle.namespace)
         write_outcome(changed, f"Paused {what}", f"The {what} is already paused")
@@ -78,6 +88,7 @@ def resume(
     group: GroupFlag = None,
     everything: AllFlag = False,
     partition: PartitionFlag = None,
+    key: KeyFlag = None,
     by: ByFlag = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
@@ -86,8 +97,12 @@ def resume(
 
     The windows that fell in the pause are not replayed; `onbeat backfill` does that.
     """
-    _check_choice("resume", job, group, everything)
+    _check_choice("resume", job, group, everything, partition, key)
     with existing_admin(store, namespace, by) as admin:
+        if job is not None and key is not None:
+            what, changed = f"schedule {key!r} of {job!r}", admin.resume_schedule(job, key)
+            write_outcome(changed, f"Resumed {what}", f"The {what} is not paused")
+            return
         changed = admin.resume(job, group=group, everything=everything, partition=partition)
         if not changed and group is not None and group not in group_names(admin._context):
             raise ConfigError(
@@ -101,6 +116,21 @@ def resume(
         else:
             covered = [each for each in try_list_jobs(admin) or [] if group in (None, each.group)]
         _warn_if_still_paused([each for each in covered if each.state == "paused"])
+
+
+def unschedule(
+    task: Annotated[str, typer.Argument(metavar="TASK", help="The task.", show_default=False)],
+    key: Annotated[
+        str, typer.Argument(metavar="KEY", help="The schedule's key.", show_default=False)
+    ],
+    by: ByFlag = None,
+    store: StoreFlag = None,
+    namespace: NamespaceFlag = None,
+) -> None:
+    """Delete one of a task's run-time schedules, and cancel its pending runs."""
+    with existing_admin(store, namespace, by) as admin:
+        admin.unschedule(task, key)
+    write(printable(f"Deleted schedule {key!r} of {task!r}.") + "\n")
 
 
 def drain(
@@ -130,9 +160,18 @@ def undrain(
         )
 
 
-def _check_choice(command: str, job: str | None, group: str | None, everything: bool) -> None:
+def _check_choice(
+    command: str,
+    job: str | None,
+    group: str | None,
+    everything: bool,
+    partition: str | None,
+    key: str | None,
+) -> None:
     if [job is not None, group is not None, everything].count(True) != 1:
         raise ConfigError(f"say what to {command}: one of JOB, --group NAME and --all")
+    if key is not None and (job is None or partition is not None):
+        raise ConfigError("--key names a schedule of one task; give it with that task alone")
 
 
 def _subject(job: str | None, group: str | None, partition: str | None, namespace: str) -> str:
@@ -194,6 +233,10 @@ def override(
         str | None, typer.Option(metavar="DURATION", help="An interval instead, such as 5m.")
     ] = None,
     clear: Annotated[bool, typer.Option("--clear", help="Return to what the code says.")] = False,
+    only: Annotated[
+        str | None,
+        typer.Option(metavar="PART", help="With --clear: just schedule, placement or limits."),
+    ] = None,
     timezone: Annotated[
         str | None, typer.Option(metavar="ZONE", help="An IANA name. The job's own if left out.")
     ] = None,
@@ -234,11 +277,16 @@ def override(
         )
     if not words and (timezone is not None or dialect is not None):
         raise ConfigError("--timezone and --dialect go with a cron expression")
+    if only is not None:
+        checked_choice(only, "--only", get_args(OverridePart))
+        if not clear:
+            raise ConfigError("--only says which override to clear; give it with --clear")
     trigger = _read_trigger(words, every, dialect, timezone)
     with existing_admin(store, namespace, by) as admin:
         if clear:
-            changed = admin.clear_override(job)
-            write_outcome(changed, f"Cleared the override of {job!r}", f"{job!r} has no override")
+            changed = admin.clear_override(job, only=cast("OverridePart | None", only))
+            what = f"{only} override" if only else "override"
+            write_outcome(changed, f"Cleared the {what} of {job!r}", f"{job!r} has no {what}")
         else:
             changed = admin.override(
                 job,
@@ -252,7 +300,7 @@ def override(
                 partition_concurrency=partition_concurrency,
                 partition_rate=partition_rate,
             )
-            write_outcome(changed, f"Overrode {job!r}", f"{job!r} already has that override")
+            write_outcome(changed, f"Overrode {job!r}", f"{job!r} already has that")
         record = try_find_job(admin, job) if clear or trigger else None
     if record:
         _write_schedule(job, record)

@@ -114,6 +114,9 @@ def schedules(
     task: Annotated[
         str, typer.Argument(metavar="TASK", help="The task's name.", show_default=False)
     ],
+    prefix: Annotated[
+        str, typer.Option(metavar="TEXT", help="Only the keys that begin so.", show_default=False)
+    ] = "",
     after: Annotated[
         str | None, typer.Option(metavar="KEY", help="Start beyond this key, for the next page.")
     ] = None,
@@ -125,10 +128,12 @@ def schedules(
     """List the schedules that a task was given at run time, by key."""
     checked_count(limit, "--limit", most=1_000_000)
     advice = "the application makes them with task.schedule()" if after is None else "that was all"
+    if prefix and after is None:
+        advice = f"no key begins with {prefix!r}"
     found = read_listing(
         store,
         namespace,
-        lambda admin: admin.schedules(task, after=after, limit=limit + 1),
+        lambda admin: admin.schedules(task, prefix=prefix, after=after, limit=limit + 1),
         lambda _: (f"{'' if after is None else 'further '}schedules of {task!r}", advice),
     )
     records = found[:limit]

@@ -131,6 +131,7 @@ def _play_the_last_hour(period: "_Period", now: int) -> None:
     support, on_call = (period.cluster.admin.acting_as(name) for name in ("support", "on-call"))
     on_call.put_job("report_disk_usage", shop.DISK_REPORT)
     period.start_nodes(ShopNode.declare_jobs, node_timeout="5m")
+    shop.subscribe_customers(period.apps[0])
     period.run_until(now - 47 * MINUTE)
     support.run_now("send_daily_report")
     period.run_until(now - 38 * MINUTE)
@@ -139,6 +140,7 @@ def _play_the_last_hour(period: "_Period", now: int) -> None:
     on_call.undrain("frankfurt-2")
     period.run_until(now - 22 * MINUTE)
     support.pause("send_cart_reminders")
+    support.pause_schedule("mail_price_alert", "customer-207")
     period.run_until(now - 9 * MINUTE)
     on_call.override("archive_old_orders", "0 4 * * *")
     period.run_until(now)
@@ -153,6 +155,7 @@ class _Period:
         self, cluster: FastForward, folder: Path, check: Callable[[], None], cleanup: ExitStack
     ) -> None:
         self.cluster = cluster
+        self.apps: list[Scheduler] = []
         self._folder = folder
         self._check = check
         self._cleanup = cleanup
@@ -177,6 +180,7 @@ class _Period:
                 declare(node, app)
                 self._cleanup.enter_context(app.locks)
                 self.cluster.start(app)
+                self.apps.append(app)
 
     def run_until(self, instant: int) -> None:
         def check_and_go_on() -> bool:

@@ -1,10 +1,13 @@
 """The web shop whose jobs fill the demo's console, and the nodes that run them.
 
-Its work is only waiting, and calls nobody. Each node is a process that runs this module.
+Its work is only waiting, and calls nobody but its own storefront. Each node is a process that runs
+this module.
 """
 
+import logging
 import sys
 from collections.abc import Iterator
+from contextvars import ContextVar
 from itertools import islice
 from pathlib import Path
 from random import Random
@@ -12,6 +15,7 @@ from typing import Any, NamedTuple
 
 from onbeat._app.scheduler import Scheduler
 from onbeat._runner.context import RunContext, current_run
+from onbeat.cli.demo import storefront
 from onbeat.cli.demo.node import store_url
 from onbeat.cli.supervisor.children import ParentPipe
 from onbeat.triggers import Cron, Every
@@ -21,6 +25,14 @@ _WAREHOUSES = ["berlin", "hamburg", "lyon", "madrid", "milan", "warsaw"]
 _PRODUCTS = 4800
 _ORDERS_PER_IMPORT = 3
 _IMPORT_SECONDS = 120
+
+_SELLERS = ["alpenglow", "brightside", "casa-verde"]
+
+_request_id = ContextVar[str]("request_id")
+_log = logging.getLogger("shop")
+_log.setLevel(logging.INFO)
+# Its lines are for the runs that keep them, and not for the demo's terminal.
+_log.addHandler(logging.NullHandler())
 
 PRODUCTION, STAGING = "production", "staging"
 
@@ -49,6 +61,7 @@ class ShopNode(NamedTuple):
             node_name=self.name,
             labels={"zone": self.zone},
             allow_commands=True,
+            carry=[_request_id],
             **settings,
         )
 
@@ -116,6 +129,7 @@ def declare_all_jobs(app: Scheduler) -> None:
     _declare_orders(app)
     _declare_billing(app)
     _declare_sales_figures(app)
+    _declare_marketplace(app)
 
 
 def declare_staging_jobs(app: Scheduler) -> None:
@@ -174,10 +188,18 @@ def _declare_orders(app: Scheduler) -> None:
     def cancel_unpaid_order(order_id: int) -> None:
         _work(0.05, 0.4)
 
-    @app.task(group="orders", description="Mails an order's receipt.", retries=2, backoff="20s")
+    @app.task(
+        group="orders",
+        description="Renders an order's receipt and mails it. A retry goes on from its last step.",
+        retries=2,
+        backoff="20s",
+        keep_logs=True,
+    )
     def send_receipt(order_id: int, email: str) -> None:
-        _work(0.2, 1.2)
-        _send_mail(email)
+        run = current_run()
+        document = run.step("render", _render_receipt, order_id)
+        _log.info("Attempt %d at mailing %s", run.attempt, document)
+        run.step("mail", _send_mail, email)
 
     @app.every(
         _IMPORT_SECONDS,
@@ -194,6 +216,7 @@ def _declare_orders(app: Scheduler) -> None:
         paid = first - 2 * _ORDERS_PER_IMPORT
         if cancel_unpaid_order.cancel(f"order-{paid}"):
             domain = "exmaple.invalid" if window % 7 == 0 else "example.com"
+            _request_id.set(f"req-{paid:x}")
             send_receipt.enqueue(paid, f"customer-{paid % 997}@{domain}")
 
 
@@ -238,13 +261,65 @@ def _declare_sales_figures(app: Scheduler) -> None:
     def export_orders() -> None:
         _work(6, 18)
 
-    @app.job(after=export_orders, description="Sums up sales by product and country.", **shared)
+    @app.every("10m", description="Copies new refunds to the data warehouse.", **shared)
+    def export_refunds() -> None:
+        _work(3, 9)
+
+    @app.job(
+        after=[export_orders, export_refunds],
+        description="Sums up sales by product and country.",
+        **shared,
+    )
     def aggregate_sales() -> None:
         _work(10, 35)
 
     @app.job(after=aggregate_sales, description="Redraws the sales dashboard.", **shared)
     def publish_dashboard() -> None:
         _work(1, 4)
+
+
+def _declare_marketplace(app: Scheduler) -> None:
+    @app.task(
+        group="catalogue",
+        description="Resizes a seller's photo. No seller can hold up the others.",
+        rate="30/m",
+        partition="{seller}",
+        partition_concurrency=1,
+    )
+    def resize_photo(seller: str, photo: int) -> None:
+        _work(1, 6)
+
+    @app.task(group="catalogue", description="Shows the new photos, once all have been resized.")
+    def publish_photos() -> None:
+        _work(0.5, 2)
+
+    @app.every("15m", group="catalogue", description="Takes in the sellers' photos as one batch.")
+    def import_photos() -> None:
+        calls = (resize_photo.prepare(seller, photo) for seller in _SELLERS for photo in range(3))
+        app.batch(calls, then=publish_photos.prepare(), key=f"photos-{current_run().due:%d-%H%M}")
+
+    @app.task(
+        group="marketing", description="Mails the prices that a customer has asked to follow."
+    )
+    def mail_price_alert(customer: int) -> None:
+        _work(0.2, 1)
+
+
+def subscribe_customers(app: Scheduler) -> None:
+    """Give some customers a run-time schedule each."""
+    alerts = app.remote("mail_price_alert")
+    for customer, trigger in {
+        118: Every("20m"),
+        207: Every("30m"),
+        342: Cron("0 7 * * *", timezone=_BERLIN),
+        586: Cron("30 18 * * FRI", timezone="Europe/Dublin"),
+    }.items():
+        alerts.schedule(trigger, key=f"customer-{customer}", args={"customer": customer})
+
+
+def _render_receipt(order_id: int) -> str:
+    _work(0.2, 1.2)
+    return f"receipt-{order_id}.pdf"
 
 
 def _call_gateway(path: str) -> None:
@@ -278,7 +353,7 @@ def main(folder: Path, name: str) -> None:
     """Run the node called `name` until the demo stops it."""
     ParentPipe()
     (node,) = (each for each in NODES if each.name == name)
-    app = node.scheduler(folder, shutdown_grace=0)
+    app = node.scheduler(folder, shutdown_grace=0, allow_http=storefront.url_of(folder))
     node.declare_jobs(app)
     app.run()
 

@@ -12,7 +12,7 @@ from rich.text import Text
 
 from onbeat._core.errors import ConfigError
 from onbeat.admin import Admin
-from onbeat.cli.demo import shop
+from onbeat.cli.demo import shop, storefront
 from onbeat.cli.demo.cluster import DemoNodes
 from onbeat.cli.demo.node import store_url
 from onbeat.cli.demo.past import write_past
@@ -46,9 +46,14 @@ def show_console(address: BindAddress) -> None:
         cleanup.enter_context(admin)
         # First, so that a busy port or a missing extra is told at once.
         login = cleanup.enter_context(ConsoleServer(address).serve(admin))
+        site = cleanup.enter_context(storefront.serve(folder))
         write_lines([Text("Playing a web shop's last hour, to give the console a past.", "dim")])
         with _logs_silenced():
             write_past(folder, lambda: _raise_on_signal(signals, 0))
+        # Only now, because a real call has no place under the fake clock.
+        on_call = admin.acting_as("on-call")
+        on_call.put_job("warm_page_cache", storefront.warming_job(site))
+        on_call.run_now("warm_page_cache")
         names = [node.name for node in shop.NODES]
         nodes = DemoNodes(shop.__name__, names, folder, cleanup)
         # A lock that no job holds, as a Java service's would be.
@@ -57,7 +62,7 @@ def show_console(address: BindAddress) -> None:
         while len(admin.nodes()) < expected:
             _raise_on_signal(signals, _POLL_SECONDS)
             nodes.raise_if_one_crashed()
-        _write_welcome(login, folder, nodes)
+        _write_welcome(login, site, folder, nodes)
         # A node that dies from now on is something for the console to show.
         while True:
             _raise_on_signal(signals, _POLL_SECONDS)
@@ -81,11 +86,12 @@ def _logs_silenced() -> Iterator[None]:
         log.setLevel(level)
 
 
-def _write_welcome(login: ConsoleLogin, folder: Path, nodes: DemoNodes) -> None:
+def _write_welcome(login: ConsoleLogin, site: str, folder: Path, nodes: DemoNodes) -> None:
     details = {
         "Console": login.url,
         "Token": login.token or "the one in $ONBEAT_TOKEN",
         "Store": f"{store_url(folder)} (namespace {shop.PRODUCTION})",
+        "Shop": f"{site} (HTTP jobs may call it)",
         "Nodes": ", ".join(f"{name} is pid {pid}" for name, pid in nodes.pids.items()),
     }
     write_lines(

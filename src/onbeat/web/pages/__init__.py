@@ -20,6 +20,7 @@ ROUTES = [
     page_route("/audit", cluster.audit),
     page_route("/jobs", jobs.jobs),
     page_route("/job", jobs.job),
+    page_route("/schedules", jobs.schedules),
     page_route("/editor", jobs.editor, role="operator"),
     page_route("/runs", runs.runs),
     page_route("/queue", runs.queue),

@@ -1,4 +1,4 @@
-"""The pages about jobs: the list, one job, and the editor of stored jobs.
+"""The pages about jobs: the list, one job, a task's schedules, and the editor of stored jobs.
 
 A job's page opens with its verdicts, which answer "did it run, where, and if not, why?".
 """
@@ -12,8 +12,12 @@ from typing import Any, TypeAlias
 from starlette.requests import Request
 from starlette.responses import Response
 
-from onbeat._core.errors import NotFound, short_repr
+from onbeat._core.errors import ConfigError, NotFound, pluralize, short_repr
 from onbeat._core.time import SECOND, to_millis
+from onbeat._jobfiles.reading import as_list
+from onbeat._policy.deploys import version_of
+from onbeat._policy.window_runs import DISABLED
+from onbeat.admin.controls import parse_trigger
 from onbeat.admin.records import JobRecord, RunRecord, WindowRecord
 from onbeat.triggers.cron.dialects import DIALECTS
 from onbeat.web.access import Visitor
@@ -29,7 +33,8 @@ _STRIP_WINDOWS = 20
 _TIMELINE_WINDOWS = 30
 _SHARDS_PER_PAGE = 48
 _GRAPH_WINDOWS = 3
-_SCHEDULES_PER_PAGE = 25
+_SCHEDULES_OF_A_JOB = 10
+_SCHEDULES_PER_PAGE = 50
 
 # A planner takes a moment to fire a window.
 _OVERDUE_SECONDS = 5
@@ -39,11 +44,11 @@ _UpstreamWindow: TypeAlias = tuple[str, WindowRecord]
 
 # The keys of a stored job's table that the editor has a field for.
 _FORM_KEYS = (
-    *("description", "group", "cwd", "timezone", "dialect", "after"),
+    *("description", "group", "cwd", "timezone", "dialect"),
     *("retries", "timeout", "overlap", "missed", "shards"),
 )
 _FORM_HTTP_KEYS = ("url", "method", "body")
-_EDITABLE_KEYS = {*_FORM_KEYS, "command", "env", "http", "cron", "every"}
+_EDITABLE_KEYS = {*_FORM_KEYS, "command", "env", "http", "cron", "every", "after"}
 
 
 def jobs(request: Request, visitor: Visitor) -> Response:
@@ -71,16 +76,13 @@ def jobs(request: Request, visitor: Visitor) -> Response:
 def job(request: Request, visitor: Visitor) -> Response:
     name = required_parameter(request, "name")
     first_shard = _read_first_shard(request.query_params.get("shard", "0"))
-    after = request.query_params.get("after")
     admin = visitor.admin
     record = redact_job(admin.job(name), visitor)
     is_task = record.schedule == "task"
     times = times_of(request, admin.now())
     times = times if is_task else times.in_zone(record.timezone)
     windows = _windows(visitor, record.name, _TIMELINE_WINDOWS)
-    schedules = (
-        find_schedules(visitor, record.name, after, _SCHEDULES_PER_PAGE) if is_task else None
-    )
+    verdicts = _verdicts(record, windows, _awaited_upstream(visitor, record), times)
     return page(
         request,
         visitor,
@@ -90,13 +92,40 @@ def job(request: Request, visitor: Visitor) -> Response:
         dialects=DIALECTS,
         is_task=is_task,
         windows=windows,
-        verdicts=_verdicts(record, windows, _awaited_upstream(visitor, record), times),
+        verdicts=verdicts,
+        last_failure=_last_failure(visitor, record, verdicts),
+        expression=_expression(record),
         durations=charts.durations(windows, times),
         shard_map=_shard_map(visitor, record, windows, first_shard),
-        schedules=schedules,
+        schedules=find_schedules(visitor, record.name, None, _SCHEDULES_OF_A_JOB)
+        if is_task
+        else None,
         graph=admin.graph(name, _GRAPH_WINDOWS) if record.upstreams or record.downstream else None,
         deciding_run=_deciding_run,
     )
+
+
+def schedules(request: Request, visitor: Visitor) -> Response:
+    task, query = required_parameter(request, "name"), request.query_params
+    prefix = query.get("prefix", "").strip()
+    found = find_schedules(visitor, task, query.get("after"), _SCHEDULES_PER_PAGE, prefix)
+    return page(request, visitor, "schedules.html", task=task, found=found, prefix=prefix)
+
+
+def _expression(job: JobRecord) -> str:
+    """Return the job's schedule as it can be typed, or nothing if it is more than that can say."""
+    with suppress(ConfigError):
+        parse_trigger(job.schedule, job.dialect)
+        return job.schedule
+    return ""
+
+
+def _last_failure(visitor: Visitor, job: JobRecord, verdicts: list["Verdict"]) -> RunRecord | None:
+    """Return the job's latest failed or lost run, unless a verdict links to it already."""
+    for run in visitor.admin.find_runs(job=job.name, state=("failed", "lost"), limit=1).items:
+        if not any(each.run and each.run.id == run.id for each in verdicts):
+            return redact(run, visitor)
+    return None
 
 
 def _read_first_shard(text: str) -> int:
@@ -134,10 +163,10 @@ def _shard_map(
     """
     shards = redact_shards(visitor.admin.shards(job.name), visitor)
     has_parameters = any(each.parameter is not None for each in shards)
-    if job.shards == job.declared_shards == 1 and not has_parameters:
+    if job.shards == job.declared_shards == 1 and not (has_parameters or job.disabled_shards):
         return None
     first = first if first < len(shards) else 0
-    latest = windows[0].runs if windows else []
+    latest = next((each.runs for each in windows if each.runs), [])
     return {
         "shards": shards[first : first + _SHARDS_PER_PAGE],
         "count": len(shards),
@@ -169,7 +198,8 @@ def _is_overdue(job: JobRecord, times: PageTimes) -> bool:
 
 def _deciding_run(window: WindowRecord) -> RunRecord | None:
     """Return the run that gave the window its fate."""
-    alike = (run for run in window.runs if run.state == window.fate)
+    state = "succeeded" if window.fate == "late" else window.fate
+    alike = (run for run in window.runs if run.state == state)
     return next(alike, window.runs[0] if window.runs else None)
 
 
@@ -224,6 +254,8 @@ def _fate(job: JobRecord, window: WindowRecord, times: PageTimes) -> Verdict:
     if run and len(window.runs) > 1 and window.fate not in _GOOD_FATES:
         alike = sum(each.state == run.state for each in window.runs)
         why.append(f"{alike:,} of {len(window.runs):,} runs: {run.state}.")
+    if disabled := sum(each.reason == DISABLED for each in window.runs):
+        why.append(f"It had {pluralize(disabled, 'disabled shard')}, which did not run.")
     if run and run.state == "pending" and run.ready > times.now:
         why.append(f"Its next attempt is at {times.moment(run.ready)}.")
     return Verdict(window.fate, f"{subject} {_outcome(window)}.", why, run)
@@ -251,7 +283,8 @@ def _outcome(window: WindowRecord) -> str:
 def editor(request: Request, visitor: Visitor) -> Response:
     """Show the form for a stored command or HTTP job, which is empty if no job is named.
 
-    Its script applies only the changed fields to the table in the store, so other keys stay.
+    Its script applies only the changed fields to the table, so other keys stay. The table's version
+    keeps it from saving over somebody else's change.
     """
     name = request.query_params.get("name")
     table: dict[str, Any] | None = {} if name is None else visitor.admin.stored_jobs().get(name)
@@ -269,6 +302,8 @@ def editor(request: Request, visitor: Visitor) -> Response:
         visitor,
         "editor.html",
         name=name,
+        version=version_of(table),
+        job=None if name is None else _find_job(visitor, name),
         kind="http" if http else "command",
         fields=_form_fields(table, http),
         is_array=isinstance(table.get("command"), list),
@@ -277,13 +312,18 @@ def editor(request: Request, visitor: Visitor) -> Response:
     )
 
 
+def _find_job(visitor: Visitor, name: str) -> JobRecord | None:
+    with suppress(NotFound):
+        return visitor.admin.job(name)
+    return None
+
+
 def _form_fields(table: dict[str, Any], http: dict[str, Any]) -> dict[str, str | None]:
     """Return each field's text, or None if the form cannot express it and so leaves it alone."""
     command = table.get("command", "")
     return {
         **{key: plain(table.get(key, "")) for key in _FORM_KEYS},
-        # The form has a field for only one.
-        **({"after": None} if isinstance(table.get("after"), list) else {}),
+        "after": "\n".join(as_list(table.get("after", []))),
         **{key: plain(http.get(key, "")) for key in _FORM_HTTP_KEYS},
         "command": command if isinstance(command, str) else json.dumps(command, ensure_ascii=False),
         "env": _pairs_as_lines(table.get("env", {}), "="),

@@ -1,15 +1,17 @@
 """The REST operations on jobs, on groups of jobs, and on the jobs that are defined in the store."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, TypeAlias
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from onbeat._core.errors import NotFound, short_repr
-from onbeat.admin import Admin, JobRecord, ScheduleRecord, ShardRecord
+from onbeat._policy.deploys import version_of
+from onbeat.admin import JobRecord, ScheduleRecord, ShardRecord
+from onbeat.admin.controls import OverridePart
+from onbeat.admin.importing import outdated_edit
 from onbeat.admin.records import GraphRecord, GroupRecord, Page, PreviewRecord, WindowRecord
 from onbeat.triggers.cron.fields import CronDialect
 from onbeat.web.access import Visitor
-from onbeat.web.http import HttpError
 from onbeat.web.redaction import find_schedules, redact, redact_job, redact_jobs, redact_shards
 from onbeat.web.rest.operations import (
     DEFAULT_LIMIT,
@@ -27,6 +29,10 @@ from onbeat.web.rest.operations import (
 api = OperationGroup("jobs")
 # Commands and HTTP calls that are defined in the store. Their tables may hold secrets.
 stored_api = OperationGroup("stored jobs")
+
+Version: TypeAlias = Annotated[
+    str, Meta(description="The `version` that you read. If it has changed since, the reply is 409.")
+]
 
 
 class Override(Struct, frozen=True, forbid_unknown_fields=True):
@@ -56,13 +62,18 @@ class StoredJob(Struct, frozen=True):
 
     name: str
     table: dict[str, Any]
+    version: str
 
 
 class Definition(Struct, frozen=True, forbid_unknown_fields=True):
-    """`table` has the keys of a jobs file. `create` refuses a name that a job has already."""
+    """`table` has the keys of a jobs file. `create` refuses a name that a job has already.
+
+    With the `version` of the stored job that you read, it is refused if that has changed since.
+    """
 
     table: dict[str, Any]
     create: bool = False
+    version: str | None = None
 
 
 class Saved(Struct, frozen=True):
@@ -117,10 +128,15 @@ def list_shards(
 
 @api.read("/jobs/{name}/schedules")
 def list_schedules(
-    visitor: Visitor, name: str, *, after: After = "", limit: Limit = DEFAULT_LIMIT
+    visitor: Visitor,
+    name: str,
+    *,
+    prefix: str = "",
+    after: After = "",
+    limit: Limit = DEFAULT_LIMIT,
 ) -> Page[ScheduleRecord]:
     """A task's run-time schedules, in order of key. Where keys are hidden, there is one page."""
-    return find_schedules(visitor, name, after or None, limit)
+    return find_schedules(visitor, name, after or None, limit, prefix)
 
 
 @api.read("/upcoming")
@@ -168,6 +184,25 @@ def resume_partition(visitor: Visitor, name: str, *, partition: str) -> Changed:
     return Changed(visitor.admin.resume(name, partition=partition))
 
 
+@api.write("/jobs/{name}/schedules/pause")
+def pause_schedule(visitor: Visitor, name: str, *, key: str) -> Changed:
+    """Stop one of a task's run-time schedules from firing."""
+    return Changed(visitor.admin.pause_schedule(name, key))
+
+
+@api.write("/jobs/{name}/schedules/resume")
+def resume_schedule(visitor: Visitor, name: str, *, key: str) -> Changed:
+    """Let a run-time schedule go on from the present."""
+    return Changed(visitor.admin.resume_schedule(name, key))
+
+
+@api.write("/jobs/{name}/schedules", "DELETE")
+def unschedule(visitor: Visitor, name: str, *, key: str, version: Version = "") -> Changed:
+    """Delete a run-time schedule, and cancel its pending runs."""
+    visitor.admin.unschedule(name, key, version=version or None)
+    return Changed(True)
+
+
 @api.write("/jobs/{name}/resume")
 def resume_job(visitor: Visitor, name: str) -> Changed:
     """Lift its own pause. Paused windows are not replayed."""
@@ -199,7 +234,7 @@ def reset_cursor(visitor: Visitor, name: str) -> Changed:
 
 
 @api.write("/jobs/{name}/override", "PUT")
-def override(visitor: Visitor, name: str, body: Override) -> Changed:
+def override(visitor: Visitor, name: str, body: Override, *, version: Version = "") -> Changed:
     """Put a schedule, shards, placement or limits in the place of what its code says."""
     return Changed(
         visitor.admin.override(
@@ -214,32 +249,37 @@ def override(visitor: Visitor, name: str, body: Override) -> Changed:
             rate=body.rate,
             partition_concurrency=body.partition_concurrency,
             partition_rate=body.partition_rate,
+            version=version or None,
         )
     )
 
 
 @api.write("/jobs/{name}/override", "DELETE")
-def clear_override(visitor: Visitor, name: str) -> Changed:
+def clear_override(
+    visitor: Visitor, name: str, *, only: OverridePart | None = None, version: Version = ""
+) -> Changed:
     """Return it to the schedule, the shards, the placement and the limits in its code."""
-    return Changed(visitor.admin.clear_override(name))
+    return Changed(visitor.admin.clear_override(name, only=only, version=version or None))
 
 
 @api.write("/jobs/{name}/shards/{shard}/disable")
-def disable_shard(visitor: Visitor, name: str, shard: int) -> Changed:
+def disable_shard(visitor: Visitor, name: str, shard: int, *, version: Version = "") -> Changed:
     """From the next window on, record this shard as skipped."""
-    return Changed(visitor.admin.disable_shard(name, shard))
+    return Changed(visitor.admin.disable_shard(name, shard, version=version or None))
 
 
 @api.write("/jobs/{name}/shards/{shard}/enable")
-def enable_shard(visitor: Visitor, name: str, shard: int) -> Changed:
+def enable_shard(visitor: Visitor, name: str, shard: int, *, version: Version = "") -> Changed:
     """Let a disabled shard run again."""
-    return Changed(visitor.admin.enable_shard(name, shard))
+    return Changed(visitor.admin.enable_shard(name, shard, version=version or None))
 
 
 @api.write("/jobs/{name}", "DELETE")
-def delete_job(visitor: Visitor, name: str, *, force: bool = False) -> Changed:
+def delete_job(
+    visitor: Visitor, name: str, *, force: bool = False, version: Version = ""
+) -> Changed:
     """Forget a retired job. With `force`, also its pending runs and run-time schedules."""
-    visitor.admin.delete(name, force=force)
+    visitor.admin.delete(name, force=force, version=version or None)
     return Changed(True)
 
 
@@ -260,7 +300,8 @@ def list_stored_jobs(
     visitor: Visitor, *, after: After = "", limit: Limit = DEFAULT_LIMIT
 ) -> Page[StoredJob]:
     """The stored jobs with their tables, in order of name."""
-    jobs = (StoredJob(*each) for each in visitor.admin.stored_jobs().items())
+    tables = visitor.admin.stored_jobs()
+    jobs = (StoredJob(name, table, version_of(table)) for name, table in tables.items())
     return paged(jobs, lambda each: (0, each.name), after, limit)
 
 
@@ -268,28 +309,24 @@ def list_stored_jobs(
 def get_stored_job(visitor: Visitor, name: str) -> StoredJob:
     """One stored job's table."""
     if (table := visitor.admin.stored_jobs().get(name)) is None:
-        raise NotFound(f"there is no stored job {short_repr(name)}; GET stored-jobs lists them")
-    return StoredJob(name, table)
+        raise NotFound(f"there is no stored job {short_repr(name)}; it may have been removed")
+    return StoredJob(name, table, version_of(table))
 
 
 @stored_api.write("/stored-jobs/{name}", "PUT")
 def put_stored_job(visitor: Visitor, name: str, body: Definition) -> Saved:
     """Create or replace a stored job. Only nodes that allow its command or URL run it."""
-    if body.create and _is_taken(visitor.admin, name):
-        raise HttpError(409, f"there is a job {short_repr(name)} already; choose another name")
-    outcome = visitor.admin.put_job(name, body.table)
+    old = None
+    if body.version is not None:
+        old = visitor.admin.stored_jobs().get(name)
+        if old is None or version_of(old) != body.version:
+            raise outdated_edit(name, is_removed=old is None)
+    outcome = visitor.admin.put_job(name, body.table, create=body.create, replacing=old)
     return Saved(any(each.change != "unchanged" for each in outcome.jobs), outcome.warnings)
 
 
 @stored_api.write("/stored-jobs/{name}", "DELETE")
-def remove_stored_job(visitor: Visitor, name: str) -> Changed:
-    """Retire a stored job at once. Its runs in progress go on."""
-    visitor.admin.remove_jobs(name)
+def remove_stored_job(visitor: Visitor, name: str, *, version: Version = "") -> Changed:
+    """Retire a stored job at once. Its runs in progress go on. `version` is that of the job."""
+    visitor.admin.remove_jobs(name, version=version or None)
     return Changed(True)
-
-
-def _is_taken(admin: Admin, name: str) -> bool:
-    try:
-        return name in admin.stored_jobs() or admin.job(name).state != "retired"
-    except NotFound:
-        return False

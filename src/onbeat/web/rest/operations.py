@@ -55,6 +55,7 @@ _ERRORS = {
     "401": "The token is missing or wrong.",
     "403": f"The token's role may not do this. With a session, a write also needs {CSRF_HEADER}.",
     "404": "There is no such job, run, node or namespace.",
+    "409": "It is no longer as you read it, or its name is taken. Nothing was changed.",
     "413": f"The body has more than {MOST_BYTES:,} bytes.",
     "429": "Too many wrong tokens came from this address. See Retry-After.",
     "503": "The store did not answer. The outcome of a write is unknown.",
@@ -137,6 +138,8 @@ class Operation:
                     f"and the query {short_repr(name)}; write - in the path"
                 )
             path_values["name"] = name
+        elif path_values.get("name") == "-" and "name" in request.query_params:
+            raise ConfigError("the name is empty; give some text")
         from_path = from_query(QueryParams(path_values), self.path_values)
         arguments = query | msgspec.structs.asdict(from_path)
         content = from_body(body, self.body)

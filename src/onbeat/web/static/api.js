@@ -17,7 +17,7 @@ export async function call(method, url, body) {
     throw new Error(`The console did not answer.${doubt}`);
   }
   if (response.ok) return parseExactly(text);
-  throw new Error(refusal(response, text));
+  throw Object.assign(new Error(refusal(response, text)), { status: response.status, details: detailsOf(text) });
 }
 
 /** JSON whose large numbers, such as ids, keep every digit when they are sent back. */
@@ -39,6 +39,14 @@ export function withQuery(url, values) {
 export function sentence(text) {
   const begun = text.replace(/^[a-z](?=[a-z]*[ :,])/, (letter) => letter.toUpperCase());
   return /[.?!]$/.test(begun) ? begun : `${begun}.`;
+}
+
+function detailsOf(text) {
+  try {
+    return JSON.parse(text).details;
+  } catch {
+    return [];
+  }
 }
 
 function refusal(response, text) {

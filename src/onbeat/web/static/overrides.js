@@ -6,20 +6,29 @@ import { refresh } from "./live.js";
 import { preview } from "./preview.js";
 import { toast } from "./toasts.js";
 
+// Such a schedule has no zone and no dialect.
+const INTERVAL = /^\s*(@?every\s|rate\()/i;
+
 on("click", "[data-open]", (button) => {
   const dialog = byId(button.dataset.open);
   const form = dialog.querySelector("form");
   form.reset();
   form.querySelector(".mistake").hidden = true;
   dialog.showModal();
-  if (form.dataset.preview) preview(form);
+  if (!form.dataset.preview) return;
+  offerZone(form);
+  preview(form);
 });
+
+on("input", "[data-form=schedule] [name=schedule]", (field) => offerZone(field.form));
 
 on("click", "[data-close]", (button) => button.closest("dialog").close());
 
 onSubmit("[data-form=schedule]", (form) => {
   const { schedule, timezone, dialect } = form.elements;
-  return override(form, { schedule: schedule.value.trim(), timezone: timezone.value.trim(), dialect: dialect.value || null });
+  const text = schedule.value.trim();
+  if (timezone.disabled) return override(form, { schedule: text });
+  return override(form, { schedule: text, timezone: timezone.value.trim(), dialect: dialect.value || null });
 });
 
 onSubmit("[data-form=shards]", (form) => override(form, { shards: readShards(form.elements.shards.value) }));
@@ -46,6 +55,11 @@ export function readShards(typed) {
     if (!(error instanceof SyntaxError)) throw error;
   }
   throw new Error(`The shards cannot be ${text}. Give a count, per-node, or a JSON array such as ["north", "south"].`);
+}
+
+function offerZone(form) {
+  const { schedule, timezone, dialect } = form.elements;
+  timezone.disabled = dialect.disabled = INTERVAL.test(schedule.value);
 }
 
 function override(form, body) {
