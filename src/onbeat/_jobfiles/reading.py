@@ -26,6 +26,7 @@ _MAX_UNKNOWN_KEYS = 20
 # Remedies that are worded for Python, and their wording for a file.
 _REMEDIES = {
     "True or False": "true or false",
+    "give seconds or a timedelta": "give seconds",
     "give an aware datetime, such as datetime.now(UTC)": (
         "set timezone, or end it with Z or an offset, like +02:00"
     ),

@@ -67,7 +67,7 @@ function placeMistake(form, detail) {
   const [, key, text] = /^(?:http\.)?(\w+): (.*)$/s.exec(detail) ?? [];
   const field = key && form.querySelector(`.field [name=${FIELD_OF_KEY[key] ?? key}]:enabled`);
   // The label says which option it is.
-  if (field) showMistake(field, sentence(text.replace(/^\w+=(?=\S)/, "")));
+  if (field) showMistake(field, sentence(text.replace(/^\w+=(?=\S)/, "").replace(/^url /, "the URL ")));
   return Boolean(field);
 }
 

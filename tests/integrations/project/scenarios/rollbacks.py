@@ -13,7 +13,7 @@ from ledger.models import Entry
 
 from onbeat import CancelResult, RunFailed, Scheduler
 from onbeat._core.errors import NotFound
-from onbeat.triggers import Cron
+from onbeat.triggers import Cron, Every
 from tests.support.waiting import wait_for
 
 YEARLY = Cron("0 0 1 1 *")
@@ -245,3 +245,24 @@ class Operations(Case):
         with app:
             wait_for(lambda: admin.runs(job="flow", state="succeeded"), "the requested run")
         assert [run.id for run in admin.runs(job="flow")] == [requested]
+
+    def test_an_operators_changes_of_schedules_wait_for_the_commit(self):
+        admin = app.admin
+        for key in ("kept", "dropped"):
+            write.schedule(Every("7d"), key=key, args=[""])
+
+        def change():
+            assert admin.pause_schedule("write", "kept")
+            admin.unschedule("write", "dropped")
+
+        def seen():
+            return [(each.key, each.paused) for each in admin.schedules("write")]
+
+        with rolled_back():
+            change()
+        assert seen() == [("dropped", False), ("kept", False)]
+        with transaction.atomic():
+            Entry.objects.create(text="holds SQLite's write lock")
+            change()
+        assert seen() == [("kept", True)]
+        admin.unschedule("write", "kept")
