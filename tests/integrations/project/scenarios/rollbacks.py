@@ -61,7 +61,8 @@ class Tasks(Case):
             Entry.objects.create(text="holds SQLite's write lock")
             with transaction.atomic():
                 change()
-            assert stored() == before
+            # `write.schedules()` would show the block's own changes, and not what is committed.
+            assert (stored()[0], [each.key for each in app.admin.schedules("write")]) == before
         assert stored() == ({"new": SOON, "bulk": SOON, "moved": LATER}, ["many", "new"])
 
     def test_blocking_calls(self):
