@@ -18,6 +18,7 @@ from pathlib import Path
 _VENV = Path(__file__).resolve().parents[1] / ".venv"
 _UNPACKED_PROMTOOL = _VENV / "bin/promtool"
 _UNPACKED_PGBOUNCER = _VENV / "pgbouncer/pgbouncer"
+_UNPACKED_NGINX = _VENV / "bin/nginx"
 _MYSQL_FOLDER = _VENV.with_name(".venv-mysql")
 _HOW_TO_GET_MYSQL = (
     "Not installed: MySQL 8 or later, which MariaDB cannot stand in for here. Install micromamba\n"
@@ -140,6 +141,10 @@ def locate_pgbouncer() -> Path:
     return _locate_unpacked("pgbouncer")
 
 
+def locate_nginx() -> Path:
+    return _locate_unpacked("nginx")
+
+
 def _locate_unpacked(program: str) -> Path:
     found = _find_unpacked(program)
     if found is None:
@@ -185,10 +190,18 @@ def _unpack_pgbouncer() -> None:
             shutil.copy(file, _UNPACKED_PGBOUNCER.parent)
 
 
+def _unpack_nginx() -> None:
+    # Older releases have the program in the second.
+    with _contents_of("nginx", "nginx-light") as root:
+        if program := _find_file(f"{root}/usr/sbin/nginx"):
+            shutil.move(program, _UNPACKED_NGINX)
+
+
 # Installing their packages would start a server, and again at every boot.
 _UNPACKED: dict[str, tuple[Path, Callable[[], None]]] = {
     "promtool": (_UNPACKED_PROMTOOL, _unpack_promtool),
     "pgbouncer": (_UNPACKED_PGBOUNCER, _unpack_pgbouncer),
+    "nginx": (_UNPACKED_NGINX, _unpack_nginx),
 }
 
 

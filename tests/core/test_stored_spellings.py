@@ -63,7 +63,7 @@ OBJECTS = {
         "streak rivals touched"
     ),
     stats.ClusterStats: "jobs locks",
-    stats.HourStats: "minutes slowest failing",
+    stats.HourStats: "minutes slowest failing slowest_by_minute failing_by_minute",
     crashes.CircuitBreaker: "deaths fresh at lasted timeout",
     cluster.ShardMap: "inputs tags owners",
     deploys.StoredJob: "table definition source",

@@ -64,10 +64,13 @@ def test_retrying_one_run_several_and_all_of_a_job(shop, operator):
     ids = shop.failures(5)
     assert {each["id"] for each in operator.items("dead-letters")} == set(ids)
     shop.is_declining = False
-    assert [operator.write(f"runs/{ids[0]}/retry") for _ in "12"] == [CHANGED, UNCHANGED]
+    assert operator.write(f"runs/{ids[0]}/retry") == CHANGED
+    assert operator.write(f"runs/{ids[0]}/retry") == UNCHANGED | {
+        "remark": "the run was not retried: its state is pending, not failed, lost or cancelled"
+    }
     assert operator.write("runs/retry", {"ids": [*ids[:3], ids[1], "gone"]})["count"] == 2
-    assert operator.write("jobs/charge/retry-failed") == {"changed": True, "count": 2}
-    assert operator.write("jobs/charge/retry-failed") == {"changed": False, "count": 0}
+    assert operator.write("jobs/charge/retry-failed") == {"changed": True, "count": 2, "left": 0}
+    assert operator.write("jobs/charge/retry-failed") == {"changed": False, "count": 0, "left": 0}
     shop.advance("2s")
     assert sorted(order for order, _ in shop.charged) == [0, 1, 2, 3, 4]
     assert operator.items("dead-letters") == []
@@ -157,11 +160,12 @@ def test_forcing_a_lock_open(url, operator):
         assert [(each["name"], each["held"]) for each in operator.items("locks")] == [
             ("nightly", True)
         ]
+        holder = locks.records()[0].holder
         assert [operator.write("locks/nightly/force-open") for _ in "12"] == [CHANGED, UNCHANGED]
         assert operator.items("locks") == []
         assert not lease.extend("1h")
         assert locks.lock("nightly").try_acquire()
-    assert operator.audit() == [("force open", "nightly", None)]
+    assert operator.audit() == [("force open", "nightly", f"held by {holder}")]
 
 
 def test_a_backfill_and_clearing_what_is_left_of_it(shop, operator):

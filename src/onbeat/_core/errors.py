@@ -34,7 +34,7 @@ class NotFound(ConfigError):
 
 
 class Outdated(ConfigError):
-    """A run or a lock is no longer as the caller saw it, so the action on it was refused."""
+    """What an action is about is no longer as the caller saw it, so the action was refused."""
 
 
 class StoreError(OnbeatError):

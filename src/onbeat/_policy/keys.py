@@ -33,6 +33,11 @@ def has_spare_key(run: Run) -> bool:
     return run.key is not None and run.key.endswith(_SPARE)
 
 
+def own_key(run: Run) -> str | None:
+    """The run's key as the application knows it, even while it waits under the spare."""
+    return read_meta(run.meta).key if has_spare_key(run) else run.key
+
+
 def with_own_key(run: Run) -> Run:
     """A claimed window under its real key, marked to return to the spare if it must wait."""
     meta = read_meta(run.meta)

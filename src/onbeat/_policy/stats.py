@@ -6,7 +6,7 @@ functions here. The Structs are stored formats, and times are in milliseconds.
 
 import re
 from bisect import bisect_left
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from heapq import nlargest
 from operator import add, itemgetter
@@ -27,6 +27,8 @@ BOUNDS = (10, 50, 250, SECOND, 5 * SECOND, 30 * SECOND, 2 * MINUTE, 10 * MINUTE,
 OTHER_LOCKS = "(other)"
 
 IncidentKind: TypeAlias = Literal["failed", "lost", "slow"]
+# A figure for each job, and each minute within an hour.
+_ByMinute: TypeAlias = dict[str, dict[int, int]]
 
 # Between a node's writes of what it has counted.
 _SHORTEST_PAUSE, LONGEST_PAUSE = 5 * SECOND, 30 * SECOND
@@ -132,6 +134,17 @@ class HourStats(Struct, omit_defaults=True):
     # For the top jobs only: each one's longest attempt, and its failed and lost runs.
     slowest: dict[str, int] = {}
     failing: dict[str, int] = {}
+    # The same by job and then by minute, for a span that begins within the hour.
+    slowest_by_minute: _ByMinute = {}
+    failing_by_minute: _ByMinute = {}
+
+    def slowest_from(self, minute: int) -> dict[str, int]:
+        """Each top job's longest attempt from this minute of the hour on."""
+        return _scores_from(self.slowest_by_minute, minute, max) if minute > 0 else self.slowest
+
+    def failing_from(self, minute: int) -> dict[str, int]:
+        """Each top job's failed and lost runs from this minute of the hour on."""
+        return _scores_from(self.failing_by_minute, minute, sum) if minute > 0 else self.failing
 
 
 @dataclass
@@ -170,6 +183,8 @@ class NodeCounts:
                 job, this_minute = run.job, ended // MINUTE
                 stats = self._job(job)
                 hour, minute = self._hour_and_minute(ended)
+                within = this_minute % 60
+                longest = hour.slowest_by_minute.setdefault(job, {})
             meta = read_meta(run.meta) if run.meta else None
 
             label = "retried" if state == "pending" else state
@@ -184,6 +199,8 @@ class NodeCounts:
             elif state == "failed" or state == "lost":
                 minute.failed += 1
                 hour.failing[job] = hour.failing.get(job, 0) + 1
+                failures = hour.failing_by_minute.setdefault(job, {})
+                failures[within] = failures.get(within, 0) + 1
                 self.count_incident(state, run, ended, outcome.reason or "")
 
             started = run.started or ended
@@ -191,8 +208,9 @@ class NodeCounts:
             if outcome.deaths == run.deaths:
                 duration = ended - started if ended > started else 0
                 stats.duration.observe(duration)
-                if duration > hour.slowest.get(job, -1):
-                    hour.slowest[job] = duration
+                if duration > longest.get(within, -1):
+                    longest[within] = duration
+                    hour.slowest[job] = max(duration, hour.slowest.get(job, 0))
             # A backfill is late on purpose, and a failover keeps the first attempt's `ready_at`.
             if not run.deaths and not (meta and meta.request):
                 lateness = started - run.ready_at if started > run.ready_at else 0
@@ -296,6 +314,12 @@ def add_hour(total: HourStats, new: HourStats) -> None:
         total.failing[job] = total.failing.get(job, 0) + count
     total.slowest = top_scores(total.slowest, _MOST_SLOWEST)
     total.failing = top_scores(total.failing, _MOST_FAILING)
+    _add_by_minute(total.slowest_by_minute, new.slowest_by_minute, max)
+    _add_by_minute(total.failing_by_minute, new.failing_by_minute, add)
+    total.slowest_by_minute = _still_slowest(total.slowest_by_minute)
+    total.failing_by_minute = {
+        job: counts for job, counts in total.failing_by_minute.items() if job in total.failing
+    }
 
 
 def add_minute(total: MinuteStats, new: MinuteStats) -> None:
@@ -312,6 +336,39 @@ def add_minute(total: MinuteStats, new: MinuteStats) -> None:
 def top_scores(scores: dict[str, int], count: int) -> dict[str, int]:
     """The `count` highest scores, the highest first."""
     return dict(nlargest(count, scores.items(), key=itemgetter(1)))
+
+
+def _add_by_minute(total: _ByMinute, new: _ByMinute, combine: Callable[[int, int], int]) -> None:
+    for job, scores in new.items():
+        known = total.setdefault(job, {})
+        for minute, score in scores.items():
+            known[minute] = combine(known.get(minute, 0), score)
+
+
+def _still_slowest(longest: _ByMinute) -> _ByMinute:
+    """Keep the attempts that are among the slowest from their own minute to the hour's end."""
+    attempts = [(at, took, job) for job, each in longest.items() for at, took in each.items()]
+    kept: _ByMinute = {}
+    leaders: dict[str, int] = {}
+    for minute, took, job in sorted(attempts, reverse=True):
+        if job not in leaders and len(leaders) == _MOST_SLOWEST:
+            last = min(leaders, key=leaders.__getitem__)
+            if took <= leaders[last]:
+                continue
+            del leaders[last]
+        if took > leaders.get(job, -1):
+            leaders[job] = kept.setdefault(job, {})[minute] = took
+    return kept
+
+
+def _scores_from(
+    scores: _ByMinute, first: int, combine: Callable[[list[int]], int]
+) -> dict[str, int]:
+    return {
+        job: combine(later)
+        for job, each in scores.items()
+        if (later := [score for minute, score in each.items() if minute >= first])
+    }
 
 
 def _lock_in(locks: dict[str, LockStats], label: str) -> LockStats:

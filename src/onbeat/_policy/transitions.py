@@ -267,16 +267,17 @@ def reservation_of(run: Run, now: int) -> LimitEntry | None:
 
 
 def replayed(run: Run, now: int) -> Run:
-    """A finished run as a pending one, with all its retries again."""
+    """A finished run as a pending one, with all its retries again. It keeps its due time."""
     queue = own_queue(unsuspected(run.queue), run.job)
-    if run.started is not None:
+    if run.attempt and run.started is not None:
         run = _with_attempt(run, run.finished or now, run.reason or run.state)
     # No planner waits for it any more, and it is late on purpose.
     late = replace(read_meta(run.meta), wait_reason=None, start_by=None, deaths=())
     meta = encode_meta(late if run.payload is None else replace(late, expires=0))
     if below := partition_queue(queue):
         queue = below.as_enqueued().name
-    fresh = replace(_pending(run, now), failures=0, deaths=0, queue=queue, meta=meta, output=None)
+    pending = _pending(run, max(now, run.due))
+    fresh = replace(pending, failures=0, deaths=0, queue=queue, meta=meta, output=None)
     return replace(
         fresh, finished=None, reason=None, error=None, dead_letter=False, cancel_reason=None
     )

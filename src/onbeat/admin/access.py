@@ -22,6 +22,7 @@ from onbeat._core.time import DAY
 from onbeat._core.validation import checked_count, checked_name
 from onbeat._policy.cluster import ClusterView
 from onbeat._policy.deploys import stored_definition_of
+from onbeat._policy.keys import own_key
 from onbeat._shared.stats import StoredStats, read_stats
 from onbeat.admin.directory import Directory, JobIndex, Survey
 from onbeat.locks import Locks
@@ -53,6 +54,8 @@ class StoredChange(Struct, frozen=True):
     action: str
     target: str
     detail: str | None = None
+    # The key of the run that it was done to.
+    key: str | None = None
 
 
 class AdminContext:
@@ -152,10 +155,13 @@ class AdminContext:
         return run
 
     def run_batches(
-        self, job: str | None, state: RunState | None, limit: float
+        self,
+        job: str | None,
+        state: RunState | None,
+        limit: float,
+        before: RunPosition | None = None,
     ) -> Iterator[list[Run]]:
         """Read up to `limit` runs, the latest first, a batch at a time. `limit` may be infinite."""
-        before = None
         while limit > 0:
             size = int(min(limit, BATCH))
             batch = self.store.runs(job, state, before, size)
@@ -173,7 +179,12 @@ class AdminContext:
         return AuditStamp(self._operator or _user_at_host(), self.now())
 
     def log_change(
-        self, audit: AuditStamp, action: str, target: str, detail: str | None = None
+        self,
+        audit: AuditStamp,
+        action: str,
+        target: str,
+        detail: str | None = None,
+        run_key: str | None = None,
     ) -> None:
         """Add a change to the audit log, and delete a few that are over a year old."""
         # Keys sort newest first. A counter that falls keeps them so within one millisecond.
@@ -181,7 +192,7 @@ class AdminContext:
         latest = self.store.kv_entries(CHANGES_BUCKET, prefix, BATCH)
         countdown = BATCH - sum(entry.key.startswith(prefix) for entry in latest)
         key = change_key(audit.at, f"{countdown:03}{random.getrandbits(32):08x}")
-        change = StoredChange(audit.at, audit.by, action, target, detail)
+        change = StoredChange(audit.at, audit.by, action, target, detail, run_key)
 
         first_expired = change_key(audit.at - _CHANGES_KEPT)
         expired = self.store.kv_entries(CHANGES_BUCKET, first_expired, _CHANGES_PRUNED)
@@ -191,6 +202,10 @@ class AdminContext:
     def log_change_now(self, action: str, target: str, detail: str | None = None) -> None:
         """Add a change to the audit log, with the present time."""
         self.log_change(self.audit_stamp(), action, target, detail)
+
+    def log_run_change(self, action: str, run: Run) -> None:
+        """Add to the audit log what was done to one run."""
+        self.log_change(self.audit_stamp(), action, run.job, run.id, own_key(run))
 
 
 def _user_at_host() -> str:
@@ -215,8 +230,12 @@ def cut_page(
     """Return the first `limit` items, and the token for the next page if any were left over."""
     if len(found) <= limit:
         return found, None
-    token = urlsafe_b64encode(msgspec.json.encode(position_of(found[limit - 1])))
-    return found[:limit], token.decode().rstrip("=")
+    return found[:limit], page_token(position_of(found[limit - 1]))
+
+
+def page_token(position: RunPosition) -> str:
+    """Return the token for the page that follows this position."""
+    return urlsafe_b64encode(msgspec.json.encode(position)).decode().rstrip("=")
 
 
 def read_page_token(token: str | None) -> RunPosition | None:

@@ -26,6 +26,7 @@ from onbeat._transfer.stream import OnProgress, RecordCounts
 from onbeat.admin import (
     batches,
     controls,
+    dead_letters,
     doctor,
     graphs,
     importing,
@@ -44,6 +45,8 @@ from onbeat.admin.records import (
     ActivityRecord,
     BatchRecord,
     ChangeRecord,
+    Decision,
+    FailedRunsRecord,
     FindingRecord,
     GraphRecord,
     GroupRecord,
@@ -53,6 +56,7 @@ from onbeat.admin.records import (
     Page,
     PreviewRecord,
     QueueRecord,
+    RetryCount,
     RunRecord,
     ShardRecord,
     StepRecord,
@@ -256,6 +260,10 @@ class Admin:
         """
         return overview.list_nodes(self._context, ended)
 
+    def drained(self) -> dict[str, Decision]:
+        """Return each name that is on standby, with who drained it, even if no such node runs."""
+        return overview.list_drained(self._context)
+
     def queues(self) -> list[QueueRecord]:
         """Return the size and age of each queue that has pending runs.
 
@@ -287,22 +295,27 @@ class Admin:
         """
         return doctor.examine(self._context)
 
-    def changes(self, *, limit: int = 100) -> list[ChangeRecord]:
+    def changes(self, *, search: str = "", limit: int = 100) -> list[ChangeRecord]:
         """Return what operators have done in the last year, the newest first.
 
         Args:
+            search: Words, each of which must be in the change's text, in any case.
             limit: The most changes to return, up to 100,000.
         """
-        return overview.list_changes(self._context, limit)
+        return overview.list_changes(self._context, search, limit)
 
-    def find_changes(self, *, after: str | None = None, limit: int = 50) -> Page[ChangeRecord]:
+    def find_changes(
+        self, *, search: str = "", after: str | None = None, limit: int = 50
+    ) -> Page[ChangeRecord]:
         """Return one page of what operators have done, the newest first. It has no `total`.
 
         Args:
+            search: Words, each of which must be in the change's text, in any case. A page covers
+                at most 5,000 changes, so it may be short or empty and still have a `next`.
             after: The `next` of the page before.
             limit: The size of the page, up to 1,000.
         """
-        return overview.find_changes(self._context, after, limit)
+        return overview.find_changes(self._context, search, after, limit)
 
     # Reading jobs
 
@@ -440,25 +453,36 @@ class Admin:
         *,
         job: str | None = None,
         state: RunState | Iterable[RunState] | None = None,
+        since: datetime | None = None,
         until: datetime | None = None,
         after: str | None = None,
         limit: int = 50,
     ) -> Page[RunRecord]:
         """Return one page of the runs that match, the latest `due` first.
 
-        The page's `total` stops at 10,000, and is then `capped`.
+        The page's `total` stops at 10,000, and is then `capped`. With `since` or `until`, it may
+        stop at 1,000.
 
         Args:
             job: Only the runs of this job, including those under its old names.
             state: Only the runs in this state, or in one of these.
-            until: Only the runs that are due at or before this time. The page then has no `total`.
+            since: Only the runs that are due at or after this time.
+            until: Only the runs that are due at or before this time.
             after: The `next` of the page before.
             limit: The size of the page, up to 1,000.
 
         Raises:
             NotFound: There is no such job, and no run of one.
         """
-        return runs.find_runs(self._context, job, state, until, after, limit)
+        return runs.find_runs(self._context, job, state, since, until, after, limit)
+
+    def count_failed(self, job: str) -> FailedRunsRecord:
+        """Count a job's failed and lost runs, so that a bulk action can apply to just those.
+
+        Raises:
+            NotFound: There is no such job, and no run of one.
+        """
+        return dead_letters.count_failed(self._context, job)
 
     def windows(self, job: str, limit: int = 20) -> list[WindowRecord]:
         """Return what became of a job's latest windows, the newest first.
@@ -887,13 +911,20 @@ class Admin:
         """
         return work.clear_requests(self._context, job)
 
-    def cancel(self, run_id: str) -> bool:
+    def cancel(self, run_id: str, *, version: str | None = None) -> bool:
         """Cancel a pending run, or tell a running one to stop. Returns False if it had ended.
+
+        A handler that does not look for the request goes on, and its run can still succeed.
+
+        Args:
+            run_id: The run's id.
+            version: The `version` of the run as you saw it.
 
         Raises:
             NotFound: There is no such run.
+            ConfigError: The run has changed since that version.
         """
-        return work.cancel(self._context, run_id)
+        return work.cancel(self._context, run_id, version)
 
     def cancel_key(self, task: str, key: Key) -> CancelResult:
         """Cancel the pending run that has this key, as the task's own `cancel` does.
@@ -906,52 +937,75 @@ class Admin:
         """
         return work.cancel_key(self._context, task, key)
 
-    def retry(self, run_id: str) -> bool:
-        """Make a failed, lost or cancelled run pending again, with all its retries.
+    def retry(self, run_id: str, *, now: bool = False, version: str | None = None) -> bool:
+        """Make a failed, lost, cancelled or expired run pending again, with all its retries.
 
-        Returns False if it is in another state, or if its key already has a pending run.
+        A run that is not due yet waits for its time. Returns False if it is in another state, or
+        if its key already has a pending run; `why_not_retried` says which.
+
+        Args:
+            run_id: The run's id.
+            now: Make a run that is not due yet due at once.
+            version: The `version` of the run as you saw it.
 
         Raises:
             NotFound: There is no such run.
-            ConfigError: It is a shard or a hook that cannot safely run again.
+            ConfigError: It is a shard or a hook that cannot safely run again, or it has changed
+                since that version.
         """
-        return work.retry(self._context, run_id)
+        return work.retry(self._context, run_id, now, version)
 
-    def retry_many(self, run_ids: Iterable[str]) -> int:
+    def why_not_retried(self, run_id: str) -> str:
+        """Say why `retry` has just returned False for this run.
+
+        Raises:
+            NotFound: There is no such run.
+        """
+        return work.why_not_retried(self._context, run_id)
+
+    def retry_many(self, run_ids: Iterable[str]) -> RetryCount:
         """Retry those of these runs that can be, and return how many are pending again.
+
+        The count's `left` says how many are not.
 
         Args:
             run_ids: Up to 1,000 ids. Unknown ones are passed over.
         """
         return work.retry_many(self._context, run_ids)
 
-    def retry_failed(self, job: str) -> int:
-        """Retry all of a job's failed and lost runs that can be, and return how many that is.
+    def retry_failed(self, job: str, *, version: str | None = None) -> RetryCount:
+        """Retry a job's failed and lost runs that can be, and return how many that is.
 
-        Only the runs that have exactly this job name are included.
-
-        Raises:
-            NotFound: There is no such job, and no run of one.
+        The count's `left` says how many cannot. See `discard_failed` for the arguments and errors.
         """
-        return work.retry_failed(self._context, job)
+        return work.retry_failed(self._context, job, version)
 
-    def discard(self, run_id: str) -> bool:
+    def discard(self, run_id: str, *, version: str | None = None) -> bool:
         """Delete a finished run, such as a dead letter. Returns False if it is not finished.
+
+        Args:
+            run_id: The run's id.
+            version: The `version` of the run as you saw it.
 
         Raises:
             NotFound: There is no such run.
+            ConfigError: The run has changed since that version.
         """
-        return work.discard(self._context, run_id)
+        return work.discard(self._context, run_id, version)
 
-    def discard_failed(self, job: str) -> int:
-        """Delete all of a job's failed and lost runs, and return how many that is.
+    def discard_failed(self, job: str, *, version: str | None = None) -> int:
+        """Delete a job's failed and lost runs, and return how many that is.
 
-        Only the runs that have exactly this job name are included.
+        Args:
+            job: The job's name.
+            version: The `version` that `count_failed` returned, to take only the runs that it
+                counted. Without it, all the runs that have exactly this job name are taken.
 
         Raises:
             NotFound: There is no such job, and no run of one.
+            ConfigError: The runs of that version cannot be told from later ones.
         """
-        return work.discard_failed(self._context, job)
+        return work.discard_failed(self._context, job, version)
 
     # Jobs that are defined in the store
 
@@ -1058,12 +1112,19 @@ class Admin:
         """
         return overview.find_locks(self._context, prefix, held_only, limit)
 
-    def force_open(self, name: str) -> bool:
-        """End the lease on a lock, whoever holds it. Returns False if it was not held.
+    def force_open(self, name: str, *, lease: str | None = None) -> bool:
+        """End the lease on a lock, and record who held it. Returns False if it was not held.
 
         The holder's code is not stopped, so it may overlap that of the next holder.
+
+        Args:
+            name: The lock's name.
+            lease: The `lease` of the lock as you saw it. Without it, any holder's lease is ended.
+
+        Raises:
+            ConfigError: The lock has changed hands since. It stays held.
         """
-        return overview.force_open(self._context, name)
+        return overview.force_open(self._context, name, lease)
 
 
 def _no_progress(stage: str, count: int) -> None:

@@ -4,9 +4,14 @@ The functions without a docstring are described by the methods of `Admin` that c
 """
 
 from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from itertools import islice
 
+from msgspec.structs import replace
+
+from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.operations import QueueSize
-from onbeat._core.records import CHANGES_BUCKET
+from onbeat._core.records import CHANGES_BUCKET, KvEntry
 from onbeat._core.time import HOUR, Duration, from_epoch
 from onbeat._core.validation import checked_count
 from onbeat._policy.cluster import has_lease
@@ -14,10 +19,11 @@ from onbeat._policy.queues import parse_queue_name
 from onbeat._shared.catalog import read_controls
 from onbeat._shared.stats import read_hours
 from onbeat.admin import views
-from onbeat.admin.access import AdminContext, checked_limit, cut_page, read_page_token
+from onbeat.admin.access import BATCH, AdminContext, checked_limit, page_token, read_page_token
 from onbeat.admin.records import (
     ActivityRecord,
     ChangeRecord,
+    Decision,
     NodeRecord,
     Page,
     QueueRecord,
@@ -30,6 +36,9 @@ _QUEUE_CAP = 100_000
 _RUNNING_CAP = 1_000_000
 
 _MOST_CHANGES = 100_000
+# One page of a search reads no more of the audit log than this.
+_MOST_SEARCHED = 5000
+_LONGEST_SEARCH = 500
 
 
 def summarize(context: AdminContext) -> SummaryRecord:
@@ -68,6 +77,14 @@ def list_nodes(context: AdminContext, ended: bool) -> list[NodeRecord]:
     ]
 
 
+def list_drained(context: AdminContext) -> dict[str, Decision]:
+    standby = read_controls(context.store.controls()).standby
+    return {
+        name: Decision(by=audit.by, at=from_epoch(audit.at))
+        for name, audit in sorted(standby.items())
+    }
+
+
 def list_queues(context: AdminContext) -> list[QueueRecord]:
     return queue_records(read_queue_sizes(context), context.now())
 
@@ -100,36 +117,78 @@ def read_activity(context: AdminContext, span: Duration) -> ActivityRecord:
     now = context.now()
     first_hour = views.first_minute(millis, now) // 60
     hours = read_hours(context.store, first_hour, now // HOUR - first_hour + 1)
-    return views.activity_record(hours, millis, now)
+    activity = views.activity_record(hours, millis, now)
+    names = {name for name, _ in (*activity.slowest, *activity.failing)}
+    return replace(activity, deleted=sorted(name for name in names if _is_deleted(context, name)))
+
+
+def _is_deleted(context: AdminContext, name: str) -> bool:
+    return not any(not job.key for job in context.store.schedules(name, "", 1))
 
 
 def find_locks(context: AdminContext, prefix: str, held_only: bool, limit: int) -> Page[LockRecord]:
     limit = checked_limit(limit)
     found = context.locks.records(prefix=prefix, held_only=held_only, limit=limit + 1)
-    items = found[:limit]
+    # A store may remember who held a free lock last.
+    items = [each if each.held else replace(each, holder=None) for each in found[:limit]]
     return Page(items=items, total=len(items), capped=len(found) > limit)
 
 
-def force_open(context: AdminContext, name: str) -> bool:
+def force_open(context: AdminContext, name: str, lease: str | None) -> bool:
     audit = context.audit_stamp()
-    if opened := context.locks.force_open(name):
-        context.log_change(audit, "force open", name)
-    return opened
+    if ended := context.locks._force_holder_out(name, lease):
+        context.log_change(audit, "force open", name, ended.holder and f"held by {ended.holder}")
+    return ended is not None
 
 
-def list_changes(context: AdminContext, limit: int) -> list[ChangeRecord]:
-    store = context.store
-    entries = store.kv_entries(
-        CHANGES_BUCKET, "", checked_count(limit, "limit", most=_MOST_CHANGES)
-    )
-    return [views.change_record(entry) for entry in entries]
+def list_changes(context: AdminContext, search: str, limit: int) -> list[ChangeRecord]:
+    checked_count(limit, "limit", most=_MOST_CHANGES)
+    words = _checked_words(search)
+    changes = map(views.change_record, _entries_after(context, ""))
+    return list(islice((each for each in changes if _has_words(each, words)), limit))
 
 
-def find_changes(context: AdminContext, after: str | None, limit: int) -> Page[ChangeRecord]:
-    limit = checked_limit(limit)
+def find_changes(
+    context: AdminContext,
+    search: str,
+    after: str | None,
+    limit: int,
+    as_shown: Callable[[ChangeRecord], ChangeRecord] = lambda change: change,
+) -> Page[ChangeRecord]:
+    """Return a page of changes. The search sees only what `as_shown` leaves of each."""
+    limit, words = checked_limit(limit), _checked_words(search)
     _, last_key = read_page_token(after) or (0, "")
-    # Two more than fit: the last of the page before, and one that shows whether a page follows.
-    entries = context.store.kv_entries(CHANGES_BUCKET, last_key, limit + 2)
-    entries = [entry for entry in entries if entry.key != last_key]
-    page, token = cut_page(entries, limit, lambda entry: (0, entry.key))
-    return Page(items=[views.change_record(entry) for entry in page], next=token)
+    items: list[ChangeRecord] = []
+    for read, entry in enumerate(_entries_after(context, last_key)):
+        change = as_shown(views.change_record(entry))
+        is_match = _has_words(change, words)
+        if read == _MOST_SEARCHED or (is_match and len(items) == limit):
+            return Page(items=items, next=page_token((0, last_key)))
+        if is_match:
+            items.append(change)
+        last_key = entry.key
+    return Page(items=items)
+
+
+def _entries_after(context: AdminContext, last_key: str) -> Iterator[KvEntry]:
+    """Read the audit log from beyond this key to its oldest entry."""
+    while True:
+        entries = context.store.kv_entries(CHANGES_BUCKET, last_key, BATCH)
+        yield from (entry for entry in entries if entry.key != last_key)
+        if len(entries) < BATCH:
+            return
+        last_key = entries[-1].key
+
+
+def _checked_words(search: str) -> list[str]:
+    if not isinstance(search, str) or len(search) > _LONGEST_SEARCH:
+        raise ConfigError(
+            f"search={short_repr(search)} is not allowed; give up to {_LONGEST_SEARCH} characters"
+        )
+    return search.casefold().split()
+
+
+def _has_words(change: ChangeRecord, words: list[str]) -> bool:
+    fields = (change.by, change.action, change.target, change.detail, change.key)
+    text = " ".join(filter(None, fields)).casefold()
+    return all(word in text for word in words)

@@ -252,6 +252,33 @@ class RunRecord(Struct, frozen=True, kw_only=True):
     """Whether it is kept until it is retried or discarded."""
     attempts: list[AttemptRecord]
     """Up to ten of its latest earlier attempts, the oldest first."""
+    retriable: bool = False
+    """Whether it has failed, was lost or cancelled, or has expired, and so can be retried."""
+    version: str = ""
+    """Changes when it starts, ends, is retried or is replaced. An action can insist on it."""
+
+
+class FailedRunsRecord(Struct, frozen=True, kw_only=True):
+    """A job's failed and lost runs at one moment, including those under its old names."""
+
+    count: int
+    """How many there are."""
+    capped: bool
+    """Whether counting stopped early, so that there are at least `count`."""
+    version: str
+    """Give this to `retry_failed` or `discard_failed`, to leave alone any run that fails later."""
+
+
+class RetryCount(int):
+    """How many runs are pending again. It is an `int`, which also has the attribute `left`."""
+
+    left: int
+    """How many of the runs that were asked for could not be retried."""
+
+    def __new__(cls, retried: int, left: int = 0) -> "RetryCount":
+        count = super().__new__(cls, retried)
+        count.left = left
+        return count
 
 
 class WindowRecord(Struct, frozen=True, kw_only=True):
@@ -268,7 +295,7 @@ class WindowRecord(Struct, frozen=True, kw_only=True):
     lateness: float | None
     """Seconds from `due`, or from its upstream job's success, to the first start."""
     duration: float | None
-    """Seconds from the first start to the last end. It is None until all its runs have ended."""
+    """Seconds for which a last attempt of its runs was in progress. None until all have ended."""
     nodes: list[str]
     """The names of the nodes that have its runs, or had them."""
     runs: list[RunRecord]
@@ -449,9 +476,11 @@ class ActivityRecord(Struct, frozen=True, kw_only=True):
     periods: list[PeriodRecord]
     """The periods, in order and without gaps. The last is not over yet."""
     slowest: list[tuple[str, float]]
-    """Up to ten jobs, with the seconds of their longest attempts in the hours of the span."""
+    """Up to ten jobs, with the seconds of their longest attempts in those periods."""
     failing: list[tuple[str, int]]
-    """Up to ten jobs, with how many of their runs failed or were lost in those hours."""
+    """Up to ten jobs, with how many of their runs failed or were lost in those periods."""
+    deleted: list[str] = []
+    """Those of these jobs that no longer exist."""
 
 
 class ChangeRecord(Struct, frozen=True, kw_only=True):
@@ -467,6 +496,10 @@ class ChangeRecord(Struct, frozen=True, kw_only=True):
     """The name of the job, group, node, lock or namespace that it was done to."""
     detail: str | None
     """More about it, such as a run's id or a new schedule."""
+    run: str | None = None
+    """The id of the run, if it was done to one."""
+    key: str | None = None
+    """That run's key."""
 
 
 class FindingRecord(Struct, frozen=True, kw_only=True):

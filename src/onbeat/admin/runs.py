@@ -5,6 +5,7 @@ The functions without a docstring are described by the methods of `Admin` that c
 
 from collections.abc import Iterable, Sequence
 from datetime import datetime
+from itertools import chain, product, takewhile
 
 from onbeat._core.definitions import read_header
 from onbeat._core.errors import NotFound
@@ -26,6 +27,8 @@ from onbeat.tasks.enqueueing import Key, checked_key
 _MOST_LISTED = 10_000_000
 # A list of windows reads no more runs than this for each window that is asked for, on average.
 _RUNS_PER_WINDOW = 10
+# The store cannot count the runs between two times, so up to this many are read to count them.
+_MOST_READ_TO_COUNT = 1000
 
 
 def describe_run(context: AdminContext, run_id: str) -> RunRecord:
@@ -61,33 +64,36 @@ def find_runs(
     context: AdminContext,
     job: str | None,
     state: RunState | Iterable[RunState] | None,
+    since: datetime | None,
     until: datetime | None,
     after: str | None,
     limit: int,
 ) -> Page[RunRecord]:
     limit = checked_limit(limit)
     states = _checked_states(state)
-    before = _upper_bound(after, until)
+    first = 0 if since is None else to_epoch(since, "since")
+    end = None if until is None else (to_epoch(until, "until") + 1, "")
+    before = min(filter(None, [read_page_token(after), end]), default=None)
     if before and before[0] <= 0:
-        return Page(items=[])
+        return Page(items=[], total=0)
 
     # The store filters by one name and one state at a time, where None stands for any.
     store = context.store
-    names: Sequence[str | None] = [None] if job is None else _find_names(context, job)
+    names: Sequence[str | None] = [None] if job is None else find_names(context, job)
     state_filters: Sequence[RunState | None] = states or [None]
     found = (
         run
         for name in names
         for state_filter in state_filters
         for run in store.runs(name, state_filter, before, limit + 1)
+        if run.due >= first
     )
     runs, token = cut_page(merge_run_pages(found, limit + 1), limit, lambda run: (run.due, run.id))
-    if until is not None:
-        # The store cannot count the runs before an instant.
-        return Page(items=_run_records(context, runs), next=token)
-    total = _count_runs(store, names, states or RUN_STATES[::-1])
-    items = _run_records(context, runs)
-    return Page(items=items, next=token, total=total, capped=total >= COUNT_CAP)
+    if (first or end) and not (after or token):
+        total, capped = len(runs), False
+    else:
+        total, capped = count_runs(context, names, states or RUN_STATES[::-1], first, end)
+    return Page(items=_run_records(context, runs), next=token, total=total, capped=capped)
 
 
 def _checked_states(state: RunState | Iterable[RunState] | None) -> list[RunState]:
@@ -99,21 +105,31 @@ def _checked_states(state: RunState | Iterable[RunState] | None) -> list[RunStat
     return [each for each in RUN_STATES if each in chosen]
 
 
-def _upper_bound(after: str | None, until: datetime | None) -> RunPosition | None:
-    """Return the position below which a page starts, by the token or the instant."""
-    bounds = [read_page_token(after)]
-    if until is not None:
-        bounds.append((to_epoch(until, "until") + 1, ""))
-    return min(filter(None, bounds), default=None)
+def count_runs(
+    context: AdminContext,
+    names: Sequence[str | None],
+    states: Sequence[RunState],
+    first: int = 0,
+    end: RunPosition | None = None,
+) -> tuple[int, bool]:
+    """Count the runs that are due from `first` to before `end`, and say if that stopped early."""
+    store, total, may_read = context.store, 0, _MOST_READ_TO_COUNT
+    for name, state in product(names, states):
+        if first or (end and any(run.due >= end[0] for run in store.runs(name, state, None, 1))):
+            runs = chain.from_iterable(context.run_batches(name, state, may_read, end))
+            count = sum(1 for _ in takewhile(lambda run: run.due >= first, runs))
+            may_read -= count
+        else:
+            count = store.count(name, state, COUNT_CAP - total)
+        total += count
+        if total >= COUNT_CAP or not may_read:
+            return total, True
+    return total, False
 
 
-def _count_runs(store: Reader, names: Sequence[str | None], states: Sequence[RunState]) -> int:
-    total = 0
-    for name in names:
-        for state in states:
-            if total < COUNT_CAP:
-                total += store.count(name, state, COUNT_CAP - total)
-    return total
+def kept_runs(context: AdminContext, run_ids: Iterable[str]) -> set[str]:
+    """Return those of these ids whose runs the store still has."""
+    return {run_id for run_id in set(run_ids) if context.store.run(run_id)}
 
 
 def list_windows(context: AdminContext, name: str, limit: int) -> list[WindowRecord]:
@@ -167,7 +183,7 @@ def find_pending(
 ) -> Page[RunRecord]:
     limit = checked_limit(limit)
     previous = read_page_token(after)
-    names = None if job is None else _find_names(context, job)
+    names = None if job is None else find_names(context, job)
     store = context.store
     sizes = store.queue_sizes(COUNT_CAP)
     if names is not None:
@@ -235,7 +251,7 @@ def _queue_position(run: Run) -> RunPosition:
     return run.ready_at, run.id
 
 
-def _find_names(context: AdminContext, name: str) -> tuple[str, ...]:
+def find_names(context: AdminContext, name: str) -> tuple[str, ...]:
     """Return every name under which this job may have runs, or raise `NotFound`."""
     try:
         return _names_of(context.get_job(name))

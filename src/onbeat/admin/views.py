@@ -3,7 +3,7 @@
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
+from datetime import datetime, timedelta
 from typing import Literal, get_args
 
 import msgspec
@@ -16,6 +16,7 @@ from onbeat._core.definitions import (
     Definition,
     decode,
     encode,
+    fingerprint,
     read_header,
 )
 from onbeat._core.errors import ConfigError, short_repr
@@ -46,6 +47,7 @@ from onbeat._policy.planning import next_window, paused_windows
 from onbeat._policy.run_meta import RunMeta, batch_id_of, parameter_of, read_meta, shard_of
 from onbeat._policy.schedule_state import Backfill, RunNow, read_schedule_state
 from onbeat._policy.stats import HourStats, MinuteStats, add_minute, top_scores
+from onbeat._policy.transitions import is_retriable
 from onbeat._policy.window_runs import DISABLED
 from onbeat.admin.access import StoredChange
 from onbeat.admin.directory import job_state
@@ -68,6 +70,9 @@ _LATE = 5.0
 _FATE_RANKS = {fate: rank for rank, fate in enumerate(get_args(Fate))}
 _HOOK_ORDER = {"before": -1, None: 0, "after": 1}
 
+# The audit log has the run's id as the detail of these.
+_ACTIONS_ON_RUNS = ("run now", "enqueue", "cancel", "retry", "run early", "discard")
+
 _LONGEST_SPAN = 7 * DAY
 # The lengths of a period, in minutes. Each divides a day, so that periods begin at round times.
 _STEPS = (1, 2, 5, 10, 15, 30, 60, 120, 180)
@@ -87,6 +92,8 @@ def change_record(entry: KvEntry) -> ChangeRecord:
         action=change.action,
         target=change.target,
         detail=change.detail,
+        run=change.detail if change.action in _ACTIONS_ON_RUNS else None,
+        key=change.key,
     )
 
 
@@ -292,7 +299,7 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
         id=run.id,
         job=run.job,
         state=run.state,
-        reason=obstacle if obstacle and is_pending else run.reason or run.cancel_reason,
+        reason=obstacle if obstacle and is_pending else _reason_of(run),
         due=from_epoch(run.due),
         windows=run.windows,
         shard=shard_of(run),
@@ -331,7 +338,23 @@ def run_record(run: Run, obstacle: str | None = None) -> RunRecord:
             )
             for each in meta.attempts
         ],
+        retriable=is_retriable(run),
+        version=run_version(run),
     )
+
+
+def run_version(run: Run) -> str:
+    """A short text that changes with anything on which an operator decides about the run."""
+    return fingerprint(f"{run.state} {run.attempt} {run.due} {read_meta(run.meta).call}")
+
+
+def _reason_of(run: Run) -> str | None:
+    """Why the run is in its state. A request to stop does not mean that it has stopped."""
+    if run.cancel_reason and run.state == "running":
+        return f"it was told to stop ({run.cancel_reason}), but is still running"
+    if run.cancel_reason and run.state == "succeeded" and not run.reason:
+        return f"it was told to stop ({run.cancel_reason}), but finished its work"
+    return run.reason or run.cancel_reason
 
 
 def node_record(node: Node, running: int, controls: Controls, now: int) -> NodeRecord:
@@ -402,8 +425,6 @@ def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecor
     worst = min(meant or runs, key=lambda run: _FATE_RANKS[run.state])
     starts = [run.attempts[0].started if run.attempts else run.started for run in runs]
     began = min(filter(None, starts), default=None)
-    ends = [run.finished for run in runs]
-    ended = max(filter(None, ends)) if all(ends) else None
     could_begin = _fired_at(runs) if starts_after_due else worst.due
     lateness = max((began - could_begin).total_seconds(), 0) if began and could_begin else None
     # A backfill is late on purpose.
@@ -414,10 +435,23 @@ def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecor
         reason=worst.reason,
         windows=max(run.windows for run in runs),
         lateness=lateness,
-        duration=(ended - began).total_seconds() if began and ended else None,
+        duration=_time_at_work(runs),
         nodes=sorted({run.node for run in runs if run.node}),
         runs=runs,
     )
+
+
+def _time_at_work(runs: list[RunRecord]) -> float | None:
+    """Seconds in which a last attempt was in progress, which leaves out the wait for a retry."""
+    spans = sorted((run.started, run.finished) for run in runs if run.started and run.finished)
+    if not spans or not all(run.finished for run in runs):
+        return None
+    total, covered = timedelta(), spans[0][0]
+    for start, end in spans:
+        if end > covered:
+            total += end - max(start, covered)
+            covered = end
+    return total.total_seconds()
 
 
 def _fired_at(runs: list[RunRecord]) -> datetime | None:
@@ -457,8 +491,9 @@ def activity_record(hours: Mapping[int, HourStats], span: int, now: int) -> Acti
             period_start = (number * 60 + within) // step * step
             if total := sums.get(period_start):
                 add_minute(total, minute)
-        failing.update(hour.failing)
-        slowest |= {job: max(took, slowest.get(job, 0)) for job, took in hour.slowest.items()}
+        failing.update(hour.failing_from(first - number * 60))
+        for job, took in hour.slowest_from(first - number * 60).items():
+            slowest[job] = max(took, slowest.get(job, 0))
     return ActivityRecord(
         step=step * 60,
         periods=[_period_record(start, total) for start, total in sums.items()],

@@ -3,9 +3,8 @@
 The functions without a docstring are described by the methods of `Admin` that call them.
 """
 
-import math
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import islice
 
@@ -13,16 +12,17 @@ import msgspec
 from msgspec.structs import replace
 
 from onbeat._core.definitions import Definition
-from onbeat._core.errors import ConfigError, short_repr
+from onbeat._core.errors import ConfigError, Outdated, short_repr
 from onbeat._core.operations import CancelResult, Envelope, batched
 from onbeat._core.partitions import partition_queue
 from onbeat._core.placement import PER_NODE
-from onbeat._core.records import Job, Run, RunState, new_run_id
+from onbeat._core.records import Job, Run, new_run_id
 from onbeat._core.time import SECOND, to_epoch
-from onbeat._core.validation import checked_name
+from onbeat._core.validation import checked_name, checked_switch
 from onbeat._core.values import DEFAULT_MAX_PAYLOAD
 from onbeat._policy import transitions
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
+from onbeat._policy.keys import own_key, waiting_key
 from onbeat._policy.misfire import OVERLAP
 from onbeat._policy.planning import firing_of, run_now_step
 from onbeat._policy.run_meta import read_meta
@@ -41,12 +41,14 @@ from onbeat._runner.arguments import checked_arguments
 from onbeat._shared.steps import delete_steps
 from onbeat.admin.access import BATCH, LARGEST_PAGE, AdminContext, random
 from onbeat.admin.controls import handled_until
+from onbeat.admin.dead_letters import FAILED_STATES, failed_batches
+from onbeat.admin.records import RetryCount
+from onbeat.admin.views import run_version
 from onbeat.tasks import enqueueing
 from onbeat.tasks.enqueueing import EnqueueOptions, Key
 from onbeat.tasks.remote import check_names, insert_without_code
 from onbeat.triggers.schedule import Schedule
 
-_FAILED_STATES: tuple[RunState, ...] = ("failed", "lost")
 _LONGEST_BACKFILL = 100_000
 _MOST_REQUESTS = 100
 # A retried shard waits this long, so that it can be cancelled if a planner fires at that moment.
@@ -166,14 +168,25 @@ def _send_to_planner(
 # Cancelling and discarding
 
 
-def cancel(context: AdminContext, run_id: str) -> bool:
+def _get_run(context: AdminContext, run_id: str, version: str | None, done: str) -> Run:
+    """Read a run, and refuse one that has changed since the caller saw it at `version`."""
     run = context.get_run(run_id)
+    if version not in (None, run_version(run)):
+        raise Outdated(
+            f"run {run.id} has changed since it was shown, so it was not {done}; "
+            f"its state is now {run.state}"
+        )
+    return run
+
+
+def cancel(context: AdminContext, run_id: str, version: str | None) -> bool:
+    run = _get_run(context, run_id, version, "cancelled")
     audit = context.audit_stamp()
     reason = f"cancelled by {audit.by}"
     effects = effects_of(transitions.cancelled(run, audit.at, reason))
     if context.store.cancel(run.id, reason, effects) is CancelResult.NOT_FOUND:
         return False
-    context.log_change(audit, "cancel", run.job, run.id)
+    context.log_run_change("cancel", run)
     return True
 
 
@@ -190,18 +203,18 @@ def cancel_key(context: AdminContext, task: str, key: Key) -> CancelResult:
     return result
 
 
-def discard(context: AdminContext, run_id: str) -> bool:
-    run = context.get_run(run_id)
+def discard(context: AdminContext, run_id: str, version: str | None) -> bool:
+    run = _get_run(context, run_id, version, "discarded")
     if not context.store.delete_history([run.id]):
         return False
     delete_steps(context.store, [run.id])
-    context.log_change_now("discard", run.job, run.id)
+    context.log_run_change("discard", run)
     return True
 
 
-def discard_failed(context: AdminContext, job: str) -> int:
+def discard_failed(context: AdminContext, job: str, version: str | None) -> int:
     count = 0
-    for batch in failed_batches(context, job):
+    for batch in failed_batches(context, job, version):
         run_ids = [run.id for run in batch]
         count += context.store.delete_history(run_ids)
         delete_steps(context.store, run_ids)
@@ -210,50 +223,59 @@ def discard_failed(context: AdminContext, job: str) -> int:
     return count
 
 
-def failed_batches(context: AdminContext, job: str) -> Iterator[list[Run]]:
-    """Read all of a job's failed and lost runs, a batch at a time."""
-    if not context.store.runs(checked_name(job, "job"), None, None, 1):
-        context.get_job(job)  # Raises if there is no such job.
-    # Lost runs last: one that is retried and then fails is not taken a second time.
-    for state in _FAILED_STATES:
-        yield from context.run_batches(job, state, math.inf)
-
-
 # Retrying
 
 
-def retry(context: AdminContext, run_id: str) -> bool:
-    run = context.get_run(run_id)
+def retry(context: AdminContext, run_id: str, now: bool, version: str | None) -> bool:
+    run = _get_run(context, run_id, version, "retried")
+    action = "retry"
+    if checked_switch(now, "now") and run.due > (present := context.now()):
+        run, action = replace(run, due=present), "run early"
     if not transitions.is_retriable(run) or not _retry_runs(context, [run], explain=True):
         return False
-    context.log_change_now("retry", run.job, run.id)
+    context.log_run_change(action, run)
     return True
 
 
-def retry_many(context: AdminContext, run_ids: Iterable[str]) -> int:
+def why_not_retried(context: AdminContext, run_id: str) -> str:
+    run, store = context.get_run(run_id), context.store
+    if not transitions.is_retriable(run):
+        return f"its state is {run.state}, not failed, lost or cancelled"
+    key = waiting_key(run)
+    if key is not None and (other := store.pending_id(run.job, key)):
+        return f"its key {own_key(run)!r} already has a pending run, {other}; cancel that first"
+    if wanted := transitions.reservation_of(run, 0):
+        for entry in store.limit_entries([(wanted.bucket, wanted.key)]):
+            return f"its key {run.key!r} is unique to another run, {entry.text}, for now"
+    return "something else changed it meanwhile"
+
+
+def retry_many(context: AdminContext, run_ids: Iterable[str]) -> RetryCount:
     if isinstance(run_ids, str):
         raise ConfigError("run_ids is one id; give a list of them, or use retry()")
     ids = list(islice(run_ids, LARGEST_PAGE + 1))
     if len(ids) > LARGEST_PAGE:
         raise ConfigError(f"over {LARGEST_PAGE:,} runs are too many; retry a job's failed runs")
     by_job: defaultdict[str, list[Run]] = defaultdict(list)
-    for run_id in dict.fromkeys(checked_name(each, "run_id") for each in ids):
+    ids = list(dict.fromkeys(checked_name(each, "run_id") for each in ids))
+    for run_id in ids:
         if (run := context.store.run(run_id)) and transitions.is_retriable(run):
             by_job[run.job].append(run)
     total = 0
     for job, runs in by_job.items():
         if count := _retry_runs(context, runs):
-            context.log_change_now("retry runs", job, f"{count:,}")
+            context.log_change_now("retry runs", job, _share(count, len(runs)))
             total += count
-    return total
+    return RetryCount(total, len(ids) - total)
 
 
-def retry_failed(context: AdminContext, job: str) -> int:
-    count = 0
+def retry_failed(context: AdminContext, job: str, version: str | None) -> RetryCount:
+    count = asked = 0
     # The position and id of each ordered run. The batches come newest first, and nodes would start
     # those before the older ones are back.
     ordered: list[tuple[str, str]] = []
-    for batch in failed_batches(context, job):
+    for batch in failed_batches(context, job, version):
+        asked += len(batch)
         others = []
         for run in batch:
             if (queue := partition_queue(run.queue)) and queue.position:
@@ -263,10 +285,14 @@ def retry_failed(context: AdminContext, job: str) -> int:
         count += _retry_runs(context, others) if others else 0
     for some in batched(sorted(ordered), BATCH):
         found = filter(None, (context.store.run(run_id) for _, run_id in some))
-        count += _retry_runs(context, [run for run in found if run.state in _FAILED_STATES])
+        count += _retry_runs(context, [run for run in found if run.state in FAILED_STATES])
     if count:
-        context.log_change_now("retry failed", job, f"{count:,}")
-    return count
+        context.log_change_now("retry failed", job, _share(count, asked))
+    return RetryCount(count, asked - count)
+
+
+def _share(count: int, asked: int) -> str:
+    return f"{count:,}" if count == asked else f"{count:,} of {asked:,}"
 
 
 def _retry_runs(context: AdminContext, runs: list[Run], *, explain: bool = False) -> int:
@@ -321,7 +347,7 @@ def _choose_parts(
     for run in runs:
         is_second_window = has_hooks and bool(chosen) and chosen[0].due != run.due
         would_overlap = has_open_window or is_second_window or run.shard in taken
-        reason = _why_not_retried(run, effective, would_overlap)
+        reason = _why_unsafe(run, effective, would_overlap)
         if not reason:
             chosen.append(run)
             taken.add(run.shard)
@@ -330,10 +356,10 @@ def _choose_parts(
     return chosen
 
 
-def _why_not_retried(run: Run, effective: EffectiveDefinition, would_overlap: bool) -> str | None:
+def _why_unsafe(run: Run, effective: EffectiveDefinition, would_overlap: bool) -> str | None:
     meta, shards = read_meta(run.meta), effective.placement.shards
     if meta.hook == "before":
-        return "its shards would not follow; use run-now or backfill for the whole window"
+        return "its shards would not follow; run the job now, or backfill the whole window"
     if not effective.definition.is_exclusive:
         return None
     parameters = shards if isinstance(shards, tuple) else ()
@@ -341,7 +367,7 @@ def _why_not_retried(run: Run, effective: EffectiveDefinition, would_overlap: bo
         meta.parameter == (parameters[run.shard] if parameters else None)
     )
     if not (meta.hook or shards == PER_NODE or has_same_shards):
-        return "its job's shards have changed since; use run-now or backfill for the whole window"
+        return "its job's shards have changed since; run the job now, or backfill the whole window"
     if would_overlap:
         return "it would overlap an unfinished run; try again when that has ended"
     return None

@@ -178,6 +178,7 @@ def change_row(change: ChangeRecord) -> Row:
         "BY": change.by,
         "ACTION": change.action,
         "TARGET": change.target,
+        "KEY": change.key,
     }
     return Row(cells, change.detail)
 

@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal, Self, TypeVar
 from zoneinfo import ZoneInfo
 
-from onbeat._core.errors import ConfigError, LockHeld, StoreError, short_repr
+from onbeat._core.errors import ConfigError, LockHeld, Outdated, StoreError, short_repr
 from onbeat._core.secrets import logged_name
 from onbeat._core.threads import Offloader
 from onbeat._core.time import Clock, Duration, to_millis
@@ -172,18 +172,50 @@ class Locks:
         checked_count(limit, "limit", most=10_000_000)
         return self._provider.records(prefix, held_only=held_only, limit=limit)
 
-    def force_open(self, name: str) -> bool:
-        """End the lease on `name`, whoever holds it, and return whether it was held.
+    def force_open(self, name: str, *, lease: str | None = None) -> bool:
+        """End the lease on `name`, and return whether it was held.
 
-        The holder's code is not stopped. `name` is the name as it is stored, never a template.
+        The holder's code is not stopped.
+
+        Args:
+            name: The name as it is stored, never a template.
+            lease: The `lease` of the lock's record. Without it, any holder's lease is ended.
 
         Raises:
+            ConfigError: The lock has changed hands since that record was read. It stays held.
             StoreError: The store did not answer.
         """
         self._check_name(name)
-        if opened := self._provider.force_open(name):
+        if lease is None:
+            opened = self._provider.force_open(name)
+        else:
+            opened = self._provider.force_open(name, checked_name(lease, "lease"))
+            if not opened and (record := self._held_record(name)):
+                holder = f" to {record.holder}" if record.holder else ""
+                raise Outdated(
+                    f"the lock has changed hands{holder}, so it was not forced open; "
+                    "look at it again"
+                )
+        if opened:
             log.warning("forced lock %r open", logged_name(name))
         return opened
+
+    def _force_holder_out(self, name: str, lease: str | None) -> LockRecord | None:
+        """Do `force_open`, and return the record of the lease that it ended, if there was one."""
+        self._check_name(name)
+        while record := self._held_record(name):
+            try:
+                opened = self.force_open(name, lease=record.lease if lease is None else lease)
+            except Outdated:
+                if lease is not None:
+                    raise
+            else:
+                return record if opened else None
+        return None
+
+    def _held_record(self, name: str) -> LockRecord | None:
+        record = self._provider.record(name)
+        return record if record and record.held else None
 
     def prune(self, prefix: str, *, expired_for: Duration = "7d") -> int:
         """Delete long-expired records that onbeat wrote last, and return how many.

@@ -48,6 +48,8 @@ class LockRecord(Struct, frozen=True, kw_only=True):
         lock_until: When its lease ends. None if it has no readable deadline, and so is held until
             it is forced open.
         problem: Something that is wrong with the record, and the remedy. Usually None.
+        lease: Tells the present acquisition from any other, and stays the same through renewals.
+            Give it to `force_open`. None if the lock is free.
     """
 
     name: str
@@ -56,6 +58,7 @@ class LockRecord(Struct, frozen=True, kw_only=True):
     locked_at: datetime | None
     lock_until: datetime | None
     problem: str | None = None
+    lease: str | None = None
 
 
 @dataclass
@@ -100,8 +103,11 @@ class LockProvider(Protocol):
     def records(self, prefix: str, *, held_only: bool, limit: int) -> list[LockRecord]:
         """List up to `limit` locks whose names start with `prefix`, in order of name."""
 
-    def force_open(self, name: str) -> bool:
-        """End the current lease, whoever holds it. Return False if there was none."""
+    def force_open(self, name: str, lease: str | None = None) -> bool:
+        """End the current lease, whoever holds it. Return False if there was none.
+
+        With the `lease` of a record, end only that one, in one atomic step.
+        """
 
     def prune(self, prefix: str, expired_for: int) -> int:
         """Delete records under `prefix` that expired at least `expired_for` ago; return how many.

@@ -170,6 +170,25 @@ class LockContract:
         assert not rig.ours.extend(grant, LONG)
         assert rig.theirs.acquire(rig.name, LONG)
 
+    def test_forcing_one_lease_open_spares_the_next(self, rig: LockRig) -> None:
+        def lease() -> str | None:
+            record = rig.theirs.record(rig.name)
+            return record.lease if record else None
+
+        grant = rig.take()
+        first = lease()
+        assert first
+        assert rig.ours.release(grant, 0)
+        assert lease() is None
+        assert not rig.theirs.force_open(rig.name, first)
+        grant = rig.take()
+        second = lease()
+        assert second
+        assert not rig.theirs.force_open(rig.name, first)
+        assert rig.ours.extend(grant, LONG)
+        assert rig.theirs.force_open(rig.name, second)
+        assert not rig.ours.extend(grant, LONG)
+
     def test_records_are_listed_by_plain_prefix(self, rig: LockRig) -> None:
         for suffix in ("_b", "_a", "xa", "*a", "%a"):
             rig.take(suffix=suffix)

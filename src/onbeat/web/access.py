@@ -31,6 +31,7 @@ from onbeat.web.http import (
 )
 from onbeat.web.namespaces import CachedCall, Namespaces, OpenNamespace
 from onbeat.web.tokens import LIFETIME, LoginSession, Logouts, Role, Sessions, TokenThrottle, log
+from onbeat.web.wording import TimeFormat
 
 CSRF_HEADER = "X-CSRF-Token"
 # The key of a `HostUser` in the ASGI scope, which no client can set.
@@ -85,6 +86,8 @@ class Visitor:
     _namespace: OpenNamespace = field(repr=False)
     # Whether the login is the hosting application's, which the console cannot end.
     is_hosted: bool = False
+    # How a page writes a time. None for the REST API, which leaves messages as they are.
+    format_time: TimeFormat | None = None
 
     @cached_property
     def admin(self) -> Admin:

@@ -165,7 +165,10 @@ async def _answer_error(request: Request, error: Exception) -> Response:
     is_read = request.method in ("GET", "HEAD")
     if f"{path}/".startswith(_JSON_PATHS) or (path == "/login" and not is_read):
         details = getattr(error, "__notes__", []) if isinstance(error, ConfigError) else []
-        response = json_reply(Problem(str(http_error), details), http_error.status)
+        message, *details = (
+            pages.worded_for(request, each) for each in [str(http_error), *details]
+        )
+        response = json_reply(Problem(message, details), http_error.status)
     elif http_error.status == 401 and is_read and "text/html" in request.headers.get("accept", ""):
         return _redirect_to_login(request)
     else:

@@ -14,7 +14,15 @@ from msgspec.structs import replace
 
 from onbeat._core.runtime import cached_property
 from onbeat._core.secrets import logged_name, without_addresses, without_message
-from onbeat.admin import Admin, ChangeRecord, JobRecord, RunRecord, ScheduleRecord, ShardRecord
+from onbeat.admin import (
+    Admin,
+    ChangeRecord,
+    JobRecord,
+    RunRecord,
+    ScheduleRecord,
+    ShardRecord,
+    overview,
+)
 from onbeat.admin.access import LARGEST_PAGE
 from onbeat.admin.doctor.findings import LOCK_STUCK, LOCK_ZONE
 from onbeat.admin.records import BatchRecord, FindingRecord, Page, StepRecord, WindowRecord
@@ -22,6 +30,7 @@ from onbeat.locks.names import fixed_name
 from onbeat.stores.lock_protocol import LockRecord
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
+from onbeat.web.wording import reword_reason
 
 R = TypeVar("R", bound=RunRecord | WindowRecord)
 
@@ -35,13 +44,15 @@ _FINDINGS_OF_ONE_LOCK = (LOCK_STUCK.code, LOCK_ZONE.code)
 
 
 def redact(record: R, visitor: Visitor) -> R:
-    """Return a run or a window as `visitor` may see it."""
-    if not visitor.hide_arguments:
-        return record
+    """Return a run or a window as `visitor` may see it. On a page, its reason is reworded too."""
+    if record.reason and visitor.format_time:
+        record = replace(record, reason=reword_reason(record.reason, visitor.format_time))
     if isinstance(record, RunRecord):
-        return cast(R, _redact_run(record, visitor))
-    reason = record.reason and _redact_reason(record.reason, record.fate)
-    runs = [_redact_run(each, visitor) for each in record.runs]
+        return cast(R, _redact_run(record, visitor) if visitor.hide_arguments else record)
+    reason = record.reason
+    if reason and visitor.hide_arguments:
+        reason = _redact_reason(reason, record.fate)
+    runs = [redact(each, visitor) for each in record.runs]
     return cast(R, replace(record, reason=reason, runs=runs))
 
 
@@ -147,13 +158,17 @@ def find_locks(visitor: Visitor, prefix: str, held_only: bool, limit: int) -> Pa
     return Page(items=items[:limit], total=len(items[:limit]), capped=capped)
 
 
-def find_changes(visitor: Visitor, after: str | None, limit: int) -> Page[ChangeRecord]:
-    """Return a page of the audit log."""
-    page = visitor.admin.find_changes(after=after, limit=limit)
+def find_changes(
+    visitor: Visitor, search: str, after: str | None, limit: int
+) -> Page[ChangeRecord]:
+    """Return a page of the audit log. The search is of each change as it is shown."""
+    admin = visitor.admin
     if not visitor.hide_keys:
-        return page
-    names = _LockNames(visitor.admin)
-    return replace(page, items=[_redact_change(each, names) for each in page.items])
+        return admin.find_changes(search=search, after=after, limit=limit)
+    names = _LockNames(admin)
+    return overview.find_changes(
+        admin._context, search, after, limit, lambda change: _redact_change(change, names)
+    )
 
 
 class _LockNames:
@@ -224,6 +239,7 @@ def _redact_finding(finding: FindingRecord, names: _LockNames) -> FindingRecord:
 
 
 def _redact_change(change: ChangeRecord, names: _LockNames) -> ChangeRecord:
+    change = replace(change, key=None)
     if change.action in ("cancel key", "pause partition", "resume partition"):
         return replace(change, detail=None)
     if change.action in ("pause schedule", "resume schedule", "unschedule"):

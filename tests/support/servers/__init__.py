@@ -8,6 +8,7 @@ from tests.support.servers.base import HOST, SCRIPTS, Server
 from tests.support.servers.faketime import faketime_environment
 from tests.support.servers.mariadb import MariadbServer, MysqlServer
 from tests.support.servers.mysql import GivenMysql
+from tests.support.servers.nginx import Nginx
 from tests.support.servers.pgbouncer import PgBouncer
 from tests.support.servers.postgres import PostgresServer
 from tests.support.servers.postgres_standby import PostgresStandby
@@ -23,6 +24,7 @@ __all__ = [
     "GivenMysql",
     "MariadbServer",
     "MysqlServer",
+    "Nginx",
     "PgBouncer",
     "PostgresServer",
     "PostgresStandby",

@@ -148,6 +148,9 @@ def schedules(
 
 
 def changes(
+    search: Annotated[
+        str, typer.Option(metavar="WORDS", help="Only changes that have each of these words.")
+    ] = "",
     limit: LimitFlag = 100,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
@@ -158,13 +161,16 @@ def changes(
     records = read_listing(
         store,
         namespace,
-        lambda admin: admin.changes(limit=limit),
-        lambda _: ("changes", "commands such as `onbeat pause` are recorded, but deploys are not"),
+        lambda admin: admin.changes(search=search, limit=limit),
+        lambda _: (
+            f"changes with {search!r}" if search else "changes",
+            "commands such as `onbeat pause` are recorded, but deploys are not",
+        ),
     )
     if as_json:
         write_json(records)
     elif records:
-        write_table(list(map(change_row, records)), remarks="DETAIL")
+        write_table(list(map(change_row, records)), remarks="DETAIL", optional=["KEY"])
 
 
 def read_listing(

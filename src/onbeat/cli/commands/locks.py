@@ -56,6 +56,10 @@ def locks(
         str | None,
         typer.Option(metavar="NAME", help="End this lock's lease, whoever holds it."),
     ] = None,
+    lease: Annotated[
+        str | None,
+        typer.Option(metavar="ID", help="With --force-open: only this lease, as --json shows it."),
+    ] = None,
     prune: Annotated[
         str | None,
         typer.Option(
@@ -78,6 +82,8 @@ def locks(
         )
     if expired_for is not None and prune is None:
         raise ConfigError("--expired-for goes with --prune PREFIX")
+    if lease is not None and force_open is None:
+        raise ConfigError("--lease goes with --force-open NAME")
     checked_count(limit, "--limit", most=1_000_000)
     if advice := missing_file_message(client._store_handle):
         if force_open is not None or prune is not None:
@@ -88,7 +94,7 @@ def locks(
         return
     with logs_as_notices():
         if force_open is not None:
-            _force_open(client, force_open)
+            _force_open(client, force_open, lease)
         elif prune is not None:
             _prune(client, prune, "7d" if expired_for is None else expired_for)
         else:
@@ -117,16 +123,17 @@ def _row(record: LockRecord) -> Row:
     cells = {
         "NAME": record.name,
         "STATE": "held" if record.held else "free",
-        "HOLDER": record.holder,
+        "HOLDER": record.holder if record.held else None,
         "SINCE": record.locked_at and timestamp(record.locked_at),
         "UNTIL": record.lock_until and timestamp(record.lock_until),
     }
     return Row(cells, record.problem)
 
 
-def _force_open(client: Locks, name: str) -> None:
-    if client.force_open(name):
-        write(f"The lock {name!r} is open. Its former holder may still be running.\n")
+def _force_open(client: Locks, name: str, lease: str | None) -> None:
+    if ended := client._force_holder_out(name, lease):
+        holder = f", {ended.holder!r}," if ended.holder else ""
+        write(f"The lock {name!r} is open. Its former holder{holder} may still be running.\n")
     else:
         write(f"The lock {name!r} is not held, so nothing changed.\n")
 

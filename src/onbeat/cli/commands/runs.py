@@ -13,12 +13,9 @@ import typer
 
 from onbeat._core.errors import ConfigError, StoreError, pluralize
 from onbeat._core.records import LIVE_STATES, Run
-from onbeat._core.time import to_millis
+from onbeat._core.time import from_epoch, to_millis
 from onbeat._core.values import DEFAULT_MAX_PAYLOAD
-from onbeat._policy.run_meta import read_meta
-from onbeat._policy.transitions import is_retriable
 from onbeat.admin import Admin, JobRecord
-from onbeat.admin.work import failed_batches
 from onbeat.cli.commands.jobs import try_find_job, write_outcome
 from onbeat.cli.errors import FAILED, notice
 from onbeat.cli.logs import logs_as_notices
@@ -31,9 +28,7 @@ from onbeat.cli.options import (
     read_instant,
     read_json_text,
 )
-from onbeat.cli.output import write
-
-_CHANGED_MEANWHILE = "something else changed it meanwhile"
+from onbeat.cli.output import timestamp, write
 
 RunIdsArgument = Annotated[
     list[str] | None,
@@ -156,23 +151,34 @@ def _describe_stop_request(admin: Admin, run: Run) -> str | None:
 def retry(
     run_ids: RunIdsArgument = None,
     job: FailedJobFlag = None,
+    now: Annotated[
+        bool, typer.Option("--now", help="Run a cancelled run at once, even if it is not due yet.")
+    ] = False,
     by: ByFlag = None,
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
     """Make failed, lost or cancelled runs pending again.
 
-    Each keeps its id, and has all its retries.
+    Each keeps its id and its due time, and has all its retries.
     """
     _check_choice("retry", run_ids, job)
+    if now and job is not None:
+        raise ConfigError("--now goes with the ids of runs; failed runs are due already")
     with existing_admin(store, namespace, by) as admin:
         if job is None:
-            _for_each_run(admin, run_ids or [], admin.retry, "retried", _why_not_retried)
+            _for_each_run(
+                admin,
+                run_ids or [],
+                lambda run_id: admin.retry(run_id, now=now),
+                "retried",
+                lambda run: admin.why_not_retried(run.id),
+                lambda run: None if now else _describe_wait(admin, run),
+            )
             return
-        # Counted first, because a retried run may at once fail again.
-        found = sum(map(len, failed_batches(admin._context, job)))
         retried = admin.retry_failed(job)
-    if left := max(found - retried, 0):
+    if left := retried.left:
+        found = retried + left
         notice(f"{left:,} of {found:,} not retried: a run stays while its key or shard has another")
     write(_summary("Retried", retried, job) if retried or left else _nothing_failed(job))
     if left:
@@ -201,17 +207,19 @@ def _check_choice(command: str, run_ids: list[str] | None, job: str | None) -> N
         raise ConfigError(f"write `onbeat {command} RUN_ID...` or `onbeat {command} --job NAME`")
 
 
-def _why_not_retried(run: Run) -> str:
-    if not is_retriable(run):
-        return f"its state is {run.state}, not failed, lost or cancelled"
-    if run.key is None:
-        return _CHANGED_MEANWHILE
-    unique = ", or is unique to another run" if read_meta(run.meta).unique_for else ""
-    return f"its key {run.key!r} already has a pending run{unique}"
+def _describe_wait(admin: Admin, run: Run) -> str | None:
+    """Return the line for a retried run that is not due yet."""
+    if (due := from_epoch(run.due)) <= admin.now():
+        return None
+    return f"Run {run.id} of {run.job!r} is pending again, and is due at {timestamp(due)}."
 
 
 def _why_not_discarded(run: Run) -> str:
-    return f"it is still {run.state}" if run.state in LIVE_STATES else _CHANGED_MEANWHILE
+    return (
+        f"it is still {run.state}"
+        if run.state in LIVE_STATES
+        else "something else changed it meanwhile"
+    )
 
 
 def _summary(done: str, count: int, job: str) -> str:

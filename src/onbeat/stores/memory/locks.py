@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from threading import Lock
+from uuid import uuid4
 from weakref import WeakValueDictionary
 
 from onbeat._core.time import from_epoch
@@ -15,7 +16,7 @@ from onbeat.stores.urls import StoreUrl
 
 @dataclass(frozen=True)
 class _Row:
-    proof: object
+    proof: str
     locked_at: float
     lock_until: float
 
@@ -53,13 +54,13 @@ class MemoryLocks:
         with self._table.mutex:
             if self._held(name):
                 return None
-            row = self._rows[name] = _Row(object(), self._now(), self._now() + at_most)
+            row = self._rows[name] = _Row(uuid4().hex, self._now(), self._now() + at_most)
             return Grant(name, row.proof)
 
     def extend(self, grant: Grant, at_most: int) -> bool:
         with self._table.mutex:
             row = self._held(grant.name)
-            if not row or row.proof is not grant.proof:
+            if not row or row.proof != grant.proof:
                 return False
             self._rows[grant.name] = replace(row, lock_until=self._now() + at_most)
             return True
@@ -71,9 +72,11 @@ class MemoryLocks:
         with self._table.mutex:
             if not (row := self._rows.get(name)):
                 return None
+            is_held = bool(self._held(name))
             return LockRecord(
                 name=name,
-                held=bool(self._held(name)),
+                held=is_held,
+                lease=row.proof if is_held else None,
                 holder=f"{socket.gethostname()}:{os.getpid()}",
                 locked_at=from_epoch(int(row.locked_at)),
                 lock_until=from_epoch(int(row.lock_until)),
@@ -83,11 +86,13 @@ class MemoryLocks:
         records = (self.record(name) for name in sorted(self._rows) if name.startswith(prefix))
         return [each for each in records if each and (each.held or not held_only)][:limit]
 
-    def force_open(self, name: str) -> bool:
+    def force_open(self, name: str, lease: str | None = None) -> bool:
         with self._table.mutex:
-            if row := self._held(name):
-                self._rows[name] = replace(row, lock_until=self._now())
-            return bool(row)
+            row = self._held(name)
+            if not row or lease not in (None, row.proof):
+                return False
+            self._rows[name] = replace(row, lock_until=self._now())
+            return True
 
     def prune(self, prefix: str, expired_for: int) -> int:
         with self._table.mutex:

@@ -4,6 +4,7 @@ import re
 import socket
 from contextlib import suppress
 from datetime import UTC, datetime
+from hashlib import sha1
 from uuid import uuid4
 
 from onbeat._core.time import from_epoch
@@ -55,9 +56,11 @@ class RedisLocks:
             found += self._read(keys[first : first + _BATCH])
         return found[:limit]
 
-    def force_open(self, name: str) -> bool:
+    def force_open(self, name: str, lease: str | None = None) -> bool:
         key = self._key(name)
-        return bool(self._server.write(key, "DEL", key))
+        if lease is None:
+            return bool(self._server.write(key, "DEL", key))
+        return bool(run_standalone(self._server, "lock_force", [key], lease))
 
     def prune(self, prefix: str, expired_for: int) -> int:
         """Redis removes an expired key itself."""
@@ -106,4 +109,5 @@ def _record(name: bytes, value: bytes, ttl: int, now: int) -> LockRecord:
         locked_at=locked_at,
         lock_until=lock_until,
         problem=problem,
+        lease=sha1(value, usedforsecurity=False).hexdigest(),
     )

@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from sqlalchemy import Connection, TextClause, text
 
+from onbeat._core.definitions import fingerprint
 from onbeat._core.errors import ConfigError, StoreError, short_repr
 from onbeat.stores.lock_protocol import Grant, LockOptions, LockRecord
 from onbeat.stores.sql.database import Database
@@ -106,7 +107,13 @@ class LockStatements:
         move = f"UPDATE {locks} SET {locked_at} = {locked_at}, {lock_until} ="
         self.hold_for = text(f"{move} {self._deadline(table.lock_until)} WHERE {is_ours}")
         self.free = text(f"{move} {just_now} WHERE {is_ours}")
-        self.force_open = text(f"{move} {forced_to} WHERE {name} = :name AND {is_held}")
+        force_open = f"{move} {forced_to} WHERE {name} = :name AND {is_held}"
+        self.force_open = text(force_open)
+        # Java writes the same holder each time, so the time tells its acquisitions apart.
+        self.force_lease_open = text(
+            f"{force_open} AND coalesce({locked_by}, '') = :holder "
+            f"AND coalesce({dialect.microseconds(locked_at)}, 0) = :taken"
+        )
 
         select = (
             f"SELECT {name}, {is_held}, {locked_by}, {dialect.microseconds(locked_at)}, "
@@ -251,9 +258,16 @@ class SqlLocks:
             limit=limit,
         )
 
-    def force_open(self, name: str) -> bool:
-        statements = self._find_statements()
-        return bool(statements and self._write([statements.force_open], 0, name=name))
+    def force_open(self, name: str, lease: str | None = None) -> bool:
+        if not (statements := self._find_statements()):
+            return False
+        if lease is None:
+            return bool(self._write([statements.force_open], 0, name=name))
+        for _, _, holder, taken, *_ in self._rows(statements.record, name=name):
+            if _lease_of(holder, taken) == lease:
+                as_read = {"name": name, "holder": holder or "", "taken": taken or 0}
+                return bool(self._write([statements.force_lease_open], 0, bulk=False, **as_read))
+        return False
 
     def prune(self, prefix: str, expired_for: int) -> int:
         if not (statements := self._find_statements()):
@@ -332,11 +346,13 @@ class SqlLocks:
     ) -> list[LockRecord]:
         if not (statements := self._find_statements()):
             return []
-        query = choose(statements)
-        rows = self._call(
+        rows = self._rows(choose(statements), **values)
+        return [_read_record(row, statements.table, self._zone) for row in rows]
+
+    def _rows(self, query: TextClause, **values: object) -> Sequence[Sequence[Any]]:
+        return self._call(
             lambda connection: connection.execute(query, values | self._times(0)).all()
         )
-        return [_read_record(row, statements.table, self._zone) for row in rows]
 
     def _call(
         self, work: Callable[[Connection], T], *, atomic: bool = False, bulk: bool = False
@@ -402,7 +418,12 @@ def _read_record(row: Sequence[Any], table: InspectedTable, zone: tzinfo) -> Loc
         locked_at=locked_at,
         lock_until=lock_until,
         problem=problem,
+        lease=_lease_of(holder, raw_locked_at) if held else None,
     )
+
+
+def _lease_of(holder: object, raw_locked_at: float | None) -> str:
+    return fingerprint(f"{_as_text(holder)} {raw_locked_at}")
 
 
 def _instant(microseconds: float | None, zone: tzinfo) -> datetime | None:

@@ -30,6 +30,7 @@ from onbeat.stores.zookeeper.settings import check_path, check_relative_path
 
 # What Java's Instant.parse reads. Python reads more, but Java would count that as held.
 _INSTANT = re.compile(rb"\d{4}-\d\d-\d\dT\d\d:\d\d:\d\d(\.\d{1,9})?(Z|[+-]\d\d:\d\d)")
+_MARK = re.compile(rb"(?!0{6})\d{6}Z")
 _BATCH = 200
 # Milliseconds by which the clock of a client that releases may be ahead of the server's.
 _CLOCK_SKEW = 250
@@ -56,12 +57,12 @@ class _Proof:
     mark: bytes = field(init=False)
 
     def __post_init__(self) -> None:
-        self.mark = b"%06dZ" % (self.written.stat.version % 999_999 + 1)
+        self.mark = _new_mark(self.written)
 
     def matches(self, znode: _Znode) -> bool:
         """Whether the znode's last write was this holder's, or its sidecar's."""
         ours = self.written.stat
-        if znode.stat.czxid == ours.czxid and znode.data.partition(b".")[2][3:] == self.mark:
+        if znode.stat.czxid == ours.czxid and _mark_in(znode) == self.mark:
             return True
         is_next_write = (znode.stat.czxid, znode.stat.version) == (ours.czxid, ours.version + 1)
         return znode.stat.mzxid == ours.mzxid or (is_next_write and znode.data in self.unconfirmed)
@@ -115,10 +116,12 @@ class ZookeeperLocks:
         wanted = (record for record in found if record.held or not held_only)
         return sorted(islice(wanted, limit), key=lambda record: record.name)
 
-    def force_open(self, name: str) -> bool:
+    def force_open(self, name: str, lease: str | None = None) -> bool:
         path = self._path(name)
         with self._connection.call() as call:
             while (znode := _read(call, path)) and _is_held(znode):
+                if lease not in (None, _lease_of(znode)):
+                    break
                 if _replace(call, znode, _deadline_in(0)):
                     return True
         return False
@@ -184,14 +187,32 @@ class ZookeeperLocks:
                 f"its node holds {short_repr(znode.data.decode(errors='replace'))} in place of a "
                 "deadline, so it is held for ever; force it open"
             )
+        is_held = _is_held(znode)
         return LockRecord(
             name=znode.path.removeprefix(f"{self._base}/"),
-            held=_is_held(znode),
+            held=is_held,
+            lease=_lease_of(znode) if is_held else None,
             holder=None,
             locked_at=None,
             lock_until=deadline,
             problem=problem,
         )
+
+
+def _new_mark(acquired: _Znode) -> bytes:
+    return b"%06dZ" % (acquired.stat.version % 999_999 + 1)
+
+
+def _mark_in(znode: _Znode) -> bytes | None:
+    """The mark in a deadline that an extension wrote."""
+    mark = znode.data.partition(b".")[2][3:]
+    return mark if _MARK.fullmatch(mark) else None
+
+
+def _lease_of(znode: _Znode) -> str:
+    """Name an acquisition by its mark, which each of its extensions repeats."""
+    mark = _mark_in(znode) or _new_mark(znode)
+    return f"{znode.stat.czxid:x}-{int(mark[:-1])}"
 
 
 def _now() -> int:

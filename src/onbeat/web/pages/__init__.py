@@ -8,9 +8,9 @@ except for `console`, `serving` and `rest`.
 from starlette.routing import Route
 
 from onbeat.web.pages import batches, cluster, jobs, runs
-from onbeat.web.pages.rendering import error_page, login_page, page_route
+from onbeat.web.pages.rendering import error_page, login_page, page_route, worded_for
 
-__all__ = ["ROUTES", "error_page"]
+__all__ = ["ROUTES", "error_page", "worded_for"]
 
 ROUTES = [
     Route("/login", login_page),

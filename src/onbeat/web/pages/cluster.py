@@ -4,10 +4,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from onbeat._core.errors import short_repr
+from onbeat.admin.runs import kept_runs
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
 from onbeat.web.pages import charts
-from onbeat.web.pages.rendering import page, times_of
+from onbeat.web.pages.rendering import page, times_of, typed_parameter
 from onbeat.web.redaction import find_changes, find_locks, redact, redact_findings, redact_job
 
 # The doctor may take longer than a page may. The next refresh has its findings.
@@ -47,11 +48,15 @@ def overview(request: Request, visitor: Visitor) -> Response:
 def nodes(request: Request, visitor: Visitor) -> Response:
     found = sorted(visitor.admin.nodes(ended=True), key=lambda node: node.name)
     ended = [node for node in found if node.state in ("dead", "left")]
+    live = [node for node in found if node.state in ("alive", "silent")]
+    live_names = {node.name for node in live}
+    drained = visitor.admin.drained().items()
     return page(
         request,
         visitor,
         "nodes.html",
-        live=[node for node in found if node.state in ("alive", "silent")],
+        live=live,
+        drained=[(name, decision) for name, decision in drained if name not in live_names],
         ended=sorted(ended, key=lambda node: node.last_seen, reverse=True),
     )
 
@@ -59,10 +64,12 @@ def nodes(request: Request, visitor: Visitor) -> Response:
 def locks(request: Request, visitor: Visitor) -> Response:
     query = request.query_params
     held_only = query.get("show") != "all"
-    found = find_locks(visitor, query.get("prefix", ""), held_only, _LOCKS_PER_PAGE)
+    found = find_locks(visitor, typed_parameter(request, "prefix"), held_only, _LOCKS_PER_PAGE)
     return page(request, visitor, "locks.html", found=found)
 
 
 def audit(request: Request, visitor: Visitor) -> Response:
-    found = find_changes(visitor, request.query_params.get("after"), _CHANGES_PER_PAGE)
-    return page(request, visitor, "audit.html", found=found)
+    search, after = typed_parameter(request, "search"), request.query_params.get("after")
+    found = find_changes(visitor, search, after, _CHANGES_PER_PAGE)
+    kept = kept_runs(visitor.admin._context, (each.run for each in found.items if each.run))
+    return page(request, visitor, "audit.html", found=found, kept=kept, search=search)

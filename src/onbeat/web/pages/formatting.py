@@ -7,6 +7,7 @@ from datetime import UTC, datetime, tzinfo
 import msgspec
 
 from onbeat._core.errors import ConfigError
+from onbeat.admin import RunRecord
 from onbeat.triggers.inputs import read_zone
 
 _UNITS = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
@@ -111,6 +112,17 @@ def listed(names: list[str], most: int = 3) -> str:
     if len(names) > most:
         return f"{', '.join(names[:most])} and {len(names) - most:,} more"
     return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def run_name(run: RunRecord, times: PageTimes) -> str:
+    """Name a run so that it can be told from its neighbours, as in a question about it."""
+    if run.key:
+        which = f" with the key {run.key},"
+    elif run.hook:
+        which = f", {run.hook} hook,"
+    else:
+        which = f", shard {run.shard}," if run.shards > 1 else ""
+    return f"the run of {run.job}{which} due {times.moment(run.due)}"
 
 
 def selector(labels: dict[str, list[str]]) -> str:

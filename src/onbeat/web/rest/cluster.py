@@ -4,6 +4,7 @@ from onbeat._core.time import to_epoch
 from onbeat.admin.records import (
     ActivityRecord,
     ChangeRecord,
+    Decision,
     FindingRecord,
     NodeRecord,
     Page,
@@ -46,10 +47,10 @@ def list_namespaces(
 
 @api.read("/changes")
 def list_changes(
-    visitor: Visitor, *, after: After = "", limit: Limit = DEFAULT_LIMIT
+    visitor: Visitor, *, search: str = "", after: After = "", limit: Limit = DEFAULT_LIMIT
 ) -> Page[ChangeRecord]:
-    """The audit log, the newest first."""
-    return redaction.find_changes(visitor, after or None, limit)
+    """The audit log, the newest first. With `search`, a page may be empty and have a `next`."""
+    return redaction.find_changes(visitor, search, after or None, limit)
 
 
 @api.read("/nodes")
@@ -59,6 +60,12 @@ def list_nodes(
     """The nodes, oldest first. With `ended`, also those that lately died or left."""
     nodes = visitor.admin.nodes(ended=ended)
     return paged(nodes, lambda each: (to_epoch(each.started, "started"), each.id), after, limit)
+
+
+@api.read("/drained")
+def list_drained(visitor: Visitor) -> dict[str, Decision]:
+    """Each name that is on standby, even if no such node is running."""
+    return visitor.admin.drained()
 
 
 @api.read("/locks")
@@ -94,6 +101,6 @@ def undrain(visitor: Visitor, name: str) -> Changed:
 
 
 @api.write("/locks/{name}/force-open")
-def force_open(visitor: Visitor, name: str) -> Changed:
-    """Free a lock, whoever holds it. Its holder is not stopped."""
-    return Changed(visitor.admin.force_open(name))
+def force_open(visitor: Visitor, name: str, *, lease: str | None = None) -> Changed:
+    """Free a lock. Its holder is not stopped. With its record's `lease`, any other is refused."""
+    return Changed(visitor.admin.force_open(name, lease=lease))

@@ -232,7 +232,7 @@ def _describe_operation(operation: Operation, tag: str, contents: dict[Any, Any]
     errors = {
         status: {"$ref": f"#/components/responses/{status}"}
         for status in _ERRORS
-        if has_body or status != "413"
+        if has_body or status not in ("409", "413")
     }
     described: dict[str, Any] = {
         "operationId": operation.handler.__name__,

@@ -1,6 +1,6 @@
 """The REST operations on runs: the history, the queue and the dead letters."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, TypeAlias
 
 import msgspec
 from msgspec import Meta, Raw, Struct
@@ -8,7 +8,14 @@ from msgspec import Meta, Raw, Struct
 from onbeat._core.errors import ConfigError
 from onbeat._core.operations import CancelResult
 from onbeat._core.records import RunState
-from onbeat.admin.records import Page, QueueRecord, RunRecord, StepRecord
+from onbeat.admin.records import (
+    FailedRunsRecord,
+    Page,
+    QueueRecord,
+    RetryCount,
+    RunRecord,
+    StepRecord,
+)
 from onbeat.web.access import Visitor
 from onbeat.web.redaction import find_pending, find_steps, redact, redact_runs
 from onbeat.web.rest.operations import (
@@ -30,6 +37,9 @@ _ARGUMENTS = Meta(
     description="An object by name or an array, or either as JSON text. Every digit is kept.",
     extra_json_schema={"type": ["object", "array", "string"]},
 )
+_Version: TypeAlias = Annotated[
+    str, Meta(description="The `version` that was read, to act on nothing but what it showed.")
+]
 
 
 class Call(Struct, frozen=True, forbid_unknown_fields=True):
@@ -58,6 +68,21 @@ class Cancellation(Struct, frozen=True):
     result: CancelResult
 
 
+class Outcome(Struct, frozen=True, omit_defaults=True):
+    """`remark` says why nothing changed, or that a running run was only told to stop."""
+
+    changed: bool
+    remark: str | None = None
+
+
+class Retried(Struct, frozen=True):
+    """`count` runs are pending again, and `left` more could not be retried."""
+
+    changed: bool
+    count: int
+    left: int
+
+
 class RunIds(Struct, frozen=True, forbid_unknown_fields=True):
     """Up to 1,000."""
 
@@ -70,13 +95,14 @@ def list_runs(
     *,
     job: str | None = None,
     state: tuple[RunState, ...] = (),
+    since: AwareDatetime | None = None,
     until: AwareDatetime | None = None,
     after: After = "",
     limit: Limit = DEFAULT_LIMIT,
 ) -> Page[RunRecord]:
     """Live and finished runs, the latest `due` first."""
     page = visitor.admin.find_runs(
-        job=job, state=state or None, until=until, after=after or None, limit=limit
+        job=job, state=state or None, since=since, until=until, after=after or None, limit=limit
     )
     return redact_runs(page, visitor)
 
@@ -99,6 +125,12 @@ def list_dead_letters(
 ) -> Page[RunRecord]:
     """Failed and lost runs. Those with `dead_letter` are kept until retried or discarded."""
     return list_runs(visitor, job=job, state=("failed", "lost"), after=after, limit=limit)
+
+
+@api.read("/jobs/{name}/failed")
+def count_failed(visitor: Visitor, name: str) -> FailedRunsRecord:
+    """How many failed and lost runs a job has, with a `version` to retry or discard those."""
+    return visitor.admin.count_failed(name)
 
 
 @api.read("/queue")
@@ -139,7 +171,9 @@ def enqueue(visitor: Visitor, name: str, body: Call) -> Created:
         unique_for=body.unique_for,
     )
     # `Admin` does not record what producers enqueue, but this took the operator's token.
-    visitor.admin._context.log_change_now("enqueue", name, run_id)
+    context = visitor.admin._context
+    key = None if body.key is None else str(body.key)
+    context.log_change(context.audit_stamp(), "enqueue", name, run_id, key)
     return Created(run_id)
 
 
@@ -151,39 +185,52 @@ def cancel_key(visitor: Visitor, name: str, body: ByKey) -> Cancellation:
 
 
 @api.write("/jobs/{name}/retry-failed")
-def retry_failed(visitor: Visitor, name: str) -> Counted:
-    """Retry every failed and lost run of a job."""
-    return count_reply(visitor.admin.retry_failed(name))
+def retry_failed(visitor: Visitor, name: str, *, version: _Version = "") -> Retried:
+    """Retry the failed and lost runs of a job."""
+    return _retried(visitor.admin.retry_failed(name, version=version or None))
 
 
 @api.write("/jobs/{name}/discard-failed")
-def discard_failed(visitor: Visitor, name: str) -> Counted:
-    """Delete every failed and lost run of a job."""
-    return count_reply(visitor.admin.discard_failed(name))
+def discard_failed(visitor: Visitor, name: str, *, version: _Version = "") -> Counted:
+    """Delete the failed and lost runs of a job."""
+    return count_reply(visitor.admin.discard_failed(name, version=version or None))
 
 
 @api.write("/runs/retry")
-def retry_runs(visitor: Visitor, body: RunIds) -> Counted:
-    """Retry those of these runs that failed, were lost or were cancelled."""
-    return count_reply(visitor.admin.retry_many(body.ids))
+def retry_runs(visitor: Visitor, body: RunIds) -> Retried:
+    """Retry those of these runs that failed, were lost, were cancelled or expired."""
+    return _retried(visitor.admin.retry_many(body.ids))
 
 
 @api.write("/runs/{run_id}/retry")
-def retry_run(visitor: Visitor, run_id: str) -> Changed:
-    """Make a failed, lost or cancelled run pending again, with all its retries."""
-    return Changed(visitor.admin.retry(run_id))
+def retry_run(
+    visitor: Visitor, run_id: str, *, now: bool = False, version: _Version = ""
+) -> Outcome:
+    """Make a run pending again, with all its retries. Without `now`, it keeps its due time."""
+    if visitor.admin.retry(run_id, now=now, version=version or None):
+        return Outcome(True)
+    return Outcome(False, f"the run was not retried: {visitor.admin.why_not_retried(run_id)}")
 
 
 @api.write("/runs/{run_id}/cancel")
-def cancel_run(visitor: Visitor, run_id: str) -> Changed:
+def cancel_run(visitor: Visitor, run_id: str, *, version: _Version = "") -> Outcome:
     """Cancel a pending run, or tell a running one to stop."""
-    return Changed(visitor.admin.cancel(run_id))
+    if not visitor.admin.cancel(run_id, version=version or None):
+        return Outcome(False)
+    latest = visitor.admin._context.store.run(run_id)
+    if latest and latest.state != "cancelled":
+        return Outcome(True, "the run was told to stop, and goes on until its handler notices")
+    return Outcome(True)
 
 
 @api.write("/runs/{run_id}", "DELETE")
-def discard_run(visitor: Visitor, run_id: str) -> Changed:
+def discard_run(visitor: Visitor, run_id: str, *, version: _Version = "") -> Changed:
     """Delete a finished run, such as a dead letter."""
-    return Changed(visitor.admin.discard(run_id))
+    return Changed(visitor.admin.discard(run_id, version=version or None))
+
+
+def _retried(count: RetryCount) -> Retried:
+    return Retried(count > 0, int(count), count.left)
 
 
 def _json_text(arguments: Raw) -> str:

@@ -1,33 +1,32 @@
 // Buttons that call the API: one at a time, or for all the runs that are ticked.
 
-import { call } from "./api.js";
+import { call, sentence } from "./api.js";
 import { byId, on, whileBusy } from "./dom.js";
 import { refresh } from "./live.js";
 import { leaveWith, toast } from "./toasts.js";
+
+// What an action returns if it goes to another page.
+const LEAVING = Symbol("leaving");
 
 on("click", "[data-call]", (button) => {
   // A copy, because a live update may change the button while the question is open.
   const { call: url, method, done, ask, because, verb, then } = { ...button.dataset };
   act(button, async () => {
     if (ask && !(await confirmed(ask, because, verb))) return;
-    const { changed } = await call(method, url);
-    const message = changed === false ? ["Nothing changed: it was so already, or it is too late.", "calm"] : [done];
-    if (then) return leaveWith(then, message);
-    toast(...message);
-    await refresh({ asked: true });
+    const message = outcome(await call(method, url), done);
+    if (!then) return toast(...message);
+    leaveWith(then, message);
+    return LEAVING;
   });
 });
 
 on("click", "[data-retry-ticked]", (button) => {
   const ids = ticks(":checked").map((box) => box.value);
   act(button, async () => {
-    const because = "Each starts afresh, with all its retries.";
+    const because = "Each starts afresh, with all its retries, once it is due.";
     if (!(await confirmed(`Retry ${runs(ids.length)}?`, because, "Retry"))) return;
-    const { count } = await call("POST", button.dataset.retryTicked, { ids });
-    if (count === ids.length) toast(`Retrying ${runs(count)}.`);
-    else toast(`Retrying ${count} of ${runs(ids.length)}. The others can no longer be retried.`, "warn");
+    toast(...outcome(await call("POST", button.dataset.retryTicked, { ids }), "Retrying {count}."));
     for (const box of ticks()) box.checked = false;
-    await refresh({ asked: true });
   });
 });
 
@@ -35,6 +34,7 @@ on("click", "[data-logout]", (button) => {
   act(button, async () => {
     await call("POST", button.dataset.logout);
     location.assign(byId("page").dataset.login);
+    return LEAVING;
   });
 });
 
@@ -45,8 +45,23 @@ on("change", "[data-tick-all]", (all) => {
 on("change", "[data-tick]", countTicks);
 document.addEventListener("patched", countTicks);
 
+// A refusal usually means that the page is out of date, so it is refreshed after one too.
 function act(button, work) {
-  whileBusy(button, () => work().catch((error) => toast(error.message, "bad")));
+  whileBusy(button, async () => {
+    const result = await work().catch((error) => toast(error.message, "bad"));
+    if (result !== LEAVING) await refresh({ asked: true });
+  });
+}
+
+/** The text and tone that tell what a reply means. In `done`, "{count}" is the number of runs. */
+function outcome({ changed, remark, count, left }, done) {
+  if (remark) return [sentence(remark), changed ? "calm" : "warn"];
+  if (left) {
+    const why = "A run stays while its key or shard has another, for example. Retry one alone to see why.";
+    return [`Retrying ${count} of ${runs(count + left)}. ${why}`, "warn"];
+  }
+  if (changed === false) return ["Nothing changed: it was so already, or it is too late.", "calm"];
+  return [count === undefined ? done : done.replace("{count}", runs(count))];
 }
 
 function confirmed(question, because, verb) {
@@ -79,5 +94,5 @@ function countTicks() {
 }
 
 function runs(count) {
-  return `${count} ${count === 1 ? "run" : "runs"}`;
+  return `${count.toLocaleString("en")} ${count === 1 ? "run" : "runs"}`;
 }

@@ -4,7 +4,8 @@ const PATIENCE_MS = 60_000;
 
 /** The reply's JSON. A refusal is thrown, with a message for people. */
 export async function call(method, url, body) {
-  const headers = { Accept: "application/json" };
+  // The second asks for errors in the console's words, which name pages and not commands.
+  const headers = { Accept: "application/json", "X-Onbeat-Console": "1" };
   if (method !== "GET") headers["X-CSRF-Token"] = document.getElementById("page")?.dataset.csrf ?? "";
   if (body !== undefined) headers["Content-Type"] = "application/json";
   let response, text;
@@ -25,7 +26,7 @@ export function parseExactly(text) {
   return JSON.parse(text, (_, value, context) => {
     if (!Number.isInteger(value) || Number.isSafeInteger(value)) return value;
     if (JSON.rawJSON) return JSON.rawJSON(context.source);
-    throw new Error(`This browser would round the number ${value}. Use the onbeat command.`);
+    throw new Error(`This browser would round the number ${value}. Use a newer one.`);
   });
 }
 

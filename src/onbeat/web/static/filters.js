@@ -14,9 +14,16 @@ on("submit", "#filters", (form, event) => {
 });
 
 function apply(form) {
-  const given = [...new FormData(form)].filter(([, value]) => value !== "");
+  const fields = [...form.elements].filter((field) => field.name);
+  const given = fields.map((field) => [field.name, valueOf(field)]).filter(([, value]) => value);
   const url = new URL(form.action);
   url.search = new URLSearchParams(given);
   history.replaceState(null, "", url);
   refresh({ asked: true });
+}
+
+// A time goes into the address in UTC, so that a link shows the same rows in every zone.
+function valueOf(field) {
+  if (field.type !== "datetime-local" || !field.value) return field.value.trim();
+  return new Date(field.value).toISOString().replace(".000Z", "Z");
 }

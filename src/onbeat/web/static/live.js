@@ -68,18 +68,34 @@ function show(answer, asked) {
 }
 
 function update(page, fresh, asked) {
-  const focused = document.activeElement;
+  const restoreFocus = rememberFocus();
   let holding = false;
   patch(page, fresh, (list) => {
     const held = !asked && isInUse(list);
     holding ||= held;
     return held;
   });
-  if (!focused.isConnected) byId("main").focus({ preventScroll: true });
   shownAt = new Date();
   byId("stale").hidden = true;
+  restoreFocus();
   showLiveStatus(holding);
   document.dispatchEvent(new Event("patched"));
+}
+
+/** Returns a function that, if the focused element has gone, focuses the link that took its place. */
+function rememberFocus() {
+  const focused = document.activeElement;
+  const ancestors = [];
+  for (let each = focused.parentElement; each; each = each.parentElement) ancestors.push(each);
+  return () => {
+    if (focused.isConnected && !focused.closest("[hidden]")) return;
+    const home = ancestors.find((each) => each.isConnected);
+    // Never a button, whose next press would act on something that the user did not choose.
+    const hasHeir = focused.matches("a, summary") && home.closest("#main section");
+    const alike = hasHeir ? [...home.querySelectorAll(focused.localName)] : [];
+    const heir = alike.find((each) => each.textContent === focused.textContent) ?? alike[0];
+    (heir ?? byId("main")).focus({ preventScroll: true });
+  };
 }
 
 // Were its rows to shift, a click could land on another run's button.
