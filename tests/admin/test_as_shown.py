@@ -158,8 +158,7 @@ def test_a_run_that_ignores_a_cancel_is_not_called_cancelled(till):
     )
     till.advance("6s")
     run = till.admin.run(run_id)
-    assert run.state == "succeeded"
-    assert run.reason in (None, "it was told to stop (cancelled by ana), but finished its work")
+    assert (run.state, run.reason) == ("succeeded", None)
 
 
 def test_a_retried_run_took_as_long_in_its_window_as_by_itself(memory_till):

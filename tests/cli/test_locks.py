@@ -85,3 +85,26 @@ def test_looking_creates_no_database(onbeat, folder, monkeypatch):
     assert onbeat("locks", "--json").json() == []
     assert "there is no file" in onbeat("locks", "--force-open", "a").refusal()
     assert list(folder.iterdir()) == []
+
+
+def test_forcing_one_lease_open_names_its_holder_and_spares_the_next(onbeat, locks):
+    with locks.lock("a"):
+        (first,) = onbeat("locks", "--json").json()
+    assert first["holder"] not in onbeat("locks", "--all").out
+    with locks.lock("a"):
+        (second,) = onbeat("locks", "--json").json()
+        force = ("locks", "--force-open", "a", "--lease")
+        assert "changed hands" in onbeat(*force, first["lease"]).refusal()
+        assert second["holder"] in onbeat(*force, second["lease"]).out
+
+
+def test_a_java_host_that_took_the_lock_again_has_another_lease(onbeat, locks):
+    def take_as_java(at):
+        with closing(sqlite3.connect("locks.db")) as database, database:
+            database.execute("UPDATE shedlock SET locked_by = 'jvm-1', locked_at = ?", [at])
+        return onbeat("locks", "--json").json()[0]["lease"]
+
+    with locks.lock("a"):
+        first, second = map(take_as_java, ["2020-01-01 08:00:00.000", "2020-01-01 09:00:00.000"])
+        assert "to jvm-1" in onbeat("locks", "--force-open", "a", "--lease", first).refusal()
+        assert "is open" in onbeat("locks", "--force-open", "a", "--lease", second).out

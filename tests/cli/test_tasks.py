@@ -272,3 +272,15 @@ def test_run_serves_an_application_of_tasks_alone(onbeat, spawn, write, monkeypa
     result = process.result()
     assert result.status == 0
     assert "no jobs" not in result.err
+
+
+@in_memory
+def test_retry_keeps_the_due_time_unless_it_is_for_now(onbeat, app, enqueue):
+    run_id = enqueue("charge", "--key", "order-7", "--delay", "1h")
+    onbeat("cancel", run_id)
+    assert "is pending again, and is due at" in onbeat("retry", run_id).out
+    onbeat("cancel", run_id)
+    assert onbeat("retry", "--now", run_id).out.startswith("Retried run")
+    assert app.admin.run(run_id).ready <= app.admin.now()
+    (change,) = onbeat("changes", "--search", "order-7 early", "--json").json()
+    assert (change["run"], change["key"]) == (run_id, "order-7")

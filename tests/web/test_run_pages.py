@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.support.waiting import wait_for
 from tests.web.support import API, refused
 from tests.web.test_pages import crawl
 
@@ -34,3 +35,11 @@ def test_no_link_leads_to_a_deleted_job_or_a_discarded_run(shop, cluster, operat
     assert shop.admin.activity().deleted == ["gone"]
     pages = crawl(operator, most=45)
     assert ("/runs?job=gone" in pages, "/job?name=gone" in pages["/"]) == (True, False)
+
+
+def test_a_finding_about_an_undeclared_task_leads_to_its_queue(shop, cluster, operator):
+    cluster.app().task(name="later")(lambda: None).enqueue()
+    page = wait_for(
+        lambda: "job-orphaned" in (text := operator.get("/").text) and text, "the doctor"
+    )
+    assert ("/queue?job=later" in page, "/job?name=later" in page) == (True, False)

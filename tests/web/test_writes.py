@@ -52,7 +52,9 @@ def test_run_now_and_cancel(shop, operator):
     shop.advance("2s")
     run = operator.read(f"runs/{run_id}")
     assert (run["state"], run["node"], run["request"]) == ("running", "a", "run now by api")
-    assert operator.write(f"runs/{run_id}/cancel") == CHANGED
+    assert operator.write(f"runs/{run_id}/cancel") == CHANGED | {
+        "remark": "the run was told to stop, and goes on until its handler notices"
+    }
     shop.advance("20s")
     run = operator.read(f"runs/{run_id}")
     assert (run["state"], run["reason"]) == ("cancelled", "cancelled by api")

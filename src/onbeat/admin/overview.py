@@ -119,11 +119,12 @@ def read_activity(context: AdminContext, span: Duration) -> ActivityRecord:
     hours = read_hours(context.store, first_hour, now // HOUR - first_hour + 1)
     activity = views.activity_record(hours, millis, now)
     names = {name for name, _ in (*activity.slowest, *activity.failing)}
-    return replace(activity, deleted=sorted(name for name in names if _is_deleted(context, name)))
+    return replace(activity, deleted=sorted(name for name in names if not has_job(context, name)))
 
 
-def _is_deleted(context: AdminContext, name: str) -> bool:
-    return not any(not job.key for job in context.store.schedules(name, "", 1))
+def has_job(context: AdminContext, name: str) -> bool:
+    """Whether a job has this name, or had it before it was renamed."""
+    return any(not job.key for job in context.store.schedules(name, "", 1))
 
 
 def find_locks(context: AdminContext, prefix: str, held_only: bool, limit: int) -> Page[LockRecord]:

@@ -352,8 +352,6 @@ def _reason_of(run: Run) -> str | None:
     """Why the run is in its state. A request to stop does not mean that it has stopped."""
     if run.cancel_reason and run.state == "running":
         return f"it was told to stop ({run.cancel_reason}), but is still running"
-    if run.cancel_reason and run.state == "succeeded" and not run.reason:
-        return f"it was told to stop ({run.cancel_reason}), but finished its work"
     return run.reason or run.cancel_reason
 
 

@@ -75,6 +75,7 @@ def test_a_retry_says_what_really_happened_and_takes_an_expired_run(shop, visit)
     expect(page.locator("div.notice")).to_contain_text("Pending")
 
 
+@pytest.mark.matrix
 def test_a_handler_that_ignores_a_cancel_is_only_told_to_stop(shop, visit, tmp_path):
     app = shop._app(f"sqlite:///{tmp_path}/shop.db", "web-3")
     stubborn = app.task(name="stubborn")(lambda: shop.accepting.wait(60))
@@ -105,6 +106,7 @@ def test_a_half_typed_name_gets_suggestions(shop, visit):
     expect(page.locator("#list .pager")).to_contain_text("1 run")
 
 
+@pytest.mark.matrix
 def test_runs_have_a_total_a_way_back_and_links_that_hold_in_any_zone(shop, visit):
     shop.admin.pause("charge")
     noon = datetime(2020, 1, 1, 12, tzinfo=UTC)
@@ -131,6 +133,7 @@ def test_runs_have_a_total_a_way_back_and_links_that_hold_in_any_zone(shop, visi
     abroad.close()
 
 
+@pytest.mark.matrix
 def test_a_drained_node_that_has_stopped_can_be_undrained(shop, visit):
     shop.admin.drain("web-2")
     shop.apps[1].stop()
@@ -140,6 +143,7 @@ def test_a_drained_node_that_has_stopped_can_be_undrained(shop, visit):
     assert shop.admin.drained() == {}
 
 
+@pytest.mark.matrix
 def test_the_focus_stays_in_a_banner_that_is_replaced(shop, visit):
     def run_report():
         run_id = shop.admin.run_now("report")
@@ -158,6 +162,7 @@ def test_the_focus_stays_in_a_banner_that_is_replaced(shop, visit):
     expect(link).to_be_focused()
 
 
+@pytest.mark.matrix
 def test_no_filter_is_clipped_on_a_phone(shop, visit):
     # How much wider than its box each filter would like to be.
     shortfalls = """() => [...document.querySelectorAll("#filters :is(select, input, span)")].map((field) => {
@@ -212,8 +217,13 @@ def tour(shop, page, root, lock_name):
     expect(page.locator("tbody tr").first).to_contain_text(f"held by {held.holder}")
 
 
-@pytest.mark.parametrize("store_url", ["sqlite", "postgresql", "redis"], indirect=True)
-def test_a_tour_of_each_store(store_url, namespace, visit, monkeypatch):
+def test_a_tour(shop, visit):
+    tour(shop, visit(shop), "", "export")
+
+
+@pytest.mark.matrix
+@pytest.mark.parametrize("store_url", ["postgresql", "redis"], indirect=True)
+def test_a_tour_on_a_server(store_url, namespace, visit, monkeypatch):
     monkeypatch.setenv("ONBEAT_NAMESPACE", namespace)
     with Shop(store_url) as shop:
         tour(shop, visit(shop), "", namespace)

@@ -4,6 +4,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from onbeat._core.errors import short_repr
+from onbeat.admin.doctor.findings import JOB_ORPHANED
+from onbeat.admin.overview import has_job
 from onbeat.admin.runs import kept_runs
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
@@ -29,6 +31,9 @@ def overview(request: Request, visitor: Visitor) -> Response:
     times = times_of(request, summary.now)
     running = admin.find_runs(state="running", limit=_OVERVIEW_ROWS).items
     findings = visitor.findings(_DOCTOR_SECONDS)
+    # A task may have been enqueued before any node declared it, and then has no page.
+    orphans = {each.subject for each in findings or () if each.code == JOB_ORPHANED.code}
+    undeclared = {name for name in orphans if name and not has_job(admin._context, name)}
     return page(
         request,
         visitor,
@@ -41,6 +46,7 @@ def overview(request: Request, visitor: Visitor) -> Response:
         lateness=charts.lateness(activity, times),
         running=[redact(run, visitor) for run in running],
         upcoming=[redact_job(job, visitor) for job in admin.upcoming(_OVERVIEW_ROWS)],
+        undeclared=undeclared,
         findings=findings and redact_findings(findings, visitor),
     )
 
