@@ -17,6 +17,11 @@ def test_a_paused_jobs_pages_show_the_windows_that_have_passed(shop, operator):
     shop.advance("3m")
     assert "with the 2 after it, was skipped" in operator.get("/job?name=sync").text
     assert "3 windows" in operator.get("/jobs").text
+    shop.admin.resume("sync")
+    shop.advance("2s")
+    for path in ("/job?name=sync", "/jobs"):
+        assert "3 windows, the last at" in (text := operator.get(path).text)
+        assert "the last at 2030-" not in text
 
 
 def test_a_viewer_gets_no_key_of_a_schedule(shop, operator, viewer):
