@@ -11,7 +11,7 @@ import pytest
 from onbeat import current_run
 from onbeat.testing import Harness
 
-GUIDE = Path(__file__).parents[1] / "docs/flow-control.md"
+GUIDE = Path(__file__).parents[2] / "docs/flow-control.md"
 
 
 class World:

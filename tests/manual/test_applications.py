@@ -8,7 +8,7 @@ from types import ModuleType
 
 from onbeat import Scheduler
 
-GUIDE = Path(__file__).parents[1] / "docs/applications.md"
+GUIDE = Path(__file__).parents[2] / "docs/applications.md"
 
 
 def test_its_code_runs(tmp_path, monkeypatch):
