@@ -9,6 +9,8 @@ DEV_INSTALLED := .venv/.dev-installed
 # Apart, so that the peers' requirements have no say in what the tests run on.
 BENCH_BIN := .venv-bench/bin
 BENCH_INSTALLED := .venv-bench/.installed
+DOCS_BIN := .venv-docs/bin
+DOCS_INSTALLED := .venv-docs/.installed
 # The newest Python that is tested, with the newest Django.
 NEWEST := .venv-3.14
 NEWEST_INSTALLED := $(NEWEST)/.installed
@@ -18,7 +20,7 @@ IN_PARALLEL := -n $(WORKERS) --dist worksteal
 
 .DEFAULT_GOAL := help
 .PHONY: help demo test test-matrix test-quick lint simulate chaos soak bench bench-parts
-.PHONY: system-packages mysql compiled
+.PHONY: system-packages mysql compiled docs reference
 
 help: ## Show this list
 	@awk -F ':.*## ' '/^[a-z-]+:.*## / { printf "make %-16s %s\n", $$1, $$2 }' Makefile
@@ -48,6 +50,12 @@ lint: $(DEV_INSTALLED) ## Check style, types and the layering of imports
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+reference: $(DEV_INSTALLED) ## Write docs/reference/ again from the code
+	$(BIN)/python scripts/reference.py
+
+docs: $(DOCS_INSTALLED) ## Build the manual as a site, in build/docs/site
+	$(DOCS_BIN)/python scripts/build_site.py build/docs
 
 simulate: compiled ## Check the promises in 10,000 simulated clusters
 	$(BIN)/python -m tests.promises.simulation
@@ -100,6 +108,11 @@ $(OLDEST_REDIS): | $(BIN)/pip
 $(BENCH_INSTALLED): pyproject.toml | $(BIN)/pip
 	$(BIN)/python -m venv .venv-bench
 	$(BENCH_BIN)/python -m pip install --quiet --editable ".[bench]"
+	@touch $@
+
+$(DOCS_INSTALLED): docs/requirements.txt | $(BIN)/pip
+	$(BIN)/python -m venv .venv-docs
+	$(DOCS_BIN)/python -m pip install --quiet --requirement $<
 	@touch $@
 
 # A shim of pyenv's may be on PATH and still not run, so it is tried.
