@@ -183,7 +183,7 @@ def test_the_async_forms(shop, app, expire, opened):
     async def main():
         async with opened(create_async_engine(shop.address, poolclass=NullPool)) as connection:
             using = expire.using(at=SOON, key=1, connection=connection)
-            with pytest.raises(ConfigError, match="await aenqueue"):
+            with pytest.raises(ConfigError, match="async form, such as aenqueue"):
                 using.enqueue(1)
             await using.aenqueue(1)
             await connection.rollback()

@@ -6,9 +6,9 @@ batch's fingerprints go into a journal before the batch itself. The next attempt
 that still have one of those, and thus keeps whatever a producer has added or changed.
 """
 
-import sqlite3
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from secrets import token_hex
+from typing import TYPE_CHECKING
 
 from msgspec.structs import replace
 
@@ -53,6 +53,9 @@ from onbeat._transfer.stream import (
 from onbeat.stores import NamespaceHandle
 from onbeat.stores.protocols import REPLACED, Reader, Store
 from onbeat.stores.upgrading import refuse_if_too_old
+
+if TYPE_CHECKING:
+    import sqlite3
 
 # Redis and ZooKeeper begin their tokens at this many for each millisecond of the clock. No store
 # gives them out so fast, so this is also above those that a source gave out after its backup.
@@ -158,7 +161,7 @@ class _Loading:
     """One attempt. Its methods are its stages, in order."""
 
     def __init__(
-        self, store: Store, place: str, notes: sqlite3.Connection, on_progress: OnProgress
+        self, store: Store, place: str, notes: "sqlite3.Connection", on_progress: OnProgress
     ) -> None:
         self._store = store
         self._place = place
@@ -204,7 +207,7 @@ class _Loading:
             rows = ((identity(record), counted_as(record)) for record in page)
             try:
                 self._notes.executemany("INSERT INTO loaded VALUES (?, ?, 0)", rows)
-            except sqlite3.IntegrityError:
+            except self._notes.IntegrityError:
                 raise ConfigError("the backup is damaged: it has a record twice") from None
             if left_out := set(self._load(f"{number}", page)):
                 # A producer has enqueued their keys here meanwhile.

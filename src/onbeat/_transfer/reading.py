@@ -11,10 +11,9 @@ Whatever the first step's records will give rise to again after a restore is lef
 ones. In a namespace that nobody changes, nothing is left out.
 """
 
-import sqlite3
 from collections.abc import Iterator
 from itertools import chain
-from typing import cast
+from typing import TYPE_CHECKING, cast
 
 import msgspec
 from msgspec.structs import replace
@@ -59,6 +58,9 @@ from onbeat._transfer.stream import (
     scratch,
 )
 from onbeat.stores.protocols import FORMAT, Reader, read_entry
+
+if TYPE_CHECKING:
+    import sqlite3
 
 # Enough to tell a store that is too small, and quick to count.
 _MOST_COUNTED = 500_000
@@ -125,7 +127,7 @@ def _is_journal(record: Record) -> bool:
 class _Reading:
     """One pass over a namespace. `notes` has what its later steps must know of the earlier ones."""
 
-    def __init__(self, store: Reader, notes: sqlite3.Connection) -> None:
+    def __init__(self, store: Reader, notes: "sqlite3.Connection") -> None:
         self._store = store
         self._execute = notes.execute
 

@@ -3,11 +3,10 @@
 A stream is a `Header`, and then any number of `Item`s. These Structs are a backup's format.
 """
 
-import sqlite3
 from collections.abc import Callable, Iterator
 from contextlib import closing
 from hashlib import blake2b
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import msgspec
 from msgspec import Struct
@@ -17,6 +16,9 @@ from onbeat._core.limits import LimitEntry
 from onbeat._core.operations import Record, RecordKind, ScanCursor
 from onbeat._core.records import LIVE_STATES, Job, KvEntry, Node, Run
 from onbeat.stores.protocols import Reader
+
+if TYPE_CHECKING:
+    import sqlite3
 
 # The version of the file that this release writes, and the latest that it reads.
 VERSION = 1
@@ -127,8 +129,11 @@ def scanned(store: Reader, *kinds: RecordKind) -> Iterator[Record]:
             cursor = page.cursor
 
 
-def scratch(schema: str) -> closing[sqlite3.Connection]:
+def scratch(schema: str) -> "closing[sqlite3.Connection]":
     """A database in a temporary file, which has no name and goes with the process."""
+    # Here, since importing onbeat loads no database's driver.
+    import sqlite3
+
     database = sqlite3.connect("")
     database.executescript(f"PRAGMA journal_mode = OFF; PRAGMA cache_size = -8000; {schema}")
     return closing(database)

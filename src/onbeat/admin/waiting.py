@@ -30,7 +30,7 @@ def reasons_to_wait(
     """By id, the reason for each of these runs that is ready, and lacks more than a free slot."""
     ready = [run for run in runs if run.state == "pending" and run.ready_at <= now]
     reasons = {}
-    for name in {run.job for run in ready}:
+    for name in sorted({run.job for run in ready}):
         # Nothing is known of a job that is not declared, or that a later release has declared.
         with suppress(ConfigError):
             job = context.get_job(name)
@@ -71,7 +71,8 @@ class _FlowState:
         self._running_in = Counter(queue.partition for queue, _ in running_in if queue)
         # The run that each ordered partition waits for.
         self._first = {queue.partition: run_id for queue, run_id in running_in if queue}
-        for partition in {queue.partition for queue in queues if queue.position} - {*self._first}:
+        ordered = {queue.partition for queue in queues if queue.position}
+        for partition in sorted(ordered - {*self._first}):
             fronts = store.fronts([range_of_ordered(name, partition) for name in names], 1)
             if first := min(
                 (run for front in fronts for run in front), key=position_of, default=None
