@@ -3,6 +3,10 @@
 A measure fails if any run did not happen exactly once. The others still run, and the command ends
 with an error. A target that is not met is only reported. A measure replaces only its own results
 on the stores that it ran on, so the work can be split, and each ratio is still from one run.
+
+Entrants take turns. To save time, tuned entrants and a few others get a single round, and those of
+`recurring` are left out; `--rounds 3` runs them all three times. A *bare loop* is the least that
+the store must do, in batches of 500, with no scheduler around it.
 """
 
 import argparse

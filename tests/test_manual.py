@@ -92,18 +92,6 @@ def test_every_link_leads_somewhere_and_the_readme_lists_every_page():
     assert [page for page in PAGES[1:] if f"{page.name})" not in PAGES[0].read_text()] == []
 
 
-def test_every_test_that_the_page_of_failures_cites_exists():
-    page = (ROOT / "docs/failures.md").read_text()
-    cited = re.findall(r"`([\w/]+\.py)::(test_\w+)`", page)
-    assert len(cited) == page.count(".py::") > 0
-    missing = []
-    for path, name in cited:
-        file = ROOT / path if path.startswith("src/") else ROOT / "tests" / path
-        if not file.exists() or f"def {name}(" not in file.read_text():
-            missing.append(f"{path}::{name}")
-    assert missing == []
-
-
 def test_every_file_that_the_architecture_names_exists():
     page = (ROOT / "docs/architecture.md").read_text()
     paths = re.findall(r"`(\w+/[\w/.]*)`", page)

@@ -1,4 +1,7 @@
-"""How fast two processes work off tasks that are all due."""
+"""How fast two processes work off tasks that are all due.
+
+In `distant` and `slow`, each peer gets as many places as our default pool of its kind.
+"""
 
 from collections.abc import Iterator
 from functools import partial

@@ -1,4 +1,7 @@
-"""How late handlers start: under a light load, and behind a backlog."""
+"""How late handlers start: under a light load, and behind a backlog.
+
+Making way for four windows a second slows the backlog's drain, so compare its rate with `drain`.
+"""
 
 import math
 import time

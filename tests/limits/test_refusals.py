@@ -407,6 +407,12 @@ LIMITS = {
     "A dataflow job's `threads`": Limit(
         "1,000", 1000, "1001 .* to 1,000", [lambda n: dataflow(threads=n)]
     ),
+    "A search of the audit log": Limit(
+        "500 characters",
+        500,
+        "search=.* is not allowed; give up to 500 characters",
+        [lambda n: scheduler().admin.find_changes(search="x" * n)],
+    ),
 }
 
 
@@ -427,7 +433,8 @@ def test_the_last_value_is_accepted_and_the_next_refused(limit, tmp_path, monkey
 
 
 def test_the_manual_states_these_limits():
-    refused = re.findall(r"^\| (.*) \| (.*) \| \|$", MANUAL.read_text(), re.MULTILINE)
+    first_table = MANUAL.read_text().split("\n|---|---|\n")[1].split("\n\n")[0]
+    refused = re.findall(r"^\| (.*) \| (.*) \|$", first_table, re.MULTILINE)
     assert dict(refused) == {what: limit.stated for what, limit in LIMITS.items()}
 
 

@@ -1,8 +1,31 @@
 """From the options of a job or a task to its `Definition`.
 
 The TypedDicts list the options that each decorator takes, and so also the keys of a jobs file.
-`Scheduler.job` says what they mean. A new option is added to one of them, and is checked in
-`_common_definition` if both take it, or else in `job_definition` or `task_definition`.
+`Scheduler.job` says what they mean.
+
+An option travels in the `Definition`, so a new one changes no store. `git grep warn_after` shows a
+whole example. To add one:
+
+1. Add its keyword to one of the TypedDicts. Check it in `_common_definition` if jobs and tasks both
+   take it, or else in `job_definition` or `task_definition`.
+2. Give `Definition` a field with a default. Defaults are not encoded, so stored jobs stay as they
+   are. Pin its name in `tests/core/test_stored_spellings.py`.
+3. Write the decision as a pure function in `_policy`, and call it from `_engine`. Whether a run
+   starts is asked in `Executor._skip_reason`, and how it ends in `completion_of`.
+4. For jobs files, list a duration in `_DURATION_KEYS` (`_jobfiles.tables`), and a number or a
+   switch in `_UNQUOTED_KEYS` (`_jobfiles.toml`).
+5. Add it to `_options` in `admin.views`, so that listings and the console show it.
+6. Describe it in the decorators' docstrings, and add a scenario to `tests/engine/`.
+
+An option of one call, such as `delay`, takes another way:
+
+1. Add it to `Task.using`, and to `EnqueueOptions` and `enqueue_options` in `tasks.enqueueing`.
+2. Have `insert_params` put it in a new field of `RunMeta`, and pin that name. A new field of `Run`
+   would change every store's format. The store sets `due` by its own clock, so carry a duration and
+   not an instant.
+3. Act on it as above, and have `transitions.replayed` clear it if an operator's retry should ignore
+   it.
+4. Offer it to operators in `Admin.enqueue`, `onbeat enqueue` and the REST route.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence

@@ -1,4 +1,8 @@
-"""The jobs that an application has declared."""
+"""The jobs that an application has declared.
+
+A registry keeps the function that builds each job, so that `include` and `configure` can build it
+again under a scheduler's zone and limits.
+"""
 
 import threading
 from collections.abc import Callable, Container, Iterable, Mapping

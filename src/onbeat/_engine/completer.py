@@ -3,6 +3,10 @@
 To complete a run is to replace its running record with an outcome, which the store accepts only
 under the claim's token. Success, failure, retry, release and reaping all take this one path.
 Only a handler's own `transaction()` writes its outcome without a completer.
+
+A batch that fails for what it holds is halved until the bad record is alone. Stores tell such a
+refusal, `Unstorable`, from an outage by the server's error code. Guessing from repeated failures
+would cost a result whenever a store came back at the wrong moment.
 """
 
 from collections import deque

@@ -2,6 +2,9 @@
 
 There are two questions. `CircuitBreakers` asks whether a whole job is to blame, and `Quarantine`
 which run is. The rules for both are in `_policy.crashes`.
+
+Nodes that die at once never live long enough to reap, so a node that joins also counts those that
+have merely missed a beat. That only delays work, and never takes a run from a node.
 """
 
 import math

@@ -2,6 +2,21 @@
 
 `_policy.dispatch` decides which queues to ask, and for how much. `Dispatcher` makes the store
 calls, and `Notifier` lets it, and other services, hear of new work sooner than by polling.
+
+A poll *surveys* the heads of all queues. So does a claim of windows, since each node must see what
+the others have taken, and the claim after an empty one that left other queues unasked. An *arrival*
+is a wake-up that names a queue and a time, and leads to a claim with no poll first. Other wake-ups
+cause a poll, as do arrivals of suspects, of placed jobs and of runs that are meant for another
+node. Without a wake-up, a busy node learns only at its next poll of a new queue, or of a run that
+was put before a known head.
+
+The pause between polls grows with the number of queues. But a node that sees ready runs wait for
+another node, or placed runs wait for a limit, polls each second, since no wake-up says when that
+ends.
+
+Two races with deploys end in a deferred run. A node may claim a stored job's run before it has
+heard of an import, so it checks the table's version afterwards. And after a rename that was rolled
+back and made again, a run under the new name waits while the old name has a live one.
 """
 
 import math

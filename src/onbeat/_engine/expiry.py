@@ -1,4 +1,8 @@
-"""Ends the pending runs that have expired, for which no node may have a slot."""
+"""Ends the pending runs that have expired, for which no node may have a slot.
+
+A pending run's `finished` is the time at which it expires, which spares the stores a column. A node
+that claims an expired run first skips it.
+"""
 
 import math
 

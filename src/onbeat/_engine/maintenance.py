@@ -2,6 +2,9 @@
 
 Every node does so. `Maintenance` is the service, and it drives a `Reaper`, an `Expirer`, a
 `BatchCloser`, a `Pruner` and a `Sweeper`.
+
+Two nodes may trim the history at once. So each deletion first swaps a key-value entry, and a node
+that finds it changed since its count gives up.
 """
 
 import math

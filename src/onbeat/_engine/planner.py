@@ -2,6 +2,10 @@
 
 `Planner` acquires the due jobs, asks `_policy.planning` what each should do, and fires the batch.
 Before it fires, `Placer` moves the new runs into the queues of the nodes that they are meant for.
+
+Acquiring a job holds it for a moment, so that planners share the work. The hold decides nothing:
+the cursor does. The jobs, and each task's dynamic schedules, get equal shares of a batch. So 60,000
+schedules that are due together delay a job by one batch, and stores need not know of priorities.
 """
 
 import math

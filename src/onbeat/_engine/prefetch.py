@@ -1,4 +1,8 @@
-"""Holds the tasks that were claimed before they had a slot, so that one claim serves many."""
+"""Holds the tasks that were claimed before they had a slot, so that one claim serves many.
+
+Prefetched runs could take each slot as it comes free. So a node prefetches only if all its
+first-ranked ready queues allow it, and a waiting run leaves the slots to a queue that outranks it.
+"""
 
 import math
 from collections import Counter, deque

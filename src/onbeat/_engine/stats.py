@@ -1,4 +1,9 @@
-"""Counts a node's outcomes and locks in memory, and adds them to the cluster's stats."""
+"""Counts a node's outcomes and locks in memory, and adds them to the cluster's stats.
+
+A node writes only when it has counted something: soon after a failure, when it stops, and otherwise
+after a pause that grows with the cluster and with the time that the last write took. The check of
+`expect_success_every` allows for the usual pause.
+"""
 
 import math
 from collections.abc import Iterable, Iterator, Sequence

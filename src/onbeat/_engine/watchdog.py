@@ -1,6 +1,10 @@
 """The two services that watch over a node's work: `Watchdog` its runs, `HealthCheck` its pools.
 
 Neither ever calls the store, so they act on time even while store calls hang.
+
+A pool's troubles are counted in checks and not in seconds, so that a freeze or a busy GIL is not
+taken for one. When a stalled node exits, it leaves the run that holds its loop to the reaper. If
+that run were released without a death, it would block one node after another.
 """
 
 import math

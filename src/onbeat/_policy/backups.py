@@ -3,6 +3,20 @@
 If every node raced for every window, the store's work would grow with the number of nodes. So among
 many nodes that can run the same jobs, two look at the exact time, and the others take turns at
 looking in between. This only times the looks: any node may fire or claim whatever it finds.
+
+Nodes are *alike* if they take work, have the same manifest and labels, and are both exclusive or
+both not. One that a `prefer` or `require` names is like only its namesakes. Among them the
+*punctual* ones are the newest, which outlasts a rolling deploy, and the oldest, which outlasts a
+cluster's shrinking. The oldest is chosen from another host if there is one. A node without wake-ups
+is never a backup.
+
+A backup hears arrivals of tasks, and of windows that are meant for it. It hears those of other
+windows until they become frequent. Those that are meant for no node are counted apart, so a burst
+beside a job that fires each second reaches every node. A backup applies no firing throttle, and
+does not prune by the clock.
+
+A backup *steps in*, and is punctual for one `node_timeout`, when it finds a job late, or empties a
+queue of late windows.
 """
 
 from collections import defaultdict

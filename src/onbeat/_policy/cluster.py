@@ -3,6 +3,13 @@
 A planner takes a `ClusterView`, picks nodes with one of the strategies here, and puts each node's
 short id in the name of its runs' queue. Any node may still claim them; `AffinityPolicy` says for
 how long the others hold back.
+
+A job with `prefer` or `require` has queues of its own, so that dispatchers can apply them. An
+exclusive node counts as able to run only the jobs whose `require` it matches, but it still plans
+every job's windows, and reaps.
+
+A shard may be placed on a node that another has not heard of yet. So a node counts as gone only in
+a view that was taken after its queue was seen.
 """
 
 import math

@@ -5,6 +5,12 @@ at about the same point each time, and also when it is alone. A deploy or a neig
 
 There are two mechanisms. To find a run, *suspects* are tried in ever smaller groups. To hold back a
 whole job whose runs kill nodes, each job has a `CircuitBreaker`.
+
+A group's size is in its queue's name, so a suspect that waits costs nothing. Each round costs a
+`node_timeout`, so groups are quartered and not halved. A group is claimed one by one, and after a
+death its last two runs are tried alone, which finds a run that kills at once in one round. The
+attempt that decides starts after a random delay, so that kills at regular times find it at another
+point.
 """
 
 import math

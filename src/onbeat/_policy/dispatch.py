@@ -3,6 +3,14 @@
 The dispatcher describes the node as a `Capacity`, and gets a `Shortlist` of ready queues from its
 `QueueTracker`. The shortlist plans a `Claim`, and the store's answer goes back to
 `QueueTracker.observe`. Times are the store's.
+
+Tasks take turns. A claim asks only so many queues for each pool: those of the highest priority, and
+among equals those that have waited longest. A queue that ran empty comes back first in line, unless
+others have waited since before its last turn. A queue whose ready runs this node cannot take is not
+asked again until a poll, a wake-up for its job, or the end of one of its job's runs here.
+
+A claim starts at the head that the node knows, which is its request's `since`. PostgreSQL keeps the
+rows of claimed runs while any snapshot can see them, and the claim thus need not pass those.
 """
 
 import math

@@ -1,4 +1,7 @@
-"""The firing throttle, which keeps claims small around a window, so that it starts on time."""
+"""The firing throttle, which keeps claims small around a window, so that it starts on time.
+
+Pruning waits too. A node makes way only for the jobs and schedules that it can run.
+"""
 
 from typing import NamedTuple
 

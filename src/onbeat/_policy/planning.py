@@ -6,6 +6,9 @@
 A step serves one source of runs. In order, they are: windows that have begun, the job's own
 schedule, its upstream jobs, and what operators have asked for. So a request that has to wait never
 holds up a window.
+
+A paced job's next window is at least a millisecond past its cursor, as its run may end after the
+store's clock has stepped back.
 """
 
 from dataclasses import dataclass, field

@@ -1,4 +1,9 @@
-"""Which finished runs go when the history is over its limit."""
+"""Which finished runs go when the history is over its limit.
+
+A count costs in proportion to the history's size, so each finished run leads to one with a chance
+that falls with that size. The cost for each run is thus flat. The count also weighs each job's
+runs, and `history_bytes` applies the same rule to the weights.
+"""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence

@@ -2,6 +2,10 @@
 
 Each upstream tells the job how each of its windows ended. The job's planner keeps a `Join` for a
 window until all of them have succeeded, and records the window as skipped when one first fails.
+
+Only the store knows which windows overlap, so a planner tells of skipped windows after it has
+fired. If that is lost, the job finds the skip in the history, provided that another upstream has
+reported on that window.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence

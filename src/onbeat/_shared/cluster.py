@@ -1,4 +1,9 @@
-"""Reads the cluster view from the store, and assigns each shard to a node by its job's strategy."""
+"""Reads the cluster view from the store, and assigns each shard to a node by its job's strategy.
+
+The balanced placement is kept as a key-value entry with a fingerprint of its inputs. So it is
+worked out once for each change, by whichever planner next needs it. Two planners may race to write
+it, and either result is valid.
+"""
 
 import logging
 from collections.abc import Sequence

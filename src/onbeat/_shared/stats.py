@@ -2,6 +2,9 @@
 
 The jobs are spread over 64 entries, the locks have one, and each hour has one. Every write is a
 compare-and-set on one more entry, the *guard*, which makes it atomic.
+
+The guard holds each writer's last serial, so a batch whose reply was lost counts once. When a job's
+totals expire, its entry keeps them in a sum, so that the cluster's counters never fall.
 """
 
 from collections import defaultdict

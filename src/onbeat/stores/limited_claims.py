@@ -6,6 +6,9 @@ their records as `LimitedRecords`. Redis has the same steps in `lua/include/limi
 Partitions stand in line by their *turns*. Each write of a pending run gives its partition a turn,
 and a claim takes the first turns, and gives a new one to each partition that still has runs. So a
 partition that has nothing ready, or is held, or has used up its rate, costs a claim nothing.
+
+An ordered run's first claim moves it before all other positions, so that its retry also holds back
+a run whose transaction committed late.
 """
 
 import math

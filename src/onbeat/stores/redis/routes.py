@@ -2,6 +2,9 @@
 
 redis-py's own Sentinel and Cluster clients have no deadline for a whole call, and the latter
 repeats a command whose reply was lost.
+
+One sentinel is enough, and a primary that works is kept while none answers. While a slot moves, its
+calls wait, up to their deadline.
 """
 
 import time

@@ -1,6 +1,23 @@
 """The Redis store, its listener, and its guard against running out of memory.
 
-Most operations only run the script of their name. `docs/stores.md` lists the keys.
+Most operations only run the script of their name.
+
+A small Redis fills in seconds, and may have no node at all. So the store trims the history itself,
+as outcomes are written and when a write is refused.
+
+Wake-ups use the channel `onbeat:{namespace}:signals`, and the keys have the same prefix:
+
+    meta                                  The format, revision, controls and last token
+    nodes                                 Nodes and their leases
+    manifests, manifest:ID                The sets of jobs that nodes declare
+    names, plans, cursors, memos, wake    Jobs and dynamic schedules
+    schedules, payloads,
+    schedule_wake, schedule_times         The rest of dynamic schedules
+    notes, note_index                     Key-value entries
+    live, live_index, live_counts,
+    queue, claims, keys                   Pending and running runs
+    flow, flow_index                      Rates, holds, unique keys and partitions' turns
+    history, history_index, history_ages  Finished runs
 """
 
 import logging

@@ -8,6 +8,15 @@ sixteen others in long C calls, one such wait takes seconds, and one store call 
 only the one before it.
 
 This package may import `_core`, `_policy` and the modules at the top of `stores`.
+
+The sidecar renews leases only while its owner's ticks are late and the kernel shows a thread
+running. In ordinary times it has no driver or connection, so its death costs nothing. A lock starts
+it at once if `at_most` is under the default, and otherwise at its first renewal. On Linux it is
+replaced if its owner changes its user, so that it keeps no dropped privilege.
+
+A starved process has the sidecar make its store calls. A transaction of its own would hold SQLite's
+write lock, or its node's row on MySQL, through all those waits. A starved node does not count as
+stalled, and reaps no other node.
 """
 
 from onbeat.stores.sidecar.link import Renewal, gil_wait, measure_gil_wait, reap_sidecars

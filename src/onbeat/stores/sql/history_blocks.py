@@ -3,6 +3,10 @@
 A row of its own, with its four index entries, would be a third of all that a run costs. A block's
 runs are close together in id, in `due` and in `finished`, and the block is indexed by the bounds of
 each. So finding one run, or a page of them, reads only a few blocks.
+
+Large runs, failed runs and the runs of a quiet node keep a row each. So do runs that a producer of
+format 1 enqueued, since it looks for their results there. A deletion writes a block again without
+the runs that it removes.
 """
 
 from bisect import bisect_left

@@ -6,6 +6,9 @@ turns, of which the earliest counts, and claims delete the rest as they meet the
 
 A turn commits with its run. So a claim that reads the turns first, and the runs after, has seen the
 run of each turn that it deletes.
+
+After a million single enqueues that no node has claimed from, deleting the spare turns takes a few
+seconds.
 """
 
 from collections.abc import Collection, Iterable, Mapping, Sequence

@@ -13,6 +13,20 @@ them (see `STORED_NAMES`), so statements spell these fields differently from the
 The files in `migrations/` are the numbered steps, for each dialect. A released step never changes.
 In them, `{now}` stands for the store's clock, and a statement ends at a semicolon that ends a line,
 unless the next line is indented.
+
+Times are epoch milliseconds. Each table's name has the prefix `onbeat_`:
+
+    format, namespaces       The format, the catalog's revision and operators' controls
+    counters                 The last token; on PostgreSQL, the sequence `onbeat_tokens`
+    wake_ups                 The last wake-ups, on SQLite only
+    nodes                    Nodes and their leases
+    manifests, declarations  The sets of jobs that nodes declare
+    jobs                     Jobs and dynamic schedules, with their cursors
+    notes                    Key-value entries
+    runs                     Pending and running runs
+    limits                   Recent starts under a rate, holds and unique keys
+    turns                    The partitions that wait for their turn
+    history, history_blocks  Finished runs
 """
 
 import logging

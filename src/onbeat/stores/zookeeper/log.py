@@ -1,7 +1,22 @@
 """A namespace's znodes: a log of changes, its head, and a snapshot that stands for its start.
 
 A write adds one entry, in a multi-operation that is guarded by the head's version. Writers that
-collide wait in a queue. What is written here is a stored format, which `docs/stores.md` lists.
+collide wait in a queue. Their order decides nothing, so one that overstays is removed.
+
+A process that waits long for the GIL takes no turn, because its own sidecar would have to wait
+behind it. Entries have ids, so a commit whose reply was lost is repeated safely, and a replaced log
+is noticed.
+
+These znodes, under `/onbeat/NAMESPACE`, are a stored format:
+
+    head, tip-ID  The format, and the number and id of the last entry
+    log/NUMBER    What one write changed: a line of JSON, then JSON lines compressed with zlib
+    snapshot      Every record as of one entry, in the same form, a hundred to a line
+    parts/        The rest of any entry or snapshot over 512 KiB
+    turns/        Writers that are waiting
+    clock         Nothing; it is written to read the time
+    runs, jobs,
+    revision      Nothing; they are written to wake nodes
 """
 
 import time

@@ -1,6 +1,10 @@
 """The ZooKeeper store: the memory store's operations, run on a copy that a shared log keeps.
 
 Also here is what lies outside that log: wake-ups, the list of namespaces, and who may see one.
+
+An expired session costs nothing, since only `node_timeout` ends a node. When the backlog is full,
+nodes keep working, but a job with `overlap="allow"` waits for its earlier runs. A node that joins
+with an account makes an open namespace private.
 """
 
 import re

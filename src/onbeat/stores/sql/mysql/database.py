@@ -1,4 +1,9 @@
-"""Connections to MySQL 8 and MariaDB 10.6 or later, through PyMySQL."""
+"""Connections to MySQL 8 and MariaDB 10.6 or later, through PyMySQL.
+
+The store's connections use READ COMMITTED. They set their own `autocommit`, `completion_type`,
+`sql_mode`, `unique_checks` and lock timeouts, and lift `sql_safe_updates`, `sql_select_limit` and
+`max_join_size`. That of a handler's `transaction()` sets only the first two.
+"""
 
 import ssl
 from collections.abc import Callable, Iterator

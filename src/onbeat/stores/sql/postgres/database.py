@@ -2,6 +2,14 @@
 
 A direct connection gets its settings once. Behind a pooler they would be lost, or leak to other
 clients, so there every call is a transaction that sets them for itself.
+
+The store's own calls do not depend on the server's defaults. They use READ COMMITTED and UTF8, and
+turn `synchronous_commit` on if it is off. Their `lock_timeout` keeps a call that was given up from
+staying queued, and `idle_in_transaction_session_timeout` frees a frozen client's locks. A
+connection that is passed as `connection=` keeps all of its own settings.
+
+Of libpq's `options=`, only `search_path` and `role` are made to hold through a pooler. A vacuum
+there has the account's own rights, and not those of `role=`.
 """
 
 from collections.abc import Callable, Iterator, Mapping

@@ -3,6 +3,11 @@
 An upgrade is one transaction, so a client that is killed leaves nothing half done. Building indexes
 CONCURRENTLY would give that up, and would wait for every open transaction in the database, even
 that of the caller whose enqueue began the upgrade.
+
+The new tables get the owner and grants of `onbeat_history`. The time for the indexes depends on the
+live runs, and not on the history. With a million of each, on two cores with PostgreSQL 15, the two
+large ones held the table for 1.5 s. An upgrade may take an hour, whatever the server's
+`statement_timeout`.
 """
 
 import time
