@@ -41,6 +41,8 @@ def test_check_calls_the_factory(onbeat, write):
         ("check --factory jobs.toml", "is for a Python application"),
         ("run shop --workers 0", "workers=0"),
         ("run shop --max-runs 0", "--max-runs=0"),
+        ("run shop --max-runs 1000000000001", "from 1 to 1,000,000,000,000"),
+        ("run shop --processes 257", "from 1 to 256"),
         ("run shop --max-memory 512", "like 512MB"),
         ("run shop --max-memory 0MB", "like 512MB"),
         ("run shop --health nowhere", "--health 'nowhere' is not an address"),
