@@ -1,17 +1,16 @@
 """The program that the guide to flow control builds does what the guide says."""
 
-import re
 import sys
 from datetime import timedelta
-from pathlib import Path
-from types import ModuleType, SimpleNamespace
+from types import SimpleNamespace
 
 import pytest
 
 from onbeat import current_run
 from onbeat.testing import Harness
+from tests.manual.pages import DOCS, run_page
 
-GUIDE = Path(__file__).parents[2] / "docs/flow-control.md"
+GUIDE = DOCS / "flow-control.md"
 
 
 class World:
@@ -51,12 +50,9 @@ def world():
 
 @pytest.fixture
 def service(world, monkeypatch):
-    module = ModuleType("service")
-    for name, each in {"service": module, "bank": world, "books": world, "mail": world}.items():
-        monkeypatch.setitem(sys.modules, name, each)
-    program = "\n".join(re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL))
-    exec(compile(program, str(GUIDE), "exec"), vars(module))
-    return module
+    for name in ("bank", "books", "mail"):
+        monkeypatch.setitem(sys.modules, name, world)
+    return run_page("flow-control.md", monkeypatch)
 
 
 @pytest.fixture
@@ -69,6 +65,13 @@ def cluster(service, world):
 def test_the_guides_own_test_passes(service, world):
     world.note = lambda *call: None
     service.test_a_quiet_tenant_does_not_wait_for_a_noisy_one()
+
+
+def test_ten_statements_go_out_in_a_second(service, cluster, world):
+    for user_id in range(25):
+        service.send_statement.enqueue(user_id)
+    cluster.advance("5s")
+    assert [int(time) for time, _, _ in world.calls] == [0] * 10 + [1] * 10 + [2] * 5
 
 
 def test_the_bank_sees_neither_rate_passed(service, cluster, world):
