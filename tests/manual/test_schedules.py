@@ -40,6 +40,6 @@ def test_the_triggers_fire_when_the_guide_says(guide, name, after, expected):
 
 
 def test_the_triggers_and_exclusions_in_the_text_can_be_built():
-    calls = re.findall(r'`([A-Z]\w+\(.*?\))`', (DOCS / "schedules.md").read_text())
+    calls = re.findall(r"`([A-Z]\w+\(.*?\))`", (DOCS / "schedules.md").read_text())
     assert len(calls) > 10
     assert all(eval(call, dict(vars(triggers))).describe() for call in calls)

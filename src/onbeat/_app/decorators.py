@@ -86,6 +86,10 @@ class JobDecorators(TaskOwner):
         extracted
         loaded
 
+        A decorated function, a partial or an object with `__call__` works too. One that returns a
+        generator fails, because its body has not run, and `sys.exit(0)` counts as success. A job
+        that is declared after the start is picked up at the next heartbeat.
+
         Args:
             *triggers: Triggers from `onbeat.triggers`, or lists of them. With none, only `after` or
                 an operator starts the job.
@@ -94,45 +98,80 @@ class JobDecorators(TaskOwner):
             group: Shown in listings. A group can be paused as one.
             description: Shown in listings.
             missed: Which late windows run, as after downtime. With "latest", the default, the
-                newest does. With "skip", it does only within `grace`. With "all", each does.
-            grace: How late a window may start under `missed="skip"`. The default is 60 s.
+                newest does. With "skip", it does only within `grace`. With "all", each does. They
+                then take turns, unless `overlap="allow"`, and none is skipped for overlap.
+            grace: How late a window may start under `missed="skip"`. The default is 60 s. Waiting
+                for a free worker counts, but waiting under `overlap="queue"` does not.
             overlap: What a window does while the last run is unfinished: "skip" (the default),
-                "queue" to wait for that run, or "allow" to start beside it.
+                "queue" to wait for that run, or "allow" to start beside it. After a crash or an
+                outage, the unfinished run may be only a leftover. So a window that came due while
+                no node was working, or before a dead node was reaped, waits for that run until a
+                later window is due.
             jitter: Start each window up to this much later, but before the next. The offset comes
                 from the job's name, and so stays the same. `current_run().due` does not move.
+                `grace`, `overlap`, pauses and lateness go by the later time. The offset is at most
+                nine tenths of the time until the next window.
             failover: Whether a run starts again, without using a retry, if its node dies or stops.
-                The default is False, because repeating half of the work might do harm.
+                The default is False, because repeating half of the work might do harm. The
+                declaration on the node that was running it decides.
             retries: Further attempts after an exception, a timeout, or an interruption without
                 `failover`. The default is 0.
             backoff: The wait before a retry: a duration, a list whose last entry repeats, or a
                 function of the attempt's number and its exception. By default it doubles from 1 s
-                to 1 h, less up to half at random.
+                to 1 h, less up to half at random. The default also stands in if the function fails,
+                or the run was interrupted.
             retry_on: An exception class, or a tuple of them. Nothing else is retried. A timeout
-                counts as `TimeoutError`.
+                counts as `TimeoutError`. The crash of an isolated handler counts as `RunFailed`. An
+                exception group is retried only if each of its exceptions would be. `failover` still
+                repeats an interrupted run.
             fail_on: Exceptions that are never retried, even if `retry_on` covers them.
             on_failure: A task, or its name. It is enqueued with the id of each run that fails for
-                good or is lost, in the same write, so that no crash comes between the two.
+                good or is lost, in the same write, so that no crash comes between the two. That
+                includes shards and hooks, and a run that fails again after an operator's retry. The
+                task may have an `on_failure` of its own, but a cycle is refused and a chain ends
+                after ten. `Admin.run` raises `ConfigError` if the failed run is no longer stored.
             timeout: How long an attempt may last before it is told to stop. A plain function stops
                 only if it checks `current_run()`, or is isolated.
             warn_after: How long an attempt may last before a warning and the event `RunSlow`.
             expect_success_every: Alert when no run has succeeded for this long.
-            isolate: Run each attempt in a child process, which can be killed.
+            isolate: Run each attempt in a child process, which can be killed. The node holds the
+                job's `lock` and runs its middleware, so `assert_locked()` raises in the child.
+                Whatever the handler leaves running is killed, and `atexit` hooks do not run. On
+                Linux the child dies with its node. It ignores SIGTERM, so that the run keeps its
+                grace under systemd; `KillMode=mixed` also spares the programs that it starts.
             keep_logs: Keep the last 8,192 characters of what each run logs, as its output.
             priority: Higher goes first, among due runs. The default is 0.
             concurrency: The most runs of this job at once in the whole cluster.
             lock: A lock from `app.lock(...)` to hold while running. A window that finds it held
                 elsewhere is skipped.
             after: Another job, by name or function. Each of its successes starts this one. With a
-                list of jobs, a window runs once they have all succeeded for the same `due`.
+                list of jobs, a window runs once they have all succeeded for the same `due`. The
+                job's own `missed`, `overlap` and pause apply. It follows only windows that fire
+                after its deploy, and one that its own trigger also has runs once. It remembers its
+                latest 1,000 windows that wait for an upstream, and skips older ones. Cycles, tasks,
+                and upstreams that can never share a window are refused.
             shards: Split each window into several runs: a count, a list with a parameter for each,
-                or "per-node".
+                or "per-node". It cannot be combined with `lock`. Per-node shards are numbered in
+                order of the nodes' names, and their `overlap` and `state` follow the name. During a
+                deploy that adds shards or a hook, nodes with the older code take none of those
+                runs. After a rollback of it, windows that fire within `retire_after` have their
+                shards skipped and go without the hook. An operator can retry a shard only while it
+                has no other unfinished run and the job's shards are unchanged.
             strategy: Which node gets which shard: "balanced" (the default), "average", "rotate" or
-                a function.
+                a function. With "average", eight shards on three nodes are 0, 1, 6; 2, 3, 7; and 4,
+                5. A function takes the job, the shards and the nodes, each a `Candidate` with
+                `name`, `labels` and `capacity`, and returns a node for each shard. It is asked
+                again only when those change, and must be quick. If it fails, "average" stands in. A
+                job without shards, `weight` or `strategy` has no fixed node.
             weight: The load of one shard, against each node's `capacity`. The default is 1.
-            prefer: The labels or names of the nodes that should run it, if they can.
+            prefer: The labels or names of the nodes that should run it, if they can. Write
+                `{"zone": "a", "disk": ["ssd", "nvme"]}` or `["web-1", "web-2"]`. A node matches if
+                it has one of the values of every label, and the label "node" matches its name.
             require: The labels or names of the only nodes that may run it.
-            before_window: A function to run once for each window, before its shards.
-            after_window: A function to run once for each window, after its shards.
+            before_window: A function to run once for each window, before its shards. An operator
+                cannot retry it, and repeats the whole window with `run_now` or `backfill` instead.
+            after_window: A function to run once for each window, after its shards. A downstream job
+                waits for it. It does not follow an operator's retry of a shard.
 
         Raises:
             ConfigError: An option is unknown or wrong, or the others leave it without effect; the
@@ -236,6 +275,18 @@ class JobDecorators(TaskOwner):
         sending [1, 2]
         sending [3]
 
+        Either function may be a coroutine function, and `current_run()` works in both, except for
+        `transaction()`. An exception in `fetch`, or `FailForGood` or `RetryLater` from either, ends
+        the attempt. `retry_on` and `fail_on` go by the function's last exception.
+
+        An item that fails alone is passed over for the rest of the attempt. One that comes back
+        with other values, as an item with several steps does, is handled up to ten times in a row.
+        Failed items can hold up the rest if `fetch` ignores `limit`, if they exceed `max_failures`,
+        or with `mode="once"`, so have `fetch` put them last in those cases.
+
+        When a node is drained, another carries on with the run and adds to its counts, in which the
+        earlier failures stay. A per-node run is skipped instead.
+
         Args:
             *triggers: As for `job`.
             fetch: Returns pending items, and should only read. It may take any of `shard`,
@@ -243,13 +294,20 @@ class JobDecorators(TaskOwner):
             batch: The most items in one call, by default 100. With None, the function gets one
                 item and not a list.
             threads: How many calls a run makes at once. The default is 1.
-            limit: How many items to fetch. The default is a batch for each thread.
-            mode: "until-empty" (the default), "once" for a single fetch, or "continuous".
+            limit: How many items to fetch. The default is a batch for each thread. `fetch` is asked
+                for more when some items will be passed over, because they are in hand or have
+                failed.
+            mode: "until-empty" (the default), "once" for a single fetch, or "continuous". A
+                continuous run polls until the next window, so a gap in the schedule makes it
+                longer. Its `overlap` is "queue", and `failover` is on by default.
             idle: The sleep after a fetch with nothing new, by default 1 s. It needs
                 `mode="continuous"` or `prefetch`.
-            between: The permitted hours, such as `("22:00", "06:00")`.
+            between: The permitted hours, such as `("22:00", "06:00")`. A run ends when they do, and
+                is skipped outside them. A continuous one waits for them, if they open before the
+                next window.
             timezone: The zone of `between`. The default is the trigger's, else the scheduler's.
-            prefetch: Fetch while items are being handled. It needs `key`.
+            prefetch: Fetch while items are being handled. It needs `key`. It is refused with
+                `mode="once"`.
             key: A function from an item to what identifies it. By default that is the item's `id`,
                 or else its value.
             max_failures: The attempt fails once this many calls have raised or items have come
@@ -373,6 +431,13 @@ class JobDecorators(TaskOwner):
         ...     charge.enqueue(500).result()
         'charged 500'
 
+        Runs of one task and priority start in order of readiness, except that large payloads and
+        runs that have seen a crash queue apart. Tasks of equal priority share the free workers
+        evenly, after due windows.
+
+        A decorator under this one gets each argument by position or by name, as `enqueue` got it.
+        It may supply arguments of its own, whose parameters need annotations too.
+
         Args:
             function: A plain or coroutine function.
             failover: Whether a run starts again, without using a retry, if its node dies or stops.
@@ -380,14 +445,21 @@ class JobDecorators(TaskOwner):
             lock: A lock from `app.lock(...)`, whose name may be a template over the arguments. A
                 run that finds it held waits and asks again, without using an attempt.
             rate: The most starts in any period on all nodes together, such as "5/s", "60/m" or
-                "3/10s". Retries count too, and the other runs wait.
+                "3/10s". Retries count too, and the other runs wait. A start also counts if a crash
+                cuts it short or it finds its `lock` held.
             partition: A template over the arguments, such as "{tenant_id}". Partitions that have
-                ready runs take turns.
+                ready runs take turns. A free worker goes first to the one that has the fewest
+                running. Runs without a partition share one. A run that a producer stored under
+                another partition is moved without using an attempt, and does not take turns until
+                then.
             partition_concurrency: The most runs of each partition at once.
             partition_rate: A rate for each partition.
-            ordered: Run each partition's calls one at a time, in the order of their enqueueing.
-                A retry holds back those behind it, and a dead letter does not.
+            ordered: Run each partition's calls one at a time, in the order of their enqueueing. A
+                retry holds back those behind it, and a dead letter does not. A dead letter that is
+                retried goes before the runs that still wait. A deploy that adds this option keeps
+                the order of the waiting runs.
             expires: A run or a retry that has not started this long after it was due is skipped.
+                `onbeat retry` runs it after all, and it then no longer expires.
             **options: As for `job`: `name`, `aliases`, `group`, `description`, `retries`,
                 `backoff`, `retry_on`, `fail_on`, `on_failure`, `timeout`, `warn_after`,
                 `expect_success_every`, `isolate`, `keep_logs`, `priority`, `concurrency`, `prefer`

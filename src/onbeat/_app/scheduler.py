@@ -83,7 +83,9 @@ class Scheduler(JobDecorators):
             SQLAlchemy `Engine`. The default is `$ONBEAT_STORE`. "memory://" is private to one
             process, and ends with it.
         namespace: This application's share of the store. The default is `$ONBEAT_NAMESPACE`, or
-            else "default", which belongs to the first application that runs a node there.
+            else "default", which belongs to the first application that runs a node there. A
+            namespace that you name is open to every application that names it. So name "default" to
+            share that one, or to keep it after you rename your package.
         timezone: The zone of jobs that name none. The default is UTC, not the host's zone.
         workers: How many plain functions run at once, each on a thread; by default 16. Windows may
             use one more.
@@ -93,7 +95,9 @@ class Scheduler(JobDecorators):
             recovers sooner from a crash, but a pause or an outage that long interrupts live runs.
         node_name: Shown in runs and listings. The default is "host:pid".
         labels: What a job's `prefer` and `require` match, such as `{"zone": "a"}`.
-        exclusive: Whether this node takes only the work that `require`s its labels or its name.
+        exclusive: Whether this node takes only the work that `require`s its labels or its name. It
+            still fires every job's windows and reaps dead nodes. `prefer` is not enough, but an
+            operator's override of `require` counts.
         capacity: This node's share of the shards, relative to other nodes'; by default 1.
         shutdown_grace: How long running handlers get when the node stops; by default 25 s. Keep it
             a few seconds under the time after which your platform kills the process.
@@ -101,8 +105,12 @@ class Scheduler(JobDecorators):
             default 2 minutes.
         history: How long finished runs, and so tasks' results, are kept; by default 7 days.
         history_limit: How many finished runs the namespace keeps; by default 100,000. The job with
-            the most runs loses its oldest first.
-        history_bytes: How many bytes of finished runs it keeps; by default 256 MiB.
+            the most runs loses its oldest first. Trimming starts at a tenth over the limit. It
+            spares dead letters, the latest run of each job and state, and runs that ended in the
+            last five minutes, so a busy cluster keeps more: at 1,000 runs a second, 300,000 and
+            about a third more between trims.
+        history_bytes: How many bytes of finished runs it keeps; by default 256 MiB. Arguments,
+            results, errors and output count.
         max_transactions: How many handlers may be in `current_run().transaction()` at once; by
             default 5. Each holds a database connection, and the others wait.
         max_payload: The most bytes of JSON in arguments or a result; by default 1 MiB.
@@ -388,10 +396,22 @@ class Scheduler(JobDecorators):
     ) -> Batch:
         """Enqueue a stream of `task.prepare(...)` calls as one batch. See `Batch` for an example.
 
+        Members start while later calls are still being read. A call may have the options of
+        `using`, except `on_conflict="keep"`, `max_delay` and `unique_for`.
+
+        A batch and its results are kept as long as the run of its `then`, or else of its last call,
+        and for at least five minutes after its end. One that never gets its last call is abandoned:
+        at once if the producer raised, and after ten minutes if it was killed. Cancelling such a
+        batch frees its key, and its `then` never runs.
+
         Args:
             calls: Any iterable but an async one. It may mix this scheduler's tasks.
             then: A call to enqueue once, when every member has ended, in whatever way. Its handler
-                finds the batch in `current_run().batch`.
+                finds the batch in `current_run().batch`. Its `delay` counts from the end of the
+                batch. It is enqueued within 200 ms of that, but if the last member never ran or its
+                node died just afterwards, it can take half a `node_timeout` for every 50 unfinished
+                batches. A dead letter that is retried later changes the counts, and does not
+                enqueue it again.
             key: While a batch with this key is kept, that one is returned. If its producer died
                 halfway, it is given the rest of the calls, which must be the same as before.
             connection: Your own transaction, as in `Task.using`.
@@ -466,6 +486,9 @@ class Scheduler(JobDecorators):
 
     def run(self) -> None:
         """Run a node until SIGINT, SIGTERM or `stop()`. A second signal cuts the grace short.
+
+        It calls `gc.freeze()`, so that garbage collections skip the objects that exist at its
+        start, and stay short.
 
         Raises:
             ConfigError: The caller is not the main thread, or as for `start`.

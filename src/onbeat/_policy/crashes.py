@@ -11,6 +11,10 @@ A group's size is in its queue's name, so a suspect that waits costs nothing. Ea
 death its last two runs are tried alone, which finds a run that kills at once in one round. The
 attempt that decides starts after a random delay, so that kills at regular times find it at another
 point.
+
+To try a run alone, the newest node takes no task for up to `node_timeout`, and nothing at all while
+it watches the run. The oldest node stands still for at most `node_timeout`. If no node becomes
+idle, the run starts beside others, where it can succeed but cannot be blamed.
 """
 
 import math

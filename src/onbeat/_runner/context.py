@@ -237,6 +237,16 @@ class RunContext:
     ...     count_runs()
     ...     run.state
     {'runs': 3}
+
+    A handler has noticed once `cancelled` was true, a call has raised `Cancelled`, or its coroutine
+    or process was interrupted. If it has not, its `FailForGood` or an exception in `fail_on`
+    stands, and so does `RetryLater` unless an operator cancelled the run. Any other exception is
+    put down to the cause of the stop, unless that was a lapsing lease.
+
+    A lease is lapsing when the node could not renew it for four fifths of `node_timeout`. If it is
+    renewed before a plain function has noticed, the request is withdrawn, unless the attempt is
+    isolated or has used `sleep`. If the node has been reaped meanwhile, the store refuses the
+    outcome, and no listener or metric hears of it.
     """
 
     __slots__ = ("_attempt",)
@@ -366,6 +376,10 @@ class RunContext:
         A step that is cut short before its result is stored runs again. The result is rebuilt from
         the function's return annotation, as a task's is.
 
+        Stored steps outlast `RetryLater`, a failover and an operator's retry, and work in scheduled
+        and isolated jobs too. A step that has raised may be tried again under its name. Steps are
+        deleted with their run, or by a sweep some time after it has aged out of the history.
+
         Raises:
             Cancelled: The run is told to stop, and the step has not begun.
             FailForGood: The result would not come back the same from JSON.
@@ -450,6 +464,15 @@ class RunContext:
         The `with` block gets an SQLAlchemy connection. Leaving it commits the handler's writes and
         the run's success together, so use it once in an attempt, and last.
 
+        The handler waits while `max_transactions` blocks are open, or the database refuses to
+        connect. That uses no retry and none of the `timeout`, and ends if the run is told to stop.
+
+        For a partial rollback, use `connection.begin_nested()`. A `COMMIT`, and DDL on MySQL, are
+        refused, but one made through the raw driver or a stored procedure is not noticed. An ORM
+        `Session` that is bound to the connection is flushed when it is closed or the block ends. If
+        the commit fails, so does the attempt, even if you catch the error. If a `StoreError` hides
+        a commit that did land, the run is complete and is not tried again.
+
         Raises:
             LeaseLost: The run has passed to another node, and nothing was written.
             ConfigError: The store is not an SQL one, the attempt has used it already, the run is
@@ -469,6 +492,9 @@ class RunContext:
 
         The `async with` block gets an SQLAlchemy `AsyncConnection`, to which an `AsyncSession` can
         be bound. It is one of onbeat's own connections, so it needs no async driver.
+
+        A task's calls inside the block are part of it, also through `asyncio.to_thread`. A timeout
+        or a cancellation ends the statement in progress, but on MySQL waits for it.
         """
         self._refuse_dataflow()
         return self._attempt.services.atransaction(self)

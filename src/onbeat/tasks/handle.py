@@ -70,6 +70,7 @@ class Handle(Generic[R]):
         """Wait for the run to end, through any retries, and return what its function returned.
 
         A handler may wait for another task in this way, and meanwhile lends its slot to that task.
+        A node lends up to 1,000 slots, and each may cost a thread.
 
         Args:
             timeout: How long to wait. The default is for ever.

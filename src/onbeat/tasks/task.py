@@ -101,6 +101,12 @@ class TaskOptions(Generic[P, R]):
         The arguments are stored as JSON, and rebuilt from the function's annotations. Whoever can
         read the store can read them, so pass ids and not secrets.
 
+        The handler gets a value of the same type that behaves the same, except that an `int`
+        becomes the `float` or `Decimal` that is annotated. So a subclass of the annotated class is
+        refused, as are a `SecretStr` and a field that a serializer drops or changes. So is a
+        datetime in a zone such as Europe/Berlin, of which JSON keeps only the offset; convert it to
+        UTC.
+
         Returns:
             A handle for the run's state and result.
 
@@ -211,7 +217,9 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
             delay: How long from now the run is due, by the store's clock. The default is now.
             at: An aware datetime at which the run is due, in place of `delay`.
             key: Text, an integer or a UUID. A task has at most one pending run for each key, and
-                runs of one key never overlap. `cancel` and `reschedule` find a run by it.
+                runs of one key never overlap. `cancel` and `reschedule` find a run by it. A run
+                that would return to pending beside a newer one, for a retry or after a crash, is
+                cancelled as superseded.
             priority: Higher goes first, among due runs. The default is the task's.
             on_conflict: If the key has a pending run, "replace" cancels that one, and "keep" drops
                 the new call and returns the handle of that one.
@@ -224,7 +232,11 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
                 one, unless this one has ended without success.
             meta: A small dict of JSON data, which the run finds in `current_run().meta`.
             connection: Your own SQLAlchemy connection or session, or DB-API connection, to an SQL
-                store's database. The run then exists only if you commit.
+                store's database. The run then exists only if you commit. The `a...` calls take an
+                async connection or session. After a `StoreError`, roll back; its `__cause__` is the
+                driver's error, which may be a serialisation failure that you can retry. Under
+                MySQL's REPEATABLE READ, a key that you change can also block its neighbours, and a
+                transaction cannot use tables that were created after its first read.
 
         Raises:
             ConfigError: An option is wrong, lacks the key that it needs, or contradicts another.
@@ -311,6 +323,13 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
         [('42', 'Europe/Berlin')]
         >>> digest.unschedule(42)
         True
+
+        Pausing the task skips its windows, and a schedule that has finished is deleted. If a
+        schedule is replaced while a window waits for its jitter, that window runs only if the new
+        trigger has it too.
+
+        A call that is enqueued under the schedule's key replaces a window that is pending at that
+        moment. If the call is for later, it counts for `overlap` only once it is due.
 
         Args:
             trigger: One from `onbeat.triggers`, or a list of them.

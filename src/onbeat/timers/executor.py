@@ -43,6 +43,15 @@ class ScheduledExecutor(Executor):
     passed to that function, so the options of a repetition go to `using`. An exception in a
     function is logged to `onbeat.timers`.
 
+    The most overdue timer runs first, and on a tie the one that was submitted first. Delays and
+    periods follow the monotonic clock, which on Linux stands still during suspend. Instants follow
+    the wall clock, and a step of it is noticed within 250 ms. Threads end after a minute with no
+    timer pending.
+
+    A forked child inherits no timer, and may set its own. Futures from before the fork complete
+    only in the parent. A process that ends through `os._exit`, as a `multiprocessing` child may,
+    should call `shutdown` first.
+
     Args:
         max_workers: The most threads that run functions at once. They start when they are needed.
         name: The middle of the threads' names, which are `onbeat-<name>-<number>`.
@@ -135,6 +144,8 @@ class ScheduledExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuse new work, and cancel the repeating timers. Runs in progress finish.
+
+        It does not block when one of the executor's own timers calls it.
 
         Args:
             wait: Block until every timer that is left has run, however far off that is.

@@ -153,6 +153,9 @@ class Trigger(ABC):
     2027-06-02 08:00:00+00:00
     >>> trigger.matches(noon)
     False
+
+    A result's `tzinfo` is a fixed offset, so comparisons work on real time even inside a repeated
+    hour. For wall-clock arithmetic, convert it with `astimezone` first.
     """
 
     def next_after(self, instant: datetime) -> datetime | None:

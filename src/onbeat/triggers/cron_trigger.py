@@ -34,6 +34,30 @@ class Cron(LimitedTrigger):
     >>> print(report.next_after(datetime(2027, 6, 5, tzinfo=UTC)))
     2027-06-07 08:00:00+02:00
 
+    Across a change of the clocks, `0 0 0/1 * * ?` counts as 24 fixed times, because it has no star
+    in its hour. So it is silent during a repeated hour.
+
+    The weekday `*/2` starts on Monday in Spring, and on Sunday in the others. The minute `*/90` is
+    minute 0, but Quartz refuses it. A bare `L` as the weekday is Saturday in Quartz, and is refused
+    elsewhere. `15W` and `L-2W` stay within the month, and a month without the day is skipped.
+    `@annually` and `@midnight` work too, and `@weekly` is on Sunday. `@reboot` is refused, because
+    a cluster has no single start.
+
+    Six fields are tried against the strict grammars of Spring and Quartz first. So `0 0 8 * * 2` is
+    Spring's Tuesday, since Quartz requires a `?`. The attribute `dialect` holds the result.
+
+    A spelling that the dialect's own parser refuses is accepted if it has one obvious meaning:
+
+    - A range such as `22-2` or `FRI-MON` wraps around, and a step carries across.
+    - A name may have three letters or more, as in `Sept`. Case and white space do not matter.
+    - In Unix, `5/15` runs from 5 to the end of the field.
+    - In Quartz, each item of `1,L` counts, `*` may stand for `?`, and the minute `*/60` is 0.
+
+    `SUN-SUN` is Sunday, where Spring reads every day. The step in `MON-FRI/2` counts, where Quartz
+    ignores it. The Celery dialect refuses `fri#2`, which Celery reads as every Friday. AWS's six
+    fields end with the year, and are spelled as in Quartz. `rate(...)` and `@every` count on
+    `Every`'s grid, and not from when the schedule was made.
+
     Args:
         expression: Five, six or seven fields, or a macro such as "@daily". "@every 5m" and
             "rate(5 minutes)" fire as `Every` does. A prefix such as "CRON_TZ=Asia/Tokyo " sets the

@@ -55,11 +55,14 @@ class Every(LimitedTrigger):
     >>> Every("30s", mode="after-finish").describe()
     '30 seconds after each run finishes'
 
+    On the default grid, "1w" fires on Thursdays at midnight UTC, because 1970 began on one.
+
     Args:
         interval: A `timedelta`, seconds, or text such as "1h30m". It must be 10 ms or longer.
         mode: "grid" counts from `start`, or else from 1970-01-01 00:00 UTC, so a restart does not
             move the firings. "after-start" and "after-finish" count from the start or the finish of
-            the last run, and cannot be combined with other triggers.
+            the last run, and cannot be combined with other triggers. Their runs never overlap, and
+            one that falls in excluded time waits until that ends.
         start: The earliest instant that may fire: an aware datetime, or ISO 8601 text with an
             offset.
         end: No firing falls at or after this instant.

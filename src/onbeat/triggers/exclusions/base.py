@@ -32,6 +32,9 @@ class Exclusion(ABC):
     >>> friday_evening = datetime(2027, 6, 4, 18, tzinfo=UTC)
     >>> print(Every("1h", exclude=closed).next_after(friday_evening))
     2027-06-07 09:00:00+00:00
+
+    An exclusion goes by what the clock shows, so it covers both passes through a repeated hour. `a
+    & b` is judged at each instant, so a night's hours after midnight are on the next date.
     """
 
     def describe(self) -> str:

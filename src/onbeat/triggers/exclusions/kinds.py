@@ -58,6 +58,11 @@ class Dates(ClockExclusion):
     >>> Dates("2027-12-24", "2027-12-31").describe()
     'on 2027-12-24 and 2027-12-31'
 
+    A `holidays` object is stored as its dates for all of `years`, which is about 17 kB for a dozen
+    holidays a year over the century. One made with `expand=False` gives just the dates that it
+    holds. An upgrade of that package can change a date, and so the job's definition. For some
+    countries it knows the movable holidays for only part of the century.
+
     Args:
         dates: `datetime.date` values, ISO 8601 text, collections of those, or objects of the
             `holidays` package.
