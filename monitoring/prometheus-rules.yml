@@ -1,4 +1,4 @@
-# Alert rules for onbeat; docs/monitoring.md explains them.
+# Alert rules for onbeat; docs/monitoring.md says how to load them.
 #
 # Every console of a cluster exports the same figures, so rules take the max or the min over
 # targets. If two stores use the same namespace, add the label that tells them apart to each `by`

@@ -4,6 +4,9 @@ A listener is a plain function that takes the event. Listen for a base class, su
 hear of all its kinds. Events are not stored, so a crash loses those not yet heard. A listener that
 raises is logged, and changes nothing.
 
+Except for `RunStarting` and the events of locks, listeners run in turn on a thread of their own, so
+a slow one delays no job.
+
 >>> from onbeat import Scheduler, events
 >>> from onbeat.testing import Harness
 >>> app = Scheduler("memory://")

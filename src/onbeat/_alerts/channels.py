@@ -2,6 +2,9 @@
 
 A channel is an Apprise URL. Any part of one may be secret, so URLs never leave this file, and what
 libraries log during a send is withheld.
+
+Logs name a channel by its position and scheme. In messages, characters that a chat service would
+take for a mention or a link are replaced by their full-width forms.
 """
 
 import logging

@@ -2,6 +2,9 @@
 
 There are two kinds of trouble. A `RunIncident` is about runs that went wrong, which are counted. A
 `Condition` lasts for a while, such as a job that is overdue or a node that has died.
+
+A failing job has recovered once it succeeds on every shard. A dead node is over once a node of that
+name has run for 5 min; with default names, a new node on its host will do.
 """
 
 from collections import defaultdict

@@ -192,6 +192,15 @@ class Admin:
 
         Nodes and producers may go on meanwhile. `docs/data.md` says what the file then holds.
 
+        A batch that is still being filled is saved with the calls that it had at the start. If a
+        run ends during the backup, its `on_failure` task or the window of a job that comes `after`
+        it may be missing. So may runs and backfills that an operator asks for meanwhile. A job's
+        `state` and a run's steps may be a little newer than the runs.
+
+        The memory that a backup, a restore or a copy needs does not grow with the store, except on
+        ZooKeeper, where every client holds the whole namespace. They keep their notes in the
+        system's temporary folder.
+
         Args:
             file: A path, or a file that is open in binary mode. A path gets a file that only its
                 owner can read, and an earlier backup there is replaced once the new one is whole.
@@ -209,6 +218,20 @@ class Admin:
         Runs that were in progress are pending again if they have `failover`, and else lost. If the
         call fails halfway, nodes refuse the namespace until another restore or copy has finished.
         See `backup` for the arguments.
+
+        A second attempt deletes what the first one loaded. It keeps what producers have enqueued
+        meanwhile, but not what operators have changed in the jobs. Where both have a pending run of
+        one key, the producer's stays, and the other ends as replaced. A `unique_for` key that has
+        not been loaded yet does not stop an enqueue.
+
+        ZooKeeper's `max_pending` and `max_history`, and Redis's `maxmemory`, are compared with the
+        numbers of runs before anything is loaded. A target that fills up all the same stops the
+        call, and no record is dropped to make room. On PostgreSQL, the account needs `UPDATE` on
+        the sequence `onbeat_tokens`. All the namespaces of a database share that, so the fencing
+        tokens of the others jump to 16 digits as well.
+
+        The list of past nodes is not restored, and partitions may take their first turns in another
+        order.
 
         Raises:
             ConfigError: The file is not a whole backup that this release can read, or the
@@ -287,6 +310,26 @@ class Admin:
 
         Each finding has a cause and a remedy. Of many findings of one kind, only ten are returned,
         and the last of those says how many more there are.
+
+        `FindingRecord` lists the kinds. The doctor has these blind spots:
+
+        - A lock client whose zone is behind the doctor's writes deadlines that have already passed,
+          so its locks look free. With that client's `storage_timezone`, the others' locks show up
+          instead.
+        - `lock-always-skipped` and `lock-one-holder` rest on what nodes count, so they leave out
+          Java clients and processes without a node.
+        - PostgreSQL does not say for how long a slot or a standby has held rows back, nor, without
+          `pg_read_all_stats`, another role's transaction. The doctor compares these with a run that
+          finished 2 to 15 min ago, and misses them if there is none. In a namespace with few runs,
+          `vacuum-blocked` can come up to 15 min after the holder began.
+        - `vacuum-blocked` is left out if the server hides its statistics, if `onbeat_history` is
+          locked, or if the search takes half of a call's deadline.
+        - A long transaction also keeps MySQL from purging old rows, but seeing that would need the
+          `PROCESS` privilege.
+        - The doctor does not read Alembic's `env.py`, so `alembic-drops` stays until the Alembic
+          that is installed beside it is upgraded, even with the hook.
+        - A server's settings are left out if the account may not read them, or if it holds only the
+          locks.
 
         >>> from onbeat import Admin
         >>> with Admin("memory://", namespace="unused") as admin:
@@ -610,6 +653,8 @@ class Admin:
         A job stays paused while any other pause covers it. The windows that went by during the
         pause do not run, unless you `backfill` them.
 
+        Under `missed="all"`, the windows from before the pause still run.
+
         Raises:
             NotFound: There is no such job.
             ConfigError: Not exactly one argument is given.
@@ -888,6 +933,9 @@ class Admin:
         """Run past windows of a job's present schedule, and return how many there are.
 
         They run one at a time, the oldest first, whether or not they have run before.
+
+        Downstream jobs follow. Regular windows wait for the run in hand, which can cost those with
+        `missed="skip"` their `grace`.
 
         Args:
             job: The job's name.

@@ -2,6 +2,13 @@
 
 Work is told apart by the labels that it requires. A ready run is *startable* if it lacks only a
 free slot. The queues' sizes give the counts, so what is read here does not grow with a backlog.
+
+Under a rate or a concurrency, as many ready runs count as there is room for now. An ordered
+partition counts its first run, if none is running. A job that keeps killing nodes counts one run of
+each queue, once its pause has passed. Paused, retired, held and `per-node` work does not count. A
+task that no node has ever declared counts only while no node is alive. A due window of a job that
+no live node declares counts with its shards, and so does a run that waits for a running one with
+its key. Plain functions and coroutines count together, since the store cannot tell them apart.
 """
 
 import math

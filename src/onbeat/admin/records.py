@@ -503,10 +503,80 @@ class ChangeRecord(Struct, frozen=True, kw_only=True):
 
 
 class FindingRecord(Struct, frozen=True, kw_only=True):
-    """Something wrong that the doctor has found, with its cause and its remedy."""
+    """Something wrong that the doctor has found, with its cause and its remedy.
+
+    These are the codes, each with its severity. About the store:
+
+    - `store-away` (error): The store does not answer. `Admin.doctor` raises `StoreError` instead.
+    - `schema-newer` (warning, or error if it cannot be opened): A newer release has upgraded the
+      store.
+    - `schema-older` (error): The store is in an older format. Nothing else is checked until it is
+      upgraded.
+    - `redis-evicts` (error, or warning with `accept_loss`): Redis has a `maxmemory` and a policy
+      other than `noeviction`, or does not tell its policy.
+    - `redis-forgets` (error if writes are refused for it, else warning): `appendonly` or
+      `appendfsync` is `no`.
+    - `commits-unflushed` (warning): PostgreSQL's `fsync` is off, MySQL does not flush its redo log
+      or its binary log at each commit, or Redis has `no-appendfsync-on-rewrite`.
+    - `narrow-encoding` (warning): A PostgreSQL database is in an encoding, such as LATIN1, that
+      cannot hold every character.
+    - `alembic-drops` (warning): The table `alembic_version` is beside onbeat's, and the installed
+      Alembic is older than 1.18, so its autogenerate needs a hook.
+    - `failover-loses` (warning): Redis has replicas and the URL no `wait_replicas`, or a PostgreSQL
+      URL has several hosts and the server no `synchronous_standby_names`.
+    - `few-replicas` (error): Redis has fewer replicas than `wait_replicas`.
+    - `history-gives-way` (warning): In the last day, Redis was short of memory, and finished runs
+      were deleted early.
+    - `vacuum-blocked` (warning): For 2 min or more, something has kept PostgreSQL from removing
+      dead rows, and `onbeat_runs` and `onbeat_jobs` have 10,000 of them.
+
+    About the cluster and its nodes:
+
+    - `no-nodes` (error if there is work, else warning): No node has a lease.
+    - `all-paused` (warning): Everything is paused.
+    - `clock-skew` (warning from 5 s, error from 1 min): A node's clock differs from the store's.
+    - `node-stalled` (error): A node renews its lease, but one of its services makes no progress.
+    - `node-unrequired` (warning): A node is exclusive, and none of its jobs requires it.
+    - `node-silent` (warning): A lease has run out, and no other node has marked it dead yet.
+
+    About jobs, runs and batches:
+
+    - `job-overdue` (error): A window is unfired after 1 min or unstarted after 5, or
+      `expect_success_every` has passed.
+    - `job-orphaned` (warning during a deploy or a drain, then error): Nodes run, but none declares
+      the job, allows it, has the labels that it requires, or takes work; or all that could are
+      exclusive.
+    - `upstream-gone` (error): A job runs `after` one that is retired, or that no node has declared.
+    - `batch-abandoned` (error): The producer of one of the 100 oldest unfinished batches stopped
+      before its last call.
+    - `job-failing` (warning): A scheduled job has not succeeded, on every shard, since a run failed
+      for good or was lost.
+    - `job-crashing` (error): Nodes have died under a job or task three times in a row, so it is
+      held back.
+    - `job-unreadable` (error): Its stored definition is damaged, or from a newer release.
+    - `cursor-ahead` (error): The store's clock was once ahead, so the job waits for it to catch up.
+    - `definitions-conflict` (warning): Live nodes declare a job differently, or code displaces a
+      stored job.
+    - `backlog` (warning): A ready run has waited for over 5 min. One that was enqueued for a past
+      time counts from then.
+    - `run-hung` (error 10 s past its `timeout`, else warning): A run is past `warn_after`. With
+      neither limit, it is past 15 min, ten times the job's mean, and its longest run; or, for a
+      first run, past 6 h.
+
+    About locks:
+
+    - `locks-unreadable` (warning): The locks' store or table cannot be read.
+    - `lock-stuck` (error with no deadline, else warning): A lock has been held, or will be, for
+      over a day.
+    - `lock-time-zone` (error): A lock was taken over 5 min in the future.
+    - `lock-always-skipped` (warning): No node has got it in 10 tries over 10 min, or in 3 over an
+      hour.
+    - `lock-one-holder` (warning): One node got it 20 times running, while others were skipped as
+      often.
+    """
 
     code: str
-    """The kind of finding, such as "job-overdue". docs/doctor.md lists them."""
+    """The kind of finding, such as "job-overdue"."""
     severity: Literal["error", "warning"]
     """How serious it is."""
     about: Literal["store", "cluster", "job", "node", "lock", "run", "batch"]

@@ -1,6 +1,11 @@
 """Sets up logging for the commands, as text or as one JSON object a line.
 
 An application's own logging is left alone, unless JSON was asked for.
+
+In JSON, a field of `extra=` that has the name of a standard one gets the prefix `extra_`, and what
+JSON cannot hold becomes text. Passwords are hidden, and so is a field whose name ends like
+"password", "secret" or "token". A traceback that held a secret goes in `message`, with the secret
+hidden.
 """
 
 import json

@@ -2,6 +2,9 @@
 
 Alembic 1.18 and later load this module as a plugin, so autogenerate never drops the tables, and
 env.py needs no change. An older Alembic needs `include_object`. `create_tables` is for a migration.
+
+If env.py lists `autogenerate_plugins` without `alembic.autogenerate.*`, add
+`alembic.autogenerate.onbeat` to the list.
 """
 
 # Alembic loads its plugins while it is being imported, so nothing here imports it at the top.
@@ -55,6 +58,11 @@ def include_object(
 
     It returns False for a table that the models lack and that is the store's or a lock table. A
     lock table may have any name, so it is known by the names or the types of its four columns.
+
+    Those are `name`, `lock_until`, `locked_at` and `locked_by`; or just a `VARCHAR(64)` primary
+    key, two timestamps and a `VARCHAR(255)`, none of them nullable. To drop a table of your own
+    that looks like that, write the `op.drop_table` yourself. A lock table with both other names and
+    other types needs a filter of your own.
     """
     from onbeat.stores.sql.lock_table import is_lock_table
     from onbeat.stores.sql.tables import table_names

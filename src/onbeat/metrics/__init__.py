@@ -27,6 +27,24 @@ def collector(
     Call it once, with all the sources, and register the result. If a store is away, a scrape has
     only `onbeat_store_up` for that cluster, with the value 0.
 
+    Every series has the label `onbeat_namespace`. It and `job_name` are so named because Prometheus
+    and Kubernetes put `job` and `namespace` on targets. A `Locks` on its own has an empty
+    `onbeat_namespace`, and its series are summed over processes as usual. The buckets of histograms
+    end at 10, 50 and 250 ms, 1, 5 and 30 s, 2 and 10 min, and 1 h. A job's histograms appear with
+    its first attempt, and a lock's series with its first use.
+
+    A renamed job's earlier counts stay under the old name while that is an alias, so no counter
+    jumps or falls. A retired job keeps its counts, and a deleted one has no series. A job's counts
+    are dropped after 400 days without a run, but stay in the `onbeat_cluster_` series, unless a
+    node of release 0.1 drops them.
+
+    A job normally has about 34 series. With more than 1,200 jobs and tasks, counting retired ones
+    and aliases, each keeps only its counts of `failed` and `lost` runs and its last success. It has
+    the other `onbeat_job_` series only while it is paused, behind, overdue or without a node. A job
+    in every kind of trouble has eight series, so allow for that in Prometheus's `sample_limit`.
+    Locks add at most 3,015 series. With more than 1,200 tasks, the sizes of their queues are one
+    sum with no `job_name`, and a queue has an age only while it has a ready run and is not paused.
+
     Args:
         source: A `Scheduler` or an `Admin` stands for its whole cluster, which each scrape reads
             from the store. A `Locks` stands for what this process does with it from now on.

@@ -46,33 +46,86 @@ _MOST_SELECTORS = 100
 
 # Each series, by its name without the prefix, with its type and its help text.
 _SERIES = {
-    "store_up": ("gauge", "Whether the store could be read for this scrape."),
-    "runs": ("counter", "Ended attempts and skipped windows, by outcome."),
-    "run_duration_seconds": ("histogram", "How long attempts took."),
-    "run_lateness_seconds": ("histogram", "From when an attempt could start until it did."),
-    "cluster_runs": ("counter", "Ended attempts and skipped windows of all jobs, by outcome."),
+    "store_up": (
+        "gauge",
+        "1 if the store could be read for this scrape. If not, it is 0 and the only series.",
+    ),
+    "runs": (
+        "counter",
+        "Ended attempts and skipped windows, by job_name and outcome. The outcome is succeeded, "
+        "failed, lost, cancelled or skipped, or retried for an attempt that another follows.",
+    ),
+    "run_duration_seconds": ("histogram", "How long attempts took, by job_name."),
+    "run_lateness_seconds": (
+        "histogram",
+        "From when an attempt could start until it did, by job_name. Backfills, manual runs and "
+        "failovers are left out.",
+    ),
+    "cluster_runs": (
+        "counter",
+        "Ended attempts and skipped windows of all jobs, deleted ones too, by outcome.",
+    ),
     "cluster_run_duration_seconds": ("histogram", "How long the attempts of all jobs took."),
     "cluster_run_lateness_seconds": ("histogram", "How late the attempts of all jobs started."),
     "running_runs": ("gauge", "Runs that nodes have in hand."),
-    "queue_pending_runs": ("gauge", "Pending runs, due or not."),
-    "queue_ready_runs": ("gauge", "Pending runs whose time has come."),
-    "queue_age_seconds": ("gauge", "For how long the oldest ready run has waited."),
-    "startable_runs": ("gauge", "Ready runs that only lack a worker, by the labels they require."),
-    "claimed_runs": ("gauge", "Runs that nodes have in hand, by the labels they require."),
-    "job_last_success_timestamp_seconds": ("gauge", "When a run of the job last succeeded."),
-    "job_expect_success_every_seconds": ("gauge", "The job's expect_success_every."),
-    "job_without_success_seconds": ("gauge", "For how long an expected success has been awaited."),
-    "job_behind_seconds": ("gauge", "For how long the job's first unfired window has been due."),
-    "job_paused": ("gauge", "Whether the job is paused, by itself or with others."),
-    "job_nodes": ("gauge", "Live nodes that declare the job."),
-    "nodes": ("gauge", "Nodes, by state. Those that ended are soon forgotten."),
+    "queue_pending_runs": (
+        "gauge",
+        "Pending runs, due or not, by kind and job_name. Each task has a queue, and the windows "
+        "of scheduled jobs share one. A queue is counted up to 100,000 runs for each priority.",
+    ),
+    "queue_ready_runs": (
+        "gauge",
+        "Pending runs whose time has come, even if a pause or a limit holds them back, by kind "
+        "and job_name.",
+    ),
+    "queue_age_seconds": (
+        "gauge",
+        "For how long the oldest ready run has waited, by kind and job_name.",
+    ),
+    "startable_runs": (
+        "gauge",
+        "Ready runs that lack only a worker, by the labels that they require, such as gpu=yes, or "
+        "none. Beyond 100 values, the rest are (other). Past about 10,000 waiting runs of "
+        "partitions, or 200 of one, the count is an estimate, which can be low beside a long "
+        "partition that is blocked.",
+    ),
+    "claimed_runs": ("gauge", "Runs that nodes have in hand, by the labels that they require."),
+    "job_last_success_timestamp_seconds": (
+        "gauge",
+        "When a run last succeeded, by job_name. A shard's success counts, and a hook's does not.",
+    ),
+    "job_expect_success_every_seconds": (
+        "gauge",
+        "The expect_success_every of each job that has one, by job_name.",
+    ),
+    "job_without_success_seconds": (
+        "gauge",
+        "For jobs with expect_success_every, the time since the last success, the declaration or "
+        "a resumption, by job_name. It is 0 during a pause.",
+    ),
+    "job_behind_seconds": (
+        "gauge",
+        "For how long the first unfired window has been due, beyond its jitter, by job_name. It "
+        "is 0 during a pause.",
+    ),
+    "job_paused": ("gauge", "1 if the job, its group or everything is paused, by job_name."),
+    "job_nodes": ("gauge", "Live nodes that declare the job, by job_name."),
+    "nodes": (
+        "gauge",
+        "Nodes, by state: alive, silent if the lease has run out, or lately dead or left.",
+    ),
     "standby_nodes": ("gauge", "Live nodes that take no new work."),
     "stalled_nodes": ("gauge", "Live nodes with a service that makes no progress."),
     "node_clock_offset_seconds": ("gauge", "How far the worst live clock is ahead of the store's."),
-    "lock_attempts": ("counter", "Attempts that took the lock or found it held."),
-    "lock_skips": ("counter", "Attempts that found the lock held."),
-    "lock_losses": ("counter", "Leases that ended while their holder was still at work."),
-    "lock_hold_seconds": ("histogram", "How long the lock was held."),
+    "lock_attempts": (
+        "counter",
+        "Attempts that took the lock or found it held, by lock. That label is the template, or "
+        "else the name with * for e-mail addresses, numbers and ids. Beyond 200 values, the rest "
+        "are (other).",
+    ),
+    "lock_skips": ("counter", "Attempts that found the lock held, by lock."),
+    "lock_losses": ("counter", "Leases that ended while their holder was still at work, by lock."),
+    "lock_hold_seconds": ("histogram", "How long the lock was held, by lock."),
 }
 
 

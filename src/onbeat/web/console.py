@@ -45,6 +45,24 @@ class Console:
     Serve it with any ASGI server, or mount it under any prefix in FastAPI or Starlette. It works
     from the store alone, and building it opens no connection.
 
+    With several worker processes, set the token, or each generates its own. A proxy can pass the
+    mount's prefix on unchanged. If it takes a prefix off, tell the ASGI server, as with Uvicorn's
+    `--root-path`.
+
+    A viewer gets null for arguments, results and output, and an error's type and frames without its
+    message. Keys, partitions, steps' names and shards' parameters are left out, and a search by key
+    is refused with 403. A lock is shown by its template once a node has counted it, and else with
+    `*` for an e-mail address. Of a command or a URL a viewer sees only the program or the origin,
+    and never a stored job's table. For operators, a listed command is cut off at what looks like a
+    secret, such as `--password=`. That is a guess, so keep secrets in references. No route shows a
+    job's state.
+
+    After ten wrong tokens in a minute, an address gets 429 for the rest of that minute, even with
+    the right one. One stale bearer token counts once. A browser exchanges a token for a 12-hour
+    cookie at `POST /login`, and sends the reply's `csrf` as `X-CSRF-Token` with each write.
+    Changing a token ends its sessions, and logging out ends one for every console that was started
+    on that namespace.
+
     >>> from starlette.applications import Starlette
     >>> from onbeat import Scheduler
     >>> from onbeat.web import Console

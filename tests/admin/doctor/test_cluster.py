@@ -282,8 +282,8 @@ def test_each_code_is_documented_and_provoked_by_a_test():
     known = {
         each.code for each in vars(findings).values() if isinstance(each, findings.FindingKind)
     }
-    manual = (here.parents[2] / "docs/doctor.md").read_text()
-    assert set(re.findall(r"^\| `([a-z-]+)` \|", manual, re.MULTILINE)) == known
+    listed = re.findall(r"^ *- `([a-z-]+)` \(", findings.FindingRecord.__doc__, re.MULTILINE)
+    assert sorted(listed) == sorted(known)
     others = [here.parents[1] / "cli/test_doctor.py", *here.parents[1].glob("topologies/test_*.py")]
     others += [here.parents[1] / f"engine/test_{each}.py" for each in ("batches", "upstreams")]
     tests = "".join(path.read_text() for path in [*here.glob("*.py"), *others])

@@ -1,4 +1,10 @@
-"""The attributes of spans. Arguments, keys, results and the text of errors are never among them."""
+"""The attributes of spans. Arguments, keys, results and the text of errors are never among them.
+
+The `messaging.` attributes follow OpenTelemetry's conventions. The destination is the job, the
+message is the run, and the client is the attempt's node. `onbeat.outcome` is the run's final state,
+"retried" after a failure, or "postponed" if it waits again for another reason. `error.type` is the
+exception's class, "timeout" or "interrupted".
+"""
 
 from collections.abc import Sequence
 from typing import TypeAlias

@@ -1,4 +1,9 @@
-"""The span of an enqueue and the span of an attempt, and the link from one to the other."""
+"""The span of an enqueue and the span of an attempt, and the link from one to the other.
+
+The link is stored with the run, so it holds across processes, retries, failovers and replays. When
+a key's run is replaced, the link is to the enqueue that replaced it. An isolated child exports its
+own spans before it ends, and waits up to 2 s for that.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

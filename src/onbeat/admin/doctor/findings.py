@@ -1,4 +1,4 @@
-"""Every kind of finding, with its remedy. docs/doctor.md lists them too."""
+"""Every kind of finding, with its remedy. The docstring of `FindingRecord` lists them too."""
 
 from collections import defaultdict
 from collections.abc import Iterable

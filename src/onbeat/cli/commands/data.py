@@ -41,7 +41,11 @@ def copy(
         typer.Option(metavar="NAME", help="The namespace to fill, if it has another name."),
     ] = None,
 ) -> None:
-    """Copy a namespace to another store, of any kind. Stop its nodes and producers first."""
+    """Copy a namespace to another store, of any kind. Stop its nodes and producers first.
+
+    It changes nothing in the source, and refuses one that has live nodes. At the end it reads the
+    source again, and fails if anything has changed there. If it is interrupted, run it again.
+    """
     with (
         existing_admin(source, namespace) as old,
         _lasting_admin(target, to_namespace or old.namespace) as new,
@@ -57,7 +61,12 @@ def backup(
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Save a namespace in a file. Its nodes and producers may go on meanwhile."""
+    """Save a namespace in a file. Its nodes and producers may go on meanwhile.
+
+    It writes a hidden file whose name ends in .partial, and renames that when it is whole. So a
+    backup that fails leaves the earlier one in place, and after a kill you can delete the hidden
+    file. It refuses an empty namespace, and does not replace a file that is not a backup.
+    """
     with existing_admin(store, namespace) as admin:
         output = _piped(sys.stdout, "output") if file == "-" else file
         counts = admin.backup(output, progress=_Progress())
@@ -74,7 +83,12 @@ def restore(
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Load a backup into an empty namespace, in a store of any kind."""
+    """Load a backup into an empty namespace, in a store of any kind.
+
+    It checks a whole file before it touches the store. It can check a pipe only as it loads it, so
+    after a fault there, run it again. A backup of a namespace other than `default` is restored only
+    if you name the namespace.
+    """
     with _lasting_admin(store, namespace) as admin:
         source = _piped(sys.stdin, "input") if file == "-" else file
         counts = admin.restore(source, progress=_Progress())

@@ -248,7 +248,11 @@ def next_(
     ] = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show when a cron expression fires."""
+    """Show when a cron expression fires.
+
+    Quote the expression, or the shell replaces its stars with file names. One that never fires
+    gives a message and status 0. With --json, each entry has at, weekday, timezone and dialect.
+    """
     cron = Cron(read_expression(words, "onbeat next"), dialect and dialect.lower(), timezone)
     zone = read_zone(cron.timezone or "UTC")
     now = datetime.now(UTC).replace(microsecond=0)
@@ -288,7 +292,15 @@ def check(
     timezone: options.TimezoneFlag = None,
     factory: options.FactoryFlag = False,
 ) -> None:
-    """Validate an application, a jobs file or a crontab, and show each job with its next run."""
+    """Validate an application, a jobs file or a crontab, and show each job with its next run.
+
+    It opens no store, so the next run is that of a first deploy, with no pause or override. It
+    warns, with status 0, of a schedule that never fires again and of an `after` that names no job.
+    Whatever the application prints goes to stderr.
+
+    With --json, each entry has name, schedule, timezone, next, in_words, after and aliases. A
+    command or HTTP job also has command.
+    """
     settings = options.node_settings(timezone=timezone)
     chosen = choose_target(target, crontab, system, any_user, settings, factory)
     if isinstance(chosen, FileTarget):

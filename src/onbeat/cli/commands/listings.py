@@ -23,7 +23,10 @@ _ACTIONABLE_STATES = ("pending", "running", "failed", "lost")
 def jobs(
     store: StoreFlag = None, namespace: NamespaceFlag = None, as_json: JsonFlag = False
 ) -> None:
-    """List the jobs that nodes have declared, with any problems."""
+    """List the jobs that nodes have declared, with any problems.
+
+    The notes also say who paused or overrode a job, which requests wait, and its former names.
+    """
     records = read_listing(
         store,
         namespace,
@@ -56,7 +59,13 @@ def runs(
     namespace: NamespaceFlag = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """List runs, the latest first, with the reason for each failure."""
+    """List runs, the latest first, with the reason for each failure.
+
+    A column such as KEY or PROGRESS appears only if some row has a value for it. A narrow terminal
+    loses the lesser columns, such as the id, which --state keeps for pending, running, failed and
+    lost runs. With --json, arguments and result are JSON values, or the stored text if that does
+    not parse.
+    """
     # Checked here too, since `Admin` is not asked about a file that is missing.
     checked_count(limit, "--limit", most=10_000_000)
     if state is not None:

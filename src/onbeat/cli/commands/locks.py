@@ -73,7 +73,13 @@ def locks(
         typer.Option(metavar="DURATION", help="With --prune: how long expired. 7d if left out."),
     ] = None,
 ) -> None:
-    """List the locks that are held, Java's included, or force one open."""
+    """List the locks that are held, Java's included, or force one open.
+
+    With --json, each entry has name, held, holder, locked_at, lock_until, problem and lease.
+
+    --force-open names the former holder, which may still be running. If the lock is not held,
+    nothing changes and the status is 0.
+    """
     listing = include_free or as_json or prefix != "" or limit != _DEFAULT_LIMIT
     if [listing, force_open is not None, prune is not None].count(True) > 1:
         raise ConfigError(

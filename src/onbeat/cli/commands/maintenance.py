@@ -47,7 +47,13 @@ def migrate(
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Create or upgrade the store and the lock table, for applications whose account may not."""
+    """Create or upgrade the store and the lock table, for applications whose account may not.
+
+    An upgrade shows each step on stderr. While nodes of the older release are alive, the command
+    names them, changes nothing, and exits with status 1.
+
+    --sql does not connect, and prints no BEGIN or COMMIT.
+    """
     with Admin(store, namespace=namespace, locks=locks) as admin:
         url = admin._context.handle.url
         if not sql:
@@ -105,7 +111,16 @@ def doctor(
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Say what is wrong, why, and what to do. The status is 1 if there are errors."""
+    """Say what is wrong, why, and what to do. The status is 1 if there are errors.
+
+    It works from the store alone, and creates nothing. If the application gives its locks any
+    options, give the same ones here.
+
+    --json prints the findings, the versions, the server's settings, the nodes, the queues' depths
+    and the first 1,000 jobs. It has no passwords, arguments, keys, commands, descriptions or error
+    messages. It does have the names of jobs, locks, hosts and labels, and of whatever blocks
+    PostgreSQL's vacuum.
+    """
     with Admin(store, namespace=namespace, locks=locks) as admin:
         if problem := missing_file_message(admin._context.handle):
             raise ConfigError(problem)

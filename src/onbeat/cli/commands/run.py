@@ -81,6 +81,33 @@ def run(
     runs stored jobs too, and needs no TARGET.
 
     --store and --namespace win over the code. The variables only fill in what it leaves out.
+
+    On SIGINT or SIGTERM, handlers get the shutdown grace to end, and a second signal ends the
+    grace. If the store is away, the node says so and keeps trying. If the application has given the
+    root logger or the `onbeat` logger a handler, its set-up stays, and --log-level sets only the
+    level of the `onbeat` logger.
+
+    With --processes, a supervisor starts that many nodes, which cannot share memory://. A child
+    that dies is replaced after 0.25 s, and the delay doubles, up to 30 s, while children last under
+    30 s. A child that is stalled or frozen gets SIGTERM, and SIGKILL if it outlasts its grace. If
+    the supervisor is killed, the children finish their runs and exit.
+
+    The supervisor stops with status 2 if a child cannot import the target. It stops with status 1
+    if the store's format is too new, or if a lifespan fails before that child has ever joined. The
+    status is also 1 if a child dies during the shutdown.
+
+    --max-runs starts a child's successor at 90% of the limit. A child that uses up the rest before
+    the successor has joined leaves tasks to it, so with a small limit tasks wait while the
+    application starts. --max-memory is compared twice a second with the child's resident memory, or
+    outside Linux with its peak. Commands and isolated runs do not count, and KB, MB and GB are
+    powers of 1,024. A child works on past its limit while its successor cannot start, or while its
+    predecessors number 16 or have as many runs as one node has workers.
+
+    --reload watches the .py files below the current directory, or below the folder of a target
+    outside it. With a jobs file or a crontab it watches only that file. At an edit, handlers are
+    told to stop at once, and a process that has not exited after 5 s is killed. If the new code
+    cannot start, the command shows why and waits for the next edit. --console and --health stay on
+    the store that the target named at first.
     """
     prepare_logging(log_format)
     if processes is not None:
@@ -147,6 +174,8 @@ def console(
 
     It works from the store alone. The tokens are $ONBEAT_TOKEN, $ONBEAT_VIEWER_TOKEN and, for
     /metrics only, $ONBEAT_METRICS_TOKEN.
+
+    It starts even while the store is away. The port 0 stands for any free one.
     """
     prepare_logging(log_format)
     with ExitStack() as cleanup:

@@ -50,6 +50,8 @@ def run_now(
     """Run a job once, even if it is paused, and print the run's id.
 
     It returns at once. Unless the job allows overlap, the run waits until the job is idle.
+
+    While it waits, it shows in `onbeat jobs`, and not in `onbeat runs`.
     """
     with existing_admin(store, namespace, by) as admin:
         write(f"{admin.run_now(job)}\n")
@@ -114,7 +116,11 @@ def cancel(
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Cancel pending runs, or tell running ones to stop."""
+    """Cancel pending runs, or tell running ones to stop.
+
+    A handler that does not look for the request goes on, and its run can still succeed. The status
+    is 1 if a run was refused or does not exist, and the others are cancelled all the same.
+    """
     if not run_ids:
         raise ConfigError("write `onbeat cancel RUN_ID...`; `onbeat runs` lists them")
     with existing_admin(store, namespace, by) as admin:
@@ -161,6 +167,9 @@ def retry(
     """Make failed, lost or cancelled runs pending again.
 
     Each keeps its id and its due time, and has all its retries.
+
+    An expired run can be retried too, but not one whose key has a pending run. The status is 1 if a
+    run was refused or does not exist, and the others are retried all the same.
     """
     _check_choice("retry", run_ids, job)
     if now and job is not None:
@@ -192,7 +201,10 @@ def discard(
     store: StoreFlag = None,
     namespace: NamespaceFlag = None,
 ) -> None:
-    """Delete finished runs, such as dead letters, for good."""
+    """Delete finished runs, such as dead letters, for good.
+
+    The status is 1 if a run was refused or does not exist, and the others are deleted all the same.
+    """
     _check_choice("discard", run_ids, job)
     with existing_admin(store, namespace, by) as admin:
         if job is None:
@@ -270,7 +282,15 @@ def enqueue(
     namespace: NamespaceFlag = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
 ) -> None:
-    """Enqueue a task that a node has declared, and print the run's id."""
+    """Enqueue a task that a node has declared, and print the run's id.
+
+    The names and the number of the arguments are checked at once. Their types are checked when the
+    task runs, and a wrong one makes a dead letter. Standard input may be UTF-8 or UTF-16. An
+    ordered task with a template needs --partition.
+
+    After status 1 the run may or may not be stored. With --key, the command is safe to repeat while
+    the run waits. With --json, the object has id, job and key.
+    """
     if delay is not None and at is not None:
         raise ConfigError("--delay and --at were both given; use one of them")
     durations = {

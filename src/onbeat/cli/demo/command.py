@@ -37,7 +37,15 @@ def demo(
         ),
     ] = None,
 ) -> None:
-    """Watch three processes share a job, and survive the death of one."""
+    """Watch three processes share a job, and survive the death of one.
+
+    It needs no server. The closing count comes from a ledger in which the handlers record each
+    start and finish. A duplicate is a further start of a window, apart from the one that replaces
+    the killed start, and a gap is a window that no handler finished. Either gives status 1.
+
+    With --console, the shop has an hour of history, and its HTTP jobs may call only a small site
+    that the demo serves on loopback.
+    """
     require_posix("`onbeat demo`")
     # A demo's failures must not reach the user's real alert channels.
     os.environ.pop("ONBEAT_ALERTS", None)
