@@ -10,4 +10,4 @@ pytestmark = pytest.mark.slow
 def test_both_channels_are_accepted(monkeypatch):
     monkeypatch.setenv("ONBEAT_STORE", "memory://")
     guide = run_page("alerts.md", monkeypatch)
-    assert len(guide.app._options["alerts"]) == 2
+    assert len(guide.app._alerts) == 2

@@ -122,7 +122,13 @@ def test_what_the_rules_and_the_manual_name_is_what_is_exported(cluster):
     }
     assert grouped <= {label for sample in samples for label in sample.labels}
 
-    manual = (RULES.parents[1] / "docs/monitoring.md").read_text()
+    manual = (RULES.parents[1] / "docs/reference/series.md").read_text()
     families = {re.sub("_(bucket|count|sum)$", "", name) for name in exported}
-    assert set(re.findall(r"^\| `(onbeat_\w+)`", manual, re.MULTILINE)) == families
+    described = dict(re.findall(r"^- \*\*`(onbeat_\w+)`\*\* \(\w+\): (.+)", manual, re.MULTILINE))
+    assert described.keys() == families
+    for sample in samples:
+        description = described[re.sub("_(bucket|count|sum)$", "", sample.name)]
+        assert all(
+            each in description for each in sample.labels.keys() - {"onbeat_namespace", "le"}
+        )
     promtool("check", "metrics", input=exposition(cluster.admin, None)[0])

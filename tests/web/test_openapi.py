@@ -62,6 +62,6 @@ def test_replies_have_the_fields_that_it_says(shop, viewer, document):
 
 
 def test_the_manual_names_each_path(document):
-    manual = (Path(__file__).parents[2] / "docs" / "rest.md").read_text()
-    paths = (path.removeprefix(f"{API}/") for path in document["paths"])
-    assert [path for path in paths if not re.search(f"[` ]{re.escape(path)}`", manual)] == []
+    manual = (Path(__file__).parents[2] / "docs/reference/routes.md").read_text()
+    routes = {(method.upper(), path) for path, each in document["paths"].items() for method in each}
+    assert set(re.findall(r"^### `([A-Z]+) (\S+)`\n\n\w", manual, re.MULTILINE)) == routes

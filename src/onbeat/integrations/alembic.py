@@ -2,9 +2,6 @@
 
 Alembic 1.18 and later load this module as a plugin, so autogenerate never drops the tables, and
 env.py needs no change. An older Alembic needs `include_object`. `create_tables` is for a migration.
-
-If env.py lists `autogenerate_plugins` without `alembic.autogenerate.*`, add
-`alembic.autogenerate.onbeat` to the list.
 """
 
 # Alembic loads its plugins while it is being imported, so nothing here imports it at the top.

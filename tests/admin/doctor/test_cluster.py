@@ -282,7 +282,8 @@ def test_each_code_is_documented_and_provoked_by_a_test():
     known = {
         each.code for each in vars(findings).values() if isinstance(each, findings.FindingKind)
     }
-    listed = re.findall(r"^ *- `([a-z-]+)` \(", findings.FindingRecord.__doc__, re.MULTILINE)
+    manual = (here.parents[2] / "docs/reference/admin.md").read_text()
+    listed = re.findall(r"^- `([a-z-]+)` \((?:error|warning)", manual, re.MULTILINE)
     assert sorted(listed) == sorted(known)
     others = [here.parents[1] / "cli/test_doctor.py", *here.parents[1].glob("topologies/test_*.py")]
     others += [here.parents[1] / f"engine/test_{each}.py" for each in ("batches", "upstreams")]
