@@ -6,8 +6,10 @@ from importlib.metadata import version
 from pathlib import Path
 
 import pytest
+import typer
 
 from onbeat import Admin
+from onbeat.cli.app import app
 
 STORE_COMMANDS = [
     ["jobs"],
@@ -106,3 +108,9 @@ def test_a_closed_pipe_is_quiet():
         process.stdout.close()
         assert process.stderr.read() == b""
     assert process.returncode == 0
+
+
+def test_help_leaves_the_wrapping_of_paragraphs_to_the_terminal():
+    commands = typer.main.get_command(app).commands
+    assert "--allow-http the node runs stored jobs too" in commands["run"].help
+    assert "SIGTERM.\n\nSIGHUP" in commands["run"].help

@@ -1,6 +1,8 @@
 """The list of commands, and the function that runs one of them."""
 
+import inspect
 import io
+import re
 import sys
 from collections.abc import Callable, Sequence
 from importlib.metadata import version
@@ -65,12 +67,17 @@ _GROUPS: dict[str, list[Callable[..., object]]] = {
 app = typer.Typer(add_completion=False, context_settings={"help_option_names": ["-h", "--help"]})
 
 
+def _unwrapped(command: Callable[..., object]) -> str:
+    """Join the lines of each paragraph, or Typer would keep their breaks and add its own."""
+    return re.sub(r"(?<=\S)\n(?!\s|- )", " ", inspect.getdoc(command) or "")
+
+
 def _add_commands() -> None:
     for title, commands in _GROUPS.items():
         for command in commands:
             # `import_` becomes `import`, and `run_now` becomes `run-now`.
             name = command.__name__.rstrip("_").replace("_", "-")
-            app.command(name, rich_help_panel=title)(command)
+            app.command(name, help=_unwrapped(command), rich_help_panel=title)(command)
 
 
 _add_commands()

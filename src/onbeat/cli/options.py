@@ -147,7 +147,7 @@ LabelFlags = Annotated[
 ]
 NodeNameFlag = Annotated[str | None, _node_option("--node-name", "NAME", "In place of host:pid.")]
 WorkersFlag = Annotated[
-    int | None, _node_option("--workers", "N", "How many runs at once; else 16.")
+    int | None, _node_option("--workers", "N", "How many functions or commands at once; else 16.")
 ]
 CapacityFlag = Annotated[
     float | None, _node_option("--capacity", "N", "Its share of the shards; else 1.")
