@@ -1,21 +1,12 @@
 """The program that the guide to applications builds does what the guide says."""
 
-import re
-import sys
-from contextvars import Context
-from pathlib import Path
-from types import ModuleType
-
 from onbeat import Scheduler
-
-GUIDE = Path(__file__).parents[2] / "docs/applications.md"
+from tests.manual.pages import run_page
 
 
 def test_its_code_runs(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setitem(sys.modules, "guide", guide := ModuleType("guide"))
-    code = "\n".join(re.findall(r"```python\n(.*?)```", GUIDE.read_text(), re.DOTALL))
-    Context().run(exec, code, vars(guide))
+    guide = run_page("applications.md", monkeypatch)
     with guide.app as app, guide.site.admin:
         assert guide.handle.result("30s") == "acme exports 2029 for ada"
         assert guide.charge.enqueue(8).result("30s") == "charged invoice 8"

@@ -338,6 +338,32 @@ class JobDecorators(TaskOwner):
     ) -> None:
         """Declare a job that runs a command. Exit status 0 is success.
 
+        Each run takes one of the node's `workers`. The history keeps the end of the latest
+        attempt's standard output and error, which do not go to the node's log.
+
+        The run's details are in variables, and are never put into the command's text: `ONBEAT_JOB`,
+        `ONBEAT_RUN_ID` (the same on every attempt), `ONBEAT_DUE` (such as
+        "2026-03-01T02:30:00+00:00"), `ONBEAT_ATTEMPT` (from 1), `ONBEAT_SHARD` (from 0),
+        `ONBEAT_SHARDS`, and `ONBEAT_PARAMETER` (text as it is, anything else as JSON). JSON that
+        the command writes to the path in `ONBEAT_RESULT_FILE` becomes the run's result. Anything
+        else there is dropped with a warning.
+
+        A command that runs as another user than the node's gets none of the node's variables. As in
+        cron, it starts with that user's `HOME`, `USER` and `LOGNAME`, with `SHELL=/bin/sh` and with
+        `PATH=/usr/bin:/bin`. Pass on what it needs, as in `env={"PATH": "${PATH}"}`.
+
+        Under `pipefail`, a stage that `head` cuts off counts as failed, with status 141. A script
+        that the command calls needs its own `set -o pipefail`. If /bin/sh has no such option, text
+        with a `|` runs in bash, and fails on a node without bash. A `shell` that is bash, zsh, ksh,
+        ash or yash is given `-o pipefail`, and for a pipeline one named sh or dash stands for
+        /bin/sh. Any other program is called as it is.
+
+        The run also waits for background work, but its status is the command's own. End the text
+        with `wait $!` to use that of the background work. Outside Linux, only the command's own
+        process group is waited for and signalled. On Linux, a node that is killed takes its
+        commands with it, and their output is lost. It can miss a command that it was just starting,
+        or a process group that is under a quarter of a second old.
+
         >>> from onbeat import Scheduler
         >>> from onbeat.triggers import Cron
         >>> app = Scheduler("memory://")
@@ -372,6 +398,26 @@ class JobDecorators(TaskOwner):
         **options: Unpack[HttpJobOptions],
     ) -> None:
         """Declare a job that calls a URL. It needs the extra `onbeat[http]`.
+
+        Each request has the headers `Onbeat-Job`, `Onbeat-Run-Id`, `Onbeat-Due`, `Onbeat-Attempt`,
+        `Onbeat-Shard`, `Onbeat-Shards` and `Onbeat-Parameter`. They hold what a `command` gets in
+        its variables, percent-encoded where that has spaces, `%` or more than ASCII. The history
+        keeps the status and the start of the reply.
+
+        If a reply that is not accepted has a `Retry-After` header, the next attempt waits that
+        long, up to a day, or for the job's `backoff` if that is longer. It still uses one of the
+        job's `retries`.
+
+        With `redirects`, a 301, 307 or 308 sends the request again with its method and body, and a
+        303 is followed with a GET. A 302 is followed only for a GET or HEAD, because servers use it
+        for a move, for a login page and after serving a form. Another host or port is not sent your
+        `headers`, and a redirect that would send it the `body` fails.
+
+        The node's `HTTP_PROXY`, `HTTPS_PROXY`, `ALL_PROXY`, `NO_PROXY` and `SSL_CERT_FILE` apply.
+        `NO_PROXY` lists, with commas, what goes direct: "shop.internal" is that host and those
+        under it, on any port unless one is given; ".internal" is only the hosts under it; an
+        address or a network such as "10.0.0.0/8" matches a URL that has an address as its host; and
+        "*" is everything.
 
         Args:
             name: The job's name.

@@ -342,6 +342,10 @@ class Scheduler(JobDecorators):
         the handlers' loop. If it raises before the `yield`, the node does not start. Several
         lifespans open in the order of their declaring, and close in reverse.
 
+        A plain one runs on a thread of its own. Lifespans get what is left of `shutdown_grace` to
+        close, and at least two seconds. If one ends while the node is running, as when a task in
+        its `TaskGroup` fails, the node stops and `stalled()` names it.
+
         >>> from onbeat import Scheduler, current_run
         >>> app = Scheduler("memory://")
         >>> @app.lifespan

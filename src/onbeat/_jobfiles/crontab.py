@@ -1,4 +1,15 @@
-"""Reading a crontab as cron reads it, into a table for each entry."""
+"""Reading a crontab as cron reads it, into a table for each entry.
+
+Settings apply to the entries below them, without their quotes and with nothing expanded. `TZ` only
+goes to the command. An entry runs in the user's home, or in / if that does not exist. An unnamed
+entry is named after its program and a digest of its line, so moving the line keeps the job, and
+equal lines get -2 and -3.
+
+A random range takes its value from the job's name, so that every node and every reload agree. A
+random day of the month is at most the 28th if the range allows. The flag -s means `overlap=skip`. A
+leading - and the flags -n and -q concern cron's mail and log, and are ignored. An entry that never
+fires is switched off, with a warning.
+"""
 
 import re
 from collections import Counter

@@ -91,7 +91,13 @@ class UrlPattern(NamedTuple):
 
 @dataclass(frozen=True)
 class AllowList:
-    """What a node lets stored jobs do. It is false if the node runs none of them."""
+    """What a node lets stored jobs do. It is false if the node runs none of them.
+
+    A job's hooks must be allowed too. A URL is checked with its references filled in, and again
+    before each request. Never allowed are a user or password in the URL, `..` in a limited path,
+    and the headers that can send a request elsewhere, such as `Host`. If the node keeps its locks
+    outside the store, a job with a `lock` needs `allow_commands`.
+    """
 
     commands: bool
     urls: tuple[UrlPattern, ...]

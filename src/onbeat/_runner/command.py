@@ -1,4 +1,10 @@
-"""One attempt of a command job: its environment, its shell, its result and its outcome."""
+"""One attempt of a command job: its environment, its shell, its result and its outcome.
+
+A command must be gone before its run or its lock can pass on. So a node that is cut off sends
+SIGTERM a fifth of `node_timeout` before that, and SIGKILL no later than a tenth before. After a
+lost lock, SIGKILL comes within a twentieth of `at_most`. A lock with `keep_alive=False` is meant to
+run out, and ends nothing. The outcome is recorded once all the processes are gone.
+"""
 
 import logging
 import math

@@ -1,4 +1,17 @@
-"""Keeps secrets out of the output of commands and HTTP calls, and bounds its size."""
+"""Keeps secrets out of the output of commands and HTTP calls, and bounds its size.
+
+These become `***`, also where they are URL-encoded, JSON-escaped or quoted by `set -x`:
+
+- any variable, header or query parameter whose name says that it is secret, such as `API_TOKEN`,
+  but not `TOKEN_FILE` or `SORT_KEY`;
+- any other variable of the node that the job names, unless it is plainly a setting: its name ends
+  in a word such as `HOST` or `DIR`, or its value is a switch or a number of up to five digits;
+- what looks like a secret inside a variable, a command, its input, a URL or a body, such as a URL's
+  password, `mysqldump -p...` or a generated key in a URL's path.
+
+A result is parsed first, so that it stays JSON. A number is hidden only if the whole of it is a
+secret, so a PIN of 5432 leaves 154320 alone.
+"""
 
 import json
 import os

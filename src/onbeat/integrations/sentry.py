@@ -43,6 +43,10 @@ class OnbeatIntegration(Integration):
     It serves every scheduler in the process. Each attempt has a scope of its own, so whatever is
     reported from it has the tags `onbeat.job`, `onbeat.run` and `onbeat.attempt`.
 
+    For a job with shards, the first shard checks in, and any other only if it fails before that one
+    has ended. Sentry gets a traceback as text if the run was isolated, or if its exception shows a
+    URL's password.
+
     Args:
         monitors: Which scheduled jobs check in: all of them, none, or those with these names. A
             job that fires more often than once a minute never does, since Sentry would drop most.

@@ -34,6 +34,20 @@ class Locks:
     for the table, keys and paths are ShedLock's own, and never follow a scheduler's namespace. In
     `with`, it is closed at the end.
 
+    On SQL, the name column must be unique, and columns of whole seconds work, with deadlines
+    rounded up. A JVM whose zone is ahead of onbeat's can take onbeat's live locks, so a holder
+    whose `locked_at` is over five minutes ahead is reported. On SQLite, taking a lock waits for
+    your own open write transaction. On Redis, a key without a TTL is held for ever, and is
+    reported.
+
+    On ZooKeeper no holder is stored, and a name cannot have a slash or an emoji. Each write also
+    creates and removes a child of the lock's node, so the account needs those rights. A node whose
+    data is not a deadline is held, and is reported.
+
+    A provider for another store implements `onbeat.stores.lock_protocol.LockProvider`, and
+    registers in the entry-point group "onbeat.locks". Its tests subclass
+    `onbeat.testing.lock_contract.LockContract`, with a `url` fixture.
+
     >>> from onbeat import Locks
     >>> with Locks("memory://") as locks, locks.lock("migrate", at_most="1m"):
     ...     [record.name for record in locks.records()]
@@ -149,6 +163,10 @@ class Locks:
         A listener is a plain function that takes the event. It is called in the thread where the
         event happens. If it raises, that is logged and changes nothing.
 
+        `LockLost` comes on time for a locked function or a `with` block, even one that hangs. For a
+        lease from `try_acquire` it comes when the lease is next used. For a lock that was forced
+        open it comes at the next renewal, extension or release.
+
         Raises:
             ConfigError: `kind` is not an event class, or the listener is not a plain function.
         """
@@ -219,6 +237,9 @@ class Locks:
 
     def prune(self, prefix: str, *, expired_for: Duration = "7d") -> int:
         """Delete long-expired records that onbeat wrote last, and return how many.
+
+        On ZooKeeper it deletes only the nodes that a release freed at once, and not those that were
+        kept for `at_least`.
 
         Args:
             prefix: Only names that start with this are deleted. A Java client that knows a deleted

@@ -168,6 +168,10 @@ class Lease:
 
         A lease that is renewed counts as lost a tenth of `at_most` before it can pass on. One that
         was forced open is found to be lost at its next renewal, extension or release.
+
+        It is also true once `Locks.close()` or the exit has released the lease. After a `release()`
+        that raised, it is true as soon as `at_least` has passed, because the store may have acted.
+        If a second `release()` then returns True, the lock had not passed on.
         """
         self._notice_loss()
         unconfirmed = self._freed_at is not None and self._freed_at <= self._clock.monotonic()

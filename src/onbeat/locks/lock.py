@@ -62,6 +62,18 @@ class Lock:
     - `with` and `async with` raise `LockHeld`;
     - `try_acquire()` returns None.
 
+    A new asyncio task does not re-enter a lock, and finds it held. `create_task` and `gather` make
+    one, and so do `asyncio.run` and, on Python 3.11, `asyncio.wait_for`. A forked child holds none
+    of its parent's locks.
+
+    The lock is released by `Locks.close()` and at the interpreter's exit, but not if a signal kills
+    the process. At exit, a lock whose holder still runs on a daemon thread is kept one more second.
+    A release that fails is logged, and does not hide the function's result.
+
+    Below the decorator of a job or task, a lock covers both its runs and direct calls. It may also
+    stand above a job's decorator, but not above `@app.task`, where it would hide `enqueue`. Applied
+    later, as in `lock(send_report)`, it covers only calls of the function that it returns.
+
     >>> from onbeat import Locks
     >>> lock = Locks("memory://").lock("report", at_most="5m")
     >>> @lock

@@ -85,6 +85,22 @@ class Harness:
     In a coroutine, use `async with`, and `aadvance` and the other `a...` calls. Coroutine handlers
     and lifespans then run on the test's own loop, and can use its pools and clients.
 
+    Only handlers see fake time; the timers of the test and of lifespans are real. While a coroutine
+    handler awaits a socket or a library's thread, the fake clock stands still. It moves on after
+    half a real second without an answer, or after ten on the test's loop, so that the handler's
+    timeout can fire. In a plain `with` block, let any handler that an `a...` call has started end
+    inside the block. Without a `timeout`, `result()` gives up after a fake year.
+
+    On a memory store, `connection=` takes an SQLAlchemy connection or session, and follows its
+    commits and savepoints, also under `join_transaction_mode="create_savepoint"`. On an SQL store,
+    handlers take turns at `transaction()`, and killing a node rolls its transactions back. A node
+    waits five seconds for the test's locks, and on SQLite any uncommitted write is such a lock.
+
+    A separate `Locks` uses the harness's store only if one of its locks is on a job or task.
+
+    The harness jumps over time in which nodes would only poll, so a test's cost follows its number
+    of runs, and not the time that it covers.
+
     Args:
         app: The application's scheduler.
         store: The URL of a PostgreSQL, MySQL or SQLite database, in which `connection=` and

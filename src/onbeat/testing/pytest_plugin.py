@@ -1,4 +1,7 @@
-"""The `onbeat_harness` fixture. pytest loads this module through the package's entry point."""
+"""The `onbeat_harness` fixture. pytest loads this module through the package's entry point.
+
+`pytest -p no:onbeat` turns it off.
+"""
 
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack

@@ -17,6 +17,22 @@ runner, `app` never uses the real store.
 
 `Backend` runs the tasks of `django.tasks`, and `onbeat.integrations.django.urls` is the console.
 
+A task's call in a block on the store's database is written on Django's connection. Any other call
+is answered at once, and made after every open block has committed, before your own `on_commit`
+hooks. Nothing is locked meanwhile, so a run that `cancel` or `reschedule` found pending can still
+start, which is logged. `status()`, `get_result` and `get_schedule` show the open block's changes,
+but `result()` and a batch's counts show only what has committed.
+
+onbeat opens its own connections as `DATABASES` describes them, with `assume_role`. A backend that
+overrides `get_connection_params` or `get_new_connection`, as those for RDS IAM do, is asked for
+each password. While nodes of an older format are alive, `migrate` only warns, and the first new
+node does the upgrade.
+
+In a test without a `Harness`, a `TestCase` rolls back what its tasks' calls have stored, and keeps
+what `setUpTestData` has stored for its class. A `TransactionTestCase` deletes the run-time
+schedules, and leaves the runs. Under a harness in a `TestCase`, the application's outermost
+`atomic()` block counts as a transaction.
+
 In this package, settings.py reads the settings, and scheduler.py builds `app` from them. blocks.py
 and operating.py make changes wait for a commit, completing.py is `current_run().transaction()`, and
 connections.py looks after the ORM's connections. discovery.py imports the apps' modules, results.py

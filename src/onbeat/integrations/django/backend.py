@@ -60,6 +60,27 @@ class Backend(BaseTaskBackend):
     Each task is an onbeat task, named by its dotted path, in the group that its queue names.
     `OPTIONS` takes the options of `@app.task`, such as "RETRIES", for all tasks. Its "BY_QUEUE" and
     "BY_TASK" map a queue's name or a task's path to further options.
+
+    `using(queue_name=...)` changes only the name that the result shows, and raises `InvalidTask` if
+    that queue has other options. A node imports `ROOT_URLCONF` too, so it has the tasks that the
+    views import.
+
+    A result can be read for as long as its run is in the history. In it:
+
+    - `status` is READY also between retries. It is FAILED also for a run that was cancelled, lost
+      or expired, or whose return value was too large to keep.
+    - `errors` has the last 10 or 11 failed attempts. The last has its traceback, and the others one
+      line. A failure with no exception, such as a timeout, is a `RunFailed`.
+    - `exception_class` is the class if this process has loaded it, and else `ValueError`. Nothing
+      is imported.
+    - `worker_ids` has the nodes' names for those attempts, and "" for earlier ones.
+    - `args` and `kwargs` are empty after a success, if they took more than 16 KiB.
+
+    `task_enqueued` is sent at the call, even if the transaction is later rolled back. A node sends
+    `task_started` for each attempt, and `task_finished` when the function returns or raises for the
+    last time. Nothing is sent for a run that ends otherwise. A receiver's error on a node is
+    logged, and does not fail the run. If an exception shows a URL's password, the receivers get a
+    `RunFailed` with the masked traceback in its place.
     """
 
     supports_defer = True

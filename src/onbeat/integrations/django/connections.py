@@ -1,4 +1,9 @@
-"""The ORM's connections around a run. Django itself looks after them only around a request."""
+"""The ORM's connections around a run. Django itself looks after them only around a request.
+
+A kept connection is tested before each run, so a restart of the database fails no run that starts
+after it. Coroutines, dataflow threads and isolated runs have connections of their own, which are
+closed at their end.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterator

@@ -1,4 +1,8 @@
-"""Imports the `jobs.py` and the `tasks.py` of each installed app."""
+"""Imports the `jobs.py` and the `tasks.py` of each installed app.
+
+A `tasks.py` may be written for another queue, such as Celery. If one fails to import, and itself
+imports neither onbeat nor `django.tasks` nor a `jobs` module, that is only a warning.
+"""
 
 import logging
 import re

@@ -4,6 +4,9 @@
 
 One plain view serves WSGI and ASGI alike. It checks the user, the permission and the CSRF token,
 and then passes the request to the console.
+
+The console shows only the project's namespace, and the audit log records the user's name. Link to
+it with `{% url "onbeat:console" %}`.
 """
 
 import asyncio
