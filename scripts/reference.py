@@ -267,12 +267,12 @@ def default_of(default: Any) -> str:
         constant = resolved(default.parent.modules_collection[default.canonical_path])
         if constant.is_attribute:
             return default_of(constant.value)
-    if isinstance(default, griffe.ExprAttribute):
-        owner = default.first.parent.members.get(default.first.name)
+    if isinstance(default, griffe.ExprAttribute) and default.canonical_path.startswith("onbeat."):
+        modules = default.first.parent.modules_collection
+        owner = resolved(modules[default.first.canonical_path])
         # A field of a record that was built with no arguments, such as `_DEFAULTS.table`.
-        if owner and owner.is_attribute and str(owner.value).endswith("()"):
-            kind = resolved(owner.modules_collection[owner.value.canonical_path])
-            return default_of(kind[default.last.name].value)
+        if owner.is_attribute and str(owner.value).endswith("()"):
+            return default_of(resolved(modules[owner.value.canonical_path])[default.last.name].value)
     return source_of(default)
 
 
@@ -461,7 +461,8 @@ def type_of(schema: dict[str, Any]) -> str:
     if "$ref" in schema:
         name = schema["$ref"].rpartition("/")[2]
         if name.startswith("Page_"):
-            return f"a {link('Page', 'admin.md')} of {link(name.removeprefix('Page_').strip('_'))}"
+            item = name.removeprefix("Page_").strip("_")
+            return f"a {link('Page', 'admin.md')} of {'strings' if item == 'str' else link(item)}"
         return link(name)
     if isinstance(schema.get("type"), list) and "enum" not in schema:
         return type_of({"anyOf": [schema | {"type": each} for each in schema["type"]]})
