@@ -272,7 +272,9 @@ def default_of(default: Any) -> str:
         owner = resolved(modules[default.first.canonical_path])
         # A field of a record that was built with no arguments, such as `_DEFAULTS.table`.
         if owner.is_attribute and str(owner.value).endswith("()"):
-            return default_of(resolved(modules[owner.value.canonical_path])[default.last.name].value)
+            return default_of(
+                resolved(modules[owner.value.canonical_path])[default.last.name].value
+            )
     return source_of(default)
 
 

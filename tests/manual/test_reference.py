@@ -50,7 +50,8 @@ def test_every_option_is_described_and_shows_its_default(page, heading, source):
     text = (reference.FOLDER / page).read_text("utf-8")
     section = re.search(rf"^#+ `{heading}`\n(.*?)(?=^##+ |\Z)", text, re.DOTALL | re.MULTILINE)[1]
     arguments = re.search(r"^Arguments:\n\n((?:- .*\n)+)", section, re.MULTILINE)[1]
-    described = set(re.findall(r"^- \*\*`(\w+)`\*\*(?: \(`.*?`\))?: \S", arguments, re.MULTILINE))
+    names = re.findall(r"^- \*\*`([\w, ]+)`\*\*(?: \(`.*?`\))?: \S", arguments, re.MULTILINE)
+    described = set(", ".join(names).split(", "))
     if hasattr(source, "__optional_keys__"):
         assert source.__optional_keys__ - described == set()
         return

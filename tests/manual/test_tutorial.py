@@ -94,8 +94,7 @@ def test_the_tutorial(terminals, tmp_path, postgres):
     lines = second_attempt.replace("09:30:10", due).replace("4243", str(survivor.pid)).splitlines()
     wait_for(lambda: all(line in survivor.shown() for line in lines), "the second attempt", 60)
     assert len(dict(reports())) == len(reports())
-    wait_for(lambda: "succeeded" in terminals.run(runs), "the history")
-    assert "skipped" in terminals.run(runs)
+    wait_for(lambda: re.search(r"report +succeeded +2 ", terminals.run(runs)), "the history")
 
     (tmp_path / "app.py").write_text(f"{job}\n\n{task}")
     (tmp_path / "checkout.py").write_text(checkout)

@@ -175,7 +175,12 @@ class JobDecorators(TaskOwner):
 
         Raises:
             ConfigError: An option is unknown or wrong, or the others leave it without effect; the
-                triggers never fire; or another job has the name.
+                triggers never fire; or another job has the name. `backoff`, `retry_on` and
+                `fail_on` need `retries`, and `grace` needs `missed="skip"`. `jitter` needs windows
+                at fixed times. `concurrency` above 1 needs `overlap="allow"`, `shards` or a hook.
+                On an interval, `missed="all"` needs `mode="grid"` or `after`. `strategy` and
+                `weight` need shards that are not "per-node", and `weight` also needs the strategy
+                "balanced" or "average".
         """
         return self._job_decorator(
             _flattened(triggers),
@@ -315,7 +320,8 @@ class JobDecorators(TaskOwner):
             **options: Those of `job`, which apply to the run as a whole.
 
         Raises:
-            ConfigError: As for `job`.
+            ConfigError: As for `job`; `timezone` is given without `between`; `prefetch` is given
+                with `mode="once"`; or a continuous job has `jitter`.
         """
         flat = _flattened(triggers)
         own_zone = next(filter(None, (getattr(each, "timezone", None) for each in flat)), None)
@@ -513,7 +519,7 @@ class JobDecorators(TaskOwner):
 
         Raises:
             ConfigError: An option is unknown or wrong, or the others leave it without effect; or
-                another job has the name.
+                another job has the name. `partition_concurrency` above 1 is refused with `ordered`.
         """
         declared = task_definition(self._naming_on_failure(options))
 

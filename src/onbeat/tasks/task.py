@@ -240,6 +240,9 @@ class Task(TaskOptions[P, R], Generic[P, C, R]):
 
         Raises:
             ConfigError: An option is wrong, lacks the key that it needs, or contradicts another.
+                `on_conflict="keep"`, `unique_for` and `max_delay` need a `key`. `max_delay` also
+                needs a `delay` that is no longer than it, and is refused with `at`, `unique_for` or
+                `on_conflict="keep"`.
         """
         options = enqueueing.enqueue_options(
             delay,

@@ -15,6 +15,10 @@ the "default" database, unless `ONBEAT` names another `DATABASE` or a `STORE`. A
 other change, inside `transaction.atomic()` happens only if the block commits. Under Django's test
 runner, `app` never uses the real store.
 
+`TEST_STORE` is the store under that runner, by default "memory://". Two defaults differ from a
+`Scheduler`'s: `TIMEZONE` is the project's `TIME_ZONE` if it sets one, and `ASYNC_WORKERS` is 16.
+`CARRY` also takes the dotted paths of context variables.
+
 `Backend` runs the tasks of `django.tasks`, and `onbeat.integrations.django.urls` is the console.
 
 A task's call in a block on the store's database is written on Django's connection. Any other call
