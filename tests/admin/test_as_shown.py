@@ -4,7 +4,7 @@ from datetime import timedelta
 
 import pytest
 
-from onbeat import Admin, ConfigError, Locks, current_run
+from onbeat import Admin, ConfigError, Locks, NotFound, Outdated, current_run
 from onbeat._policy.stats import HourStats, add_hour
 from onbeat.admin import overview
 from tests.support.cluster import START
@@ -84,7 +84,7 @@ def test_a_bulk_action_is_refused_if_an_earlier_failure_was_written_since(memory
     shown = till.admin.count_failed("charge")
     till.node.link.down = False
     till.advance("40s")
-    with pytest.raises(ConfigError, match="more failed runs than the 1 that were shown"):
+    with pytest.raises(Outdated, match="more failed runs than the 1 that were shown"):
         till.admin.discard_failed("charge", version=shown.version)
     with pytest.raises(ConfigError, match="count them again"):
         till.admin.discard_failed("charge", version="soon")
@@ -106,16 +106,30 @@ def test_a_run_that_has_changed_is_not_cancelled_retried_or_discarded(till):
     admin = till.admin
     pending = admin.run(admin.enqueue("charge", "[3]", delay="1s"))
     till.advance("3s")
-    with pytest.raises(ConfigError, match="not cancelled; its state is now running"):
+    with pytest.raises(Outdated, match="not cancelled; its state is now running"):
         admin.cancel(pending.id, version=pending.version)
     till.advance("3s")
     failed = admin.run(pending.id)
     assert admin.retry(failed.id, version=failed.version)
     till.advance("6s")
     for action in (admin.retry, admin.discard):
-        with pytest.raises(ConfigError, match="has changed since it was shown"):
+        with pytest.raises(Outdated, match="has changed since it was shown"):
             action(failed.id, version=failed.version)
     assert admin.discard(failed.id, version=admin.run(failed.id).version)
+    with pytest.raises(NotFound):
+        admin.retry(failed.id)
+
+
+def test_a_selected_run_that_has_failed_again_is_not_retried(memory_till):
+    till, admin = memory_till, memory_till.admin
+    ids = till.failures("a", "b")
+    versions = {each: admin.run(each).version for each in ids}
+    admin.retry(ids[0])
+    till.advance("2s")
+    retried = admin.retry_many(ids, versions=versions)
+    assert (retried, retried.left, till.failed_keys()) == (1, 1, ["a"])
+    with pytest.raises(ConfigError, match="give a dict"):
+        admin.retry_many(ids, versions=list(versions.values()))
 
 
 def test_a_debounced_call_that_took_a_runs_place_is_not_cancelled(memory_till):
@@ -123,7 +137,7 @@ def test_a_debounced_call_that_took_a_runs_place_is_not_cancelled(memory_till):
     shown = admin.run(admin.enqueue("charge", "[1]", **options))
     memory_till.advance("1s")
     assert admin.enqueue("charge", "[2]", **options) == shown.id
-    with pytest.raises(ConfigError, match="has changed"):
+    with pytest.raises(Outdated, match="has changed"):
         admin.cancel(shown.id, version=shown.version)
 
 

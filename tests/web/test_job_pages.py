@@ -38,3 +38,14 @@ def test_a_viewer_gets_no_key_of_a_schedule(shop, operator, viewer):
     assert (schedule["key"], schedule["version"], schedule["paused"]) == ("", "", True)
     for path in ("/schedules?name=charge&prefix=s", f"{API}/jobs/charge/schedules?prefix=s"):
         assert viewer.get(path).status_code == 403
+
+
+def test_no_link_leads_to_a_job_that_does_not_exist(shop, cluster, operator):
+    shop.admin.put_job("first", {"after": ["ghost", "sync"], "command": "true"})
+    shop.admin.put_job("second", {"after": "first", "command": "true"})
+    for name in ("first", "second"):
+        text = operator.get(f"/job?name={name}").text
+        assert "does not exist</span>" in text
+        assert ("/job?name=sync" in text, "/job?name=ghost" in text) == (True, False)
+    cluster.app().task(name="later")(lambda: None).schedule(Every("1h"), key="a")
+    assert "/job?name=later" not in operator.get("/schedules?name=later").raise_for_status().text

@@ -970,7 +970,7 @@ class Admin:
 
         Raises:
             NotFound: There is no such run.
-            ConfigError: The run has changed since that version.
+            Outdated: The run has changed since that version.
         """
         return work.cancel(self._context, run_id, version)
 
@@ -998,8 +998,8 @@ class Admin:
 
         Raises:
             NotFound: There is no such run.
-            ConfigError: It is a shard or a hook that cannot safely run again, or it has changed
-                since that version.
+            ConfigError: It is a shard or a hook that cannot safely run again.
+            Outdated: The run has changed since that version.
         """
         return work.retry(self._context, run_id, now, version)
 
@@ -1011,15 +1011,19 @@ class Admin:
         """
         return work.why_not_retried(self._context, run_id)
 
-    def retry_many(self, run_ids: Iterable[str]) -> RetryCount:
+    def retry_many(
+        self, run_ids: Iterable[str], *, versions: Mapping[str, str] | None = None
+    ) -> RetryCount:
         """Retry those of these runs that can be, and return how many are pending again.
 
         The count's `left` says how many are not.
 
         Args:
             run_ids: Up to 1,000 ids. Unknown ones are passed over.
+            versions: The `version` of each run as you saw it, by id. A run that has changed since
+                is passed over.
         """
-        return work.retry_many(self._context, run_ids)
+        return work.retry_many(self._context, run_ids, versions)
 
     def retry_failed(self, job: str, *, version: str | None = None) -> RetryCount:
         """Retry a job's failed and lost runs that can be, and return how many that is.
@@ -1037,7 +1041,7 @@ class Admin:
 
         Raises:
             NotFound: There is no such run.
-            ConfigError: The run has changed since that version.
+            Outdated: The run has changed since that version.
         """
         return work.discard(self._context, run_id, version)
 
@@ -1051,7 +1055,7 @@ class Admin:
 
         Raises:
             NotFound: There is no such job, and no run of one.
-            ConfigError: The runs of that version cannot be told from later ones.
+            Outdated: The runs of that version cannot be told from later ones.
         """
         return work.discard_failed(self._context, job, version)
 
@@ -1170,7 +1174,7 @@ class Admin:
             lease: The `lease` of the lock as you saw it. Without it, any holder's lease is ended.
 
         Raises:
-            ConfigError: The lock has changed hands since. It stays held.
+            Outdated: The lock has changed hands since. It stays held.
         """
         return overview.force_open(self._context, name, lease)
 

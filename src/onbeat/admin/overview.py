@@ -4,7 +4,7 @@ The functions without a docstring are described by the methods of `Admin` that c
 """
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from msgspec.structs import replace
@@ -119,12 +119,13 @@ def read_activity(context: AdminContext, span: Duration) -> ActivityRecord:
     hours = read_hours(context.store, first_hour, now // HOUR - first_hour + 1)
     activity = views.activity_record(hours, millis, now)
     names = {name for name, _ in (*activity.slowest, *activity.failing)}
-    return replace(activity, deleted=sorted(name for name in names if not has_job(context, name)))
+    return replace(activity, deleted=sorted(missing_jobs(context, names)))
 
 
-def has_job(context: AdminContext, name: str) -> bool:
-    """Whether a job has this name, or had it before it was renamed."""
-    return any(not job.key for job in context.store.schedules(name, "", 1))
+def missing_jobs(context: AdminContext, names: Iterable[str]) -> set[str]:
+    """Return those of these names that no job has, or had before it was renamed."""
+    store = context.store
+    return {name for name in set(names) if all(job.key for job in store.schedules(name, "", 1))}
 
 
 def find_locks(context: AdminContext, prefix: str, held_only: bool, limit: int) -> Page[LockRecord]:

@@ -4,7 +4,7 @@ The functions without a docstring are described by the methods of `Admin` that c
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from datetime import datetime
 from itertools import islice
 
@@ -168,10 +168,14 @@ def _send_to_planner(
 # Cancelling and discarding
 
 
+def _is_as_shown(run: Run, version: str | None) -> bool:
+    return version is None or version == run_version(run)
+
+
 def _get_run(context: AdminContext, run_id: str, version: str | None, done: str) -> Run:
     """Read a run, and refuse one that has changed since the caller saw it at `version`."""
     run = context.get_run(run_id)
-    if version not in (None, run_version(run)):
+    if not _is_as_shown(run, version):
         raise Outdated(
             f"run {run.id} has changed since it was shown, so it was not {done}; "
             f"its state is now {run.state}"
@@ -250,16 +254,22 @@ def why_not_retried(context: AdminContext, run_id: str) -> str:
     return "something else changed it meanwhile"
 
 
-def retry_many(context: AdminContext, run_ids: Iterable[str]) -> RetryCount:
+def retry_many(
+    context: AdminContext, run_ids: Iterable[str], versions: Mapping[str, str] | None
+) -> RetryCount:
     if isinstance(run_ids, str):
         raise ConfigError("run_ids is one id; give a list of them, or use retry()")
+    versions = {} if versions is None else versions
+    if not isinstance(versions, Mapping):
+        raise ConfigError(f"versions={short_repr(versions)} is not allowed; give a dict, by run id")
     ids = list(islice(run_ids, LARGEST_PAGE + 1))
     if len(ids) > LARGEST_PAGE:
         raise ConfigError(f"over {LARGEST_PAGE:,} runs are too many; retry a job's failed runs")
     by_job: defaultdict[str, list[Run]] = defaultdict(list)
     ids = list(dict.fromkeys(checked_name(each, "run_id") for each in ids))
     for run_id in ids:
-        if (run := context.store.run(run_id)) and transitions.is_retriable(run):
+        run = context.store.run(run_id)
+        if run and transitions.is_retriable(run) and _is_as_shown(run, versions.get(run_id)):
             by_job[run.job].append(run)
     total = 0
     for job, runs in by_job.items():

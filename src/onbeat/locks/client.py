@@ -200,7 +200,7 @@ class Locks:
             lease: The `lease` of the lock's record. Without it, any holder's lease is ended.
 
         Raises:
-            ConfigError: The lock has changed hands since that record was read. It stays held.
+            Outdated: The lock has changed hands since that record was read. It stays held.
             StoreError: The store did not answer.
         """
         self._check_name(name)

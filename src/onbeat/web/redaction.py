@@ -41,6 +41,15 @@ _COMMAND_HEAD = re.compile(r"[A-Z]+ https?://[^/\s]*|[^\s=]*")
 _PARAMETERS = re.compile(r"\bshards \[.*\]", re.DOTALL)
 # The other findings about locks go by the stats, which have templates for names already.
 _FINDINGS_OF_ONE_LOCK = (LOCK_STUCK.code, LOCK_ZONE.code)
+# The audit log has a key or a partition as the detail of these.
+_ACTIONS_ON_KEYS = (
+    "cancel key",
+    "pause partition",
+    "resume partition",
+    "pause schedule",
+    "resume schedule",
+    "unschedule",
+)
 
 
 def redact(record: R, visitor: Visitor) -> R:
@@ -133,10 +142,8 @@ def find_schedules(
     items, has_more = found[:limit], len(found) > limit
     if visitor.hide_arguments:
         items = [replace(each, arguments="null") for each in items]
-    if visitor.hide_arguments and visitor.role != "operator":
-        items = [replace(each, version="") for each in items]
     if visitor.hide_keys:
-        items = [replace(each, key="") for each in items]
+        items = [replace(each, key="", version="") for each in items]
         return Page(items=items, total=len(items), capped=has_more)
     return Page(items=items, next=items[-1].key if has_more else None)
 
@@ -240,9 +247,7 @@ def _redact_finding(finding: FindingRecord, names: _LockNames) -> FindingRecord:
 
 def _redact_change(change: ChangeRecord, names: _LockNames) -> ChangeRecord:
     change = replace(change, key=None)
-    if change.action in ("cancel key", "pause partition", "resume partition"):
-        return replace(change, detail=None)
-    if change.action in ("pause schedule", "resume schedule", "unschedule"):
+    if change.action in _ACTIONS_ON_KEYS:
         return replace(change, detail=None)
     if change.action == "force open":
         return replace(change, target=names.redact(change.target))

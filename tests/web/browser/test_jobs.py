@@ -12,6 +12,7 @@ pytestmark = pytest.mark.slow
 TABLE = {"cron": "0 8 1 1 *", "command": "true"}
 
 
+@pytest.mark.matrix
 def test_change_schedule_opens_on_any_job_and_an_unchanged_one_saves_nothing(shop, visit):
     timings = {
         "quartz": {"cron": "0 0 9 ? 1 2", "dialect": "quartz", "timezone": "Europe/Berlin"},
@@ -37,6 +38,7 @@ def test_change_schedule_opens_on_any_job_and_an_unchanged_one_saves_nothing(sho
         assert not shop.admin.job(name).overridden
 
 
+@pytest.mark.matrix
 def test_the_editor_shows_an_override_clears_it_and_changes_a_list_of_upstreams(shop, visit):
     shop.admin.put_job("greet", TABLE | {"shards": 2, "after": ["report", "sync"]})
     shop.admin.override("greet", "0 9 2 2 *", shards=3)
@@ -97,6 +99,7 @@ def test_a_shard_is_not_disabled_once_its_number_means_another(shop, visit):
     assert shop.admin.job("stock").disabled_shards == []
 
 
+@pytest.mark.matrix
 def test_a_task_points_to_its_last_failure_and_its_schedules(shop, visit):
     failed = shop.charge.enqueue("a")
     wait_for(lambda: shop.admin.runs(state="failed"), "the failure")

@@ -8,6 +8,7 @@ from playwright.sync_api import expect
 from starlette.applications import Starlette
 from starlette.routing import Mount
 
+from onbeat.triggers import Every
 from onbeat.web import Console
 from onbeat.web.serving import serve
 from tests.support.servers import Nginx
@@ -90,6 +91,7 @@ def test_a_handler_that_ignores_a_cancel_is_only_told_to_stop(shop, visit, tmp_p
         shop.accepting.set()
 
 
+@pytest.mark.matrix
 def test_a_half_typed_name_gets_suggestions(shop, visit):
     fail(shop, "a")
     page = visit(shop)
@@ -180,24 +182,38 @@ def test_no_filter_is_clipped_on_a_phone(shop, visit):
 
 
 def tour(shop, page, root, lock_name):
-    """Open every section, and confirm two actions after what they were about has changed."""
-    fail(shop, "a", "b")
-    lease = shop.apps[0].lock(lock_name).try_acquire()
+    """Open every section, and act in each part of the console."""
     for link in page.locator("#sections a").all():
         with page.expect_navigation() as navigation:
             link.click()
         assert navigation.value.ok, page.url
-    for path in ("job?name=sync", "editor", "dead-letters?job=charge"):
-        assert page.goto(f"{root}/{path}").ok
-        expect(page.locator("#pulse")).to_contain_text("Live", use_inner_text=False)
+    tour_dead_letters(shop, page, root)
+    tour_locks(shop, page, root, lock_name)
+    tour_jobs(shop, page, root)
+    tour_schedules(shop, page, root)
 
+
+def tour_dead_letters(shop, page, root):
+    fail(shop, "a", "b")
+    page.goto(f"{root}/dead-letters?job=charge")
+    expect(page.locator("#pulse")).to_contain_text("Live", use_inner_text=False)
     press(page, "Discard all")
     expect(page.locator("#confirm")).to_contain_text("deletes 2 runs")
-    fail(shop, *"cdefg")
+    again, *_ = fail(shop, *"cdefg")
     confirm(page, "Discard all")
     expect(page.locator("#toasts")).to_contain_text("Discarded 2 runs of charge")
     expect(page.locator("tbody .tag.code")).to_have_count(5)
 
+    page.locator("[data-tick-all]").check()
+    press(page, "Retry 5 selected")
+    shop.admin.retry(again)
+    wait_for(lambda: shop.admin.run(again).state == "failed", "the second failure")
+    confirm(page, "Retry")
+    expect(page.locator("#toasts")).to_contain_text("Retrying 4 of 5 runs")
+
+
+def tour_locks(shop, page, root, lock_name):
+    lease = shop.apps[0].lock(lock_name).try_acquire()
     page.goto(f"{root}/locks?show=all&prefix={lock_name}")
     (held,) = shop.admin.find_locks(prefix=lock_name).items
     press(page, f"Force open {lock_name}")
@@ -217,6 +233,52 @@ def tour(shop, page, root, lock_name):
     expect(page.locator("tbody tr").first).to_contain_text(f"held by {held.holder}")
 
 
+def tour_jobs(shop, page, root):
+    page.goto(f"{root}/editor")
+    page.get_by_label("Name", exact=True).fill("stock")
+    page.get_by_label("Command", exact=True).fill("true")
+    page.locator("#field-schedule").fill("0 8 1 1 *")
+    page.locator("#field-shards").fill('["berlin", "lyon", "madrid"]')
+    press(page, "Create job")
+    press(page, "Disable shard 1")
+    confirm(page, "Disable")
+    expect(page.locator(".shards .off")).to_contain_text("lyon")
+    press(page, "Change schedule")
+    page.locator("#new-schedule").fill("0 9 2 2 *")
+    expect(page.locator("#change-schedule .preview li")).to_have_count(5)
+    press(page, "Save schedule")
+    expect(page.locator("#toasts")).to_contain_text("Changed the schedule")
+
+    page.get_by_role("link", name="Edit", exact=True).click()
+    press(page, "Clear override of the schedule")
+    confirm(page, "Clear override")
+    expect(page.locator("#overrides")).to_have_count(0)
+    page.locator("#field-shards").fill('["lyon", "madrid"]')
+    press(page, "Save changes")
+    expect(page.locator(".shards .off")).to_contain_text("0 lyon")
+    press(page, "Remove job")
+    confirm(page, "Remove job")
+    expect(page.locator("#verdict")).to_contain_text("It is retired")
+
+
+def tour_schedules(shop, page, root):
+    for key in ("order-1", "order-2", "other"):
+        shop.charge.schedule(Every("7d"), key=key, args=[""])
+    page.goto(f"{root}/job?name=charge")
+    page.get_by_role("link", name="All its schedules").click()
+    page.wait_for_url(re.compile("/schedules"))
+    page.get_by_label("Key begins with").fill("order")
+    expect(page.locator("#list tbody tr")).to_have_count(2)
+    press(page, "Pause the schedule order-2")
+    expect(page.locator("#list")).to_contain_text("Paused")
+    press(page, "Delete the schedule order-1")
+    confirm(page, "Delete")
+    expect(page.locator("#list tbody tr")).to_have_count(1)
+    left = [(each.key, bool(each.paused)) for each in shop.admin.schedules("charge")]
+    assert left == [("order-2", True), ("other", False)]
+
+
+@pytest.mark.matrix
 def test_a_tour(shop, visit):
     tour(shop, visit(shop), "", "export")
 

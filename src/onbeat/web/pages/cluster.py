@@ -5,7 +5,7 @@ from starlette.responses import Response
 
 from onbeat._core.errors import short_repr
 from onbeat.admin.doctor.findings import JOB_ORPHANED
-from onbeat.admin.overview import has_job
+from onbeat.admin.overview import missing_jobs
 from onbeat.admin.runs import kept_runs
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
@@ -33,7 +33,7 @@ def overview(request: Request, visitor: Visitor) -> Response:
     findings = visitor.findings(_DOCTOR_SECONDS)
     # A task may have been enqueued before any node declared it, and then has no page.
     orphans = {each.subject for each in findings or () if each.code == JOB_ORPHANED.code}
-    undeclared = {name for name in orphans if name and not has_job(admin._context, name)}
+    undeclared = missing_jobs(admin._context, filter(None, orphans))
     return page(
         request,
         visitor,

@@ -18,13 +18,14 @@ from onbeat._jobfiles.reading import as_list
 from onbeat._policy.deploys import version_of
 from onbeat._policy.window_runs import DISABLED
 from onbeat.admin.controls import parse_trigger
+from onbeat.admin.overview import missing_jobs
 from onbeat.admin.records import JobRecord, RunRecord, WindowRecord
 from onbeat.triggers.cron.dialects import DIALECTS
 from onbeat.web.access import Visitor
 from onbeat.web.http import HttpError
 from onbeat.web.pages import charts
 from onbeat.web.pages.formatting import PageTimes, duration, listed, plain
-from onbeat.web.pages.rendering import page, required_parameter, times_of
+from onbeat.web.pages.rendering import page, required_parameter, times_of, typed_parameter
 from onbeat.web.redaction import find_schedules, redact, redact_job, redact_shards
 
 # Each job's strip of recent windows is a call to the store.
@@ -83,6 +84,11 @@ def job(request: Request, visitor: Visitor) -> Response:
     times = times if is_task else times.in_zone(record.timezone)
     windows = _windows(visitor, record.name, _TIMELINE_WINDOWS)
     verdicts = _verdicts(record, windows, _awaited_upstream(visitor, record), times)
+    found = find_schedules(visitor, record.name, None, _SCHEDULES_OF_A_JOB) if is_task else None
+    related = [*record.upstreams, *record.downstream]
+    graph = admin.graph(name, _GRAPH_WINDOWS) if related else None
+    if graph:
+        related += [each.name for each in graph.jobs]
     return page(
         request,
         visitor,
@@ -97,19 +103,21 @@ def job(request: Request, visitor: Visitor) -> Response:
         expression=_expression(record),
         durations=charts.durations(windows, times),
         shard_map=_shard_map(visitor, record, windows, first_shard),
-        schedules=find_schedules(visitor, record.name, None, _SCHEDULES_OF_A_JOB)
-        if is_task
-        else None,
-        graph=admin.graph(name, _GRAPH_WINDOWS) if record.upstreams or record.downstream else None,
+        schedules=found,
+        graph=graph,
+        missing=missing_jobs(admin._context, related),
         deciding_run=_deciding_run,
     )
 
 
 def schedules(request: Request, visitor: Visitor) -> Response:
     task, query = required_parameter(request, "name"), request.query_params
-    prefix = query.get("prefix", "").strip()
+    prefix = typed_parameter(request, "prefix")
     found = find_schedules(visitor, task, query.get("after"), _SCHEDULES_PER_PAGE, prefix)
-    return page(request, visitor, "schedules.html", task=task, found=found, prefix=prefix)
+    missing = missing_jobs(visitor.admin._context, [task])
+    return page(
+        request, visitor, "schedules.html", task=task, found=found, prefix=prefix, missing=missing
+    )
 
 
 def _expression(job: JobRecord) -> str:

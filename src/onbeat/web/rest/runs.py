@@ -84,9 +84,10 @@ class Retried(Struct, frozen=True):
 
 
 class RunIds(Struct, frozen=True, forbid_unknown_fields=True):
-    """Up to 1,000."""
+    """Up to 1,000. A run is left alone if `versions` has its id, and it has changed since."""
 
     ids: list[str]
+    versions: dict[str, str] = {}
 
 
 @api.read("/runs")
@@ -199,7 +200,7 @@ def discard_failed(visitor: Visitor, name: str, *, version: _Version = "") -> Co
 @api.write("/runs/retry")
 def retry_runs(visitor: Visitor, body: RunIds) -> Retried:
     """Retry those of these runs that failed, were lost, were cancelled or expired."""
-    return _retried(visitor.admin.retry_many(body.ids))
+    return _retried(visitor.admin.retry_many(body.ids, versions=body.versions))
 
 
 @api.write("/runs/{run_id}/retry")

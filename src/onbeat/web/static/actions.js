@@ -21,11 +21,12 @@ on("click", "[data-call]", (button) => {
 });
 
 on("click", "[data-retry-ticked]", (button) => {
-  const ids = ticks(":checked").map((box) => box.value);
+  const versions = Object.fromEntries(ticks(":checked").map((box) => [box.value, box.dataset.version]));
+  const ids = Object.keys(versions);
   act(button, async () => {
     const because = "Each starts afresh, with all its retries, once it is due.";
     if (!(await confirmed(`Retry ${runs(ids.length)}?`, because, "Retry"))) return;
-    toast(...outcome(await call("POST", button.dataset.retryTicked, { ids }), "Retrying {count}."));
+    toast(...outcome(await call("POST", button.dataset.retryTicked, { ids, versions }), "Retrying {count}."));
     for (const box of ticks()) box.checked = false;
   });
 });
@@ -57,7 +58,7 @@ function act(button, work) {
 function outcome({ changed, remark, count, left }, done) {
   if (remark) return [sentence(remark), changed ? "calm" : "warn"];
   if (left) {
-    const why = "A run stays while its key or shard has another, for example. Retry one alone to see why.";
+    const why = "A run stays if it has changed meanwhile, or its key or shard has another. Retry one alone to see why.";
     return [`Retrying ${count} of ${runs(count + left)}. ${why}`, "warn"];
   }
   if (changed === false) return ["Nothing changed: it was so already, or it is too late.", "calm"];
