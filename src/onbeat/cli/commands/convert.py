@@ -32,28 +32,31 @@ def convert(
 ) -> None:
     """Print the schedules of Celery beat or APScheduler as a module of onbeat jobs.
 
-    It compares each schedule's next times with the original's, and changes nothing.
-    The status is 1 if something could not be converted.
+    It compares each schedule's next times with the original's, and changes
+    nothing. The status is 1 if something could not be converted.
 
-    It imports the application, so whatever that does on import still happens, except APScheduler's
-    start(). If an app factory adds the schedules, name a small module that calls it.
+    It imports the application, so whatever that does on import still happens,
+    except APScheduler's start(). If an app factory adds the schedules, name a
+    small module that calls it.
 
-    From Celery it reads beat_schedule, what add_periodic_task adds, and celery.backend_cleanup if
-    the result backend needs it. From django-celery-beat it reads the tables; add --celery if the
-    project does not create its Celery application as it starts. From APScheduler it reads the jobs
-    that the module adds, and those in its SQLAlchemy and Redis job stores.
+    From Celery it reads beat_schedule, what add_periodic_task adds, and
+    celery.backend_cleanup if the result backend needs it. From django-celery-beat
+    it reads the tables; add --celery if the project does not create its Celery
+    application as it starts. From APScheduler it reads the jobs that the module
+    adds, and those in its SQLAlchemy and Redis job stores.
 
-    Zones, arguments, start and end dates and options are kept. A disabled entry becomes a job with
-    no trigger, and its schedule is in a comment. An APScheduler interval with no start_date starts
-    one interval after the conversion. In a Django project that has onbeat among its apps, the jobs
-    are declared on the project's scheduler; move them into an app's jobs.py.
+    Zones, arguments, start and end dates and options are kept. A disabled entry
+    becomes a job with no trigger, and its schedule is in a comment. An
+    APScheduler interval with no start_date starts one interval after the
+    conversion. In a Django project that has onbeat among its apps, the jobs are
+    declared on the project's scheduler; move them into an app's jobs.py.
 
-    The usual differences are on nights when the clocks change. A frequent schedule's 100 compared
-    times may end before such a night.
+    The usual differences are on nights when the clocks change. A frequent
+    schedule's 100 compared times may end before such a night.
 
-    It does not convert solar and custom schedules, APScheduler's AndTrigger, week field and other
-    job stores, a function that cannot be imported by name, or an argument that is not plain data, a
-    date, a Decimal, a UUID or a path.
+    It does not convert solar and custom schedules, APScheduler's AndTrigger, week
+    field and other job stores, a function that cannot be imported by name, or an
+    argument that is not plain data, a date, a Decimal, a UUID or a path.
     """
     if bool(celery or django_celery_beat) == bool(apscheduler):
         raise ConfigError(

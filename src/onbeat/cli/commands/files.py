@@ -118,25 +118,28 @@ def import_(
 ) -> None:
     """Define jobs in the store, from jobs files or crontabs.
 
-    An import replaces the jobs that came from the same file before.
-    They run on nodes that were started with --allow-commands or --allow-http.
+    An import replaces the jobs that came from the same file before. They run on
+    nodes that were started with --allow-commands or --allow-http.
 
-    The import is atomic. Unless you give --partial, one mistake keeps everything out, with status
-    2. Once it has returned, no run starts under an old definition, except one that a node had
-    already claimed. Runs in progress go on, and an edited job keeps its pauses and overrides. A
-    file's node settings are not imported. A jobs file that names no zone is in UTC, whatever the
+    The import is atomic. Unless you give --partial, one mistake keeps everything
+    out, with status 2. Once it has returned, no run starts under an old
+    definition, except one that a node had already claimed. Runs in progress go
+    on, and an edited job keeps its pauses and overrides. A file's node settings
+    are not imported. A jobs file that names no zone is in UTC, whatever the
     nodes' zone.
 
-    A removed job is retired, with its history and pending runs. To rename a job, give its old name
-    in aliases. A job that takes a retired job's name starts without its pause, overrides and
-    disabled shards. If the old one was stored with another definition, its pending runs are
-    cancelled. If a node declares a job of the same name in code or a file, the stored job waits
-    until that declaration has lapsed.
+    A removed job is retired, with its history and pending runs. To rename a job,
+    give its old name in aliases. A job that takes a retired job's name starts
+    without its pause, overrides and disabled shards. If the old one was stored
+    with another definition, its pending runs are cancelled. If a node declares a
+    job of the same name in code or a file, the stored job waits until that
+    declaration has lapsed.
 
-    Give --source if one path stands for several files, as /etc/crontab does on several hosts, or if
-    a pipe is to replace jobs. A job that two files name belongs to the one that was imported last.
-    An empty file is refused if it would remove jobs; to remove them all, leave a comment in it.
-    With --partial, a file that has mistakes removes a job only if a new one has its command.
+    Give --source if one path stands for several files, as /etc/crontab does on
+    several hosts, or if a pipe is to replace jobs. A job that two files name
+    belongs to the one that was imported last. An empty file is refused if it
+    would remove jobs; to remove them all, leave a comment in it. With --partial,
+    a file that has mistakes removes a job only if a new one has its command.
     """
     if not files and not crontab:
         raise ConfigError("give a jobs file, or --crontab FILE")
@@ -172,7 +175,8 @@ def import_(
 def export(store: StoreFlag = None, namespace: NamespaceFlag = None) -> None:
     """Print the stored jobs as a jobs file.
 
-    Importing the output changes no job. Jobs that nodes declare in code or a file are left out.
+    Importing the output changes no job. Jobs that nodes declare in code or a file
+    are left out.
     """
     with existing_admin(store, namespace) as admin:
         text = admin.export_jobs()

@@ -189,23 +189,26 @@ def lock(
 ) -> None:
     """Run a command while holding a lock, or skip it if the lock is held elsewhere.
 
-    Put the same line in every host's crontab, and one host runs it. A success and a skip print
-    nothing, since cron mails any output, but a skip is reported on a terminal. The command gets
-    this process's input, output and environment, without ONBEAT_STORE, ONBEAT_ALERTS and onbeat's
-    tokens.
+    Put the same line in every host's crontab, and one host runs it. A success and
+    a skip print nothing, since cron mails any output, but a skip is reported on a
+    terminal. The command gets this process's input, output and environment,
+    without ONBEAT_STORE, ONBEAT_ALERTS and onbeat's tokens.
 
-    The exit status is the command's, or 128 + n if signal n killed it. It is 0 or --skip-status for
-    a skip, 1 if the store failed or the lease was lost, 2 for bad usage, and 126 or 127 if the
-    command cannot be run or does not exist. In those last two cases the lock is freed at once.
+    The exit status is the command's, or 128 + n if signal n killed it. It is 0 or
+    --skip-status for a skip, 1 if the store failed or the lease was lost, 2 for
+    bad usage, and 126 or 127 if the command cannot be run or does not exist. In
+    those last two cases the lock is freed at once.
 
-    The lock is held until the command's whole process group has ended, so it covers background
-    work. To leave a daemon behind, start it with setsid. SIGTERM, SIGINT, SIGHUP and SIGQUIT are
-    passed to the group, and SIGUSR1 and SIGUSR2 to the command alone. Ctrl-Z is ignored. Under
-    systemd, set KillMode=mixed, or the command gets SIGTERM twice.
+    The lock is held until the command's whole process group has ended, so it
+    covers background work. To leave a daemon behind, start it with setsid.
+    SIGTERM, SIGINT, SIGHUP and SIGQUIT are passed to the group, and SIGUSR1 and
+    SIGUSR2 to the command alone. Ctrl-Z is ignored. Under systemd, set
+    KillMode=mixed, or the command gets SIGTERM twice.
 
-    If the lease is lost, the group gets SIGTERM, and SIGKILL after a twentieth of --at-most, or 30s
-    if that is less. If this process is killed, a watchdog kills the group. If it is frozen, it can
-    neither renew the lock nor stop the command.
+    If the lease is lost, the group gets SIGTERM, and SIGKILL after a twentieth of
+    --at-most, or 30s if that is less. If this process is killed, a watchdog kills
+    the group. If it is frozen, it can neither renew the lock nor stop the
+    command.
     """
     require_posix("`onbeat lock`")
     # Or an option of the command could be taken for one of ours, or its first word for the name.
