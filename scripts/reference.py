@@ -5,6 +5,7 @@ they are current. So griffe reads the source without importing it, and the flags
 from their own attributes, and not from Typer's rendering of them.
 """
 
+import inspect
 import re
 import textwrap
 from collections import defaultdict
@@ -365,6 +366,7 @@ def describe_command(name: str, command: Any) -> Blocks:
             continue
         if each.param_type_name == "argument":
             words, panel = each.metavar or each.name.upper(), "Arguments"
+            words = re.sub(r"[][]", "", words)
             usage.append(words if each.required else f"[{words}]")
         else:
             words = " / ".join([*each.opts, *each.secondary_opts])
@@ -421,7 +423,8 @@ def routes_page(document: dict[str, Any]) -> Blocks:
         # A page of records is shown where it is returned.
         if not name.startswith("Page_"):
             yield f"### `{name}`"
-            yield from paragraphs(schema.get("description"))
+            # Some versions of msgspec leave a docstring indented.
+            yield from paragraphs(inspect.cleandoc(schema.get("description", "")))
             yield "\n".join(
                 value_entry(key, each, key in schema.get("required", ()))
                 for key, each in schema.get("properties", {}).items()
