@@ -91,7 +91,7 @@ class AlertChannel:
             service = self._service(apprise)
         if service is None:
             raise ConfigError(
-                f"Apprise does not accept {self.name}; write it like slack://TOKEN/CHANNEL or "
+                f"Apprise does not accept {self.name}; write it like slack://xoxb-1-TOKEN/ops or "
                 "jsons://HOST/PATH. `apprise --dry-run -vv -b test URL` says what is wrong"
             )
 
@@ -159,7 +159,7 @@ def _split_urls(urls: object) -> Iterator[str]:
         if not isinstance(text, str):
             raise ConfigError(
                 f"alerts holds a value of type {type(text).__name__}; give Apprise URLs as text, "
-                'such as ["slack://TOKEN/CHANNEL"]'
+                'such as ["slack://xoxb-1-TOKEN/ops"]'
             )
         if not text.strip():
             raise ConfigError("an alert URL is empty; give an Apprise URL, or leave it out")
