@@ -272,3 +272,19 @@ def test_a_jobs_file_takes_a_list(tmp_path):
     assert "did you mean 'b'" in str(read_toml(path).mistakes)
     path.write_text(text.replace('"B"', '"b"'))
     assert read_toml(path).mistakes == []
+
+
+def test_a_cancel_that_only_the_store_applies_is_recorded_too(cluster):
+    pipeline = Pipeline(cluster, {"takes": 0.5, "retries": 1})
+    pipeline.failing.add(("orders", 4))
+    node = cluster.start(pipeline.app)
+    cluster.advance("4.4s")
+    (running,) = cluster.admin.runs(job="orders", state="running")
+
+    def cancel_first(complete):
+        cluster.admin.cancel(running.id)
+        return complete()
+
+    node.link.intercept("complete", cancel_first)
+    cluster.advance("7s")
+    assert pipeline.records() == [(4, "its upstream orders was cancelled"), (8, "succeeded")]

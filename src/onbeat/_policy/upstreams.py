@@ -214,6 +214,9 @@ def awaited_windows(state: ScheduleState, upstreams: Sequence[str]) -> list[tupl
 
 def skip_of_window(record: Run, due: int, cursor: int) -> UpstreamFailed | None:
     """A window's skip, from the upstream's latest record up to it, and from that job's cursor."""
+    # The store ends a cancelled run that would return to pending, and appends no message for it.
+    if record.state == "cancelled" and record.due == due:
+        return failure_of(record)
     is_skipped = record.state == "skipped" and record.reason != DISABLED
     if is_skipped and (record.due == due or (record.windows > 1 and due <= cursor)):
         return replace(failure_of(record), due=due)
