@@ -37,6 +37,9 @@ THEN_ONCE = "a batch's then is enqueued once, after every member, and has their 
 JOINS = "a window runs if all its upstreams succeed, and is otherwise recorded"
 STEP_ONCE = "a stored step does not run again"
 
+# Seconds that a store call may take, at the workload's `node_timeout`.
+CALL_DEADLINE = 1
+
 
 class Violation(NamedTuple):
     promise: str
@@ -343,7 +346,7 @@ class _Case:
         for (most, *what), attempts in groups.items():
             running = []
             for attempt in sorted(attempts, key=lambda each: (each.start.at, self._end_of(each))):
-                running = [each for each in running if self._end_of(each) > attempt.start.at]
+                running = [each for each in running if self._working_until(each) > attempt.start.at]
                 if len(running) >= most:
                     yield f"for {what}, {attempt.start} overlapped {running}"
                 running.append(attempt)
@@ -363,6 +366,14 @@ class _Case:
 
     def _end_of(self, attempt):
         return attempt.end.at if attempt.end else self.evidence.processes[attempt.start.node].ended
+
+    def _working_until(self, attempt):
+        """A step whose store call gets no answer is told to stop only at that call's deadline."""
+        end = self._end_of(attempt)
+        if self.shape_of(attempt.start.job).handler != "stepping":
+            return end
+        faults = self.evidence.faults_of(attempt.start.node, end - CALL_DEADLINE, end)
+        return end - CALL_DEADLINE if any(each.kind == "network" for each in faults) else end
 
     def _could_not_be_told(self, attempt):
         start = attempt.start
