@@ -218,10 +218,10 @@ def test_a_store_that_fails_half_way_leaves_an_account(onbeat, app, enqueue, mon
     work_off(app)
     retry = Admin.retry
 
-    def failing(admin, run_id):
+    def failing(admin, run_id, **options):
         if run_id == second:
             raise StoreError("the store is away")
-        return retry(admin, run_id)
+        return retry(admin, run_id, **options)
 
     monkeypatch.setattr(Admin, "retry", failing)
     result = onbeat("retry", first, second)

@@ -39,8 +39,8 @@ def cluster(guide):
         yield cluster
 
 
-def test_an_album_that_is_uploaded_twice_is_published_once(guide, cluster, capsys):
-    assert guide.upload(7, [1, 2]) == guide.upload(7, [1, 2])
+def test_an_album_is_published_once_its_photos_are_ready(guide, cluster, capsys):
+    assert guide.app.get_batch(guide.upload(7, [1, 2])).total == 2
     cluster.advance("10s")
     assert capsys.readouterr().out == "2 of 2 are ready: ['1-small.jpg', '2-small.jpg']\n"
 

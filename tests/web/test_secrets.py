@@ -1,6 +1,8 @@
 """What must not be seen is looked for in every page and listing."""
 
+import os
 import re
+import socket
 
 import pytest
 
@@ -136,7 +138,7 @@ def test_a_viewer_sees_nothing_that_is_made_from_arguments(
     assert showing(viewer) == set()
     assert viewer.audit() == [
         ("cancel key", "bill", None),
-        ("force open", "bill-{card}", None),
+        ("force open", "bill-{card}", f"held by {socket.gethostname()}:{os.getpid()}"),
         ("override", "sync", "shards (hidden)"),
     ]
 
