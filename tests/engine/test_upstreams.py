@@ -2,12 +2,16 @@
 
 from contextlib import nullcontext
 from datetime import timedelta
+from itertools import accumulate
+from random import Random
 
 import pytest
 
 from onbeat import ConfigError, Scheduler, current_run
+from onbeat._core.operations import batched
 from onbeat._jobfiles import read_toml
 from onbeat._policy import upstreams
+from onbeat._policy.schedule_state import UpstreamSucceeded, read_schedule_state
 from onbeat.triggers import Cron, Every
 from tests.support.cluster import START
 
@@ -139,7 +143,7 @@ def test_a_backfill_waits_for_each_upstream_to_run_again(memory_cluster):
 
 
 def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, monkeypatch):
-    monkeypatch.setattr(upstreams, "MOST_JOINS", 3)
+    monkeypatch.setattr(upstreams, "MOST_LOOSE", 3)
     pipeline, admin = Pipeline(memory_cluster), memory_cluster.admin
     memory_cluster.start(pipeline.app)
     for change, seconds in ((admin.pause, 21), (admin.resume, 1)):
@@ -150,6 +154,94 @@ def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, mon
         admin.backfill(job, START + timedelta(seconds=1), START + timedelta(seconds=9))
     memory_cluster.advance("2500ms")
     assert memory_cluster.started("reconcile") == [4, 8]
+
+
+@pytest.fixture
+def small_packs(monkeypatch):
+    monkeypatch.setattr(upstreams, "MOST_LOOSE", 3)
+    monkeypatch.setattr(upstreams, "_PACK_SIZE", 8)
+
+
+def backfill_days(cluster, job, first, end=0):
+    """Backfill the daily windows from `first` days ago until just before `end` days ago."""
+    cluster.admin.backfill(job, START - timedelta(days=first), START - timedelta(days=end))
+
+
+def days_started(cluster, job="reconcile"):
+    return [(START - each.due).days for each in cluster.ledger if each.job == job]
+
+
+DAILY = {"interval": "1d", "takes": 0}
+
+
+def test_a_long_backfill_runs_each_window_once_although_one_upstream_ends_first(
+    cluster, small_packs
+):
+    pipeline = Pipeline(cluster, DAILY, DAILY)
+    pipeline.failing = {("orders", -7 * 86_400)}
+    cluster.start(pipeline.app)
+    for job in ("orders", "refunds"):
+        backfill_days(cluster, job, 15)
+        cluster.advance("10s")
+    assert days_started(cluster) == [day for day in range(15, 0, -1) if day != 7]
+    (skipped,) = cluster.admin.runs(job="reconcile", state="skipped")
+    assert skipped.reason == "its upstream orders failed"
+    assert not cluster.store.schedules("reconcile", "", 1)[0].schedule_state.count("later")
+
+
+def test_a_backfill_takes_back_only_its_own_part_of_a_pack(memory_cluster, small_packs):
+    pipeline = Pipeline(memory_cluster, DAILY, DAILY)
+    memory_cluster.start(pipeline.app)
+    backfill_days(memory_cluster, "orders", 12)
+    memory_cluster.advance("2s")
+    backfill_days(memory_cluster, "orders", 10, 8)
+    memory_cluster.admin.clear_requests("orders")
+    backfill_days(memory_cluster, "refunds", 12)
+    memory_cluster.advance("2s")
+    assert days_started(memory_cluster) == [12, 11, *range(8, 0, -1)]
+
+
+@pytest.mark.parametrize("after", [["orders"], ["orders", "refunds"]])
+def test_a_backfill_that_waits_for_a_slow_job_takes_little_room(memory_cluster, small_packs, after):
+    pipeline = Pipeline(memory_cluster, DAILY, DAILY)
+    pipeline.app.job(name="slow", after=after)(memory_cluster.handler(takes=1))
+    memory_cluster.start(pipeline.app)
+    for job in after:
+        backfill_days(memory_cluster, job, 30)
+    memory_cluster.advance("900ms")
+    assert memory_cluster.store.schedules("slow", "", 1)[0].schedule_state.count("\n") < 15
+    memory_cluster.advance("35s")
+    assert days_started(memory_cluster, "slow") == list(range(30, 0, -1))
+
+
+def test_a_pause_skips_every_window_of_a_pack(memory_cluster, small_packs):
+    pipeline = Pipeline(memory_cluster, DAILY, DAILY)
+    pipeline.app.job(name="slow", after="orders")(memory_cluster.handler(takes=1))
+    memory_cluster.start(pipeline.app)
+    backfill_days(memory_cluster, "orders", 20)
+    memory_cluster.advance("500ms")
+    memory_cluster.admin.pause("slow")
+    memory_cluster.advance("2s")
+    states = [state for _, state in memory_cluster.history("slow")]
+    assert states == ["succeeded", *["skipped"] * 19]
+
+
+def test_the_longest_backfill_fits_into_a_schedule_state():
+    # With uneven gaps, which take the most room.
+    dues = list(accumulate(Random(0).choices([60_000, 120_000, 3_600_000], k=100_000)))
+    top = upstreams.UpstreamJob(("top",), None, ())
+    jobs = {name: upstreams.UpstreamJob((name,), None, ("top",)) for name in "ab"} | {"top": top}
+    text, ready = "", []
+    for job in "ab":
+        for some in batched(dues, 10_000):
+            state = read_schedule_state(text)
+            state.upstream = [UpstreamSucceeded(due, 0, "backfill by ann", job) for due in some]
+            assert upstreams.join_windows(state, upstreams.Upstreams("ab", jobs.get)) == []
+            ready += [each.due for each in state.upstream]
+            state.upstream = []
+            text = state.text()
+            assert len(text) < 100_000
+    assert (ready, text) == (dues, "")
 
 
 def test_an_upstream_with_several_of_its_own_has_only_their_shared_windows(memory_cluster):
@@ -211,12 +303,13 @@ def test_a_renamed_upstream_still_counts(memory_cluster):
 
 
 def test_an_upstream_that_never_reports_leaves_records(memory_cluster, monkeypatch):
-    monkeypatch.setattr(upstreams, "MOST_JOINS", 2)
+    monkeypatch.setattr(upstreams, "MOST_LOOSE", 2)
+    monkeypatch.setattr(upstreams, "_MOST_PACKED_BYTES", 0)
     pipeline = Pipeline(memory_cluster)
     memory_cluster.start(pipeline.app)
     memory_cluster.admin.pause("refunds")
     memory_cluster.advance("13s")
-    assert pipeline.records() == [(4, "its upstream refunds had not ended 2 windows later")]
+    assert pipeline.records() == [(4, "too many windows were waiting for its upstreams")]
 
 
 def test_an_upstream_that_is_gone_is_a_finding(memory_cluster):

@@ -44,7 +44,13 @@ from onbeat._policy.schedule_state import (
     UpstreamSucceeded,
     read_schedule_state,
 )
-from onbeat._policy.upstreams import Upstreams, join_windows
+from onbeat._policy.upstreams import (
+    Upstreams,
+    is_worth_a_step,
+    join_windows,
+    pack_ready,
+    take_ready,
+)
 from onbeat._policy.window_runs import NewRun, WindowRuns, layout_of
 from onbeat._policy.zone_rules import Continuation
 from onbeat.triggers.schedule import PacedSchedule, Schedule, schedule_from_data
@@ -53,6 +59,8 @@ from onbeat.triggers.schedule import PacedSchedule, Schedule, schedule_from_data
 _MOST_LIVE: dict[Overlap, int | None] = {"skip": 1, "queue": 2, "allow": None}
 # The most overdue windows that one step fires, if they may overlap.
 _CATCH_UP_BATCH = 20
+# The most of its upstreams' windows that one step records as skipped.
+_SKIP_BATCH = 100
 # A run's end wakes its planner, unless the store itself ended it. So a planner also looks by then.
 _RECHECK_AFTER = 30 * SECOND
 
@@ -276,11 +284,15 @@ class _Planning:
             self._follow_schedule()
         if self._schedule and step.cursor != self._job.cursor:
             self._record_local_times(self._schedule)
+        heard = len(state.upstream) + len(state.failures)
         self._hear_upstreams()
-        if not step.start:
+        pack_ready(state)
+        # The store may refuse a step that starts a run for as long as the job is busy, and the
+        # reports would pile up meanwhile. So many of them are put away in a step of their own.
+        if not (step.start or is_worth_a_step(heard, state)):
             self._follow_upstream()
-        if not (step.start or step.skip) and self._open_requests():
-            self._serve_request()
+            if not (step.start or step.skip) and self._open_requests():
+                self._serve_request()
 
         self._set_wake_times()
         if self._definition.jitter:
@@ -436,7 +448,7 @@ class _Planning:
             state.upstream = [each for each in state.upstream if not self._is_own(each)]
             step.skip += join_windows(state, self._inputs.upstreams)
             return
-        state.joins.clear()
+        state.joins, state.packs = {}, []
         step.passed_on = [
             replace(each, job=self._job.name, outcome=f"did not run, as {each.job} {each.outcome}")
             for each in state.failures
@@ -450,8 +462,8 @@ class _Planning:
     def _follow_upstream(self) -> None:
         """Go through the upstream's successes, until one of them starts a run."""
         step, waiting = self._step, self._state.upstream
-        while waiting and not step.start:
-            success = waiting.pop(0)
+        while waiting and not step.start and len(step.skip) < _SKIP_BATCH:
+            success = take_ready(self._state)
             due = success.due
             if self._is_own(success):
                 continue

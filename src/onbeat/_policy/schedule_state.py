@@ -116,6 +116,8 @@ class UpstreamSucceeded(Message, frozen=True, tag="upstream"):
     request: str | None = None
     # Which upstream it was. Empty once the window has the success of them all.
     job: str = ""
+    # For a pack: the further windows that it stands for. See `_policy.packs`.
+    later: str = ""
 
 
 class UpstreamFailed(Message, frozen=True, tag="failure"):
@@ -149,6 +151,9 @@ class Join(Message, frozen=True, tag="join"):
     is_shared: bool = True
     # Whether it has been recorded as skipped.
     is_recorded: bool = False
+    # For a pack: the further windows that it stands for, and the last of them. See `_policy.packs`.
+    later: str = ""
+    last: int | None = None
 
 
 class FanIn(Message, frozen=True, tag="tally"):
@@ -229,6 +234,8 @@ class ScheduleState:
     repeats: list[UpstreamRepeats] = field(default_factory=list)
     # By `due`, and in the order in which they last changed.
     joins: dict[int, Join] = field(default_factory=dict)
+    # The joins that are packs, in that order too. No window is in two places.
+    packs: list[Join] = field(default_factory=list)
     # By the id of the upstream window.
     fan_ins: dict[str, FanIn] = field(default_factory=dict)
     requests: list[RunNow | Backfill] = field(default_factory=list)
@@ -248,6 +255,7 @@ class ScheduleState:
             *bookmarks,
             *self.windows,
             *self.upstream,
+            *self.packs,
             *self.joins.values(),
             *fan_ins,
             *self.requests,
@@ -291,6 +299,8 @@ def read_schedule_state(text: str) -> ScheduleState:
                 state.failures.append(message)
             case UpstreamRepeats():
                 state.repeats.append(message)
+            case Join() if message.last is not None:
+                state.packs.append(message)
             case Join():
                 state.joins[message.due] = message
             case Paused():

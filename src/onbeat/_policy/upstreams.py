@@ -6,18 +6,23 @@ window until all of them have succeeded, and records the window as skipped when 
 Only the store knows which windows overlap, so a planner tells of skipped windows after it has
 fired. If that is lost, the job finds the skip in the history, provided that another upstream has
 reported on that window.
+
+In a backfill, one upstream can be 100,000 windows ahead of another, or of the job itself. So all
+but a few of the windows that wait are kept in packs, and taken out when their turn comes.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from onbeat._core.operations import Envelope
+from onbeat._core.operations import Envelope, batched
 from onbeat._core.records import Run
 from onbeat._policy.effective_definition import is_empty
 from onbeat._policy.misfire import Skip
+from onbeat._policy.packs import windows_of, with_windows
 from onbeat._policy.schedule_state import (
     Join,
     ScheduleState,
@@ -30,9 +35,13 @@ from onbeat._policy.window_runs import DISABLED
 from onbeat.triggers.base import LATEST
 from onbeat.triggers.schedule import PacedSchedule, Schedule
 
-# A join stays open while a failed upstream may be retried. Beyond this many, the stalest go.
-MOST_JOINS = 1000
-# Those of windows that not all upstreams have are kept only in case a schedule has just changed.
+# So many joins, and so many requested windows that are ready, have a line each. More are packed.
+MOST_LOOSE = 100
+_PACK_SIZE = 10_000
+# A join stays open while a failed upstream may be retried. Beyond this, the stalest packs go.
+_MOST_PACKED_BYTES = 256 * 1024
+_CROWDED_OUT = "too many windows were waiting for its upstreams"
+# The joins of windows that not all upstreams have are kept only in case a schedule has changed.
 _MOST_UNSHARED_JOINS = 20
 # For so many of the latest, the upstreams' history is searched for a skip that was never told.
 _MOST_LOOKED_UP = 5
@@ -147,11 +156,15 @@ def join_windows(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
     `state.upstream` is left with the windows for which all the upstreams have succeeded.
     """
     for repeat in state.repeats:
+        first, names = repeat.after + 1, upstreams.declared_as(repeat.job)
         for join in state.joins.values():
-            if repeat.after < join.due <= repeat.until:
-                state.joins[join.due] = _without(join, upstreams.declared_as(repeat.job))
+            if first <= join.due <= repeat.until:
+                state.joins[join.due] = _without(join, names)
+        for kind, windows in _take_packed(state, range(first, repeat.until + 1)):
+            _add_packed(state, _without(kind, names), windows)
     skips = [skip for each in state.failures for skip in _add_failure(state, upstreams, each)]
     reports, state.upstream = state.upstream, []
+    _unpack(state, [each.due for each in reports if each.job])
     for success in reports:
         if not success.job:
             state.upstream.append(success)
@@ -165,7 +178,8 @@ def join_windows(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
             state.upstream.append(UpstreamSucceeded(due, success.finished, join.request))
         else:
             state.joins[due] = join
-    return skips + _drop_stalest(state, upstreams)
+    _pack_stalest(state)
+    return skips + _drop_stalest(state)
 
 
 def _without(join: Join, names: set[str]) -> Join:
@@ -175,11 +189,9 @@ def _without(join: Join, names: set[str]) -> Join:
 def _add_failure(state: ScheduleState, upstreams: Upstreams, failure: UpstreamFailed) -> list[Skip]:
     last = failure.due if failure.last is None else failure.last
     shared = upstreams.shared(failure.due, last, is_requested=bool(failure.request))
+    _unpack(state, shared)
     joins = [state.joins.pop(due, Join(due)) for due in shared]
-    if len(joins) > MOST_JOINS and joins[-1].is_recorded:
-        # Another upstream has told of the same long span, of which only the end is remembered.
-        joins = joins[-MOST_JOINS:]
-    for join in joins[-MOST_JOINS:]:
+    for join in joins:
         failed = _without(join, upstreams.declared_as(failure.job))
         state.joins[join.due] = replace(failed, is_shared=True, is_recorded=True)
     spans = [list(span) for is_new, span in groupby(joins, lambda j: not j.is_recorded) if is_new]
@@ -189,16 +201,95 @@ def _add_failure(state: ScheduleState, upstreams: Upstreams, failure: UpstreamFa
     return [Skip(span[0].due, len(span), reason, span[-1].due) for span in spans]
 
 
-def _drop_stalest(state: ScheduleState, upstreams: Upstreams) -> list[Skip]:
+def _unpack(state: ScheduleState, windows: Sequence[int]) -> None:
+    """Give those of these windows that are in packs a join of their own again."""
+    if windows:
+        span = range(min(windows), max(windows) + 1)
+        for kind, found in _take_packed(state, span, set(windows)):
+            state.joins.update((due, replace(kind, due=due)) for due in found)
+
+
+def _take_packed(
+    state: ScheduleState, span: range, only: set[int] | None = None
+) -> list[tuple[Join, list[int]]]:
+    """Take the windows of a span, or `only` some, out of the packs. Each comes with its kind."""
+    taken, wanted = [], only or span
+    packs, state.packs = state.packs, []
+    for pack in packs:
+        overlaps = pack.due < span.stop and span.start <= (pack.last or pack.due)
+        windows = windows_of(pack) if overlaps else []
+        if not (found := [due for due in windows if due in wanted]):
+            state.packs.append(pack)
+            continue
+        taken.append((_kind_of(pack), found))
+        if left := [due for due in windows if due not in wanted]:
+            state.packs.append(_pack_of(pack, left))
+    return taken
+
+
+def _add_packed(state: ScheduleState, kind: Join, windows: list[int]) -> None:
+    """Add windows to the latest pack of their kind, and to new ones when that is full."""
+    if latest := next((each for each in reversed(state.packs) if _kind_of(each) == kind), None):
+        state.packs.remove(latest)
+        windows = windows_of(latest) + windows
+    state.packs += [_pack_of(kind, sorted(some)) for some in batched(windows, _PACK_SIZE)]
+
+
+def _kind_of(join: Join) -> Join:
+    """What the joins of one pack have in common."""
+    return replace(join, due=0, later="", last=None)
+
+
+def _pack_of(kind: Join, windows: list[int]) -> Join:
+    return replace(with_windows(kind, windows), last=windows[-1])
+
+
+def _pack_stalest(state: ScheduleState) -> None:
     shared = [join for join in state.joins.values() if join.is_shared]
     unshared = [join for join in state.joins.values() if not join.is_shared]
-    kept = shared[-MOST_JOINS:] + unshared[-_MOST_UNSHARED_JOINS:]
-    state.joins = {join.due: join for join in kept}
-    return [
-        Skip(join.due, 1, f"its upstream {min(missing)} had not ended {MOST_JOINS:,} windows later")
-        for join in shared[:-MOST_JOINS]
-        if not join.is_recorded and (missing := {*upstreams.names} - {*join.succeeded})
-    ]
+    # Half of them go at once, so that most steps leave the packs alone.
+    count = len(shared) - MOST_LOOSE // 2 if len(shared) > MOST_LOOSE else 0
+    state.joins = {join.due: join for join in shared[count:] + unshared[-_MOST_UNSHARED_JOINS:]}
+    kinds = defaultdict(list)
+    for join in shared[:count]:
+        kinds[_kind_of(join)].append(join.due)
+    for kind, windows in kinds.items():
+        _add_packed(state, kind, windows)
+
+
+def _drop_stalest(state: ScheduleState) -> list[Skip]:
+    skips = []
+    while len(encode_messages(state.packs).encode()) > _MOST_PACKED_BYTES:
+        if not (pack := state.packs.pop(0)).is_recorded:
+            skips.append(Skip(pack.due, len(windows_of(pack)), _CROWDED_OUT, pack.last))
+    return skips
+
+
+def is_worth_a_step(heard: int, state: ScheduleState) -> bool:
+    """Whether the state has become much shorter than it was with `heard` reports of upstreams."""
+    return heard - len(state.upstream) >= MOST_LOOSE
+
+
+def pack_ready(state: ScheduleState) -> None:
+    """Pack the requested windows that wait only for the job itself, if they are many."""
+    if sum(bool(each.request) for each in state.upstream) <= MOST_LOOSE:
+        return
+    requests = defaultdict(list)
+    for success in state.upstream:
+        requests[success.request].append(success)
+    state.upstream = requests.pop(None, [])
+    for request, successes in requests.items():
+        kind = UpstreamSucceeded(0, max(each.finished for each in successes), request)
+        windows = [due for each in successes for due in windows_of(each)]
+        state.upstream += [with_windows(kind, some) for some in batched(windows, _PACK_SIZE)]
+
+
+def take_ready(state: ScheduleState) -> UpstreamSucceeded:
+    """Take the first of the windows that wait only for the job itself."""
+    success = state.upstream.pop(0)
+    if later := windows_of(success)[1:]:
+        state.upstream.insert(0, with_windows(success, later))
+    return replace(success, later="")
 
 
 def awaited_windows(state: ScheduleState, upstreams: Sequence[str]) -> list[tuple[str, int]]:
