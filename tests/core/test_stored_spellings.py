@@ -32,7 +32,8 @@ OBJECTS = {
         "schedule group after alias_of placement hooks aliases stored jitter"
     ),
     definitions.StoredDefinition: (
-        "definition seen adopted gap retired choices paused downstream alias_of former lull"
+        "definition seen adopted gap retired choices paused downstream alias_of former lull "
+        "first_parameters"
     ),
     definitions.SkippedRange: "schedule until reason owed_until",
     definitions.AuditStamp: "by at",
@@ -51,10 +52,9 @@ OBJECTS = {
     placement.Placement: "shards strategy weight prefer require",
     operations.HistoryCut: "at runs memory",
     run_meta.RunMeta: (
-        "turn downstream start_by request window parts began reports shard parameter hook failed "
-        "until attempts deaths trace key spare on_failure failure_depth expires unique_for "
-        "batch call "
-        "user_meta carried"
+        "turn downstream start_by request window parts began reports shard parameter state_slot "
+        "hook failed until attempts deaths trace key spare on_failure failure_depth expires "
+        "unique_for batch call user_meta carried"
     ),
     schedule_state.ShardLayout: "count parameters nodes disabled",
     stats.JobStats: "outcomes duration lateness last_success incidents touched",

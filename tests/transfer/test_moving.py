@@ -16,6 +16,7 @@ from onbeat._core.operations import InsertParams, When
 from onbeat._core.records import KvEntry, Run
 from onbeat._transfer import loading, stream
 from onbeat.triggers import Every
+from tests.engine.test_shard_state import Regions
 from tests.formats import dumps, shop, write
 from tests.support.servers import RedisServer
 from tests.transfer.listings import listed
@@ -517,3 +518,17 @@ def test_memory_does_not_grow_with_the_payloads(tmp_path):
         finally:
             tracemalloc.stop()
     assert peak < 10 * stream.PAGE_BYTES < 200 * size
+
+
+def test_a_restored_shard_finds_the_state_of_its_parameter(open_cluster):
+    regions = Regions(open_cluster())
+    for shards in (["n", "s"], ["s", "e"]):
+        regions.deploy(shards)
+        regions.next_window()
+    for node in regions.cluster.nodes:
+        node.begin_stop()
+    regions.cluster.advance("1s")
+    restored = Regions(open_cluster(after=regions.cluster))
+    restored.cluster.admin.restore(saved(regions.cluster))
+    restored.deploy(["e", "s", "n"])
+    assert restored.next_window() == ["ee", "sss", "nn"]

@@ -307,6 +307,15 @@ class StoredDefinition(
     old_names: tuple[str, ...] = ()
     # Its latest pause or retirement that is over.
     last_pause: PausePeriod | None = None
+    # Once its shards' parameters have changed, the fingerprints of those that it had at first.
+    # See `_policy.shard_state`.
+    first_parameters: tuple[str, ...] = ()
+
+    @property
+    def shard_parameters(self) -> tuple[str, ...]:
+        """Each shard's parameter as JSON, with any override. Empty if they have none."""
+        shards = self.placement_over(read_header(self.definition).placement).shards
+        return shards if isinstance(shards, tuple) else ()
 
     @property
     def version(self) -> str:

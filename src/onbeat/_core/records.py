@@ -69,7 +69,7 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False, rename=STORED_NAMES
     # The earliest time at which it may be claimed. A queue is in this order.
     ready_at: int
     state: RunState = "pending"
-    # Its slot, which overlap and state go by: the shard's number, unless `meta` gives that.
+    # Its slot, which overlap goes by: the shard's number, unless `meta` gives that.
     shard: int = 0
     # How many shards its window has.
     shards: int = 1
@@ -159,7 +159,7 @@ def state_bucket(job: str) -> str:
     return f"state/{job}"
 
 
-def state_key(key: str | None, shard: int = 0) -> str:
+def state_key(key: str | None, shard: int | str = 0) -> str:
     """The key of the state of one shard, or of one of a task's keys."""
     return f"shard/{shard}" if key is None else f"key/{key}"
 

@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING
 from msgspec.structs import replace
 
 from onbeat._core.errors import ConfigError, OnbeatError, RunFailed
-from onbeat._core.records import KvEntry, Progress, Run, state_bucket, state_key
+from onbeat._core.records import KvEntry, Progress, Run, state_bucket
 from onbeat._core.time import format_millis, from_epoch
 from onbeat._core.verdicts import FailForGood, RetryLater
 from onbeat._engine.completer import Completion
 from onbeat._engine.pools import Execution
 from onbeat._policy import transitions
 from onbeat._policy.flow_control import hold_for
-from onbeat._policy.run_meta import read_meta, shard_of
+from onbeat._policy.run_meta import read_meta, shard_of, state_key_of
 from onbeat._policy.transitions import StopCause, lock_delay, retry_delay, stop_decides
 from onbeat._runner.arguments import encode_state
 from onbeat._runner.context import Attempt
@@ -75,7 +75,7 @@ def changed_state(attempt: Attempt) -> KvEntry | None:
     if text == attempt.stored_state:
         return None
     job, run = attempt.names[0], attempt.run
-    return KvEntry(state_bucket(job), state_key(run.key, run.shard), text)
+    return KvEntry(state_bucket(job), state_key_of(run), text)
 
 
 def with_report(outcome: Run, attempt: Attempt) -> Run:

@@ -20,7 +20,7 @@ import msgspec
 
 from onbeat._core.errors import ConfigError, LeaseLost, StoreError, missing_extra
 from onbeat._core.polling import through_outage
-from onbeat._core.records import state_bucket, state_key
+from onbeat._core.records import state_bucket
 from onbeat._core.threads import BlockingCalls
 from onbeat._core.time import Clock
 from onbeat._engine.completer import Completion, OnCompleted
@@ -29,6 +29,7 @@ from onbeat._engine.service import LogThrottle
 from onbeat._engine.state import NodeState
 from onbeat._policy import transitions
 from onbeat._policy.keys import passes_state_on
+from onbeat._policy.run_meta import state_key_of
 from onbeat._policy.schedule_state import effects_of
 from onbeat._runner.arguments import Codec
 from onbeat._runner.context import RunContext, attempt_of
@@ -68,7 +69,7 @@ class RunServices:
         """
         attempt = attempt_of(context)
         if passes_state_on(attempt.run):
-            key = state_key(attempt.run.key, attempt.run.shard)
+            key = state_key_of(attempt.run)
             for name in attempt.names:
                 if text := read_entry(self.store, state_bucket(name), key):
                     return msgspec.json.decode(text), text if name == context.job else ""

@@ -39,6 +39,7 @@ from onbeat._core.placement import ANYWHERE
 from onbeat._core.records import Job, Node
 from onbeat._policy.disabled_shards import renumbered
 from onbeat._policy.misfire import CHANGED, PAUSED, RETIRED
+from onbeat._policy.shard_state import with_first_parameters
 
 # Begins the id of the stored jobs' manifest.
 _STORED_PREFIX = "stored-"
@@ -72,6 +73,8 @@ def reconcile(
     texts: dict[str, str] = {}
     for name in sorted(reconciler.newest):
         stored, source = reconciler.resolve(name)
+        if before := reconciler.old.get(source):
+            stored = with_first_parameters(before, stored)
         definitions[name] = stored
         if stored != reconciler.old.get(name):
             text = encode(stored)

@@ -17,7 +17,7 @@ def renumbered(before: StoredDefinition, after: StoredDefinition) -> StoredDefin
     controls = after.controls
     if not (controls.disabled or controls.disabled_absent):
         return after
-    old, new = _parameters(before), _parameters(after)
+    old, new = before.shard_parameters, after.shard_parameters
     if old == new:
         return after
     numbers = {shard for shard in controls.disabled if shard >= len(old)}
@@ -50,8 +50,3 @@ def disables_every_shard(before: StoredDefinition, after: StoredDefinition) -> b
 
 def _placement(stored: StoredDefinition) -> Placement:
     return stored.placement_over(read_header(stored.definition).placement)
-
-
-def _parameters(stored: StoredDefinition) -> tuple[str, ...]:
-    shards = _placement(stored).shards
-    return shards if isinstance(shards, tuple) else ()

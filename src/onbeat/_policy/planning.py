@@ -254,7 +254,9 @@ class _Planning:
         skipped = stored.skipped_range
         if skipped and job.cursor < skipped.until and self._is_active:
             self._pass_over(skipped, former_anchor)
-        self._window_runs = WindowRuns(self._definition, self._state, inputs.busy)
+        self._window_runs = WindowRuns(
+            self._definition, self._state, inputs.busy, stored.first_parameters
+        )
         self._step.start += self._window_runs.advance(self._now)
         # The wait for a window ends with the last of its runs.
         if not inputs.busy or self._definition.overlap == "allow":

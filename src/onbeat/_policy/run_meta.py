@@ -13,7 +13,7 @@ from msgspec import Struct
 from onbeat._core.batches import batch_of
 from onbeat._core.definitions import Hook, encode
 from onbeat._core.placement import decode_parameter
-from onbeat._core.records import Run
+from onbeat._core.records import Run, state_key
 
 # Why a planner waits to hear that a run has ended: the next window is timed from it, or overdue
 # windows are run one by one, or a backfill's are.
@@ -68,6 +68,8 @@ class RunMeta(Struct, frozen=True, omit_defaults=True, rename={"wait_reason": "t
     # Its shard's number, where that is not its slot, and its parameter as JSON.
     shard: int | None = None
     parameter: str | None = None
+    # What its `state` goes by, where that is not its slot. See `_policy.shard_state`.
+    state_slot: str | None = None
     # Which hook it runs, if it is no shard.
     hook: Hook | None = None
     # For the hook after the shards: those that did not succeed.
@@ -127,6 +129,11 @@ def shard_of(run: Run) -> int:
 def parameter_of(run: Run) -> Any:
     """The parameter of a run's shard, or None."""
     return decode_parameter(read_meta(run.meta).parameter)
+
+
+def state_key_of(run: Run) -> str:
+    """The key of the `state` that a run reads and saves."""
+    return state_key(run.key, read_meta(run.meta).state_slot or run.shard)
 
 
 def batch_id_of(run: Run) -> str | None:

@@ -47,7 +47,7 @@ class ShardLayout(Struct, frozen=True, omit_defaults=True):
     disabled: tuple[int, ...] = ()
 
     def slot(self, shard: int) -> int:
-        """The number that the shard's overlap and state go by, which is kept as `Run.shard`."""
+        """The number that the shard's overlap goes by, which is kept as `Run.shard`."""
         return self.nodes[shard][0] if self.nodes else shard
 
 

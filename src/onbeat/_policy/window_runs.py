@@ -4,6 +4,7 @@ Runs that must wait for others are not created until those have ended. Until the
 `OpenWindow` in the job's schedule state, with the layout that it had when it was fired.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -19,6 +20,7 @@ from onbeat._policy.schedule_state import (
     ScheduleState,
     ShardLayout,
 )
+from onbeat._policy.shard_state import state_slots
 
 # The reasons that skipped shards give.
 DISABLED = "an operator has disabled this shard"
@@ -62,11 +64,16 @@ class WindowRuns:
     """
 
     def __init__(
-        self, definition: Definition, schedule_state: ScheduleState, busy: frozenset[int]
+        self,
+        definition: Definition,
+        schedule_state: ScheduleState,
+        busy: frozenset[int],
+        first_parameters: tuple[str, ...],
     ) -> None:
         self._definition = definition
         self._state = schedule_state
         self._busy = busy
+        self._first_parameters = first_parameters
 
     def open(self, whole: NewRun, window_id: str, layout: ShardLayout, now: int) -> list[NewRun]:
         """The first runs of a new window. `whole` is the run that it would have if not split."""
@@ -123,7 +130,7 @@ class WindowRuns:
             self._state.windows.append(replace(window, stage="shards"))
             # The hook is the last run, so a planner that waits for the window waits for that.
             meta = replace(meta, wait_reason=None, reports=True)
-        return [_shard_run(window, each, meta) for each in window.shards]
+        return self._runs_to_start(window, window.shards, meta)
 
     def _queue_shards(self, window: OpenWindow) -> list[NewRun]:
         """For `overlap="queue"`: each shard starts, waits, or is skipped if one already waits."""
@@ -141,7 +148,15 @@ class WindowRuns:
         if waiting := tuple(each for each in window.shards if slot(each) in self._busy):
             self._state.windows.append(replace(window, shards=waiting))
         free = (each for each in window.shards if slot(each) not in self._busy)
-        return [_shard_run(window, each, window.meta) for each in free]
+        return self._runs_to_start(window, free, window.meta)
+
+    def _runs_to_start(
+        self, window: OpenWindow, shards: Iterable[int], meta: RunMeta
+    ) -> list[NewRun]:
+        slots = state_slots(self._first_parameters, window.layout.parameters)
+        return [
+            _shard_run(window, each, replace(meta, state_slot=slots.get(each))) for each in shards
+        ]
 
 
 def _shard_run(
