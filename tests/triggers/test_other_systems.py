@@ -166,6 +166,34 @@ def test_a_prefix_sets_the_zone(prefix):
 
 
 @pytest.mark.parametrize(
+    ("fields", "dialect", "reading"),
+    [
+        ("0 0 8 13 * FRI", "spring", "match both in Spring, but either in robfig/cron"),
+        ("0 0 8 */2 * FRI", "spring", "match both in Spring, but either in robfig/cron"),
+        ("0 8 */2 * FRI", "unix", "match both in Unix, but either in robfig/cron"),
+        ("0 0 8 * * */2", "spring", "in Spring but"),
+    ],
+)
+def test_a_prefix_needs_a_dialect_where_robfig_means_other_days(fields, dialect, reading):
+    expression = f"CRON_TZ=Asia/Tokyo {fields}"
+    message = refusal(expression, None)
+    assert reading in message
+    assert f'set the dialect to "{dialect}"' in message
+    assert Cron(expression, dialect) == Cron(fields, timezone="Asia/Tokyo")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        *("0 8 13 * FRI", "0 8 * * */2", "0 0 8 13 * *", "0 0 8 ? * FRI", "0 0 8 */1 * 5"),
+        *("0 0 8 ? * 2 2030", "0 0 8 ? * L", "@weekly", "@every 5m"),
+    ],
+)
+def test_a_prefix_needs_no_dialect_where_the_days_are_not_in_doubt(fields):
+    assert Cron(f"CRON_TZ=Asia/Tokyo {fields}") == Cron(fields, timezone="Asia/Tokyo")
+
+
+@pytest.mark.parametrize(
     "trigger",
     [
         Cron("cron(0 9 ? * 2 *)"),

@@ -75,7 +75,8 @@ class Cron(LimitedTrigger):
 
     Raises:
         ConfigError: An argument is invalid, or no dialect is given and the expression means
-            different days in Spring and Quartz.
+            different days in Spring and Quartz. So too if it has a zone prefix, and means other
+            days in robfig/cron.
     """
 
     expression: str

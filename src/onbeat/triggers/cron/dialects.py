@@ -110,6 +110,8 @@ def read_cron_or_interval(expression: str, dialect: str | None) -> ParsedCron | 
     body = prefix[2] if prefix else expression
     try:
         parsed = _read(body, dialect)
+        if prefix and dialect is None and isinstance(parsed, ParsedCron):
+            _check_against_robfig(parsed)
     except ConfigError as error:
         is_aws = dialect == "aws" or body.lstrip().startswith("cron(")
         problem = error if is_aws else advice_for(body, prefix[1] if prefix else None) or error
@@ -214,15 +216,47 @@ def _spring_or_quartz(expression: str) -> ParsedCron:
     # The two dialects can differ only in how they number and step through weekdays.
     if others and not first.pattern.days.selects_same_days(others[0].pattern.days):
         raise ConfigError(
-            f"day of week {short_repr(expression.split()[5])} means {_weekdays(first)} in Spring "
-            f"but {_weekdays(others[0])} in Quartz; "
+            f"day of week {short_repr(expression.split()[5])} means "
+            f"{_weekdays(first.pattern.days)} in Spring "
+            f"but {_weekdays(others[0].pattern.days)} in Quartz; "
             'set the dialect to "spring" or "quartz", or write the days by name'
         )
     return first
 
 
-def _weekdays(parsed: ParsedCron) -> str:
-    return ", ".join(map(str, sorted(parsed.pattern.days.weekdays)))
+def _check_against_robfig(parsed: ParsedCron) -> None:
+    """Refuse days that robfig/cron, where the zone prefix comes from, would read otherwise."""
+    if parsed.dialect not in ("unix", "spring") or parsed.expression.startswith("@"):
+        return
+    day, _, weekday = parsed.expression.split()[-3:]
+    reader, ours = FieldReader("unix"), parsed.pattern.days
+    # There a star with a longer step counts as a field that is set.
+    either = not {*day.split(","), *weekday.split(",")} & {"*", "?", "*/1"}
+    theirs = DayRule(reader.month_days(day), reader.weekdays(weekday), either=either)
+    if ours.selects_same_days(theirs):
+        return
+    name = parsed.dialect.title()
+    if ours.either == either:
+        difference = (
+            f"day of week {short_repr(weekday)} means {_weekdays(ours)} in {name} "
+            f"but {_weekdays(theirs)} in robfig/cron"
+        )
+        remedy = "write the days by name"
+    else:
+        rules = {True: "either", False: "both"}
+        difference = (
+            f"of day of month {short_repr(day)} and day of week {short_repr(weekday)}, a day must "
+            f"match {rules[ours.either]} in {name}, but {rules[either]} in robfig/cron"
+        )
+        remedy = "give the job two triggers, one for each field" if either else "write * alone"
+    raise ConfigError(
+        f"{difference}, whose zone prefix this has; for {name}'s reading, set the dialect to "
+        f'"{parsed.dialect}", and for robfig/cron\'s, {remedy}'
+    )
+
+
+def _weekdays(days: DayRule) -> str:
+    return ", ".join(map(str, sorted(days.weekdays)))
 
 
 def _read_as(expression: str, dialect: CronDialect) -> ParsedCron:
