@@ -7,10 +7,11 @@ import sys
 
 import pytest
 
-from onbeat import Scheduler
+from onbeat import Admin, Scheduler
 from onbeat.cli.serving import DEFAULT_BIND, BindAddress
 from tests.cli.consoles import TOKEN, client_of
 from tests.support.waiting import wait_for
+from tests.web.support import token_file
 
 STORE = "sqlite:///shop.db"
 
@@ -45,6 +46,7 @@ def test_an_address_is_loopback_unless_it_says_otherwise(text, host, port, is_lo
         (["run", "app.py", "--hide-arguments"], "give it with --console"),
         (["run", "app.py", "--show-arguments"], "--show-arguments is about the console"),
         (["run", "app.py", "--only-namespace"], "give it with --console"),
+        (["run", "app.py", "--all-namespaces"], "--all-namespaces is about the console"),
         (["run", "app.py", "--log-format", "xml"], "'text', 'json'"),
         (["demo", "--bind", "80"], "give it with --console"),
         (["demo", "--console", "--bind", "0.0.0.0:0"], "bind 127.0.0.1"),
@@ -58,21 +60,42 @@ def test_bad_usage_has_a_remedy(onbeat, arguments, remedy):
 
 @pytest.mark.matrix
 @pytest.mark.slow
-def test_a_generated_token_is_shown_once_and_opens_the_store(spawn, declare):
+def test_a_generated_token_reaches_no_log_and_opens_the_store(spawn, declare):
     app = Scheduler(STORE)
     app.every("1h", name="report")(lambda: None)
     declare(app)
     app.admin.close()
     process = spawn("console", "--bind=0", "--store", STORE, "--log-level=debug")
-    token = wait_for(lambda: re.search(r"with (\w{48})\n", process.out()), "a token")[1]
+    file = wait_for(lambda: token_file(process.out()), "a token")
+    token = file.read_text().strip()
     with client_of(process, token) as client, client_of(process, None) as stranger:
         assert client.base_url.host == "127.0.0.1"
         assert [job["name"] for job in client.items("jobs")] == ["report"]
         assert stranger.get("/api/v1/jobs").status_code == 401
     process.press_ctrl_c()
     result = process.result()
-    assert (result.status, result.out.count(token), result.err.count(token)) == (0, 1, 0)
+    assert (result.status, token in result.out + result.err, file.exists()) == (0, False, False)
     assert "WARNING" not in result.err
+
+
+@pytest.mark.matrix
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    [
+        ("run jobs.toml --console=0", ["default"]),
+        ("run jobs.toml --console=0 --all-namespaces", ["default", "payroll"]),
+        ("console --bind=0", ["default", "payroll"]),
+        ("console --bind=0 --only-namespace", ["default"]),
+    ],
+)
+def test_only_a_stores_console_shows_other_namespaces_unasked(spawn, write, command, shown):
+    write("jobs.toml", "[jobs.tick]\nevery = '1h'\ncommand = 'true'")
+    with Admin(STORE, namespace="payroll") as other:
+        other.put_job("pay", {"every": "1h", "command": "true"})
+    process = spawn(*command.split(), ONBEAT_STORE=STORE, ONBEAT_TOKEN=TOKEN)
+    with client_of(process) as client:
+        assert client.items("namespaces") == shown
 
 
 @pytest.mark.matrix

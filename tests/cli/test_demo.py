@@ -6,7 +6,7 @@ import pytest
 from onbeat.cli.demo.node import LedgerEntry, WindowCounts, count_windows
 from tests.support.pids import running
 from tests.support.waiting import wait_for
-from tests.web.support import Client
+from tests.web.support import Client, token_file
 
 
 def started(window, node, attempt=1):
@@ -72,7 +72,9 @@ def test_the_console_demo_has_a_past_a_healthy_cluster_and_leaves_nothing(spawn,
     (scratch := tmp_path / "scratch").mkdir()
     process = spawn("demo", "--console", "--bind=0", TMPDIR=str(scratch))
     wait_for(lambda: "The shop is live" in process.out(), "the demo to start", timeout=120)
-    url, token = (re.search(rf"{word} +(\S+)", process.out())[1] for word in ("Console", "Token"))
+    url = re.search(r"Console +(\S+)", process.out())[1]
+    token = token_file(process.out()).read_text().strip()
+    assert token not in process.out() + process.err()
     with Client(url, token) as client:
         assert len(client.items("jobs")) > 10
         assert client.items("dead-letters")

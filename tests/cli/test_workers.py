@@ -12,7 +12,7 @@ from onbeat import Admin
 from tests.cli.processes import children_of
 from tests.support.pids import running
 from tests.support.waiting import wait_for
-from tests.web.support import Client
+from tests.web.support import Client, token_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -151,7 +151,8 @@ def test_a_slow_opening_is_healthy_but_not_ready(run, write):
 
 def test_health_serves_nothing_else_and_metrics_need_a_token(run):
     process = run("--health=0")
-    (token,) = re.findall(r"/metrics with (\w+)", process.out())
+    file = token_file(process.out())
+    token = file.read_text().strip()
     with probes_of(process) as anyone, probes_of(process, token) as scraper:
         assert anyone.base_url.host == "127.0.0.1"
         paths = "/healthz", "/readyz", "/metrics"
@@ -159,7 +160,9 @@ def test_health_serves_nothing_else_and_metrics_need_a_token(run):
         assert "onbeat_nodes" in scraper.get("/metrics").text
         for path in ("/", "/login", "/api/v1/jobs", "/static/console.css"):
             assert scraper.get(path).status_code == 404
-    assert token not in process.err()
+    assert token not in process.out() + process.err()
+    process.terminate()
+    assert (process.result().status, file.exists()) == (0, False)
     assert "log in" not in process.err() + process.out()
 
 

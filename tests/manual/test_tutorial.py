@@ -13,6 +13,7 @@ import pytest
 
 from tests.manual.pages import DOCS, blocks_of
 from tests.support.waiting import wait_for
+from tests.web.support import token_file
 
 pytestmark = [pytest.mark.slow, pytest.mark.matrix]
 
@@ -104,9 +105,10 @@ def test_the_tutorial(terminals, tmp_path, postgres):
 
     # The default port may be taken.
     server = terminals.start(f"{console.strip()} --bind 127.0.0.1:0")
-    login = wait_for(lambda: re.search(r"log in at (\S+) with (\S+)\n", server.shown()), "a token")
+    token = wait_for(lambda: token_file(server.shown()), "a token").read_text().strip()
+    login = re.search(r"log in at (\S+)", server.shown())
     with httpx.Client(base_url=login[1], trust_env=False, timeout=30) as client:
-        reply = client.get("/api/v1/jobs", headers={"Authorization": f"Bearer {login[2]}"})
+        reply = client.get("/api/v1/jobs", headers={"Authorization": f"Bearer {token}"})
     assert [each["name"] for each in reply.json()["items"]] == ["report", "send_receipt"]
 
     interrupt(server)

@@ -1,8 +1,10 @@
 """A console on a loopback port, its clients, and a shop for it to show."""
 
+import re
 import ssl
 from contextlib import ExitStack, closing
 from http.client import HTTPConnection
+from pathlib import Path
 
 import httpx
 
@@ -69,6 +71,12 @@ class Client(httpx.Client):
         """The oldest first."""
         changes = reversed(self.items("changes", **query))
         return [(each["action"], each["target"], each["detail"]) for each in changes]
+
+
+def token_file(output):
+    """The file that the output names as holding a generated token, if it names one."""
+    found = re.search(r"the token in the file (\S+)", output)
+    return found and Path(found[1])
 
 
 class Web(ExitStack):

@@ -1,14 +1,19 @@
 """Tokens, sessions and the throttle, through a server."""
 
 import logging
+import os
 import re
+import subprocess
+import sys
+import tempfile
+from contextlib import redirect_stderr
 
 import pytest
 
 from onbeat import ConfigError
 from onbeat.web import Console
 from onbeat.web.tokens import MOST_FAILURES
-from tests.web.support import API, METRICS_TOKEN, TOKEN, VIEWER_TOKEN, done, refused
+from tests.web.support import API, METRICS_TOKEN, TOKEN, VIEWER_TOKEN, done, refused, token_file
 
 pytestmark = pytest.mark.slow
 
@@ -131,17 +136,59 @@ def test_wrong_bearer_tokens_are_throttled_but_one_stale_token_is_not(web, opera
     refused(operator.get("/metrics"), 429)
 
 
-def test_with_no_token_set_one_is_generated_and_printed_once(web, url, capsys, caplog):
+def test_with_no_token_set_one_is_generated_and_put_in_a_private_file(web, url, capsys, caplog):
     caplog.set_level(logging.DEBUG)
     web.console(url, token=None, viewer_token=None)
     stranger = web.client()
     for _ in range(2):
         refused(stranger.get(f"{API}/jobs"), 401)
-    (token,) = re.findall(r"log in with (\w{48})\n", capsys.readouterr().err)
+    (notice,) = capsys.readouterr().err.splitlines()
+    assert not re.search(r"\w{48}", notice)
+    token = token_file(notice).read_text().strip()
+    assert token_file(notice).stat().st_mode & 0o777 == 0o600
     assert token not in stranger.get("/login").text
     assert web.client(token).write("pause") == {"changed": True}
     assert token not in caplog.text + "".join(capsys.readouterr())
     assert Console(url).generated_token != token
+
+
+@pytest.mark.matrix
+def test_the_token_file_outlives_a_forked_child_and_goes_at_exit(tmp_path):
+    script = """
+import os, sys
+from starlette.testclient import TestClient
+from onbeat.web import Console
+console = Console("memory://")
+TestClient(console).get("/healthz")
+if not os.fork():
+    sys.exit()
+os.wait()
+assert len(os.listdir(os.environ["TMPDIR"])) == 1
+"""
+    variables = os.environ | {"TMPDIR": str(tmp_path)}
+    done = subprocess.run(
+        [sys.executable, "-c", script], env=variables, capture_output=True, text=True, check=False
+    )
+    assert done.returncode == 0, done.stderr
+    assert not token_file(done.stderr).exists()
+
+
+def test_a_terminal_is_shown_the_generated_token(web, url):
+    web.console(url, token=None)
+    screen, terminal = os.openpty()
+    with os.fdopen(screen) as shown, os.fdopen(terminal, "w") as stream, redirect_stderr(stream):
+        web.client().get("/healthz")
+        (token,) = re.findall(r"log in with (\w{48})\n", shown.readline())
+    assert web.client(token).items("jobs") == []
+
+
+def test_where_no_file_can_be_written_it_asks_for_a_token(web, url, capsys, monkeypatch, tmp_path):
+    web.console(url, token=None)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "absent"))
+    assert web.client().get("/healthz").status_code == 200
+    notice = capsys.readouterr().err
+    assert "set $ONBEAT_TOKEN to" in notice
+    assert not re.search(r"\w{48}", notice)
 
 
 def test_an_application_that_reads_the_generated_token_shows_it_itself(web, url, capsys):

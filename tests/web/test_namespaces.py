@@ -1,6 +1,6 @@
 import pytest
 
-from onbeat import Admin
+from onbeat import Admin, Scheduler
 from onbeat.web.namespaces import MOST_OPEN
 from tests.web.support import API, TOKEN, refused
 
@@ -53,6 +53,23 @@ def test_a_console_can_be_limited_to_some_namespaces(web, url):
         for namespace in ("default", "payroll"):
             assert operator.get(path, params={"namespace": namespace}).status_code == 404
     assert "payroll" not in operator.get("/jobs").text
+
+
+@pytest.mark.parametrize("by_admin", [False, True])
+def test_an_applications_console_shows_only_its_namespace_unless_widened(web, url, by_admin):
+    deploy(url, "default", "shop", "payroll")
+    app, operator = Scheduler(url, namespace="shop"), web.client(TOKEN)
+    web.callback(app.admin.close)
+    source = app.admin if by_admin else app
+    web.console(source)
+    assert operator.items("namespaces") == ["shop"]
+    refused(operator.get(f"{API}/jobs?namespace=payroll"), 404)
+    refused(operator.post(f"{API}/pause?namespace=payroll"), 404)
+    web.console(source, namespaces=["shop", "payroll"])
+    assert operator.items("namespaces") == ["payroll", "shop"]
+    web.console(source, namespaces="all")
+    assert operator.items("namespaces") == ["default", "payroll", "shop"]
+    assert operator.read("jobs/backup")["description"] == "shop"
 
 
 def test_there_may_be_more_namespaces_than_it_keeps_open(web, url):

@@ -90,7 +90,13 @@ HideArgumentsFlag = Annotated[
     ),
 ]
 OnlyNamespaceFlag = Annotated[
-    bool, typer.Option("--only-namespace", help="The console offers no other namespace.")
+    bool | None,
+    typer.Option(
+        "--only-namespace/--all-namespaces",
+        help="The console offers no other namespace, as is the default for `run`, or all of the "
+        "store's, as for `console`.",
+        show_default=False,
+    ),
 ]
 
 

@@ -3,8 +3,9 @@
 import os
 import re
 import secrets
+import sys
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from ipaddress import IPv6Address, ip_address
 from typing import NamedTuple, Self
 
@@ -67,8 +68,8 @@ class ConsoleLogin(NamedTuple):
     """What a person needs to log in to a console that is being served."""
 
     url: str
-    # None unless the console generated the token.
-    token: str | None
+    # What stdout may say of a generated token, which is the token itself only on a terminal.
+    token_notice: str | None
 
 
 class ConsoleServer(NamedTuple):
@@ -82,27 +83,31 @@ class ConsoleServer(NamedTuple):
     def serve(
         self, admin: Admin, stalled: Callable[[], Sequence[str]] | None = None
     ) -> Iterator[ConsoleLogin]:
-        """Serve the console for the time of the block. The caller must show a generated token."""
+        """Serve the console for the time of the block. The caller must print the token notice."""
         # Imported here, because the web libraries are an extra, and slow to import.
         from onbeat.web import Console
         from onbeat.web.serving import serve
+        from onbeat.web.token_notice import token_notice
 
         console = Console(
             admin,
             hide_arguments=self.hide_arguments,
-            namespaces=[admin.namespace] if self.only_namespace else None,
+            namespaces=[admin.namespace] if self.only_namespace else "all",
             stalled=stalled,
         )
         token = console.generated_token
-        with serve(console, *self.address) as served:
-            yield ConsoleLogin(served.url, token)
+        with serve(console, *self.address) as served, ExitStack() as cleanup:
+            notice = token and cleanup.enter_context(
+                token_notice(token, "ONBEAT_TOKEN", sys.stdout)
+            )
+            yield ConsoleLogin(served.url, notice)
 
     @contextmanager
     def serve_and_announce(
         self, admin: Admin, stalled: Callable[[], Sequence[str]] | None = None
     ) -> Iterator[None]:
         """Serve the console for the time of the block, and tell the user how to log in."""
-        with self.serve(admin, stalled) as (url, token):
+        with self.serve(admin, stalled) as (url, notice):
             if not self.address.is_loopback:
                 log.warning(
                     "the console listens on %s, beyond this host, and has no TLS, so its tokens "
@@ -110,9 +115,9 @@ class ConsoleServer(NamedTuple):
                     self.address.host,
                 )
             log.info("the console is at %s", url)
-            if token:
+            if notice:
                 # Not through logging, which may ship it elsewhere.
-                write(f"$ONBEAT_TOKEN is not set, so log in at {url} with {token}\n")
+                write(f"$ONBEAT_TOKEN is not set, so log in at {url} with {notice}\n")
             yield
 
 
@@ -127,12 +132,13 @@ def serve_probes(
     # Imported here, because the web libraries are an extra, and slow to import.
     from onbeat.web import Console
     from onbeat.web.serving import ProbesOnly, serve
+    from onbeat.web.token_notice import token_notice
 
     token = None if any(map(os.environ.get, _TOKEN_VARIABLES)) else secrets.token_hex(24)
-    console = Console(admin, metrics_token=token, namespaces=[admin.namespace], stalled=stalled)
-    # Read, or the console would print an operator's token that is of no use here.
+    console = Console(admin, metrics_token=token, stalled=stalled)
+    # Read, or the console would announce an operator's token that is of no use here.
     _ = console.generated_token
-    with serve(ProbesOnly(console, has_joined), *address) as served:
+    with serve(ProbesOnly(console, has_joined), *address) as served, ExitStack() as cleanup:
         if not address.is_loopback:
             log.warning(
                 "--health listens on %s, beyond this host, and has no TLS, so a scraper's token "
@@ -141,6 +147,7 @@ def serve_probes(
             )
         log.info("the probes and metrics are at %s", served.url)
         if token:
+            notice = cleanup.enter_context(token_notice(token, "ONBEAT_METRICS_TOKEN", sys.stdout))
             # Not through logging, which may ship it elsewhere.
-            write(f"$ONBEAT_METRICS_TOKEN is not set, so read {served.url}/metrics with {token}\n")
+            write(f"$ONBEAT_METRICS_TOKEN is not set, so read {served.url}/metrics with {notice}\n")
         yield

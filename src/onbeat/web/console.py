@@ -1,9 +1,11 @@
 """`Console`, which puts all the routes in one ASGI application, and how it answers errors."""
 
 import sys
+import weakref
 from collections.abc import AsyncIterator, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
+from typing import Literal
 from urllib.parse import quote, urlencode
 
 from starlette.applications import Starlette
@@ -32,6 +34,7 @@ from onbeat.web.http import (
     with_security_headers,
 )
 from onbeat.web.namespaces import CachedCall, Namespaces
+from onbeat.web.token_notice import token_notice
 from onbeat.web.tokens import Logouts, Sessions, Tokens, TokenThrottle
 
 # Under these paths an error is answered with JSON, and elsewhere with a page.
@@ -82,7 +85,9 @@ class Console:
             `$ONBEAT_METRICS_TOKEN`.
         hide_arguments: By default, viewers see no arguments, results, output or keys. `False`
             shows these to viewers, and `True` hides all but the keys from operators too.
-        namespaces: The only namespaces to show. By default, a token reaches all of the store's.
+        namespaces: The namespaces that a token reaches, as a list, or "all" for all of the store's.
+            By default, that is the own namespace of a `Scheduler` or an `Admin`, and all of them
+            if `source` is a store. Locks belong to no namespace, so every console shows them all.
         stalled: A function that names whatever has stalled, for `/healthz`. It must not block.
             If `source` is a `Scheduler`, the default is its `stalled` method.
 
@@ -98,7 +103,7 @@ class Console:
         viewer_token: str | None = None,
         metrics_token: str | None = None,
         hide_arguments: bool | None = None,
-        namespaces: Sequence[str] | None = None,
+        namespaces: Sequence[str] | Literal["all"] | None = None,
         stalled: Callable[[], Sequence[str]] | None = None,
     ) -> None:
         if not (stalled is None or callable(stalled)):
@@ -113,6 +118,10 @@ class Console:
         admin = source if isinstance(source, Admin) else Admin(source)
         tokens = Tokens(token, viewer_token, metrics_token)
         self._generated_token = self._unseen_token = tokens.generated
+        self._token_file = ExitStack()
+        if namespaces is None:
+            # An application's tokens say nothing of another application's jobs.
+            namespaces = [admin.namespace] if admin is source else "all"
         self._namespaces = Namespaces(admin, namespaces, owned=admin is not source)
         home = self._namespaces.home.admin
         self._app = self._build_app(
@@ -133,8 +142,9 @@ class Console:
     def generated_token(self) -> str | None:
         """The operator's token if the console generated it, and else None.
 
-        Unless this has been read by then, the console prints the token to stderr when a server
-        first calls it.
+        Unless this has been read by then, the console tells of it on stderr when a server first
+        calls it. A terminal gets the token. Anything else may be a log, and gets the path of a
+        temporary file that holds it, which only the process's user can read.
         """
         self._unseen_token = None
         return self._generated_token
@@ -148,14 +158,21 @@ class Console:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Answer one ASGI call."""
-        if self._unseen_token:
-            # Not through logging, which may ship it elsewhere.
-            notice = f"onbeat: $ONBEAT_TOKEN is not set, so log in with {self.generated_token}"
-            print(notice, file=sys.stderr, flush=True)
+        if token := self._unseen_token:
+            self._unseen_token = None
+            self._announce(token)
         if scope["type"] == "http":
             send = with_security_headers(send, inner_path(scope))
             scope = console_scope(scope)
         await self._app(scope, receive, send)
+
+    def _announce(self, token: str) -> None:
+        words = self._token_file.enter_context(token_notice(token, "ONBEAT_TOKEN", sys.stderr))
+        # A console that is mounted gets no lifespan, so its file goes at exit.
+        weakref.finalize(self, self._token_file.close)
+        # Not through logging, which may ship it elsewhere.
+        notice = f"onbeat: $ONBEAT_TOKEN is not set, so log in with {words}"
+        print(notice, file=sys.stderr, flush=True)
 
     def _build_app(self, state: ConsoleState) -> Starlette:
         static = Mount("/static", StaticFiles(directory=Path(__file__).with_name("static")))
@@ -172,7 +189,8 @@ class Console:
 
     @asynccontextmanager
     async def _lifespan(self, _: Starlette) -> AsyncIterator[None]:
-        yield
+        with self._token_file:
+            yield
         await run_in_thread(self.close)
 
 

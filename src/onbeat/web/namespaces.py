@@ -5,7 +5,7 @@ import time
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Generic, TypeVar
+from typing import Generic, Literal, TypeVar
 
 from onbeat._core.errors import ConfigError, NotFound, StoreError, short_repr
 from onbeat._core.forks import reset_after_fork
@@ -123,9 +123,11 @@ class Namespaces:
     `home` is the one that a request gets if it names none.
     """
 
-    def __init__(self, admin: Admin, allowed: Sequence[str] | None, *, owned: bool) -> None:
+    def __init__(
+        self, admin: Admin, allowed: Sequence[str] | Literal["all"], *, owned: bool
+    ) -> None:
         """An `admin` that is not `owned` is the application's to close."""
-        self._allowed = None if allowed is None else _checked_names(allowed)
+        self._allowed = None if allowed == "all" else _checked_names(allowed)
         if self._allowed and admin.namespace not in self._allowed:
             admin, owned = admin.in_namespace(self._allowed[0]), True
         self.home = OpenNamespace(admin)
@@ -178,6 +180,6 @@ def _checked_names(names: object) -> list[str]:
     if not listed:
         raise ConfigError(
             f"namespaces={short_repr(names)} is not a list of names; "
-            'write it like ["production"], or leave it out to show all'
+            'write it like ["production"], or give "all"'
         )
     return list(dict.fromkeys(map(checked_namespace, listed)))

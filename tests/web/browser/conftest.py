@@ -29,7 +29,7 @@ class Shop(ExitStack):
             self.callback(app.locks.close)
             self.enter_context(app)
         wait_for(lambda: len(self.admin.nodes()) == 2, "both nodes")
-        console = Console(self.apps[0], token=TOKEN, viewer_token=VIEWER_TOKEN)
+        console = Console(self.apps[0], token=TOKEN, viewer_token=VIEWER_TOKEN, namespaces="all")
         self.url = self.enter_context(serve(console, "127.0.0.1", 0)).url
 
     def _app(self, url, name):

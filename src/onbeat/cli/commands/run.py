@@ -51,7 +51,7 @@ def run(
         typer.Option(metavar="HOST:PORT", help="Serve the console too. A PORT alone is loopback."),
     ] = None,
     hide_arguments: options.HideArgumentsFlag = None,
-    only_namespace: options.OnlyNamespaceFlag = False,
+    only_namespace: options.OnlyNamespaceFlag = None,
     alerts: options.AlertFlags = None,
     log_level: options.LogLevelFlag = None,
     log_format: options.LogFormatFlag = LogFormat.TEXT,
@@ -163,7 +163,7 @@ def console(
         str, typer.Option(metavar="HOST:PORT", help="Where to listen. A PORT alone is loopback.")
     ] = DEFAULT_BIND,
     hide_arguments: options.HideArgumentsFlag = None,
-    only_namespace: options.OnlyNamespaceFlag = False,
+    only_namespace: options.OnlyNamespaceFlag = None,
     alerts: options.AlertFlags = None,
     log_level: options.LogLevelFlag = None,
     log_format: options.LogFormatFlag = LogFormat.TEXT,
@@ -173,13 +173,15 @@ def console(
     """Serve the web console, the REST API and the metrics until SIGINT or SIGTERM.
 
     It works from the store alone. The tokens are $ONBEAT_TOKEN, $ONBEAT_VIEWER_TOKEN and, for
-    /metrics only, $ONBEAT_METRICS_TOKEN.
+    /metrics only, $ONBEAT_METRICS_TOKEN. Without $ONBEAT_TOKEN it generates one, which it prints
+    only to a terminal. Otherwise it prints the path of a private file that holds the token.
 
     It starts even while the store is away. The port 0 stands for any free one.
     """
     prepare_logging(log_format)
     with ExitStack() as cleanup:
-        server = ConsoleServer(BindAddress.read(bind, "--bind"), hide_arguments, only_namespace)
+        address = BindAddress.read(bind, "--bind")
+        server = ConsoleServer(address, hide_arguments, only_namespace is True)
         install_logging(log_level, log_format)
         signals = cleanup.enter_context(queued_signals(signal.SIGINT, signal.SIGTERM))
         channels = Channels.checked(alerts or None, "--alert")
@@ -195,14 +197,18 @@ def console(
 
 
 def _console_server(
-    address: str | None, hide_arguments: bool | None, only_namespace: bool
+    address: str | None, hide_arguments: bool | None, only_namespace: bool | None
 ) -> ConsoleServer | None:
     if address is not None:
-        return ConsoleServer(BindAddress.read(address, "--console"), hide_arguments, only_namespace)
-    if hide_arguments is not None or only_namespace:
-        flags = {True: "--hide-arguments", False: "--show-arguments", None: "--only-namespace"}
-        raise ConfigError(f"{flags[hide_arguments]} is about the console; give it with --console")
-    return None
+        bind = BindAddress.read(address, "--console")
+        return ConsoleServer(bind, hide_arguments, only_namespace is not False)
+    if hide_arguments is not None:
+        flag = "--hide-arguments" if hide_arguments else "--show-arguments"
+    elif only_namespace is not None:
+        flag = "--only-namespace" if only_namespace else "--all-namespaces"
+    else:
+        return None
+    raise ConfigError(f"{flag} is about the console; give it with --console")
 
 
 def _wait_for_signal(signals: SimpleQueue[int]) -> None:

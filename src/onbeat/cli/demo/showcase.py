@@ -89,7 +89,7 @@ def _logs_silenced() -> Iterator[None]:
 def _write_welcome(login: ConsoleLogin, site: str, folder: Path, nodes: DemoNodes) -> None:
     details = {
         "Console": login.url,
-        "Token": login.token or "the one in $ONBEAT_TOKEN",
+        "Token": login.token_notice or "the one in $ONBEAT_TOKEN",
         "Store": f"{store_url(folder)} (namespace {shop.PRODUCTION})",
         "Shop": f"{site} (HTTP jobs may call it)",
         "Nodes": ", ".join(f"{name} is pid {pid}" for name, pid in nodes.pids.items()),
