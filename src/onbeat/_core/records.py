@@ -9,6 +9,7 @@ from random import Random
 from typing import Literal, NamedTuple, Self, TypeAlias, get_args
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 RunState: TypeAlias = Literal[
     "pending", "running", "succeeded", "failed", "cancelled", "skipped", "lost"
@@ -114,6 +115,13 @@ class Run(Struct, frozen=True, omit_defaults=True, gc=False, rename=STORED_NAMES
     output: str | None = None
 
 
+def as_running(run: Run, token: int, started: int, node: str) -> Run:
+    """A pending run as a claim leaves it."""
+    return replace(
+        run, state="running", token=token, started=started, node=node, attempt=run.attempt + 1
+    )
+
+
 def has_expired(run: Run, now: int) -> bool:
     """Whether it is too late for a live run to start."""
     return run.finished is not None and run.finished < now
@@ -121,7 +129,12 @@ def has_expired(run: Run, now: int) -> bool:
 
 def text_size(run: Run) -> int:
     """The number of characters in those of a run's fields that can be large."""
-    return sum(len(text) for text in (run.payload, run.result, run.error, run.output) if text)
+    return (
+        len(run.payload or "")
+        + len(run.result or "")
+        + len(run.error or "")
+        + len(run.output or "")
+    )
 
 
 class Job(Struct, frozen=True, gc=False, rename=STORED_NAMES):

@@ -293,7 +293,8 @@ class Executor:
             completion = _plain_completion(run, error, now)
         if completion and completion.hold:
             self._mind_hold(completion.hold, now)
-        reason = self._node_state.cancellations.get((run.id, run.token))
+        cancellations = self._node_state.cancellations
+        reason = cancellations.get((run.id, run.token)) if cancellations else None
         if reason and completion and completion.outcome.state == "pending":
             # The store would end it too, but listeners would hear of a retry.
             log.info("%s does not start again: %s", label(run), reason)
@@ -340,7 +341,8 @@ class Executor:
         if execution.stop.cause or node_state.reserve.shortage:
             return transitions.unstarted(run)
         # The watchdog does not see a run that waits for a slot.
-        if reason := node_state.cancellations.get((run.id, run.token)):
+        cancellations = node_state.cancellations
+        if cancellations and (reason := cancellations.get((run.id, run.token))):
             return transitions.cancelled(run, node_state.time.now(), reason)
         if run.finished is not None and has_expired(run, run.started or 0):
             log.info("%s was skipped: %s", label(run), transitions.EXPIRED)

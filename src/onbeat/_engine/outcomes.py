@@ -109,9 +109,9 @@ def _unsuccessful_outcome(
     attempt = execution.attempt
     if execution.stop.cause and (cause := _deciding_stop(execution, error)):
         return _stopped(execution, cause, error, now, random)
-    if isinstance(error, RetryLater):
-        return _postponed(attempt, error, now)
     if error is not None:
+        if isinstance(error, RetryLater):
+            return _postponed(attempt, error, now)
         return _failed(execution, error, now, random)
     if attempt.completing:
         return _failed(execution, OnbeatError(_UNCOMMITTED), now, random)

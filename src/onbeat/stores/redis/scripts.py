@@ -31,7 +31,7 @@ from onbeat._core.operations import (
     WaitingRun,
 )
 from onbeat._core.partitions import partition_queue
-from onbeat._core.records import Job, KvEntry, Run
+from onbeat._core.records import Job, KvEntry, Run, as_running
 from onbeat.stores.protocols import StoreOptions
 from onbeat.stores.redis.connections import RedisConnection
 from onbeat.stores.redis.server import Server
@@ -157,7 +157,7 @@ def encode_run(run: Run) -> tuple[object, ...]:
         run.id,  # ID
         run.state,  # STATE
         f"={run.job}\t",  # SCOPE
-        f"{run.due:015}\t{run.id}",  # POSITION
+        f"{str(run.due).zfill(_TIME_DIGITS)}\t{run.id}",  # POSITION
         f"{run.job}\t{run.shard}",  # SHARD
         place,  # PLACE
         _to_json(run).decode(),  # RECORD
@@ -305,13 +305,6 @@ def decode_runs(records: list[str], claims: list[str | None]) -> list[Run]:
         _with_claim(decode_run(record), claim) if claim else decode_run(record)
         for record, claim in zip(records, claims, strict=True)
     ]
-
-
-def as_running(run: Run, token: int, started: int, node: str) -> Run:
-    """Return a pending run as a claim leaves it."""
-    return replace(
-        run, state="running", token=token, started=started, node=node, attempt=run.attempt + 1
-    )
 
 
 def _with_claim(run: Run, claim: str) -> Run:

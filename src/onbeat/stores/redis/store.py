@@ -82,6 +82,7 @@ from onbeat._core.records import (
     NodeStatus,
     Run,
     RunState,
+    as_running,
     text_size,
 )
 from onbeat._policy import retention
@@ -320,10 +321,7 @@ class RedisStore:
         starts = None if survey else sorted(starts_of(requests).items())
         request = node.id, requests, starts
         now, token, records, heads, again = self._run("claim", request, [node.manifest])
-        runs = [
-            scripts.as_running(scripts.decode_run(record), token, now, node.id)
-            for record in records
-        ]
+        runs = [as_running(scripts.decode_run(record), token, now, node.id) for record in records]
         ask_again = {queue: int(at) for queue, at in scripts.pairs(again).items()}
         return ClaimResult(now, runs, [QueueHead(*head) for head in sorted(heads)], ask_again)
 

@@ -24,7 +24,7 @@ from onbeat._core.operations import (
     WaitingRun,
 )
 from onbeat._core.partitions import FIRST_PARTITIONED, NameRange
-from onbeat._core.records import LIVE_STATES, KvEntry, Node, Run, has_expired
+from onbeat._core.records import LIVE_STATES, KvEntry, Node, Run, as_running, has_expired
 from onbeat.stores.limited_claims import PartitionTurn, RunningRun, take_within_limits
 from onbeat.stores.protocols import SUPERSEDED, UNSCHEDULED, starts_of
 from onbeat.stores.sql.catalog import SqlCatalog, SqlKeyValues
@@ -155,8 +155,7 @@ class SqlAttempts:
             return []
         token = self._next_token(connection)
         self._mark_running(connection, [run.id for run in found], node.id, token, now)
-        changes = {"state": "running", "node": node.id, "token": token, "started": now}
-        return [replace(run, attempt=run.attempt + 1, **changes) for run in found]
+        return [as_running(run, token, now, node.id) for run in found]
 
     def _count_running(
         self, connection: Connection, requests: Sequence[ClaimRequest]

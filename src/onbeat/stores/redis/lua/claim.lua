@@ -79,17 +79,18 @@ end
 -- Takes ready runs from one queue, until this call has `total` in all.
 local function take(queue_name, since, total)
   local low, high = '[' .. queue_name .. from(since), '(' .. queue_name .. future
-  local size = total - #ids
-  while #ids < total do
+  local at, after_time = #ids, #queue_name + #future + 1
+  local size = total - at
+  while at < total do
     local page = redis.call('ZRANGEBYLEX', queue, low, high, 'LIMIT', 0, size)
     local page_ids, jobs, page_keys = {}, {}, {}
     for i, member in ipairs(page) do
       page_ids[i], jobs[i], page_keys[i] =
-        string.match(member, '^\t([^\t]*)\t([^\t]*)\t(.*)$', #queue_name + #future + 1)
+        string.match(member, '^\t([^\t]*)\t([^\t]*)\t(.*)$', after_time)
     end
     for i, declared in ipairs(batch('HMGET', manifest, jobs)) do
-      if declared and #ids < total and takes_key(jobs[i], page_keys[i], page_ids[i]) then
-        local at = #ids + 1
+      if declared and at < total and takes_key(jobs[i], page_keys[i], page_ids[i]) then
+        at = at + 1
         members[at], ids[at], owners[at] = page[i], page_ids[i], jobs[i]
       end
     end

@@ -27,8 +27,7 @@ set_wakes(wakes)
 local function put_running(run, claim)
   add_pair(new_live, run[ID], run[RECORD])
   if is_member(run[ID]) then add_pair(new_members, '0', 'b\t' .. run[ID]) end
-  add_pair(new_listed, '0', run[SCOPE] .. run[POSITION])
-  add_pair(new_listed, '0', '*\t' .. run[POSITION])
+  add_members(new_listed, run[SCOPE] .. run[POSITION], '*\t' .. run[POSITION])
   count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) + 1
   if run[KEY] then redis.call('HSET', keys, run[KEY] .. '\trunning', run[ID]) end
   redis.call('HSET', claims, run[ID], claim)

@@ -7,10 +7,11 @@ the database's only write lock.
 
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from itertools import starmap
 from typing import Any
 
 import msgspec
-from msgspec.structs import astuple
+from msgspec.structs import astuple, fields
 from sqlalchemy import (
     JSON,
     ColumnElement,
@@ -40,7 +41,7 @@ from onbeat.stores.sql.store import SqlParts
 from onbeat.stores.sql.tables import Query, runs
 
 _COLUMNS = ", ".join(f'"{name}"' for name in runs.c.keys())  # noqa: SIM118
-_FIELDS = ", ".join(f"'{name}', r.\"{name}\"" for name in Run.__struct_encode_fields__)
+_FIELDS = ", ".join(f'r."{name}"' for name in Run.__struct_encode_fields__)
 # One request's part of a claim. The names of its own values end in its number.
 _READY = """
 SELECT * FROM (
@@ -113,8 +114,10 @@ _ADD_BLOCKS = f"INSERT INTO onbeat_history_blocks ({', '.join(_BLOCK_COLUMNS)}) 
 _BLOCK_VALUES = f"({', '.join('?' * len(_BLOCK_COLUMNS))})"
 _MOST_BLOCKS_AT_ONCE = 32
 _DELETE = "DELETE FROM onbeat_runs WHERE id IN (SELECT value FROM json_each(?))"
+# A run's fields in order, since writing and reading their names would double the cost.
+_Row: Any = tuple[*(each.type for each in fields(Run))]  # type: ignore[misc]
 # Not strict, since SQLite's booleans are numbers.
-_decode_runs = msgspec.json.Decoder(list[Run], strict=False).decode
+_decode_rows = msgspec.json.Decoder(list[_Row], strict=False).decode
 
 
 class SqliteBatches(Batches):
@@ -227,9 +230,8 @@ class SqliteAttempts(SqlAttempts):
                 values[f"queue{number}"] = request.queue
                 values[f"since{number}"] = request.since
                 values[f"limit{number}"] = request.limit
-            found += _decode_runs(
-                on_driver(connection, _ready_query_for(len(some)), values).rows[0][0]
-            )
+            ((rows,),) = on_driver(connection, _ready_query_for(len(some)), values).rows
+            found += starmap(Run, _decode_rows(rows))
         return found
 
     def _mark_running(
@@ -242,9 +244,7 @@ class SqliteAttempts(SqlAttempts):
 def _ready_query_for(requests: int) -> str:
     """One statement for so many requests. A LIMIT cannot come from a row, so each has its own."""
     parts = map(_READY.format, range(requests))
-    return (
-        f"SELECT json_group_array(json_object({_FIELDS})) FROM ({' UNION ALL '.join(parts)}) AS r"
-    )
+    return f"SELECT json_group_array(json_array({_FIELDS})) FROM ({' UNION ALL '.join(parts)}) AS r"
 
 
 class SqliteHistory(SqlHistory):

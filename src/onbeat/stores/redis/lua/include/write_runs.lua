@@ -15,9 +15,16 @@ local new_members, old_members = {}, {}
 local has_let_next_go = false
 
 -- See `_core/batches.py`.
-local DASH = string.byte('-')
+local byte = string.byte
+local DASH = byte('-')
 local function is_member(id)
-  return string.byte(id, 22) == DASH
+  return byte(id, 22) == DASH
+end
+
+-- Two members for a ZADD to a set that is sorted by name.
+local function add_members(list, first, second)
+  local at = #list
+  list[at + 1], list[at + 2], list[at + 3], list[at + 4] = '0', first, '0', second
 end
 
 local function pending_id(key)
@@ -29,12 +36,11 @@ local function put(run)
     add_pair(new_live, run[ID], run[RECORD])
     add_pair(new_queue, '0', run[PLACE])
     if is_member(run[ID]) then add_pair(new_members, '0', 'b\t' .. run[ID]) end
-    add_pair(new_listed, '0', run[SCOPE] .. run[POSITION])
-    add_pair(new_listed, '0', '*\t' .. run[POSITION])
+    add_members(new_listed, run[SCOPE] .. run[POSITION], '*\t' .. run[POSITION])
     count_changes[run[SHARD]] = (count_changes[run[SHARD]] or 0) + 1
     if run[KEY] then redis.call('HSET', keys, run[KEY] .. '\tpending', run[ID]) end
     if run[EXPIRES] then set_expiry(run[ID], run[EXPIRES]) end
-    if string.byte(run[PLACE]) == PARTITIONED then
+    if byte(run[PLACE]) == PARTITIONED then
       local name, ready_at = string.match(run[PLACE], '^([^\t]*)\t(%d+)')
       local _, partition, _, parent = read_queue(name)
       redis.call('ZADD', flow_index, 0, partitioned_member(run[PLACE]))
@@ -46,8 +52,7 @@ local function put(run)
     local rest = run[STATE] .. '\t' .. run[POSITION]
     local by_job = run[SCOPE] .. rest
     add_pair(new_history, run[ID], run[RECORD])
-    add_pair(new_index, '0', by_job)
-    add_pair(new_index, '0', '*\t' .. rest)
+    add_members(new_index, by_job, '*\t' .. rest)
     if run[PLACE] then add_pair(new_ages, run[PLACE], by_job) end
   end
 end
