@@ -234,3 +234,30 @@ def test_a_name_has_one_owner(name, aliases, message):
     app.every("5s", name="a", aliases="former")(lambda: None)
     with pytest.raises(ConfigError, match=message):
         app.every("5s", name=name, aliases=aliases)(lambda: None)
+
+
+@pytest.mark.parametrize("nodes", [1, 2])
+def test_a_key_does_not_overlap_itself_under_two_names(cluster, nodes):
+    old, _ = task_version(cluster, "old", "new", start=False)
+    new, _ = task_version(cluster, "new", "old", start=False)
+    old.using(key=1).enqueue(1)
+    task_version(cluster, "old", "new", takes="3s")
+    if nodes == 2:
+        task_version(cluster, "new", "old", takes="3s")
+    new.using(key=1).enqueue(2)
+    new.using(key=2).enqueue(3)
+    cluster.advance("2900ms")
+    assert cluster.labels == [1, 3]
+    cluster.advance("3s")
+    assert cluster.labels == [1, 3, 2]
+
+
+def test_of_a_keys_runs_in_one_claim_one_starts(cluster):
+    # Without the aliases, neither call replaces the other.
+    for label, name in enumerate(["old", "new"]):
+        task_version(cluster, name, start=False)[0].using(key=1).enqueue(label)
+    task_version(cluster, "new", "old", takes="3s")
+    cluster.advance("2900ms")
+    assert len(cluster.labels) == 1
+    cluster.advance("3s")
+    assert sorted(cluster.labels) == [0, 1]

@@ -44,11 +44,11 @@ from onbeat._policy.backups import Announcements, were_left_waiting
 from onbeat._policy.cluster import AffinityPolicy, member_of, short_id
 from onbeat._policy.dispatch import Capacity, JobRouting, QueueTracker, Shortlist, TopQueues
 from onbeat._policy.flow_control import is_misplaced, moved_into_partition, routings_in_force
-from onbeat._policy.keys import has_spare_key, with_own_key
+from onbeat._policy.keys import has_spare_key, with_key_in_use, with_own_key
 from onbeat._policy.queues import PoolName, own_queue, parse_queue_name
 from onbeat._runner.function import Handler
 from onbeat._shared.catalog import awaits_old_names
-from onbeat.stores.protocols import Listener
+from onbeat.stores.protocols import Listener, running_of
 
 # In seconds.
 _POLL = 1.0
@@ -350,7 +350,26 @@ class Dispatcher(Service):
                 starting.append(keyed)
             else:
                 deferred.append((run, _DEFER_FOR_KEY))
+        if local_jobs.renamed and (overlapping := self._overlapping(starting, local_jobs)):
+            waiting = {run.id for run in overlapping}
+            starting = [run for run in starting if run.id not in waiting]
+            # At random, so that two nodes that have made way for each other do not meet again.
+            chance = self._node_state.random.random
+            deferred += [(run, round(_DEFER_FOR_KEY * (0.5 + chance()))) for run in overlapping]
         return starting, deferred
+
+    def _overlapping(self, runs: list[Run], local_jobs: LocalJobs) -> list[Run]:
+        """The claimed runs whose key is running under another name of their task.
+
+        The store keeps a key's runs apart only under one name. Each node looks after its own claim,
+        so of two that race, at least one sees the other.
+        """
+        names = local_jobs.names
+        keyed = [run for run in runs if run.key is not None and len(names[run.job]) > 1]
+        others = {name for run in keyed for name in names[run.job] if name != run.job}
+        store = self._node_state.store
+        running = [run for name in sorted(others) for run in running_of(store, name)]
+        return with_key_in_use(keyed, running, names)
 
     def _delays_by_job(self, runs: list[Run], local_jobs: LocalJobs) -> dict[str, int]:
         """The jobs whose runs must not start yet, each with the milliseconds to wait."""

@@ -4,6 +4,8 @@ A key has at most one pending run. While that is a call for later, the windows o
 wait under a spare key. Each takes the key itself once it is claimed, so the two never overlap.
 """
 
+from collections.abc import Iterable, Mapping, Sequence
+
 from msgspec.structs import replace
 
 from onbeat._core.definitions import fingerprint
@@ -48,3 +50,21 @@ def waiting_key(run: Run) -> str | None:
     """The key under which a run returns to pending, where no call for later can supersede it."""
     meta = read_meta(run.meta)
     return spare_key(meta.key) if meta.spare and meta.key else run.key
+
+
+def with_key_in_use(
+    claimed: Sequence[Run], running: Iterable[Run], names: Mapping[str, tuple[str, ...]]
+) -> list[Run]:
+    """The keyed runs of one claim that must wait for another run of their key.
+
+    That run may have any of the task's `names`, and is `running` or comes earlier in the claim.
+    """
+    ids = {run.id for run in claimed}
+    in_use = {(names[run.job][0], run.key) for run in running if run.id not in ids}
+    waiting = []
+    for run in claimed:
+        key = names[run.job][0], run.key
+        if key in in_use:
+            waiting.append(run)
+        in_use.add(key)
+    return waiting

@@ -9,10 +9,8 @@ from onbeat._core.errors import StoreError
 from onbeat._core.operations import CancelResult
 from onbeat._policy.keys import spare_key
 from onbeat._policy.run_meta import read_meta
-from onbeat.stores.protocols import UNSCHEDULED, Store
+from onbeat.stores.protocols import UNSCHEDULED, Store, running_of
 
-# More than any cluster has slots.
-_ALL = 10**7
 _MOST_TRIES = 20
 
 
@@ -23,7 +21,7 @@ def has_unfinished_window(store: Store, names: Iterable[str], key: str) -> bool:
     """
     for job in names:
         ids = [store.pending_id(job, each) for each in (key, spare_key(key))]
-        runs = [*map(store.run, filter(None, ids)), *store.runs(job, "running", None, _ALL)]
+        runs = [*map(store.run, filter(None, ids)), *running_of(store, job)]
         if any(run and not run.cancel_reason and read_meta(run.meta).key == key for run in runs):
             return True
     return False
@@ -53,7 +51,7 @@ def _end_runs_under(store: Store, job: str, key: str) -> None:
 
 def _make_last_attempt(store: Store, job: str, key: str) -> bool:
     """Mark the key's running run so that it is not retried. False if there is none any more."""
-    for run in store.runs(job, "running", None, _ALL):
+    for run in running_of(store, job):
         if run.key == key:
             # An operator's cancel stands, as it also tells the handler to stop.
             if not run.cancel_reason:

@@ -18,10 +18,7 @@ from onbeat._policy.effective_definition import EffectiveDefinition, effective_d
 from onbeat._policy.rates import Allowance
 from onbeat.admin.access import AdminContext
 from onbeat.stores.limited_claims import position_of
-from onbeat.stores.protocols import Reader
-
-# More than any cluster has slots.
-_ALL = 10**7
+from onbeat.stores.protocols import Reader, running_of
 
 
 def reasons_to_wait(
@@ -62,9 +59,7 @@ class _FlowState:
         self._entries = {(each.bucket, each.key): each for each in store.limit_entries(keys)}
 
         is_counted = self._limits.concurrency or partitions or any(run.key for run in runs)
-        running = [
-            run for name in names if is_counted for run in store.runs(name, "running", None, _ALL)
-        ]
+        running = [run for name in names if is_counted for run in running_of(store, name)]
         self._running = len(running)
         self._running_keys = {(run.job, run.key) for run in running if run.key is not None}
         running_in = [(partition_queue(run.queue), run.id) for run in running]

@@ -545,6 +545,12 @@ class Reader(Protocol):
     def last_token(self) -> int: ...
 
 
+def running_of(store: Reader, job: str) -> list[Run]:
+    """Return all the running runs of a job."""
+    # More than any cluster has slots.
+    return store.runs(job, "running", None, 10**7)
+
+
 def read_entry(store: Reader, bucket: str, key: str) -> str | None:
     """Return the text of one key-value entry, or None if there is no such entry."""
     return next((each.text for each in store.kv_entries(bucket, key, 1) if each.key == key), None)
