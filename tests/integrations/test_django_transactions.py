@@ -91,6 +91,35 @@ def test_a_runs_transaction_refuses_the_orms_writes_if_the_store_is_elsewhere(pa
     passes("completions.Elsewhere", onbeat={"STORE": local("store")})
 
 
+CHECKPOINTS = """
+import os, sqlite3
+from django.db import connections, transaction
+from ledger.jobs import app
+
+# One that has the fault, whichever this Python has.
+sqlite3.sqlite_version_info = (3, 50, 6)
+connections.close_all()
+app.admin.migrate()
+own, other = connections["default"].cursor(), connections["other"].cursor()
+assert own.execute("PRAGMA wal_autocheckpoint").fetchone() == (0,)
+assert other.execute("PRAGMA wal_autocheckpoint").fetchone() == (1000,)
+own.execute("CREATE TABLE filler (data blob)")
+log = own.db.settings_dict["NAME"] + "-wal"
+for _ in range(30):
+    with transaction.atomic():
+        own.execute("INSERT INTO filler VALUES (zeroblob(500000))")
+    assert 0 < os.path.getsize(log) < 5_000_000
+
+sqlite3.sqlite_version_info = (3, 50, 7)
+connections.close_all()
+assert connections["default"].cursor().execute("PRAGMA wal_autocheckpoint").fetchone() == (1000,)
+"""
+
+
+def test_on_an_old_sqlite_onbeat_makes_the_orms_checkpoints_with_no_node(start):
+    start(MANAGE, "shell", "-c", CHECKPOINTS)
+
+
 def test_mail_that_is_kept_in_memory_is_no_sign_of_a_test(start, local):
     code = (
         "import django.test; from django.core.mail import send_mail\n"

@@ -62,6 +62,10 @@ class DjangoScheduler(Scheduler):
         self._producer.joined = self._joined
         self._producer.awaited = self._awaited
         connection_created.connect(self._on_connection)
+        # An app that was loaded earlier may have made a query.
+        for connection in connections.all(initialized_only=True):
+            if connection.connection is not None:
+                self._guard_sqlite(connection)
 
     @property
     def admin(self) -> Admin:
@@ -167,6 +171,18 @@ class DjangoScheduler(Scheduler):
         if connection.alias == NO_DB_ALIAS and self._shared_alias() and not self._threads:
             self._close_connections()
         self._follow_settings()
+        self._guard_sqlite(connection)
+
+    def _guard_sqlite(self, connection: BaseDatabaseWrapper) -> None:
+        if connection.vendor != "sqlite":
+            return
+        handles = (self._store_handle, self._locks._store_handle if self._locks else None)
+        known = [each.url for each in handles if each and each.is_resolved]
+        if urls := [url for url in known if url.scheme == "sqlite"]:
+            # Not at the top, because a project whose store is Redis need not load SQLAlchemy.
+            from onbeat.integrations.django.checkpoints import take_over_checkpoints
+
+            take_over_checkpoints(connection, urls)
 
     def _close_connections(self) -> None:
         self._store_handle.close()

@@ -29,20 +29,23 @@ from onbeat.stores.urls import StoreUrl
 # Seconds that a fork waits for the calls in progress.
 _LONGEST_FORK_DELAY = 15
 # SQLite has a writer try ever more rarely, so that newer ones starve it unless it starts over.
-_BUSY_WAIT = 0.003
+BUSY_WAIT = 0.003
 # About how often a short transaction loses the GIL: a few times for each statement.
 _GIL_WAITS_IN_A_WRITE = 20
 # In bytes. Just under the 1,000 pages at which the application's own connections would checkpoint.
-_LONGEST_LOG = 4_000_000
+LONGEST_LOG = 4_000_000
+CHECKPOINT_SETTINGS = (
+    # See `_checkpoint`.
+    "wal_autocheckpoint = 0",
+    # So that the file is longer than this only while the log is.
+    f"journal_size_limit = {LONGEST_LOG}",
+)
 _SETTINGS = (
     # Anything less can lose a commit in a power cut, and so repeat a window.
     "synchronous = FULL",
     # On macOS, a plain fsync leaves the data in the disk's cache.
     "fullfsync = ON",
-    # See `_checkpoint`.
-    "wal_autocheckpoint = 0",
-    # So that the file is longer than this only while the log is.
-    f"journal_size_limit = {_LONGEST_LOG}",
+    *CHECKPOINT_SETTINGS,
 )
 _NEW_IN_UTF_16 = """
 SELECT 1 FROM pragma_encoding WHERE encoding <> 'UTF-8'
@@ -197,7 +200,7 @@ class SqliteDatabase(Database):
             _databases.add(self)
 
     def connect(self) -> sqlite3.Connection:
-        return self._connect(_BUSY_WAIT)
+        return self._connect(BUSY_WAIT)
 
     def _connect(self, busy_wait: float) -> sqlite3.Connection:
         connection = self._files.connect(busy_wait)
@@ -276,7 +279,7 @@ class SqliteDatabase(Database):
                 self._files.refuse_if_replaced()
                 loan = self._connections.lend(self.is_sound)
                 try:
-                    if self._files.log_size() > _LONGEST_LOG and not gil_wait():
+                    if self._files.log_size() > LONGEST_LOG and not gil_wait():
                         self._checkpoint(loan.connection, insist=atomic)
                     yield loan.connection
                 finally:
@@ -295,7 +298,7 @@ class SqliteDatabase(Database):
         # Not as_uri(), which imports more on Python 3.14: a fork could cut that short.
         uri = f"file:{quote(os.fsencode(self.path), safe='')}?mode=rw"
         name = uri if os.path.exists(self.path) else ":memory:"  # noqa: PTH110
-        pool = NullPool(lambda: sqlite3.connect(name, timeout=_BUSY_WAIT, uri=True))  # type: ignore[arg-type]
+        pool = NullPool(lambda: sqlite3.connect(name, timeout=BUSY_WAIT, uri=True))  # type: ignore[arg-type]
         with _fork_gate.passage(), Connection(self.engine, pool.connect()) as connection:
             yield connection
 
