@@ -105,7 +105,11 @@ def declare(app, shape, release, handlers):
     def notified(run_id: str):
         work(shape.takes)
 
-    handler = {"awaiting": coroutine, "notified": notified}.get(shape.handler, plain)
+    def paying(number: int = 0):
+        work(shape.takes)
+
+    kinds = {"awaiting": coroutine, "notified": notified, "transacting": paying}
+    handler = kinds.get(shape.handler, plain)
     if options.pop("hooks", False):
         options |= {"before_window": plain, "after_window": plain}
     if shape.is_task:

@@ -149,6 +149,17 @@ def test_a_statement_that_waits_does_not_block_the_loop(shop, app):
     assert (perform(app, charge).error, shop.orders()) == (None, [1])
 
 
+@on("sqlite")
+def test_a_write_that_a_timeout_interrupts_is_not_taken_for_a_commit(shop, app):
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"
+
+    async def charge():
+        async with current_run().atransaction() as connection:
+            await add(shop, connection, f"({endless})")
+
+    assert "timed out" in perform(app, charge, timeout="300ms").reason
+
+
 @on("postgresql", "sqlite")
 def test_a_timeout_ends_the_statement_in_progress(shop, app):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT count(*) FROM n"

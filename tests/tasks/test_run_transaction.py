@@ -8,7 +8,7 @@ from sqlalchemy import Column, Integer, MetaData, Table, text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.orm import Session, registry
 
-from onbeat import ConfigError, LeaseLost, RunFailed, Scheduler, current_run
+from onbeat import ConfigError, LeaseLost, RetryLater, RunFailed, Scheduler, current_run
 from onbeat._runner.context import attempt_of
 from onbeat.triggers import Cron
 from tests.support.cluster import Cluster
@@ -192,6 +192,84 @@ def test_a_statement_that_would_commit_is_refused(shop, cluster, statement):
     assert f"{statement.split()[0].upper()} would commit without the run" in run.reason
 
 
+@on("postgresql")
+@pytest.mark.parametrize("statement", ["{}; COMMIT", "/* paid */ COMMIT", "{}; -- paid\nEND"])
+def test_a_commit_is_refused_wherever_it_stands(shop, cluster, statement):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            connection.exec_driver_sql("SELECT '; COMMIT', $a$; COMMIT$a$ -- ; COMMIT")
+            shop.add(connection, 2)
+            reached.append(True)
+            connection.exec_driver_sql(statement.format(shop.adding(3)))
+
+    reached = []
+    run = perform(cluster, charge)
+    assert (run.state, shop.orders(), reached) == ("failed", [], [True])
+    assert "would commit without the run" in run.reason
+
+
+def postpone(shop, connection):
+    raise RetryLater("1s")
+
+
+AFTER_A_COMMIT = {
+    "the end": lambda shop, connection: None,
+    "a write": lambda shop, connection: shop.add(connection, 2),
+    "an SQL error": lambda shop, connection: shop.add(connection, "NULL"),
+    "RetryLater": postpone,
+    "rollback": lambda shop, connection: connection.rollback(),
+    "commit": lambda shop, connection: connection.commit(),
+}
+
+
+@on(*DATABASES)
+@pytest.mark.parametrize("then", AFTER_A_COMMIT)
+def test_a_commit_through_the_driver_is_never_repeated(shop, cluster, then):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, 1)
+            connection.connection.commit()
+            AFTER_A_COMMIT[then](shop, connection)
+
+    run = perform(cluster, charge, retries=2)
+    assert (run.state, run.attempt, shop.orders()) == ("failed", 1, [1])
+    assert "its writes may have committed" in run.reason
+
+
+@on("mysql")
+@pytest.mark.parametrize("instead", [None, OSError("declined")])
+def test_an_implicit_commit_fails_the_run_even_if_the_error_is_caught(shop, cluster, instead):
+    def charge():
+        with suppress(Exception), current_run().transaction() as connection:
+            shop.add(connection, 1)
+            # It commits, and then fails.
+            connection.exec_driver_sql("PREPARE hidden FROM 'DROP TABLE absent'")
+            connection.exec_driver_sql("EXECUTE hidden")
+        if instead:
+            raise instead
+
+    run = perform(cluster, charge, retries=2)
+    assert (run.state, run.attempt, shop.orders()) == ("failed", 1, [1])
+    assert "its writes may have committed" in run.reason
+
+
+@on("postgresql", "mysql")
+def test_a_lost_connection_is_retried(shop, cluster):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, current_run().attempt)
+            if current_run().attempt == 1:
+                with suppress(Exception):
+                    connection.connection.cursor().execute(
+                        "KILL CONNECTION_ID()"
+                        if shop.kind == "mysql"
+                        else "SELECT pg_terminate_backend(pg_backend_pid())"
+                    )
+
+    assert (perform(cluster, charge, retries=1).state, shop.orders()) == ("succeeded", [2])
+
+
 @on(*DATABASES)
 def test_a_swallowed_sql_error_leaves_the_run_and_its_writes_together(shop, cluster):
     def charge():
@@ -243,6 +321,85 @@ def test_a_swallowed_deadlock_does_not_complete_the_run(shop):
         wait_for(lambda: {each.status() for each in handles} == {"succeeded", "failed"}, "one each")
     winner = [each.status() for each in handles].index("succeeded")
     assert shop.orders() == [winner, winner + 10]
+
+
+@pytest.mark.slow
+@on("mysql")
+@pytest.mark.parametrize("way", ["swallowed", "through the driver"])
+def test_a_deadlock_is_retried_though_the_server_ends_the_transaction(shop, way):
+    app, both = Scheduler(shop.url, namespace=shop.namespace), Barrier(2, timeout=30)
+    accounts = f"accounts_{shop.namespace}"
+    with shop.engine.begin() as connection:
+        connection.exec_driver_sql(f"CREATE TABLE {accounts} (id integer PRIMARY KEY)")
+        connection.exec_driver_sql(f"INSERT INTO {accounts} VALUES (0), (1)")
+
+    @app.task(retries=1, backoff="1ms")
+    def transfer(side: int):
+        lock = f"SELECT id FROM {accounts} WHERE id = %s FOR UPDATE"
+        with current_run().transaction() as connection:
+            shop.add(connection, side)
+            if current_run().attempt == 1:
+                connection.exec_driver_sql(lock, (side,))
+                both.wait()
+                if way == "swallowed":
+                    with suppress(DBAPIError):
+                        connection.exec_driver_sql(lock, (1 - side,))
+                else:
+                    connection.connection.cursor().execute(lock, (1 - side,))
+
+    with app:
+        for handle in [transfer.enqueue(side) for side in (0, 1)]:
+            handle.result("30s")
+    assert (sorted(run.attempt for run in app.admin.runs()), shop.orders()) == ([1, 2], [0, 1])
+
+
+def write():
+    with current_run().transaction():
+        pass
+
+
+def annotated() -> int:
+    write()
+    return 7
+
+
+def unannotated():
+    with current_run().transaction():
+        return 7 if current_run().attempt else None
+
+
+def returning_early():
+    with current_run().transaction():
+        if current_run().attempt:
+            return
+    write()
+
+
+def passing_none_on() -> "None":
+    return write()
+
+
+@on("sqlite")
+@pytest.mark.parametrize("handler", [annotated, unannotated])
+def test_a_result_that_was_not_kept_is_not_given_as_none(cluster, handler):
+    app = cluster.app()
+    task = app.task(handler)
+    handle, batch = task.enqueue(), app.batch([task.prepare()])
+    cluster.start(app)
+    cluster.advance("2s")
+    assert (handle.status(), batch.succeeded) == ("succeeded", 1)
+    for read in (handle.result, lambda: list(batch.results())):
+        with pytest.raises(RunFailed, match=r"succeeded.*result was not kept: transaction\(\)"):
+            read()
+
+
+@on("sqlite")
+@pytest.mark.parametrize("handler", [write, returning_early, passing_none_on])
+def test_a_task_that_returns_nothing_can_be_waited_for(cluster, handler):
+    app = cluster.app()
+    handle = app.task(handler).enqueue()
+    cluster.start(app)
+    assert handle.result() is None
 
 
 @on(*DATABASES)

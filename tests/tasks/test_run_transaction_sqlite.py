@@ -5,6 +5,7 @@ import time
 from contextlib import closing
 
 import pytest
+from sqlalchemy.exc import DBAPIError
 
 from onbeat import ConfigError, Scheduler, StoreError, current_run
 from onbeat.stores import open_store
@@ -76,6 +77,21 @@ def test_a_block_that_lasts_too_long_is_rolled_back(shop, store, linger):
     assert bool(reached) == (linger in (idle, with_a_half_read_result))
     with store.transaction(30) as transaction:
         shop.add(transaction.connection, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("writes_again", [False, True])
+def test_the_rollback_of_a_long_block_does_not_hide_a_commit(shop, store, writes_again):
+    with store.transaction(LIMIT) as transaction:
+        shop.add(transaction.connection, 1)
+        transaction.connection.connection.commit()
+        if writes_again:
+            shop.add(transaction.connection, 2)
+        with pytest.raises((StoreError, DBAPIError)):
+            in_a_long_statement(shop, transaction.connection)
+        # The next turn begins once this one has been ended.
+        with store.transaction(30):
+            assert transaction.may_have_committed()
 
 
 def test_a_refused_commit_frees_the_lock_despite_a_half_read_result(shop, store):

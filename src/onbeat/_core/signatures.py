@@ -1,12 +1,14 @@
 """What an application's callable accepts, whatever decorators and partials stand around it."""
 
+import dis
 import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 from inspect import Parameter, Signature
-from itertools import takewhile
-from types import SimpleNamespace
+from itertools import pairwise, takewhile
+from types import CodeType, NoneType, SimpleNamespace
 from typing import Any, get_type_hints
 
 if sys.version_info >= (3, 14):
@@ -129,6 +131,28 @@ def resolve_annotation(annotation: Any, function: Callable[..., Any]) -> Any:
     type_parameters = {each.__name__: each for each in getattr(body, "__type_params__", ())}
     holder = SimpleNamespace(__annotations__={"value": annotation})
     return get_type_hints(holder, names, type_parameters, include_extras=True)["value"]
+
+
+def returns_nothing(function: Callable[..., Any]) -> bool:
+    """Whether its annotation, or else the code beneath its decorators, shows that it gives None."""
+    with suppress(Exception):  # An annotation is code.
+        if resolve_annotation(accepted_by(function).return_annotation, function) is NoneType:
+            return True
+    *_, body = layers_of(function)
+    code = getattr(body, "__code__", None)
+    return isinstance(code, CodeType) and all(
+        _returns_none(before, each)
+        for before, each in pairwise(dis.get_instructions(code))
+        if each.opname.startswith("RETURN_") and each.opname != "RETURN_GENERATOR"
+    )
+
+
+def _returns_none(before: dis.Instruction, returning: dis.Instruction) -> bool:
+    if returning.opname == "RETURN_CONST":
+        return returning.argval is None
+    # A jump may bring another value.
+    is_constant = before.opname == "LOAD_CONST"
+    return is_constant and before.argval is None and not returning.is_jump_target
 
 
 def _signature_or_anything(function: Callable[..., Any], *, follow_wrapped: bool) -> Signature:

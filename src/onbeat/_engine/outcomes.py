@@ -107,6 +107,9 @@ def _unsuccessful_outcome(
 ) -> Run | None:
     """The outcome, if it is anything but success."""
     attempt = execution.attempt
+    if attempt.stray_commit:
+        # Whatever else has happened, another attempt could repeat its writes.
+        return _failed(execution, attempt.stray_commit, now, random)
     if execution.stop.cause and (cause := _deciding_stop(execution, error)):
         return _stopped(execution, cause, error, now, random)
     if error is not None:

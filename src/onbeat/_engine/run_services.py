@@ -20,9 +20,10 @@ import msgspec
 
 from onbeat._core.errors import ConfigError, LeaseLost, StoreError, missing_extra
 from onbeat._core.polling import through_outage
-from onbeat._core.records import state_bucket
+from onbeat._core.records import Run, state_bucket
 from onbeat._core.threads import BlockingCalls
 from onbeat._core.time import Clock
+from onbeat._core.verdicts import FailForGood
 from onbeat._engine.completer import Completion, OnCompleted
 from onbeat._engine.outcomes import changed_state, label, run_log, with_report
 from onbeat._engine.service import LogThrottle
@@ -32,12 +33,16 @@ from onbeat._policy.keys import passes_state_on
 from onbeat._policy.run_meta import state_key_of
 from onbeat._policy.schedule_state import effects_of
 from onbeat._runner.arguments import Codec
-from onbeat._runner.context import RunContext, attempt_of
+from onbeat._runner.context import Attempt, RunContext, attempt_of
 from onbeat._runner.function import codec_of
-from onbeat.stores.protocols import Store, read_entry
+from onbeat.stores.protocols import Store, Transaction, read_entry
 
 # Seconds between a waiting handler's checks of whether it is told to stop.
 _STOP_CHECK_INTERVAL = 0.1
+_STRAY_COMMIT = (
+    "the handler ended the run's transaction itself, so its writes may have committed; check them "
+    "before you retry the run, and neither commit nor roll back inside transaction()"
+)
 
 
 class RunServices:
@@ -137,13 +142,28 @@ class RunServices:
                 sql = self._begin(context, until_commit)
             finally:
                 attempt.wait = wait_began, node_state.clock.monotonic()
-            yield sql.connection
-            run = attempt.run
-            outcome = with_report(transitions.succeeded(run, node_state.time.now()), attempt)
-            if not sql.complete(outcome, effects_of(outcome, changed_state(attempt))):
-                raise LeaseLost(f"{label(run)} no longer belongs to this node; nothing was written")
+            try:
+                yield sql.connection
+                outcome = self._complete(attempt, sql)
+            except BaseException as error:
+                if sql.may_have_committed():
+                    attempt.stray_commit = FailForGood(_STRAY_COMMIT)
+                    # A cancellation must still pass the handler's `except Exception`.
+                    if isinstance(error, Exception):
+                        raise attempt.stray_commit from error
+                raise
             attempt.completed = True
-            once_committed.callback(self._on_completed, [Completion(run, outcome)])
+            once_committed.callback(self._on_completed, [Completion(attempt.run, outcome)])
+
+    def _complete(self, attempt: Attempt, sql: Transaction) -> Run:
+        """Commit the run's success with the handler's writes, and return that outcome."""
+        run, now = attempt.run, self._node_state.time.now()
+        codec = self.codec_of(run.job)
+        remark = transitions.COMPLETED_EARLY if codec and codec.has_result else None
+        outcome = with_report(transitions.succeeded(run, now, remark=remark), attempt)
+        if not sql.complete(outcome, effects_of(outcome, changed_state(attempt))):
+            raise LeaseLost(f"{label(run)} no longer belongs to this node; nothing was written")
+        return outcome
 
     def _begin(self, context: RunContext, until_commit: ExitStack) -> Any:
         """Begin the transaction.

@@ -158,6 +158,13 @@ def _with_on_failure(run: Run, on_failure: tuple[str, int] | None) -> Run:
     return replace(run, meta=encode_meta(replace(meta, on_failure=on_failure)))
 
 
+# The remark of a success that was written before its handler could return a result.
+COMPLETED_EARLY = (
+    "its result was not kept: transaction() completes the run before the task returns; "
+    "save the value in the transaction, and declare the task -> None"
+)
+
+
 def succeeded(run: Run, now: int, result: str | None = None, remark: str | None = None) -> Run:
     """The handler returned. `result` is kept for a task, and `remark` becomes the reason."""
     ended = _finished(run, "succeeded", now, remark)

@@ -24,11 +24,14 @@ from onbeat._core.signatures import (
     most_positional,
     possible_bindings,
     resolve_annotation,
+    returns_nothing,
 )
 from onbeat._core.values import check_nesting, recursion_error
 from onbeat._core.verdicts import FailForGood
 
 _LARGEST_STATE = 1024 * 1024
+# The attribute in which a wrapper that hides a function's signature names that function.
+RESULT_FROM = "_onbeat_result_from"
 
 
 class Encoded(NamedTuple):
@@ -146,6 +149,11 @@ class Codec:
         except Exception as error:  # Encoding can run the value's own code.
             raise ConfigError(f"its result was not kept: {error}") from None
         return text
+
+    @cached_property
+    def has_result(self) -> bool:
+        """Whether the task may return anything but None."""
+        return not returns_nothing(getattr(self._function, RESULT_FROM, self._function))
 
     def decode_result(self, text: str) -> Any:
         """A stored result, as its annotation says. A misfit raises `RunFailed`."""

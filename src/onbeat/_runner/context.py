@@ -201,6 +201,8 @@ class Attempt(Struct, eq=False):
     completing: bool = False
     # Whether the transaction has completed the run, so that the engine need not.
     completed: bool = False
+    # The run's failure, if the handler may have committed that transaction without the run.
+    stray_commit: Exception | None = None
     # The monotonic start and end of the wait for a transaction, which the timeout leaves out.
     wait: tuple[float, float] = (0.0, 0.0)
 
@@ -464,16 +466,24 @@ class RunContext:
         The `with` block gets an SQLAlchemy connection. Leaving it commits the handler's writes and
         the run's success together, so use it once in an attempt, and last.
 
+        A task's result comes too late to be kept, so `result()` raises `RunFailed`. It gives None
+        if the function is declared `-> None`, or has no `return` with a value.
+
         The handler waits while `max_transactions` blocks are open, or the database refuses to
         connect. That uses no retry and none of the `timeout`, and ends if the run is told to stop.
 
-        For a partial rollback, use `connection.begin_nested()`. A `COMMIT`, and DDL on MySQL, are
-        refused, but one made through the raw driver or a stored procedure is not noticed. An ORM
-        `Session` that is bound to the connection is flushed when it is closed or the block ends. If
-        the commit fails, so does the attempt, even if you catch the error. If a `StoreError` hides
-        a commit that did land, the run is complete and is not tried again.
+        For a partial rollback, use `connection.begin_nested()`. An ORM `Session` that is bound to
+        the connection is flushed when it is closed or the block ends. If the commit fails, so does
+        the attempt, even if you catch the error. If a `StoreError` hides a commit that did land,
+        the run is complete and is not tried again.
+
+        A `COMMIT`, and DDL on MySQL, are refused. If the handler ends the transaction in another
+        way, as through the raw driver or a stored procedure, its writes may have committed. The run
+        then fails for good, even if you catch the error. That is found out as the block ends, so a
+        crash, a lost connection or a deadlock before then can hide it, and the run is tried again.
 
         Raises:
+            FailForGood: The handler has ended the transaction itself, perhaps by a commit.
             LeaseLost: The run has passed to another node, and nothing was written.
             ConfigError: The store is not an SQL one, the attempt has used it already, the run is
                 isolated or a dataflow, or the caller is a coroutine, which needs `atransaction`.

@@ -104,6 +104,9 @@ class Transaction(Protocol):
     def complete(self, run: Run, effects: Effects | None = None) -> bool:
         """Complete the run and commit, or return False if its token is stale."""
 
+    def may_have_committed(self) -> bool:
+        """Give the transaction up, and say whether the handler may have committed it itself."""
+
 
 class LifecycleOperations(Protocol):
     """Creating a store, asking about its server, and the connections to it."""

@@ -95,3 +95,6 @@ class _Transaction:
 
     def complete(self, run, effects=None):
         return self._link.commit(self.connection, run, effects)
+
+    def may_have_committed(self):
+        return False

@@ -15,7 +15,7 @@ from typing import Any
 from asgiref.sync import sync_to_async
 from django.conf import settings
 from django.core import checks
-from django.tasks import Task, TaskContext, TaskResult, TaskResultStatus, task_backends
+from django.tasks import Task, TaskContext, TaskResultStatus, task_backends
 from django.tasks.backends.base import BaseTaskBackend
 from django.tasks.exceptions import InvalidTask, TaskResultDoesNotExist
 from django.tasks.signals import task_enqueued, task_finished, task_started
@@ -28,12 +28,14 @@ from onbeat._core.validation import checked_name, refuse_unknown
 from onbeat._core.verdicts import FailForGood, RetryLater
 from onbeat._declarations.options import TaskDeclarationOptions
 from onbeat._policy.transitions import StopCause
+from onbeat._runner.arguments import RESULT_FROM
 from onbeat._runner.context import attempt_of, current_run
 from onbeat._runner.failures import describe
 from onbeat._runner.retry_rules import RetryRules
 from onbeat.integrations.django.results import (
     DjangoTask,
     Result,
+    StoredResult,
     as_datetime,
     error_of,
     meta_of,
@@ -69,6 +71,8 @@ class Backend(BaseTaskBackend):
 
     - `status` is READY also between retries. It is FAILED also for a run that was cancelled, lost
       or expired, or whose return value was too large to keep.
+    - `return_value` raises `ValueError` if the task returns a value and has used `transaction()`,
+      which keeps none. `status` is SUCCESSFUL all the same.
     - `errors` has the last 10 or 11 failed attempts. The last has its traceback, and the others one
       line. A failure with no exception, such as a timeout, is a `RunFailed`.
     - `exception_class` is the class if this process has loaded it, and else `ValueError`. Nothing
@@ -118,7 +122,7 @@ class Backend(BaseTaskBackend):
             priority=int(task.priority),
             meta=meta_of(task, declaration.task),
         ).enqueue(*given, **named)
-        result: Result = TaskResult(
+        result: Result = StoredResult(
             task=task,
             id=handle.id,
             status=TaskResultStatus.READY,
@@ -232,9 +236,10 @@ class _Declaration:
             return await sync_to_async(self._succeed)(result, value)
 
         named: Any = {"name": task.module_path, "group": task.queue_name}
+        handler = acall if iscoroutinefunction(task.func) else call
+        setattr(handler, RESULT_FROM, task.func)
         self.onbeat_task = project_scheduler().task(
-            acall if iscoroutinefunction(task.func) else call,
-            **named | options | {"priority": int(task.priority)},
+            handler, **named | options | {"priority": int(task.priority)}
         )
 
     def warn_if_no_node_has_it(self) -> None:

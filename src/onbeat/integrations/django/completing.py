@@ -16,6 +16,7 @@ from onbeat.integrations.django.blocks import OpenBlocks
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import Store, Transaction
 from onbeat.stores.sql.borrowing import NonCommittingConnection, as_sqlalchemy, transaction_on
+from onbeat.stores.sql.rollbacks import note_error
 from onbeat.stores.sql.transactions import refuse_commit
 
 _WRITES = re.compile(
@@ -30,6 +31,7 @@ _DIALECTS = {"sqlite": "sqlite", "postgresql": "postgresql+psycopg", "mysql": "m
 class _OpenTransaction(NamedTuple):
     connection: Any
     complete: Callable[[Run, Effects | None], bool]
+    may_have_committed: Callable[[], bool]
 
 
 @contextmanager
@@ -61,7 +63,7 @@ def run_transaction(store: Store, limit: float, alias: str | None) -> Iterator[T
             checks.close()
             return opened.complete(run, effects)
 
-        yield _OpenTransaction(opened.connection, complete)  # type: ignore[misc]
+        yield _OpenTransaction(opened.connection, complete, opened.may_have_committed)  # type: ignore[misc]
 
 
 @contextmanager
@@ -87,7 +89,11 @@ def _on_djangos_connection(
             def if_open(execute: Callable[..., Any], *statement: object) -> Any:
                 # After the handler's own rollback, SQLite would commit an inner `atomic()`.
                 opened.require_open()
-                return execute(*statement)
+                try:
+                    return execute(*statement)
+                except Error as error:
+                    note_error(opened.connection, error)
+                    raise
 
             with connection.execute_wrapper(if_open):
                 yield opened
@@ -129,7 +135,7 @@ def _on_memory_store(store: Store, connection: BaseDatabaseWrapper) -> Iterator[
             return not store.complete([run], {run.id: effects} if effects else None)
 
         with closing(as_sqlalchemy(engine, NonCommittingConnection(connection.connection))) as own:
-            yield _OpenTransaction(own, complete)  # type: ignore[misc]
+            yield _OpenTransaction(own, complete, lambda: False)  # type: ignore[misc]
 
 
 def _require_idle(connection: BaseDatabaseWrapper) -> None:

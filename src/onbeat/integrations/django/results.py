@@ -20,6 +20,7 @@ from onbeat._core.records import Run, node_name, run_created_at
 from onbeat._core.time import from_epoch
 from onbeat._core.verdicts import RetryLater
 from onbeat._policy.run_meta import read_meta
+from onbeat._policy.transitions import COMPLETED_EARLY
 
 # As text, because only the type stubs make these classes generic.
 DjangoTask: TypeAlias = "Task[Any, Any]"
@@ -49,6 +50,22 @@ class StoredError(TaskError):
         )
 
 
+class _NotKept:
+    """Stands for a return value. It is a class, so that it is the same after pickling."""
+
+
+class StoredResult(TaskResult):  # type: ignore[type-arg]
+    """A `TaskResult` that does not give None for a return value that was not kept."""
+
+    __slots__ = ()
+
+    @property
+    def return_value(self) -> Any:
+        if (value := super().return_value) is _NotKept:
+            raise ValueError(f"The task succeeded, but {COMPLETED_EARLY}")
+        return value
+
+
 def meta_of(task: DjangoTask, declared: DjangoTask) -> dict[str, Any]:
     """The `meta` of a call, from which `result_of` rebuilds its task."""
     changes: dict[str, Any] = {
@@ -70,7 +87,7 @@ def result_of(run: Run, declared: DjangoTask, args: Any, kwargs: dict[str, Any])
         workers.append(node_name(run.node))
     status = _status_of(run)
     is_finished = status in (TaskResultStatus.SUCCESSFUL, TaskResultStatus.FAILED)
-    result: Result = TaskResult(
+    result: Result = StoredResult(
         task=task,
         id=run.id,
         status=status,
@@ -87,6 +104,8 @@ def result_of(run: Run, declared: DjangoTask, args: Any, kwargs: dict[str, Any])
     )
     if run.result is not None:
         object.__setattr__(result, "_return_value", msgspec.json.decode(run.result))
+    elif run.reason == COMPLETED_EARLY:
+        object.__setattr__(result, "_return_value", _NotKept)
     return result
 
 
@@ -105,9 +124,9 @@ def _status_of(run: Run) -> TaskResultStatus:
         return TaskResultStatus.READY
     if run.state == "running":
         return TaskResultStatus.RUNNING
-    # A success has a reason if its result could not be kept.
-    has_result = run.state == "succeeded" and not run.reason
-    return TaskResultStatus.SUCCESSFUL if has_result else TaskResultStatus.FAILED
+    # A success has a reason if its result could not be kept. Committed writes must not look failed.
+    is_successful = run.state == "succeeded" and (not run.reason or run.reason == COMPLETED_EARLY)
+    return TaskResultStatus.SUCCESSFUL if is_successful else TaskResultStatus.FAILED
 
 
 def _as_called(declared: DjangoTask, meta: str | None) -> DjangoTask:

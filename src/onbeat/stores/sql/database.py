@@ -20,6 +20,7 @@ from sqlalchemy.pool import ConnectionPoolEntry
 from onbeat._core.errors import StoreError, Unstorable
 from onbeat._core.forks import abandon, reset_after_fork
 from onbeat._core.operations import VacuumBlocker
+from onbeat.stores.sql.rollbacks import note_handlers_error
 from onbeat.stores.sql.sessions import SqlSession, on_driver
 from onbeat.stores.urls import StoreUrl
 
@@ -193,6 +194,7 @@ class Database(ABC):
             event.listen(engine, "checkout", partial(_refuse_if_unsound, database))
         event.listen(self._handler_engine, "connect", partial(_record_generation, database))
         event.listen(self._handler_engine, "checkin", partial(_close_if_outdated, database))
+        event.listen(self._handler_engine, "handle_error", note_handlers_error)
         reset_after_fork(self, even_if_missed=True)
 
     def call(

@@ -1,14 +1,16 @@
 """A handler's own transaction, which commits only together with its run's completion."""
 
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 
 from sqlalchemy import Connection, event
 
-from onbeat._core.errors import ConfigError
+from onbeat._core.errors import ConfigError, StoreError
 from onbeat._core.operations import Effects
 from onbeat._core.records import Run
+from onbeat.stores.sql import rollbacks
 from onbeat.stores.sql.database import Database
 from onbeat.stores.sql.sessions import qualifying
 
@@ -21,15 +23,30 @@ _COMMITS_ON_MYSQL = re.compile(
 )
 # By name, because Django checks its own statements too, and has no `Database`.
 _COMMITS_BY_DIALECT = {"mysql": _COMMITS_ON_MYSQL}
+# Within a compound statement, BEGIN and END only mark its blocks.
+_COMPOUND = re.compile(r"\bBEGIN\b", re.IGNORECASE)
+_COMMITS_IN_A_COMPOUND = re.compile(r"\s*(COMMIT)\b", re.IGNORECASE)
+# Comments, and whatever is in quotes.
+_NOT_CODE = re.compile(
+    r"""--[^\n]*|/\*.*?\*/|\b[Ee]'(?:[^'\\]|\\.|'')*+'|'[^']*'|"[^"]*"|(\$\w*\$).*?\1""", re.DOTALL
+)
+_NOT_CODE_ON_MYSQL = re.compile(
+    r"""(?:--\s|#)[^\n]*|/\*.*?\*/|'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|`[^`]*`""", re.DOTALL
+)
+_NOT_CODE_BY_DIALECT = {"mysql": _NOT_CODE_ON_MYSQL}
 
 
 def refuse_commit(statement: str, dialect: str) -> None:
     """Raise `ConfigError` if this statement of a handler would commit its transaction."""
     commits = _COMMITS_BY_DIALECT.get(dialect, _COMMITS)
-    if found := commits.match(statement):
-        raise ConfigError(
-            f"{found[1].upper()} would commit without the run; leaving the block commits both"
-        )
+    # A driver may take several statements in one text.
+    for part in _NOT_CODE_BY_DIALECT.get(dialect, _NOT_CODE).sub(" ", statement).split(";"):
+        if found := commits.match(part):
+            raise ConfigError(
+                f"{found[1].upper()} would commit without the run; leaving the block commits both"
+            )
+        if _COMPOUND.search(part):
+            commits = _COMMITS_IN_A_COMPOUND
 
 
 class HandlerTransaction:
@@ -50,11 +67,13 @@ class HandlerTransaction:
         self._complete_on = complete_on
         self._completing = False
         self._rolled_back = False
+        # None for as long as the savepoint can tell.
+        self._may_have_committed: bool | None = None
         event.listen(connection, "commit", self._refuse_commit)
         event.listen(connection, "rollback", self._record_rollback)
         event.listen(connection, "before_cursor_execute", self._check_statement)
         with database.guarding(connection):
-            connection.exec_driver_sql("SAVEPOINT onbeat_run")
+            connection.exec_driver_sql(f"SAVEPOINT {rollbacks.SAVEPOINT}")
 
     def complete(self, run: Run, effects: Effects | None = None) -> bool:
         """Write the completion and commit, or roll back and return False if its token is stale."""
@@ -76,8 +95,9 @@ class HandlerTransaction:
             # Progress, a cancellation or a message may have been written while the handler ran.
             database.ignoring_snapshot(connection),
         ):
-            # Fails if the server has ended the transaction meanwhile, as MySQL does on a deadlock.
-            connection.exec_driver_sql("RELEASE SAVEPOINT onbeat_run")
+            # Fails if the handler has ended the transaction, or the server has, as on a deadlock.
+            connection.exec_driver_sql(f"RELEASE SAVEPOINT {rollbacks.SAVEPOINT}")
+            self._may_have_committed = False
             with qualifying(connection, self._schema):
                 is_stale = self._complete_on(connection, [run], effects)
             if is_stale:
@@ -85,6 +105,21 @@ class HandlerTransaction:
                 return False
             connection.commit()
         return True
+
+    def may_have_committed(self) -> bool:
+        """Give the transaction up, and say whether the handler may have committed it itself.
+
+        The exception that is being handled may show that the server has rolled it back instead.
+        """
+        if self._may_have_committed is None:
+            connection = self.connection
+            self._may_have_committed = False
+            if not (connection.closed or connection.invalidated):
+                rollbacks.note_error(connection, sys.exception())
+                with suppress(StoreError), self._database.guarding(connection):
+                    is_gone = rollbacks.savepoint_is_gone(connection.connection.dbapi_connection)
+                    self._may_have_committed = is_gone and connection not in rollbacks.rolled_back
+        return self._may_have_committed
 
     def require_open(self) -> None:
         """Raise `ConfigError` if the handler has ended the transaction itself."""
@@ -104,6 +139,8 @@ class HandlerTransaction:
 
     def _discard(self) -> None:
         """Close the connection for good, which rolls the transaction back."""
+        # While there is a connection to ask.
+        self.may_have_committed()
         connection = self.connection
         if connection.closed or connection.invalidated:
             return
@@ -121,4 +158,6 @@ class HandlerTransaction:
             raise ConfigError("do not commit here: leaving the block commits, with the run")
 
     def _record_rollback(self, _: Connection) -> None:
+        # Before the rollback takes the savepoint.
+        self.may_have_committed()
         self._rolled_back = True

@@ -47,6 +47,10 @@ class TransactionTurns:
         """Do what the database does when a client is killed."""
         for each in self._open:
             if each.process is process and each.connection and not each.connection.invalidated:
+                # Not at the top, because a harness on memory need not load SQLAlchemy.
+                from onbeat.stores.sql.rollbacks import rolled_back
+
+                rolled_back.add(each.connection)
                 each.connection.connection.dbapi_connection.rollback()
 
     def _is_free(self) -> bool:

@@ -49,6 +49,18 @@ def unstorable():
 
 
 @task
+def pay():
+    with current_run().transaction():
+        return Entry.objects.create(text="paid").pk
+
+
+@task
+def pay_quietly():
+    with current_run().transaction():
+        Entry.objects.create(text="paid")
+
+
+@task
 def slow():
     current_run().sleep("1h")
 

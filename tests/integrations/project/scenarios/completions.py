@@ -137,6 +137,17 @@ class Covered(Case):
 
         self.fails(body, "COMMIT would commit without the run")
 
+    def test_a_commit_through_the_driver_is_never_repeated(self):
+        def body():
+            with current_run().transaction():
+                add()
+                connection.connection.commit()
+                Entry.objects.create(text=None)
+
+        with pytest.raises(RunFailed, match="its writes may have committed"):
+            self.succeeds(body)
+        assert entries() == ["1"]
+
     def test_an_atomic_block_around_it_is_refused(self):
         def body():
             with transaction.atomic(), current_run().transaction():

@@ -12,7 +12,19 @@ from django.test import TestCase, override_settings
 from django.utils import timezone
 from ledger.jobs import app, write
 from ledger.models import Entry
-from post.tasks import Bounced, anote, average, broken, echo, flaky, note, slow, unstorable
+from post.tasks import (
+    Bounced,
+    anote,
+    average,
+    broken,
+    echo,
+    flaky,
+    note,
+    pay,
+    pay_quietly,
+    slow,
+    unstorable,
+)
 
 from onbeat import RunFailed
 from onbeat.integrations.django import Backend
@@ -59,6 +71,13 @@ class Tasks(TestCase):
         assert result.return_value == [["text", [1, 2]], {"kwargs": {"1": "bytes"}}]
         assert result.started_at == result.last_attempted_at == result.finished_at == task.run_after
         assert (result.worker_ids, result.errors) == (["node-1"], [])
+
+    def test_a_transaction_succeeds_and_gives_no_false_none(self):
+        assert self.after("5s", pay_quietly.enqueue()).return_value is None
+        result = self.after("5s", pay.enqueue())
+        assert (result.status, result.errors, entries()) == ("SUCCESSFUL", [], ["paid"] * 2)
+        with pytest.raises(ValueError, match="result was not kept"):
+            _ = result.return_value
 
     def test_times_are_naive_without_use_tz(self):
         with override_settings(USE_TZ=False):

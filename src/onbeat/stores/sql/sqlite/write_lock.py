@@ -10,6 +10,7 @@ from typing import cast
 from sqlalchemy import Connection, event
 
 from onbeat._core.errors import StoreError
+from onbeat.stores.sql.rollbacks import rolled_back, savepoint_is_gone
 
 # A writer that SQLite keeps waiting tries again at least this often.
 _BUSY_RETRY_SECONDS = 0.1
@@ -120,9 +121,19 @@ class _Hold:
         with self._state_lock:
             if self._ended or self._committing:
                 return
+            # This rollback must neither look like a commit of the handler's, nor hide one.
+            if self._is_in_transaction():
+                rolled_back.add(self._connection)
             self.expired = True
             self._wait_for_statement()
+            if self._is_in_transaction() and savepoint_is_gone(self._driver):
+                rolled_back.discard(self._connection)
         self.end()
+
+    def _is_in_transaction(self) -> bool:
+        with suppress(*_DRIVER_ERRORS):  # The handler may have closed the connection.
+            return self._driver.in_transaction
+        return False
 
     def _wait_for_statement(self) -> None:
         """Wait until the handler's statement, if one is running, has aborted.
