@@ -220,6 +220,11 @@ AFTER_A_COMMIT = {
     "RetryLater": postpone,
     "rollback": lambda shop, connection: connection.rollback(),
     "commit": lambda shop, connection: connection.commit(),
+    "a raw close": lambda shop, connection: connection.connection.close(),
+    "a raw close and a write": lambda shop, connection: (
+        connection.connection.close(),
+        shop.add(connection, 2),
+    ),
 }
 
 
@@ -252,6 +257,23 @@ def test_an_implicit_commit_fails_the_run_even_if_the_error_is_caught(shop, clus
     run = perform(cluster, charge, retries=2)
     assert (run.state, run.attempt, shop.orders()) == ("failed", 1, [1])
     assert "its writes may have committed" in run.reason
+
+
+@on("sqlite")
+@pytest.mark.parametrize(
+    ("commits", "expected"), [(False, ("succeeded", 2, [2])), (True, ("failed", 1, [1]))]
+)
+def test_a_constraint_that_rolls_back_is_told_from_a_commit(shop, cluster, commits, expected):
+    def charge():
+        with current_run().transaction() as connection:
+            shop.add(connection, current_run().attempt)
+            if commits:
+                connection.connection.commit()
+            if current_run().attempt == 1:
+                connection.exec_driver_sql(shop.adding("NULL").replace("INTO", "OR ROLLBACK INTO"))
+
+    run = perform(cluster, charge, retries=2)
+    assert (run.state, run.attempt, shop.orders()) == expected
 
 
 @on("postgresql", "mysql")

@@ -16,7 +16,7 @@ from onbeat.integrations.django.blocks import OpenBlocks
 from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import Store, Transaction
 from onbeat.stores.sql.borrowing import NonCommittingConnection, as_sqlalchemy, transaction_on
-from onbeat.stores.sql.rollbacks import note_error
+from onbeat.stores.sql.rollbacks import note_failed_statement
 from onbeat.stores.sql.transactions import refuse_commit
 
 _WRITES = re.compile(
@@ -92,7 +92,7 @@ def _on_djangos_connection(
                 try:
                     return execute(*statement)
                 except Error as error:
-                    note_error(opened.connection, error)
+                    note_failed_statement(opened.connection, error)
                     raise
 
             with connection.execute_wrapper(if_open):

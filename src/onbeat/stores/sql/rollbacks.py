@@ -6,7 +6,7 @@ commit unless something shows that it was a rollback.
 
 import re
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import Any
 from weakref import WeakSet
 
@@ -24,6 +24,8 @@ _NO_SAVEPOINT = re.compile(f"savepoint|{SAVEPOINT}", re.IGNORECASE)
 _ROLLBACKS_ON_MYSQL = (1213, 1020, 1205, 1206)
 # An I/O error, and a full disk.
 _ROLLBACKS_ON_SQLITE = (10, 13)
+# It rolls back only under `ON CONFLICT ROLLBACK`, or from a trigger's `RAISE(ROLLBACK, ...)`.
+_CONSTRAINT_ON_SQLITE = 19
 
 
 def savepoint_is_gone(driver: Any) -> bool:
@@ -43,10 +45,25 @@ def note_error(connection: Connection, error: BaseException | None) -> None:
         rolled_back.add(connection)
 
 
+def has_ended(connection: Connection) -> bool:
+    """Whether the driver knows, without asking, that no transaction is open. Only SQLite's does."""
+    if connection.dialect.name == "sqlite":
+        with suppress(Exception):  # It may have been closed.
+            return not connection.connection.in_transaction
+    return False
+
+
+def note_failed_statement(connection: Connection, error: BaseException) -> None:
+    """As `note_error`, for a statement before which `has_ended` was asked."""
+    note_error(connection, error)
+    if _CONSTRAINT_ON_SQLITE in map(_sqlite_code, _with_causes(error)) and has_ended(connection):
+        rolled_back.add(connection)
+
+
 def note_handlers_error(context: ExceptionContext) -> None:
     """SQLAlchemy's `handle_error` listener, which also sees the errors that a handler catches."""
     if context.connection is not None:
-        note_error(context.connection, context.original_exception)
+        note_failed_statement(context.connection, context.original_exception)
 
 
 def _rolls_back(error: BaseException, dialect: str) -> bool:
@@ -55,7 +72,11 @@ def _rolls_back(error: BaseException, dialect: str) -> bool:
         is_drivers = any(kind.__name__ == "DatabaseError" for kind in type(error).__mro__)
         return is_drivers and bool(error.args) and error.args[0] in _ROLLBACKS_ON_MYSQL
     # PostgreSQL keeps the savepoint through any error.
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _ROLLBACKS_ON_SQLITE
+    return _sqlite_code(error) in _ROLLBACKS_ON_SQLITE
+
+
+def _sqlite_code(error: BaseException) -> int:
+    return int(getattr(error, "sqlite_errorcode", 0)) & 0xFF
 
 
 def _with_causes(error: BaseException | None) -> Iterator[BaseException]:

@@ -114,15 +114,23 @@ class HandlerTransaction:
         if self._may_have_committed is None:
             connection = self.connection
             self._may_have_committed = False
-            if not (connection.closed or connection.invalidated):
-                rollbacks.note_error(connection, sys.exception())
+            if connection.closed or connection.invalidated:
+                return False
+            rollbacks.note_error(connection, sys.exception())
+            # Without it, the handler has closed the raw connection, and nothing can tell.
+            driver = connection.connection.dbapi_connection
+            is_gone = driver is None
+            if not is_gone:
                 with suppress(StoreError), self._database.guarding(connection):
-                    is_gone = rollbacks.savepoint_is_gone(connection.connection.dbapi_connection)
-                    self._may_have_committed = is_gone and connection not in rollbacks.rolled_back
+                    is_gone = rollbacks.savepoint_is_gone(driver)
+            self._may_have_committed = is_gone and connection not in rollbacks.rolled_back
         return self._may_have_committed
 
     def require_open(self) -> None:
         """Raise `ConfigError` if the handler has ended the transaction itself."""
+        if rollbacks.has_ended(self.connection):
+            # Now, since the next statement's failure could pass for the cause.
+            self.may_have_committed()
         if self._rolled_back:
             raise ConfigError(
                 "the handler ended the run's transaction itself, so nothing was written; "
@@ -144,7 +152,7 @@ class HandlerTransaction:
         connection = self.connection
         if connection.closed or connection.invalidated:
             return
-        if self._database.has_one_writer:
+        if self._database.has_one_writer and connection.connection.dbapi_connection:
             # SQLite delays closing, and keeps its lock, for as long as a result is half read.
             with suppress(self._database.driver_error):
                 connection.connection.rollback()
