@@ -164,13 +164,13 @@ class SqlCatalog:
     def update_catalog(self, update: CatalogUpdate) -> bool:
         controls = {} if update.controls is None else {"controls": update.controls}
         in_use = self._context.records(nodes).where(
-            nodes.c.state == "alive", nodes.c.manifest.in_(update.drop)
+            nodes.c.state == "alive", nodes.c.manifest.in_(bindparam("dropped"))
         )
 
         def write(connection: Connection) -> bool:
             if self.lock(connection) != update.revision:
                 return False
-            if connection.execute(in_use).first():
+            if connection.execute(in_use, {"dropped": list(update.drop)}).first():
                 return False
             self.raise_revision(connection, **controls)
             self._change_manifests(connection, update)
@@ -214,7 +214,8 @@ class SqlCatalog:
 
     def _change_manifests(self, connection: Connection, update: CatalogUpdate) -> None:
         namespace = self._namespace
-        replaced = [*update.drop, *update.add]
+        if not (replaced := [*update.drop, *update.add]):
+            return
         for table, key in ((manifests, manifests.c.id), (declarations, declarations.c.manifest)):
             connection.execute(
                 table.delete().where(table.c.namespace == namespace, key.in_(replaced))

@@ -153,11 +153,12 @@ class Batches:
 
     def delete_by_id(self, session: SqlSession, table: TableClause, ids: Collection[Any]) -> None:
         """Delete runs, live or finished, or turns."""
-        session.execute(table.delete().where(table.c.id.in_(ids)))
+        if ids:
+            session.execute(table.delete().where(table.c.id.in_(ids)))
 
     def is_among(self, column: ColumnElement[Any], parameter: str) -> ColumnElement[bool]:
         """The condition that the column's value is in the list which is given as this parameter."""
-        return column.in_(bindparam(parameter, expanding=True))
+        return column.in_(bindparam(parameter))
 
     def insert_into(self, table: TableClause) -> str:
         """The start of an INSERT of all the table's columns."""
