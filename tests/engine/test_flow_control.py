@@ -164,6 +164,17 @@ def test_a_call_made_while_its_partition_runs_does_not_overtake_the_retry(memory
     assert shop.numbers("a") == [0, 1, 1, 2]
 
 
+def test_a_call_made_while_its_partition_runs_does_not_overtake_the_failover(memory_cluster):
+    shop = Shop(memory_cluster, partition="{tenant}", ordered=True)
+    shop.task.enqueue("a", 0)
+    shop.task.enqueue("a", 1, 1)
+    memory_cluster.advance(0)
+    shop.task.enqueue("a", 2)
+    shop.holder().kill()
+    memory_cluster.advance("30s")
+    assert shop.numbers("a") == [0, 1, 1, 2]
+
+
 def test_order_outranks_delay_priority_and_size(memory_cluster):
     shop = Shop(memory_cluster, ordered=True)
     shop.task.using(delay="2s").enqueue("a", 0)

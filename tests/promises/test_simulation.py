@@ -79,7 +79,7 @@ def test_a_seed_replays_exactly_in_another_process():
         (broken.OverlooksRunningMembers, 12, checker.THEN_ONCE, "before a member had ended"),
         (broken.OverwritesResults, 1, checker.THEN_ONCE, "has the results"),
         (broken.DropsUpstreamFailures, 2, checker.JOINS, "has no record"),
-        (broken.TakesOneUpstreamForAll, 27, checker.JOINS, "whose upstreams are"),
+        (broken.TakesOneUpstreamForAll, 81, checker.JOINS, "whose upstreams are"),
         (broken.StoresStaleSteps, 106, checker.STEP_ONCE, "under the stale token"),
         (broken.ForgetsSteps, 0, checker.STEP_ONCE, "ran again"),
     ],

@@ -392,7 +392,7 @@ class Dispatcher(Service):
         for run in runs:
             breaker, queue = capacity.tripped.get(run.job), parse_queue_name(run.queue)
             if breaker and queue and queue.pool and breaker.covers(queue):
-                moved = replace(transitions.unstarted(run), queue=own_queue(run.queue, run.job))
+                moved = transitions.unstarted(replace(run, queue=own_queue(run.queue, run.job)))
                 self._completer.put(Completion(run, moved))
             else:
                 starting.append(run)

@@ -209,7 +209,7 @@ class Executor:
             pool = local_jobs.handlers[run.job].pool
             if self._busy[pool] >= self._slots[pool] + lent.get(pool, 0):
                 # A node whose handler is of the other kind put it in the other pool's queue.
-                moved = replace(transitions.unstarted(run), queue=for_pool(run.queue, pool))
+                moved = transitions.unstarted(replace(run, queue=for_pool(run.queue, pool)))
                 self._completer.put(Completion(run, moved))
             elif run.queue in buffered and (
                 earlier := self._buffers[pool].swap_for_earlier(run, local_jobs, now)

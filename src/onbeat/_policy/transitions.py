@@ -90,7 +90,7 @@ def _check_placement(run: Run, node: Candidate, controls: Controls, now: int) ->
         reason = f"it requires {selector_text(required)}"
         if pinned_to:
             return skipped(run, now, reason)
-        return replace(deferred(run, now, reason), queue=own_queue(run.queue, run.job))
+        return deferred(replace(run, queue=own_queue(run.queue, run.job)), now, reason)
     return None
 
 
@@ -253,9 +253,9 @@ def orphaned(run: Run, now: int, retry_in: int | None, assessment: DeathAssessme
     # Behind the other suspects, which may be sound.
     if assessment.group:
         ready_at = max(ready_at, now + assessment.delay)
-    run = replace(run, meta=encode_meta(replace(read_meta(run.meta), deaths=assessment.deaths)))
-    queue = after_death(run.queue, assessment.group)
-    return replace(_next_attempt(run, now, ready_at, died), queue=queue, reason=died, error=None)
+    meta = encode_meta(replace(read_meta(run.meta), deaths=assessment.deaths))
+    run = replace(run, meta=meta, queue=after_death(run.queue, assessment.group))
+    return replace(_next_attempt(run, now, ready_at, died), reason=died, error=None)
 
 
 def is_retriable(run: Run) -> bool:
