@@ -5,11 +5,13 @@ import time
 from contextlib import closing
 
 import pytest
+from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError
 
 from onbeat import ConfigError, Scheduler, StoreError, current_run
 from onbeat.stores import open_store
 from onbeat.stores.protocols import StoreOptions
+from onbeat.stores.sql.sqlite import write_lock
 from tests.support.waiting import wait_for
 from tests.tasks.shop import open_shop
 
@@ -40,6 +42,10 @@ def idle(shop, connection):
 
 def in_a_long_statement(shop, connection):
     connection.exec_driver_sql(ENDLESS.format("count(*)"))
+
+
+def in_a_long_write(shop, connection):
+    connection.exec_driver_sql(shop.adding(f"({ENDLESS.format('count(*)')})"))
 
 
 def with_a_half_read_result(shop, connection):
@@ -77,6 +83,32 @@ def test_a_block_that_lasts_too_long_is_rolled_back(shop, store, linger):
     assert bool(reached) == (linger in (idle, with_a_half_read_result))
     with store.transaction(30) as transaction:
         shop.add(transaction.connection, 5)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("linger", [in_a_long_statement, in_a_long_write])
+def test_an_aborted_statement_does_not_look_like_a_commit(shop, store, linger):
+    with store.transaction(LIMIT) as transaction:
+        with pytest.raises((StoreError, DBAPIError)):
+            linger(shop, transaction.connection)
+        assert not transaction.may_have_committed()
+
+
+@pytest.mark.slow
+def test_the_timer_waits_for_a_statement_that_is_about_to_begin(shop, store, monkeypatch):
+    monkeypatch.setattr(write_lock, "_STATEMENT_WAIT_SECONDS", 60)
+    open_at_start = []
+
+    def until_expired(connection, cursor, *_):
+        wait_for(lambda: write_lock._holds[connection].expired, "the limit")
+        open_at_start.append(cursor.connection.in_transaction)
+
+    with store.transaction(LIMIT) as transaction:
+        event.listen(transaction.connection, "before_cursor_execute", until_expired)
+        with pytest.raises((StoreError, DBAPIError)):
+            in_a_long_statement(shop, transaction.connection)
+        await_write_lock(shop)
+    assert open_at_start == [True]
 
 
 @pytest.mark.slow

@@ -17,6 +17,7 @@ from onbeat.stores.memory.store import MemoryStore
 from onbeat.stores.protocols import Store, Transaction
 from onbeat.stores.sql.borrowing import NonCommittingConnection, as_sqlalchemy, transaction_on
 from onbeat.stores.sql.rollbacks import note_failed_statement
+from onbeat.stores.sql.sqlite.write_lock import direct_statement
 from onbeat.stores.sql.transactions import refuse_commit
 
 _WRITES = re.compile(
@@ -90,7 +91,8 @@ def _on_djangos_connection(
                 # After the handler's own rollback, SQLite would commit an inner `atomic()`.
                 opened.require_open()
                 try:
-                    return execute(*statement)
+                    with direct_statement(opened.connection):
+                        return execute(*statement)
                 except Error as error:
                     note_failed_statement(opened.connection, error)
                     raise

@@ -4,7 +4,7 @@ import sqlite3
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from threading import Lock, Timer, current_thread
+from threading import Event, Lock, Timer, current_thread
 from typing import cast
 
 from sqlalchemy import Connection, event
@@ -16,8 +16,12 @@ from onbeat.stores.sql.rollbacks import rolled_back, savepoint_is_gone
 _BUSY_RETRY_SECONDS = 0.1
 # Some tens of milliseconds of a statement's work.
 _STEPS_BETWEEN_CHECKS = 2_000_000
+# A statement that fails by itself reports no end, so the timer waits no longer for one.
+_STATEMENT_WAIT_SECONDS = 0.1
 # sqlite3 raises SystemError if another thread's call has cleared the error's code meanwhile.
 _DRIVER_ERRORS = (sqlite3.Error, SystemError)
+
+_holds: dict[Connection, "_Hold"] = {}
 
 
 class WriteTurns:
@@ -37,6 +41,7 @@ class WriteTurns:
         hold = _Hold(connection, limit, self._end)
         self._turn.acquire()
         try:
+            _holds[connection] = hold
             time.sleep(max(self._open_at - time.monotonic(), 0))
             hold.begin()
             yield
@@ -45,11 +50,22 @@ class WriteTurns:
                 raise hold.error() from None
             raise
         finally:
+            _holds.pop(connection, None)
             hold.end()
 
     def _end(self, held_for: float) -> None:
         self._open_at = time.monotonic() + min(held_for / 2, _BUSY_RETRY_SECONDS * 1.1)
         self._turn.release()
+
+
+@contextmanager
+def direct_statement(connection: Connection) -> Iterator[None]:
+    """Surround a statement that a framework gives to this connection's driver, past SQLAlchemy."""
+    if hold := _holds.get(connection):
+        hold.before_statement()
+    yield
+    if hold:
+        hold.after_statement()
 
 
 class _Hold:
@@ -69,18 +85,31 @@ class _Hold:
         self._state_lock = Lock()
         self._ended = False
         self._committing = False
+        self._no_statement = Event()
+        self._no_statement.set()
         self.expired = False
 
     def begin(self) -> None:
         self._connection.exec_driver_sql("BEGIN IMMEDIATE")
-        event.listen(self._connection, "before_cursor_execute", self._refuse_if_expired)
-        # sqlite3 loses an aborted statement's error if the timer's rollback comes in between.
-        event.listen(self._connection, "after_cursor_execute", self._refuse_if_expired)
+        event.listen(self._connection, "before_cursor_execute", self.before_statement)
+        event.listen(self._connection, "after_cursor_execute", self.after_statement)
         event.listen(self._connection, "commit", self._before_commit)
         # Not interrupt(), which a half-read result keeps in force against the rollback too.
         self._driver.set_progress_handler(self._must_abort, _STEPS_BETWEEN_CHECKS)
         self._began = time.monotonic()
         self._timer.start()
+
+    def before_statement(self, *_: object) -> None:
+        # Before the check, so that the timer waits for each statement that has passed it.
+        self._no_statement.clear()
+        if self.expired:
+            self._no_statement.set()
+            raise self.error()
+
+    def after_statement(self, *_: object) -> None:
+        self._no_statement.set()
+        # sqlite3 loses an aborted statement's error if the timer's rollback comes in between.
+        self._refuse_if_expired()
 
     def error(self) -> StoreError:
         return StoreError(
@@ -105,9 +134,15 @@ class _Hold:
         self._on_end(time.monotonic() - self._began)
 
     def _must_abort(self) -> bool:
-        return self.expired and current_thread() is not self._timer
+        if not self.expired or current_thread() is self._timer:
+            return False
+        # Aborting a write rolls back, before the timer may touch the connection.
+        if self._is_in_transaction():
+            rolled_back.add(self._connection)
+        self._no_statement.set()
+        return True
 
-    def _refuse_if_expired(self, *_: object) -> None:
+    def _refuse_if_expired(self) -> None:
         if self.expired:
             raise self.error()
 
@@ -121,13 +156,14 @@ class _Hold:
         with self._state_lock:
             if self._ended or self._committing:
                 return
-            # This rollback must neither look like a commit of the handler's, nor hide one.
-            if self._is_in_transaction():
-                rolled_back.add(self._connection)
             self.expired = True
             self._wait_for_statement()
-            if self._is_in_transaction() and savepoint_is_gone(self._driver):
-                rolled_back.discard(self._connection)
+            # This rollback must neither look like a commit of the handler's, nor hide one.
+            if self._is_in_transaction():
+                if savepoint_is_gone(self._driver):
+                    rolled_back.discard(self._connection)
+                else:
+                    rolled_back.add(self._connection)
         self.end()
 
     def _is_in_transaction(self) -> bool:
@@ -139,8 +175,11 @@ class _Hold:
         """Wait until the handler's statement, if one is running, has aborted.
 
         That statement has the connection's mutex, and needs the GIL to abort. With a recent
-        SQLite, `execute` would wait for that mutex while it holds the GIL, and the process would
-        stop for good. `blobopen` lets go of the GIL first, and then finds no table.
+        SQLite, `execute` and even `in_transaction` would wait for that mutex with the GIL held,
+        and the process would stop for good. `blobopen` lets go of the GIL first, and then finds
+        no table.
         """
+        # One that is about to begin does not have the mutex yet.
+        self._no_statement.wait(_STATEMENT_WAIT_SECONDS)
         with suppress(*_DRIVER_ERRORS):
             self._driver.blobopen("", "", 0, readonly=True)
