@@ -43,6 +43,7 @@ def assert_nothing_is_left(output, folder):
 
 
 @pytest.mark.slow
+@pytest.mark.matrix
 def test_the_demo_survives_its_kill(spawn, folder):
     result = spawn("demo", TMPDIR=str(folder), ONBEAT_STORE="not for the demo").result()
     assert (result.status, result.err) == (0, "")

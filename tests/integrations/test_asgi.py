@@ -38,6 +38,7 @@ def test_handlers_share_the_loop_and_no_store_call_is_made_on_it(uvicorn, admin)
     assert [node.state for node in admin.nodes(ended=True)] == ["left"]
 
 
+@pytest.mark.matrix
 def test_a_loop_that_is_blocked_for_three_leases_loses_none(uvicorn, admin, tmp_path):
     blocked = uvicorn()
     with blocked.client() as client:

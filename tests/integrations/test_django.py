@@ -240,6 +240,7 @@ def test_check_lists_the_discovered_jobs_and_opens_no_store(project, sqlite_url,
         ({"DATABASE": "default", "STORE": "memory://"}, "remove one"),
     ],
 )
+@pytest.mark.matrix
 def test_a_mistake_in_the_settings_has_a_remedy(project, sqlite_url, onbeat, remedy):
     assert remedy in project(sqlite_url, {"ONBEAT": onbeat})("check").finished(1)
 

@@ -14,5 +14,6 @@ class TestEveryProvider(LockContract):
         super().test_an_extended_lease_outlives_its_first_deadline(rig)
 
     @pytest.mark.slow
+    @pytest.mark.matrix
     def test_locked_counters_lose_no_increment(self, rig):
         super().test_locked_counters_lose_no_increment(rig)

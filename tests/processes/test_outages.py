@@ -55,7 +55,6 @@ def test_a_node_that_starts_before_its_store_joins_when_it_comes(server, cluster
         assert "Traceback" not in log
 
 
-@pytest.mark.every_store
 def test_a_restart_that_outlasts_every_lease_costs_no_node(server, cluster_on):
     cluster = cluster_on(server.url)
     began = time.monotonic()
@@ -80,6 +79,7 @@ def test_a_restart_that_outlasts_every_lease_costs_no_node(server, cluster_on):
         assert server.password not in node.log()
 
 
+@pytest.mark.matrix
 def test_a_locked_sqlite_file_that_outlasts_every_lease_costs_no_node(cluster_on, tmp_path):
     cluster = cluster_on(f"sqlite:///{tmp_path}/jobs.db")
     nodes = cluster.join("a", "b")
@@ -114,6 +114,7 @@ def test_no_window_runs_twice_when_the_sqlite_file_is_replaced(cluster_on, tmp_p
     assert cluster.ledger.duplicates("tick") == []
 
 
+@pytest.mark.matrix
 def test_the_schedule_recovers_when_redis_is_emptied(cluster_on):
     with RedisServer() as server, server.client() as client:
         cluster = cluster_on(server.url)

@@ -13,6 +13,7 @@ pytestmark = pytest.mark.slow
 JOBS = {"sync": {"kind": "gated", "shards": 9, "failover": True, "missed": "all"}}
 
 
+@pytest.mark.matrix
 def test_every_window_completes_each_shard(cluster):
     ledger = cluster.ledger
 

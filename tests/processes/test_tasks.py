@@ -46,6 +46,7 @@ def test_concurrency_holds_across_processes(cluster, tasks_of):
 
 
 @pytest.mark.parametrize("offset", [-180, 180])
+@pytest.mark.matrix
 def test_a_delay_counts_from_the_stores_clock(cluster, tasks_of, offset):
     tasks_of(cluster).open_gate()
     producer = cluster.start("producer", {}, module="producing", clock=offset)
@@ -92,6 +93,7 @@ def test_a_task_that_kills_its_process_fails_alone(cluster, tasks_of):
     assert all(record.attempt > 1 for record in cluster.admin.runs(job="innocent"))
 
 
+@pytest.mark.matrix
 def test_a_full_redis_refuses_new_tasks_and_is_still_drained(cluster_on, tasks_of):
     with RedisServer() as server, server.client() as client:
         cluster = cluster_on(server.url)

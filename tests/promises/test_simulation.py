@@ -34,6 +34,7 @@ def test_no_seed_breaks_a_promise(first):
     assert figures["backups"] >= BATCH / 5
 
 
+@pytest.mark.matrix
 def test_a_seed_replays_exactly_in_another_process():
     def replay(hash_seed):
         command = [sys.executable, "-m", "tests.promises.simulation", "--replay", "0"]
@@ -85,6 +86,7 @@ def test_a_seed_replays_exactly_in_another_process():
     ],
     ids=lambda value: getattr(value, "__name__", ""),
 )
+@pytest.mark.matrix
 def test_a_missing_safeguard_is_caught(store_class, seed, promise, words):
     def is_caught_by(seed):
         return any(

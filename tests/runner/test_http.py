@@ -254,6 +254,7 @@ def test_a_key_in_the_path_or_the_body_is_hidden_and_the_rest_is_not(app, run_of
 
 @pytest.mark.parametrize("limit", ["deadline", "timeout"])
 @pytest.mark.parametrize("path", ["/drip", "/silence"])
+@pytest.mark.matrix
 def test_a_call_that_times_out_is_retried_with_the_same_key(run_of, server, path, limit):
     run = run_of(path, retries=1, backoff=0, **{limit: "1s"})
     assert run.state == "failed"

@@ -214,6 +214,7 @@ class TestDeadlines:
         wait_for(lambda: not enforcers(), "the thread to end")
 
     @pytest.mark.parametrize("fault", ["go_silent", "drop_replies"])
+    @pytest.mark.matrix
     def test_every_call_ends_when_the_network_goes_silent(self, fault, server_url, store_on):
         calls = sorted(CALLS.keys() - LOCAL_CALLS[server_url.partition(":")[0]])
         with ThreadPoolExecutor(len(calls)) as threads, Proxy(server_url) as proxy:

@@ -294,6 +294,7 @@ def test_a_value_that_would_change_is_refused_as_an_argument_or_a_result(kind, v
     ],
     ids=lambda value: type(value).__name__,
 )
+@pytest.mark.matrix
 def test_a_huge_value_is_refused_without_being_encoded(kind, value):
     echo = echo_of(Scheduler("memory://"), kind)
     tracemalloc.start()

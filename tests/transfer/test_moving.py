@@ -345,7 +345,6 @@ def die_at(wanted):
     return progress
 
 
-@pytest.mark.every_store
 def test_after_a_kill_nodes_stay_off_and_a_second_try_keeps_only_producers_work(
     stopped, open_cluster, any_store_url
 ):

@@ -118,6 +118,7 @@ def test_dead_letters_are_read_as_text_and_retried_in_bulk(shop, visit):
     wait_for(lambda: len(shop.admin.runs(state="succeeded")) == 3, "the retries")
 
 
+@pytest.mark.matrix
 def test_live_updates_keep_scroll_focus_and_typed_text(shop, visit):
     for number in range(40):
         shop.charge.using(key=f"order-{number}", delay=3600 + number).enqueue("")
@@ -180,6 +181,7 @@ def test_creating_running_and_editing_a_stored_job(shop, visit):
     assert "command" not in shop.admin.stored_jobs()["greet"]
 
 
+@pytest.mark.matrix
 def test_a_viewer_switches_namespace_and_theme_and_signs_out(shop, visit, tmp_path):
     with Admin(f"sqlite:///{tmp_path}/shop.db", namespace="staging") as other:
         other.put_job("elsewhere", {"every": "1h", "command": "true"})
@@ -205,6 +207,7 @@ def test_a_viewer_switches_namespace_and_theme_and_signs_out(shop, visit, tmp_pa
     expect(page.get_by_role("alert")).to_contain_text("wrong")
 
 
+@pytest.mark.matrix
 def test_every_page_fits_a_phone_even_with_long_names(shop, visit):
     long = "x" * 120
     shop.admin.put_job(long, {"every": "1h", "command": long, "group": long})
@@ -220,6 +223,7 @@ def test_every_page_fits_a_phone_even_with_long_names(shop, visit):
         assert page.evaluate("document.documentElement.scrollWidth <= innerWidth"), path
 
 
+@pytest.mark.matrix
 def test_an_outage_is_told_and_the_page_recovers_by_itself(visit):
     with RedisServer() as server, Shop(server.url) as shop:
         page = visit(shop, "/nodes")
