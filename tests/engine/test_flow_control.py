@@ -296,9 +296,11 @@ def test_a_hold_stops_the_runs_that_its_node_has_prefetched(memory_cluster):
 
 def test_an_operator_changes_limits_without_a_deploy(cluster):
     shop, admin = Shop(cluster, rate="1/h"), cluster.admin
-    *_, last = shop.enqueue("a", 9, takes=4)
+    calls = shop.enqueue("a", 9, takes=4)
     cluster.advance("1s")
-    assert shop.reason(last).startswith("its task has used its rate of 1/h until 2030-01-07T01:00")
+    # Runs of one millisecond start in any order.
+    reasons = [shop.reason(call) for call in calls if call.status() == "pending"]
+    assert reasons == ["its task has used its rate of 1/h until 2030-01-07T01:00:00+00:00"] * 8
     assert admin.override("sync", rate="100/s")
     assert admin.override("sync", concurrency=2)
     assert not admin.override("sync", concurrency=2)
