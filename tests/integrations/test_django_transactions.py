@@ -91,6 +91,28 @@ def test_a_runs_transaction_refuses_the_orms_writes_if_the_store_is_elsewhere(pa
     passes("completions.Elsewhere", onbeat={"STORE": local("store")})
 
 
+CANCELLED_AFTER_THE_LIMIT = """
+import pytest
+from django.db import connection, transaction
+from onbeat import Cancelled
+from onbeat.integrations.django.completing import run_transaction
+from onbeat.stores import open_store
+from onbeat.stores.protocols import StoreOptions
+
+store = open_store(f"sqlite:///{connection.settings_dict['NAME']}", StoreOptions("shop", 5))
+store.migrate()
+with pytest.raises(Cancelled), run_transaction(store, 1, "default"), transaction.atomic():
+    # The next turn begins once this one has been ended.
+    with store.transaction(30):
+        pass
+    raise Cancelled("by an operator")
+"""
+
+
+def test_an_atomic_block_that_outlasts_sqlites_limit_lets_a_cancellation_through(start):
+    start(MANAGE, "shell", "-c", CANCELLED_AFTER_THE_LIMIT)
+
+
 CHECKPOINTS = """
 import os, sqlite3
 from django.db import connections, transaction

@@ -121,9 +121,22 @@ def test_the_rollback_of_a_long_block_does_not_hide_a_commit(shop, store, writes
             shop.add(transaction.connection, 2)
         with pytest.raises((StoreError, DBAPIError)):
             in_a_long_statement(shop, transaction.connection)
+        assert transaction.may_have_committed()
+
+
+@pytest.mark.slow
+def test_an_abort_after_the_rollback_does_not_hide_a_commit(shop, store):
+    with store.transaction(LIMIT) as transaction:
+        shop.add(transaction.connection, 1)
+        driver = transaction.connection.connection.dbapi_connection
+        driver.commit()
         # The next turn begins once this one has been ended.
         with store.transaction(30):
-            assert transaction.may_have_committed()
+            pass
+        driver.execute("BEGIN")
+        with pytest.raises(sqlite3.OperationalError, match="interrupted"):
+            driver.execute(ENDLESS.format("count(*)"))
+        assert transaction.may_have_committed()
 
 
 def test_a_refused_commit_frees_the_lock_despite_a_half_read_result(shop, store):

@@ -96,6 +96,9 @@ def _on_djangos_connection(
                 except Error as error:
                     note_failed_statement(opened.connection, error)
                     raise
+                except StoreError as error:
+                    # With any other kind, leaving an `atomic()` would replace a cancellation.
+                    raise OperationalError(str(error)) from error
 
             with connection.execute_wrapper(if_open):
                 yield opened

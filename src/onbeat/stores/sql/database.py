@@ -285,6 +285,10 @@ class Database(ABC):
         """Within it, a handler has the only write lock, if there is one, for up to `limit` s."""
         return nullcontext()
 
+    def wait_for_turn_timer(self, connection: Connection) -> None:
+        """If `write_turn` is running out now, wait until it has noted whether it rolls back."""
+        return
+
     def undo_write_turn(self, driver: Any) -> None:
         """Clear what `write_turn` left on a DB-API connection that its owner will use again."""
         return

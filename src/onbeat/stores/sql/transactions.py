@@ -116,6 +116,7 @@ class HandlerTransaction:
             self._may_have_committed = False
             if connection.closed or connection.invalidated:
                 return False
+            self._database.wait_for_turn_timer(connection)
             rollbacks.note_error(connection, sys.exception())
             # Without it, the handler has closed the raw connection, and nothing can tell.
             driver = connection.connection.dbapi_connection

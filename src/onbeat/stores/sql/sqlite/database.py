@@ -23,7 +23,7 @@ from onbeat.stores.sidecar import gil_wait, measure_gil_wait
 from onbeat.stores.sql.database import Database, ErrorKind
 from onbeat.stores.sql.dialects import NOW
 from onbeat.stores.sql.sessions import SqlSession, on_driver
-from onbeat.stores.sql.sqlite.write_lock import WriteTurns
+from onbeat.stores.sql.sqlite.write_lock import WriteTurns, wait_for_timer
 from onbeat.stores.urls import StoreUrl
 
 # Seconds that a fork waits for the calls in progress.
@@ -237,6 +237,9 @@ class SqliteDatabase(Database):
 
     def write_turn(self, connection: Connection, limit: float) -> AbstractContextManager[None]:
         return self._turns.take(connection, limit)
+
+    def wait_for_turn_timer(self, connection: Connection) -> None:
+        wait_for_timer(connection)
 
     def undo_write_turn(self, driver: sqlite3.Connection) -> None:
         with suppress(sqlite3.Error):

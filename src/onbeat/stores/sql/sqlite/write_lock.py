@@ -68,6 +68,13 @@ def direct_statement(connection: Connection) -> Iterator[None]:
         hold.after_statement()
 
 
+def wait_for_timer(connection: Connection) -> None:
+    """If the connection's turn has expired, wait until `rolled_back` is right about it."""
+    if hold := _holds.get(connection):
+        with hold.state_lock:
+            pass
+
+
 class _Hold:
     """One handler's hold on the write lock, with the timer that ends it."""
 
@@ -82,9 +89,10 @@ class _Hold:
         self._timer.name = "onbeat-transaction"
         self._timer.daemon = True
         self._began = time.monotonic()
-        self._state_lock = Lock()
+        self.state_lock = Lock()
         self._ended = False
         self._committing = False
+        self._aborted_in_transaction = False
         self._no_statement = Event()
         self._no_statement.set()
         self.expired = False
@@ -121,7 +129,7 @@ class _Hold:
     def end(self) -> None:
         """Roll back whatever is not committed, and let the next handler in."""
         self._timer.cancel()
-        with self._state_lock:
+        with self.state_lock:
             if self._ended:
                 return
             self._ended = True
@@ -137,8 +145,7 @@ class _Hold:
         if not self.expired or current_thread() is self._timer:
             return False
         # Aborting a write rolls back, before the timer may touch the connection.
-        if self._is_in_transaction():
-            rolled_back.add(self._connection)
+        self._aborted_in_transaction |= self._is_in_transaction()
         self._no_statement.set()
         return True
 
@@ -148,22 +155,22 @@ class _Hold:
 
     def _before_commit(self, _: object) -> None:
         # A commit after the timer's rollback would report success for nothing.
-        with self._state_lock:
+        with self.state_lock:
             self._refuse_if_expired()
             self._committing = True
 
     def _expire(self) -> None:
-        with self._state_lock:
+        with self.state_lock:
             if self._ended or self._committing:
                 return
             self.expired = True
             self._wait_for_statement()
             # This rollback must neither look like a commit of the handler's, nor hide one.
-            if self._is_in_transaction():
-                if savepoint_is_gone(self._driver):
-                    rolled_back.discard(self._connection)
-                else:
-                    rolled_back.add(self._connection)
+            is_open = self._is_in_transaction()
+            if is_open and savepoint_is_gone(self._driver):
+                rolled_back.discard(self._connection)
+            elif is_open or self._aborted_in_transaction:
+                rolled_back.add(self._connection)
         self.end()
 
     def _is_in_transaction(self) -> bool:
