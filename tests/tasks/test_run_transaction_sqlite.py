@@ -2,7 +2,7 @@
 
 import sqlite3
 import time
-from contextlib import closing
+from contextlib import closing, nullcontext
 
 import pytest
 from sqlalchemy import event
@@ -113,7 +113,8 @@ def test_the_timer_waits_for_a_statement_that_is_about_to_begin(shop, store, mon
 
 @pytest.mark.slow
 @pytest.mark.parametrize("writes_again", [False, True])
-def test_the_rollback_of_a_long_block_does_not_hide_a_commit(shop, store, writes_again):
+@pytest.mark.parametrize("at_once", [False, True])
+def test_the_rollback_of_a_long_block_does_not_hide_a_commit(shop, store, writes_again, at_once):
     with store.transaction(LIMIT) as transaction:
         shop.add(transaction.connection, 1)
         transaction.connection.connection.commit()
@@ -121,7 +122,9 @@ def test_the_rollback_of_a_long_block_does_not_hide_a_commit(shop, store, writes
             shop.add(transaction.connection, 2)
         with pytest.raises((StoreError, DBAPIError)):
             in_a_long_statement(shop, transaction.connection)
-        assert transaction.may_have_committed()
+        # The next turn begins once this one has been ended.
+        with nullcontext() if at_once else store.transaction(30):
+            assert transaction.may_have_committed()
 
 
 @pytest.mark.slow
