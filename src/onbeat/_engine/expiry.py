@@ -48,9 +48,11 @@ class Expirer:
             ended = set(store.expire(outcomes, effects))
             pairs = zip(found.runs, outcomes, strict=True)
             self._on_completed([Completion(run, end) for run, end in pairs if run.id in ended])
-            log.info("%d runs have expired, such as %s", len(ended), found.runs[0].id)
-            if ended and len(found.runs) == _BATCH:
-                return 0
+            # Another node may have ended them first.
+            if ended:
+                log.info("%d runs have expired, such as %s", len(ended), min(ended))
+                if len(found.runs) == _BATCH:
+                    return 0
         # A run that is enqueued from now on expires no sooner than its task says.
         millis = lease.local_jobs.shortest_expiry
         if found.earliest is not None:

@@ -1,5 +1,6 @@
 """A real server, with real nodes and callers that each reach it through a proxy of their own."""
 
+import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -30,6 +31,8 @@ SERVERS = {
     "zookeeper": partial(ZookeeperServer, durable=True),
 }
 NAMESPACE = "chaos"
+# Each needs most of a core. With less, calls miss their deadlines and backlogs grow.
+ARENAS_AT_ONCE = os.cpu_count()
 
 
 class Arena:
