@@ -3,6 +3,7 @@
 import time
 from dataclasses import replace
 from itertools import cycle
+from random import Random
 from unittest.mock import patch
 
 from onbeat.admin import access
@@ -10,7 +11,6 @@ from tests.promises.chaos.arena import Arena
 from tests.promises.evidence import Figures
 from tests.promises.soak import gauges
 
-READINGS = 90
 TASKS_PER_SECOND = 40
 
 
@@ -40,8 +40,8 @@ def run_soak(store, folder, seconds, churn_seconds=15):
             arena.repeat(replace_a_node, churn_seconds),
         ]
         pids, began, readings = [arena.nodes[n].process.pid for n in stayers], time.time(), []
-        for number in range(1, READINGS + 1):
-            time.sleep(max(began + seconds * number / READINGS - time.time(), 0))
+        for moment in _moments(seconds):
+            time.sleep(max(began + moment - time.time(), 0))
             assert all(arena.nodes[n].process.poll() is None for n in stayers), "a node has exited"
             readings.append(gauges.read(arena.server, pids))
         for stop in stops:
@@ -53,3 +53,12 @@ def run_soak(store, folder, seconds, churn_seconds=15):
         runs = {entry.run for entry in starts}
         figures = Figures(runs=len(runs), nodes=len(arena.evidence.processes))
         return readings, figures, arena.logs_with_tracebacks()
+
+
+def _moments(seconds):
+    """When to take readings: at a random point of each second, and at the end.
+
+    ZooKeeper's log doubles between snapshots, so a slow or a regular beat would read its phase.
+    """
+    random = Random(0)
+    return [*(second + random.random() for second in range(int(seconds))), seconds]
