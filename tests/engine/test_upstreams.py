@@ -142,6 +142,23 @@ def test_a_backfill_waits_for_each_upstream_to_run_again(memory_cluster):
     assert [memory_cluster.seconds(each.at) for each in memory_cluster.ledger] == [23, 31]
 
 
+@pytest.mark.parametrize("cause", ["the job was paused", "its upstream orders failed"])
+def test_a_skipped_backfill_is_recorded_apart_from_the_window_that_ran(memory_cluster, cause):
+    pipeline = Pipeline(memory_cluster, {"interval": "20s"}, {"interval": "20s"})
+    admin = memory_cluster.admin.acting_as("operator")
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("24s")
+    if "paused" in cause:
+        admin.pause("reconcile")
+    else:
+        pipeline.failing = {("orders", 20)}
+    for job in ("refunds", "orders"):
+        admin.backfill(job, START + timedelta(seconds=1))
+    memory_cluster.advance("4s")
+    records = {run.request: run.reason or run.state for run in admin.runs(job="reconcile")}
+    assert records == {None: "succeeded", "backfill by operator": cause}
+
+
 def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, monkeypatch):
     monkeypatch.setattr(upstreams, "MOST_LOOSE", 3)
     pipeline, admin = Pipeline(memory_cluster), memory_cluster.admin

@@ -33,6 +33,8 @@ class Skip(NamedTuple):
     reason: str
     # The last one's time, if they are not the windows of the job's own schedule.
     last: int | None = None
+    # Set if they were asked for, so that the record is not taken for the regular window's.
+    request: str | None = None
 
 
 class DueWindows(NamedTuple):

@@ -195,9 +195,10 @@ def firing_of(
         if new.skip_reason:
             run = replace(run, state="skipped", finished=now, reason=new.skip_reason)
         runs.append(run)
-    for first, count, reason, _ in step.skip:
+    for first, count, reason, _, request in step.skip:
         record = Run(new_run_id(now, random), job.name, first, queue, first, "skipped", key=key)
-        runs.append(replace(record, finished=now, reason=reason, windows=count))
+        meta = encode_meta(RunMeta(request=request))
+        runs.append(replace(record, finished=now, reason=reason, windows=count, meta=meta))
     return Firing(
         job.name,
         job.version,
@@ -470,7 +471,7 @@ class _Planning:
             if self._is_own(success):
                 continue
             if reason := self._upstream_skip_reason(success, waiting):
-                step.skip.append(Skip(due, 1, reason))
+                step.skip.append(Skip(due, 1, reason, request=success.request))
             elif success.request:
                 self._start_and_wait(due, "backfill", request=success.request)
             else:

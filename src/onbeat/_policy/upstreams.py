@@ -108,7 +108,7 @@ class Upstreams:
     def shared(self, first: int, last: int, *, is_requested: bool) -> list[int]:
         """Those windows of one upstream, from `first` to `last`, that all the others have too."""
         self._steps_left = 0
-        if self._share_any_time or (self._common and is_requested):
+        if self._share_any_time or (self._common and is_requested and first == last):
             return [first]
         return list(self._search(first - 1, last))
 
@@ -197,8 +197,8 @@ def _add_failure(state: ScheduleState, upstreams: Upstreams, failure: UpstreamFa
     spans = [list(span) for is_new, span in groupby(joins, lambda j: not j.is_recorded) if is_new]
     reason = f"its upstream {failure.job} {failure.outcome}"
     if upstreams.has_given_up and len(spans) == 1:
-        return [Skip(spans[0][0].due, failure.windows, reason, last)]
-    return [Skip(span[0].due, len(span), reason, span[-1].due) for span in spans]
+        return [Skip(spans[0][0].due, failure.windows, reason, last, failure.request)]
+    return [Skip(span[0].due, len(span), reason, span[-1].due, failure.request) for span in spans]
 
 
 def _unpack(state: ScheduleState, windows: Sequence[int]) -> None:
@@ -261,7 +261,8 @@ def _drop_stalest(state: ScheduleState) -> list[Skip]:
     skips = []
     while len(encode_messages(state.packs).encode()) > _MOST_PACKED_BYTES:
         if not (pack := state.packs.pop(0)).is_recorded:
-            skips.append(Skip(pack.due, len(windows_of(pack)), _CROWDED_OUT, pack.last))
+            count = len(windows_of(pack))
+            skips.append(Skip(pack.due, count, _CROWDED_OUT, pack.last, pack.request))
     return skips
 
 
