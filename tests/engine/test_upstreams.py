@@ -159,6 +159,24 @@ def test_a_skipped_backfill_is_recorded_apart_from_the_window_that_ran(memory_cl
     assert records == {None: "succeeded", "backfill by operator": cause}
 
 
+def test_a_window_that_runs_after_its_skip_shows_how_that_run_went(memory_cluster):
+    pipeline = Pipeline(memory_cluster, {"interval": "60s"}, {"interval": "60s"})
+    admin = memory_cluster.admin.acting_as("operator")
+    pipeline.failing = {("orders", 0), ("orders", 60)}
+    memory_cluster.start(pipeline.app)
+    for job in ("refunds", "orders"):
+        admin.backfill(job, START - timedelta(seconds=1), START + timedelta(seconds=1))
+    memory_cluster.advance("80s")
+    assert [window.fate for window in admin.windows("reconcile")] == ["skipped", "skipped"]
+    pipeline.failing = set()
+    admin.retry_failed("orders")
+    memory_cluster.advance("4s")
+    windows = admin.windows("reconcile")
+    assert [(each.fate, each.reason, len(each.runs)) for each in windows] == [
+        ("succeeded", None, 2)
+    ] * 2
+
+
 def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, monkeypatch):
     monkeypatch.setattr(upstreams, "MOST_LOOSE", 3)
     pipeline, admin = Pipeline(memory_cluster), memory_cluster.admin

@@ -30,6 +30,7 @@ from onbeat._core.records import (
     Progress,
     Run,
     node_name,
+    run_created_at,
 )
 from onbeat._core.secrets import listed_command
 from onbeat._core.time import DAY, MINUTE, Duration, format_millis, from_epoch, to_millis
@@ -418,12 +419,13 @@ def with_paused_windows(windows: list[WindowRecord], job: Job, now: int) -> list
 
 def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecord:
     runs.sort(key=lambda run: (_HOOK_ORDER.get(run.hook, 0), run.shard))
+    current = [run for run in runs if not _is_outdated_skip(run, runs)]
     # A disabled shard was not meant to run, so it says nothing about how the window went.
-    meant = [run for run in runs if (run.state, run.reason) != ("skipped", DISABLED)]
-    worst = min(meant or runs, key=lambda run: _FATE_RANKS[run.state])
+    meant = [run for run in current if (run.state, run.reason) != ("skipped", DISABLED)]
+    worst = min(meant or current, key=lambda run: _FATE_RANKS[run.state])
     starts = [run.attempts[0].started if run.attempts else run.started for run in runs]
     began = min(filter(None, starts), default=None)
-    could_begin = _fired_at(runs) if starts_after_due else worst.due
+    could_begin = _fired_at(current) if starts_after_due else worst.due
     lateness = max((began - could_begin).total_seconds(), 0) if began and could_begin else None
     # A backfill is late on purpose.
     is_late = worst.state == "succeeded" and not worst.request and (lateness or 0) > _LATE
@@ -436,6 +438,14 @@ def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecor
         duration=_time_at_work(runs),
         nodes=sorted({run.node for run in runs if run.node}),
         runs=runs,
+    )
+
+
+def _is_outdated_skip(run: RunRecord, runs: list[RunRecord]) -> bool:
+    """Whether it skipped a whole window, which then ran after all, as on an upstream's retry."""
+    return (run.state, run.windows, run.shards) == ("skipped", 1, 1) and any(
+        other.state != "skipped" and run_created_at(other.id) > run_created_at(run.id)
+        for other in runs
     )
 
 
