@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from pathlib import Path
 from random import Random
 
-from tests.promises.chaos.arena import ARENAS_AT_ONCE, SERVERS
+from tests.promises.chaos.arena import SERVERS
 from tests.promises.chaos.trial import random_rounds, run_chaos
 from tests.promises.evidence import Allowances, Figures
 
@@ -40,7 +40,8 @@ def main():
     arguments = parser.parse_args()
     stores = arguments.store or list(SERVERS)
     print(f"{arguments.faults} faults on each of {', '.join(stores)}", flush=True)
-    with ProcessPoolExecutor(ARENAS_AT_ONCE) as pool:
+    # One store for each core. With more, calls miss their deadlines and backlogs grow.
+    with ProcessPoolExecutor() as pool:
         trials = [pool.submit(try_store, each, arguments.faults, arguments.seed) for each in stores]
         counts, figures = zip(*(trial.result() for trial in trials), strict=True)
     print(f"In all: {sum(counts)} violations: {sum(figures, Figures())}")

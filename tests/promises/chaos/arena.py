@@ -1,6 +1,5 @@
 """A real server, with real nodes and callers that each reach it through a proxy of their own."""
 
-import os
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -31,8 +30,6 @@ SERVERS = {
     "zookeeper": partial(ZookeeperServer, durable=True),
 }
 NAMESPACE = "chaos"
-# Each needs most of a core. With less, calls miss their deadlines and backlogs grow.
-ARENAS_AT_ONCE = os.cpu_count()
 
 
 class Arena:

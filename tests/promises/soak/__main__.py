@@ -10,7 +10,7 @@ from contextlib import redirect_stdout
 from itertools import repeat
 from pathlib import Path
 
-from tests.promises.chaos.arena import ARENAS_AT_ONCE, SERVERS
+from tests.promises.chaos.arena import SERVERS
 from tests.promises.soak import gauges
 from tests.promises.soak.trial import run_soak
 
@@ -38,7 +38,8 @@ def main():
     arguments = parser.parse_args()
     stores = arguments.store or list(SERVERS)
     print(f"The median of each third of {arguments.minutes:g} minutes will follow", flush=True)
-    with ProcessPoolExecutor(ARENAS_AT_ONCE) as pool:
+    # One store for each core. With more, calls miss their deadlines and backlogs grow.
+    with ProcessPoolExecutor() as pool:
         return not all(list(pool.map(try_store, stores, repeat(arguments.minutes))))
 
 

@@ -58,7 +58,7 @@ def run_soak(store, folder, seconds, churn_seconds=15):
 def _moments(seconds):
     """When to take readings: at a random point of each second, and at the end.
 
-    ZooKeeper's log doubles between snapshots, so a slow or a regular beat would read its phase.
+    ZooKeeper's log doubles between snapshots, so rare or regular readings could all catch it full.
     """
     random = Random(0)
     return [*(second + random.random() for second in range(int(seconds))), seconds]
