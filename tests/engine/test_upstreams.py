@@ -13,6 +13,7 @@ from onbeat._jobfiles import read_toml
 from onbeat._policy import upstreams
 from onbeat._policy.schedule_state import UpstreamSucceeded, read_schedule_state
 from onbeat.triggers import Cron, Every
+from onbeat.triggers.schedule import schedule_of
 from tests.support.cluster import START
 
 
@@ -189,6 +190,7 @@ def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, mon
         admin.backfill(job, START + timedelta(seconds=1), START + timedelta(seconds=9))
     memory_cluster.advance("2500ms")
     assert memory_cluster.started("reconcile") == [4, 8]
+    assert [job.fates[:2] for job in admin.graph("reconcile").jobs] == [["succeeded"] * 2] * 3
 
 
 @pytest.fixture
@@ -345,6 +347,34 @@ def test_an_upstream_that_never_reports_leaves_records(memory_cluster, monkeypat
     memory_cluster.admin.pause("refunds")
     memory_cluster.advance("13s")
     assert pipeline.records() == [(4, "too many windows were waiting for its upstreams")]
+
+
+def test_a_backfill_that_was_crowded_out_is_named_and_can_be_repeated(
+    memory_cluster, small_packs, monkeypatch
+):
+    pipeline, admin = Pipeline(memory_cluster, DAILY, DAILY), memory_cluster.admin
+    memory_cluster.start(pipeline.app)
+    with monkeypatch.context() as patch:
+        patch.setattr(upstreams, "_MOST_PACKED_BYTES", 0)
+        backfill_days(memory_cluster, "orders", 4)
+        memory_cluster.advance("2s")
+    (skip,) = admin.runs(job="reconcile")
+    assert (skip.windows, skip.request) == (3, admin.runs(job="orders")[0].request)
+    for job in ("orders", "refunds"):
+        backfill_days(memory_cluster, job, 4)
+    memory_cluster.advance("2s")
+    first = [each for each in admin.windows("reconcile") if each.due == skip.due]
+    assert [(each.fate, each.windows) for each in first] == [("succeeded", 1), ("skipped", 3)]
+
+
+def test_a_skipped_span_of_a_backfill_counts_each_shared_window():
+    top = upstreams.UpstreamJob(("top",), schedule_of(Every("1h"), "UTC"), ())
+    jobs = {name: upstreams.UpstreamJob((name,), None, ("top",)) for name in "ab"} | {"top": top}
+    shared = upstreams.Upstreams("ab", jobs.get).shared
+    hour = 3_600_000
+    assert shared(hour, 3 * hour, is_requested=True) == [hour, 2 * hour, 3 * hour]
+    # A single window that was asked for need not be on the schedule.
+    assert shared(hour + 1, hour + 1, is_requested=True) == [hour + 1]
 
 
 def test_an_upstream_that_is_gone_is_a_finding(memory_cluster):

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
+from datetime import datetime
 from functools import cache, partial
 from graphlib import CycleError, TopologicalSorter
 from typing import TypeAlias
 
 from onbeat._core.errors import NotFound
-from onbeat._core.records import Job
+from onbeat._core.records import Job, run_created_at
 from onbeat._core.validation import checked_count
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
 from onbeat.admin.access import AdminContext
-from onbeat.admin.records import GraphJobRecord, GraphRecord
+from onbeat.admin.records import Fate, GraphJobRecord, GraphRecord, WindowRecord
 from onbeat.admin.runs import list_windows
 
 # In each direction, the nearest first. Each costs a reading of its windows.
@@ -36,9 +37,7 @@ def describe_graph(context: AdminContext, name: str, limit: int) -> GraphRecord:
     with suppress(CycleError):
         order = [each for each in TopologicalSorter(upstreams).static_order() if each in upstreams]
     fates = {
-        each: {window.due: window.fate for window in list_windows(context, each, limit)}
-        if job
-        else {}
+        each: _latest_fates(list_windows(context, each, limit)) if job else {}
         for each, job in (above | below).items()
     }
     # A window that the job is still waiting for shows among those of its upstreams.
@@ -48,6 +47,15 @@ def describe_graph(context: AdminContext, name: str, limit: int) -> GraphRecord:
         for each in order
     ]
     return GraphRecord(windows=dues, jobs=jobs)
+
+
+def _latest_fates(windows: list[WindowRecord]) -> dict[datetime, Fate]:
+    """A time can have several records, as after a backfill, and the one made last counts."""
+
+    def made_at(window: WindowRecord) -> int:
+        return max((run_created_at(run.id) for run in window.runs), default=0)
+
+    return {window.due: window.fate for window in sorted(windows, key=made_at)}
 
 
 def _reachable(

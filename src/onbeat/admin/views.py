@@ -391,7 +391,9 @@ def window_records(
     """
     windows: defaultdict[object, list[RunRecord]] = defaultdict(list)
     for run in runs:
-        windows[run.id if is_task else (run.due, run.request)].append(run)
+        # A record of several skipped windows says nothing of how its first one went later.
+        is_apart = is_task or run.windows > 1
+        windows[run.id if is_apart else (run.due, run.request)].append(run)
     return [_window_record(parts, starts_after_due) for parts in windows.values()]
 
 
@@ -443,7 +445,7 @@ def _window_record(runs: list[RunRecord], starts_after_due: bool) -> WindowRecor
 
 def _is_outdated_skip(run: RunRecord, runs: list[RunRecord]) -> bool:
     """Whether it skipped a whole window, which then ran after all, as on an upstream's retry."""
-    return (run.state, run.windows, run.shards) == ("skipped", 1, 1) and any(
+    return (run.state, run.shards) == ("skipped", 1) and any(
         other.state != "skipped" and run_created_at(other.id) > run_created_at(run.id)
         for other in runs
     )
