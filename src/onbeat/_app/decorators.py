@@ -1,14 +1,15 @@
 """The methods of `Scheduler` and `Jobs` that declare jobs and tasks."""
 
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
-from functools import cache
+from functools import partial
 from typing import Any, ParamSpec, TypeVar, Unpack, cast, overload
 from zoneinfo import ZoneInfo
 
+from msgspec import Struct
 from msgspec.structs import replace
 
 from onbeat._core.actions import Action, Command, Http
-from onbeat._core.definitions import Definition
+from onbeat._core.definitions import After, Definition
 from onbeat._core.errors import ConfigError, short_repr
 from onbeat._core.time import Duration
 from onbeat._core.validation import checked_name
@@ -182,11 +183,7 @@ class JobDecorators(TaskOwner):
                 `weight` need shards that are not "per-node", and `weight` also needs the strategy
                 "balanced" or "average".
         """
-        return self._job_decorator(
-            _flattened(triggers),
-            options,
-            lambda function, name, _: function_handler(function, name),
-        )
+        return self._job_decorator(_flattened(triggers), options, _function_handler)
 
     def cron(
         self,
@@ -569,27 +566,13 @@ class JobDecorators(TaskOwner):
         """`make_handler` takes the function, the job's name and the scheduler's zone."""
         after = checked_after(options.get("after"), self._registry.upstream_name)
         named_options = self._naming_on_failure(options)
-
-        @cache
-        def timing_in(timezone: str) -> tuple[Definition, Schedule]:
-            schedule = schedule_of(triggers, timezone)
-            definition = job_definition(schedule, named_options, after)
-            return replace(definition, continuous=continuous), schedule
-
+        builder = _JobBuilder(triggers, named_options, after, continuous, make_handler)
         # So that a wrong option is refused where it is written.
-        timing_in(self._registry.settings.timezone)
+        builder.timing_in(self._registry.settings.timezone)
 
         def declare(function: F) -> F:
             name = self._name_of(function, options)
-
-            def build(settings: DeclarationSettings) -> BuiltJob:
-                handler = make_handler(function, name, settings.timezone)
-                handler = with_hooks(handler, hooks_of(options), name)
-                handler = with_strategy(handler, options.get("strategy"))
-                handler = handler._replace(retry_rules=RetryRules.read(options))
-                return BuiltJob(handler, *timing_in(settings.timezone))
-
-            self._registry.add(name, build, options.get("lock"))
+            self._registry.add(name, partial(builder.build, function, name), options.get("lock"))
             return function
 
         return declare
@@ -612,6 +595,39 @@ class JobDecorators(TaskOwner):
 
     def _name_of(self, function: Callable[..., Any], options: CommonOptions) -> str:
         return checked_name(self._prefix + name_of(function, options), "name")
+
+
+class _JobBuilder(Struct):
+    """Builds a scheduled job. Each job keeps one, where closures would take 2 kB more."""
+
+    triggers: list[Trigger]
+    options: JobOptions
+    after: After
+    continuous: bool
+    make_handler: Callable[[Callable[..., Any], str, str], Handler]
+    timezone: str = ""
+    timing: tuple[Definition, Schedule] | None = None
+
+    def timing_in(self, timezone: str) -> tuple[Definition, Schedule]:
+        if not self.timing or timezone != self.timezone:
+            schedule = schedule_of(self.triggers, timezone)
+            definition = job_definition(schedule, self.options, self.after)
+            self.timing = replace(definition, continuous=self.continuous), schedule
+            self.timezone = timezone
+        return self.timing
+
+    def build(
+        self, function: Callable[..., Any], name: str, settings: DeclarationSettings
+    ) -> BuiltJob:
+        handler = self.make_handler(function, name, settings.timezone)
+        handler = with_hooks(handler, hooks_of(self.options), name)
+        handler = with_strategy(handler, self.options.get("strategy"))
+        handler = handler._replace(retry_rules=RetryRules.read(self.options))
+        return BuiltJob(handler, *self.timing_in(settings.timezone))
+
+
+def _function_handler(function: Callable[..., Any], name: str, timezone: str) -> Handler:
+    return function_handler(function, name)
 
 
 def _flattened(triggers: Iterable[Any]) -> list[Trigger]:
