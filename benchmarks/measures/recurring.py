@@ -4,6 +4,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import partial
 
 from benchmarks.contenders import bare, ours, peers
@@ -13,7 +14,7 @@ from benchmarks.measures.drain import defaults_against_the_best
 from benchmarks.rig.ledger import Miscount
 from benchmarks.rig.results import Figures, Measure, Target, Trial
 from benchmarks.rig.site import PROCESSES, Site
-from onbeat import Admin
+from onbeat import Admin, StoreError
 from tests.support.waiting import wait_for
 
 RATE = "firings/s"
@@ -28,8 +29,15 @@ _BILLIONS_A_DAY_ON_REDIS = 2
 
 def settle_in(site: Site, nodes: int = PROCESSES) -> int:
     """Wait until all the nodes are at work, and return the second that begins then."""
+
+    def are_at_work() -> bool:
+        # Dozens of nodes that start at once on few cores can keep an answer waiting.
+        with suppress(StoreError):
+            return len(site.ledger) > 0 and len(admin.nodes()) == nodes
+        return False
+
     with Admin(site.url) as admin:
-        wait_for(lambda: len(site.ledger) and len(admin.nodes()) == nodes, "the nodes", 120, 0.5)
+        wait_for(are_at_work, "the nodes", 120, 0.5)
     first = math.ceil(time.time()) + _WARM_UP
     time.sleep(first - time.time())
     return first
