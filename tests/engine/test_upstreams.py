@@ -178,6 +178,21 @@ def test_a_window_that_runs_after_its_skip_shows_how_that_run_went(memory_cluste
     ] * 2
 
 
+def test_the_graph_shows_a_retry_that_came_after_a_backfill(memory_cluster):
+    pipeline = Pipeline(memory_cluster, {"interval": "60s"}, {"interval": "60s"})
+    admin, pipeline.failing = memory_cluster.admin, {("orders", 60)}
+    memory_cluster.start(pipeline.app)
+    memory_cluster.advance("62s")
+    (regular,) = admin.runs(job="orders")
+    admin.backfill("orders", START + timedelta(seconds=1))
+    memory_cluster.advance("4s")
+    assert [run.state for run in admin.runs(job="orders")] == ["failed", "failed"]
+    pipeline.failing = set()
+    admin.retry(regular.id)
+    memory_cluster.advance("4s")
+    assert admin.graph("orders").jobs[0].fates == ["succeeded"]
+
+
 def test_a_long_pause_is_recorded_once_and_can_be_backfilled(memory_cluster, monkeypatch):
     monkeypatch.setattr(upstreams, "MOST_LOOSE", 3)
     pipeline, admin = Pipeline(memory_cluster), memory_cluster.admin

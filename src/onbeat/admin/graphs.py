@@ -8,7 +8,7 @@ from graphlib import CycleError, TopologicalSorter
 from typing import TypeAlias
 
 from onbeat._core.errors import NotFound
-from onbeat._core.records import Job, run_created_at
+from onbeat._core.records import Job
 from onbeat._core.validation import checked_count
 from onbeat._policy.effective_definition import EffectiveDefinition, effective_definition_of
 from onbeat.admin.access import AdminContext
@@ -50,12 +50,13 @@ def describe_graph(context: AdminContext, name: str, limit: int) -> GraphRecord:
 
 
 def _latest_fates(windows: list[WindowRecord]) -> dict[datetime, Fate]:
-    """A time can have several records, as after a backfill, and the one made last counts."""
+    """A time can have several records, as after a backfill, and the last to change counts."""
 
-    def made_at(window: WindowRecord) -> int:
-        return max((run_created_at(run.id) for run in window.runs), default=0)
+    def changed_at(window: WindowRecord) -> datetime:
+        times = (time for run in window.runs for time in (run.ready, run.started, run.finished))
+        return max(filter(None, times), default=window.due)
 
-    return {window.due: window.fate for window in sorted(windows, key=made_at)}
+    return {window.due: window.fate for window in sorted(windows, key=changed_at)}
 
 
 def _reachable(

@@ -355,7 +355,10 @@ class GraphJobRecord(Struct, frozen=True, kw_only=True):
     after: list[str]
     """Its upstream jobs."""
     fates: list[Fate | None]
-    """What became of it in each of the graph's windows, or None where it has no run."""
+    """What became of it in each of the graph's windows, or None where it has no run.
+
+    A window that was backfilled or retried has its latest outcome.
+    """
 
 
 class GraphRecord(Struct, frozen=True, kw_only=True):
