@@ -598,7 +598,7 @@ class JobDecorators(TaskOwner):
 
 
 class _JobBuilder(Struct):
-    """Builds a scheduled job. Each job keeps one, where closures would take 2 kB more."""
+    """Builds a scheduled job. It is a class because closures would take 2 kB more for each job."""
 
     triggers: list[Trigger]
     options: JobOptions
